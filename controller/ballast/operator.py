@@ -17,9 +17,9 @@ from ballast.kube.kopf_session import kopf_session
 from ballast.model.errors import BallastError
 from ballast.model.names import GROUP, VERSION
 from ballast.reconciler.loop import Reconciler
-from ballast.serve.board import Board
 from ballast.serve.dns import Responder, serve_dns
 from ballast.serve.http import serve_http
+from ballast.serve.latest import LatestReport
 from ballast.serve.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -98,11 +98,11 @@ async def _run_kopf(
 
 
 async def _listen(
-    sockets: contextlib.AsyncExitStack, options: Options, board: Board, metrics: Metrics
+    sockets: contextlib.AsyncExitStack, options: Options, latest: LatestReport, metrics: Metrics
 ) -> None:
-    servers = {"--listen": serve_http(board, metrics.registry, *options.listen)}
+    servers = {"--listen": serve_http(latest, metrics.registry, *options.listen)}
     if options.dns_listen:
-        responder = Responder(board, options.dns_zone, options.dns_weight_scale)
+        responder = Responder(latest, options.dns_zone, options.dns_weight_scale)
         servers["--dns-listen"] = serve_dns(responder, *options.dns_listen)
     for flag, server in servers.items():
         try:
@@ -112,10 +112,10 @@ async def _listen(
 
 
 async def operate(options: Options) -> None:
-    board = Board()
-    metrics = Metrics(board)
+    latest = LatestReport()
+    metrics = Metrics(latest)
     async with Api(options.access) as api, contextlib.AsyncExitStack() as sockets:
-        await _listen(sockets, options, board, metrics)
+        await _listen(sockets, options, latest, metrics)
         log.info("Ballast %s watches namespace %s", __version__, api.namespace)
-        reconciler = Reconciler(api, board, metrics, options.identity, options.lease_seconds)
+        reconciler = Reconciler(api, latest, metrics, options.identity, options.lease_seconds)
         await _run_kopf(api, reconciler, options.identity, sockets)

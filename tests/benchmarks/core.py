@@ -6,8 +6,8 @@ import msgspec
 
 from ballast.discovery.applications import decode_application
 from ballast.discovery.configmaps import decode_configmap
-from ballast.discovery.stored import STATE
 from ballast.planning.decide import MAX_CLUSTERS, decide
+from ballast.storage.formats import STATE
 from ballast.views.configmaps import published
 from tests.benchmarks import documents
 from tests.benchmarks.fleet import LARGE, STANDARD

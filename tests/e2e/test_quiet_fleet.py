@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ballast.reconciler.alarm import LULL_SECONDS
+from ballast.reconciler.wakeup import LULL_SECONDS
 from ballast.sandbox.api import in_parallel
 from tests.support.proxy import WRITES
 from tests.support.waiting import consistently, eventually

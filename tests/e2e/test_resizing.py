@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from ballast.discovery.stored import STATE
 from ballast.model.names import REPLICAS_VARIABLE
+from ballast.storage.formats import STATE
 from tests.support.history import History
 from tests.support.proxy import WRITES
 from tests.support.resizing import AT_ONCE

@@ -6,7 +6,7 @@ import re
 import typer.main
 
 from ballast.cli.main import application
-from ballast.serve.board import Board
+from ballast.serve.latest import LatestReport
 from ballast.serve.metrics import Metrics
 from ballast.views import crd
 from ballast.views.gauges import GAUGES
@@ -62,7 +62,7 @@ def chart_values():
 def _metrics(of_the_fleet):
     fleet = {f"ballast_{gauge.name}": gauge.labels for gauge in GAUGES}
     rows = []
-    for family in Metrics(Board()).registry.collect():
+    for family in Metrics(LatestReport()).registry.collect():
         if family.name.startswith("ballast_") and (family.name in fleet) == of_the_fleet:
             labels = fleet.get(family.name, {key for s in family.samples for key in s.labels})
             name = _code(family.name + SUFFIXES.get(family.type, ""))

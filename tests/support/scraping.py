@@ -4,9 +4,9 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ballast.discovery.metrics_page import read_page
 from ballast.model.health import Sample, Scrape
-from ballast.planning.smoothing import Smoother
+from ballast.scrape.metrics_page import read_page
+from ballast.scrape.smoothing import Smoother
 from tests.support.world import UNPACED, World, server_of
 
 INTERVAL = 30

@@ -15,7 +15,6 @@ from msgspec.structs import replace
 
 from ballast.discovery.configmaps import ConfigMap
 from ballast.discovery.inventory import Inventory
-from ballast.discovery.stored import STATE
 from ballast.discovery.wire import go_integer
 from ballast.model.names import PREFIX, REPLICAS_VARIABLE
 from ballast.model.objects import (
@@ -32,6 +31,7 @@ from ballast.model.objects import (
 from ballast.model.policy import PolicySpec
 from ballast.planning.decide import decide
 from ballast.sandbox.controller import pod_ip
+from ballast.storage.formats import STATE
 
 START = 1_800_000_000.0
 CONTROLLER = "argocd-application-controller"

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from ballast.serve.board import Board
+from ballast.serve.latest import LatestReport
 from ballast.serve.metrics import Metrics
 from tests.generated.chart import CHART, ROOT, rendered
 from tests.support.peers import peer
@@ -119,7 +119,7 @@ def test_a_retry_does_not_resolve_the_contested_alert(check):
 
 
 def test_alerts_use_only_metrics_that_exist():
-    exported = {family.name for family in Metrics(Board()).registry.collect()}
+    exported = {family.name for family in Metrics(LatestReport()).registry.collect()}
     assert {name for rule in RULES for name in re.findall(r"ballast_\w+", rule["expr"])} <= exported
 
 

@@ -13,18 +13,18 @@ from dns.rcode import Rcode
 
 from ballast.sandbox.controller import pod_ip
 from ballast.sandbox.processes import LOOPBACK, free_port
-from ballast.serve.board import Board
 from ballast.serve.dns import Responder, serve_dns
+from ballast.serve.latest import LatestReport
 from tests.support.world import World
 
 SHARDS = "_shards._tcp.ballast.internal."
 
 
 def responder_for(world, scale=1):
-    board = Board()
+    latest = LatestReport()
     if world:
-        board.show(world.run(0))
-    return Responder(board, dns.name.from_text("ballast.internal"), scale)
+        latest.show(world.run(0))
+    return Responder(latest, dns.name.from_text("ballast.internal"), scale)
 
 
 def send(responder, query, tcp=False):

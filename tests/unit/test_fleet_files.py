@@ -12,7 +12,7 @@ from ballast.files.anonymous import anonymized
 from ballast.files.contents import read
 from ballast.model.errors import BadInput
 from ballast.model.plan import MAX_CLUSTERS, Strategy
-from ballast.planning.strategies import make_plan
+from ballast.planning.whatif.plan import make_plan
 
 DATA = Path(__file__).parents[1] / "data"
 HEAD = "apiVersion: ballast.dev/v1alpha1\nkind: Fleet\nshards: 2\n"

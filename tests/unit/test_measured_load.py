@@ -3,7 +3,7 @@
 import pytest
 
 from ballast.model.report import Signals, Wait
-from ballast.planning.smoothing import ENOUGH_READINGS
+from ballast.scrape.smoothing import ENOUGH_READINGS
 from ballast.views.explanation import explanation
 from ballast.views.signals import spread, spread_table
 from tests.support.scraping import ScrapedWorld, page

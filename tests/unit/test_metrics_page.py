@@ -2,8 +2,8 @@
 
 import pytest
 
-from ballast.discovery.metrics_page import read_page
 from ballast.model.health import Sample
+from ballast.scrape.metrics_page import read_page
 from tests.support.scraping import page
 from tests.support.world import server_of
 

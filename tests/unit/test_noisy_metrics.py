@@ -9,8 +9,8 @@ from random import Random
 
 import pytest
 
-from ballast.planning.histories import Shape, made_up
-from ballast.planning.smoothing import ENOUGH_READINGS
+from ballast.planning.whatif.histories import Shape, made_up
+from ballast.scrape.smoothing import ENOUGH_READINGS
 from tests.support.resizing import AT_ONCE
 from tests.support.scraping import ScrapedWorld
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ballast.model.placement import Item, Reason, Slot
 from ballast.planning.placement import place
-from ballast.planning.ring import Ring, point
+from ballast.planning.placement.ring import Ring, point
 
 
 def slots(count):

@@ -6,8 +6,8 @@ import gzip
 import pytest
 from msgspec.structs import replace
 
-from ballast.kube.scraper import MAX_PAGE_BYTES, MAX_PAGES, Scraper
 from ballast.sandbox.processes import free_port
+from ballast.scrape.scraper import MAX_PAGE_BYTES, MAX_PAGES, Scraper
 from tests.support.metrics_pod import MetricsPod
 from tests.support.world import World
 

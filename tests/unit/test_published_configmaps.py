@@ -7,10 +7,10 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from ballast.discovery.stored import REPORT
 from ballast.model.objects import Ref
 from ballast.model.report import Problem
 from ballast.planning.decide import MAX_CLUSTERS
+from ballast.storage.formats import REPORT
 from ballast.views.configmaps import published
 from ballast.views.overview import overview
 from tests.support.world import World

@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ballast.planning.histories import Shape
-from ballast.planning.simulation import floor, run
+from ballast.planning.whatif.histories import Shape
+from ballast.planning.whatif.simulate import floor, run
 from tests.benchmarks.planner import optimum, small_fleets, worst_shard
 
 ROOT = Path(__file__).parents[2]

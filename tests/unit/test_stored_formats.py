@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from ballast.discovery.offline import snapshot_of
-from ballast.discovery.stored import OVERRIDES, REPORT, STATE
+from ballast.storage.formats import OVERRIDES, REPORT, STATE
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "stored-v1"
 

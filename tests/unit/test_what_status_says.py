@@ -4,7 +4,7 @@ import pytest
 
 from ballast.model.errors import BallastError
 from ballast.model.snapshot import Refusal
-from ballast.planning.release import plan_release
+from ballast.planning.whatif.release import plan_release
 from ballast.views.documents import cluster_document
 from tests.support.world import UNPACED, World, server_of
 

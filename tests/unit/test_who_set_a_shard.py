@@ -2,8 +2,8 @@
 
 import pytest
 
-from ballast.discovery.stored import STATE
 from ballast.model.names import LOCAL_SERVER
+from ballast.storage.formats import STATE
 from tests.support.claims import owners
 from tests.support.world import UNPACED, World, server_of
 

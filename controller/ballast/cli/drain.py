@@ -83,8 +83,8 @@ def drain(
 ) -> None:
     """Empty a shard, at the policy's pace."""
     from ballast.cli import live
-    from ballast.discovery.stored import STATE
-    from ballast.kube import stored
+    from ballast.storage import access
+    from ballast.storage.formats import STATE
 
     if wait and undo:
         raise BadInput("--wait goes with a drain, not with --undo.")
@@ -107,7 +107,7 @@ def drain(
     async def work(api: "Api") -> None:
         report = (await live.read_report(api))[0] if undo else await live.read_plan(api)
         spec = await live.read_spec(api)
-        await stored.update(api, STATE, lambda state: change(state, report))
+        await access.update(api, STATE, lambda state: change(state, report))
         if undo and any(each.shard == shard and each.drain for each in spec.shard_settings):
             raise BallastError(f"the ShardPolicy drains shard {shard}. Edit spec.shardSettings.")
         if undo and not undone[-1]:

@@ -89,7 +89,7 @@ def _bytes(file: str) -> bytes:
 
 
 def _discovered(snapshot: "Snapshot", assumed_shards: int | None) -> Fleet:
-    from ballast.planning.live_fleet import fleet_of
+    from ballast.planning.whatif.live_fleet import fleet_of
 
     fleet, problems = fleet_of(snapshot, time.time(), assumed_shards)
     for problem in problems[:MOST_WARNINGS]:

@@ -11,8 +11,6 @@ from msgspec.structs import replace
 from ballast.cli.options import tell
 from ballast.discovery.inventory import POLICY
 from ballast.discovery.policies import in_force
-from ballast.discovery.stored import REPORT
-from ballast.kube import stored
 from ballast.kube.api import Api, ApiError
 from ballast.kube.config import Access
 from ballast.kube.lease import read_lease
@@ -24,6 +22,8 @@ from ballast.model.policy import PolicySpec
 from ballast.model.report import ClusterReport, Report
 from ballast.model.snapshot import Snapshot
 from ballast.model.words import quoted, some
+from ballast.storage import access
+from ballast.storage.formats import REPORT
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ async def patiently(read: Callable[[], Awaitable[T]]) -> T:
         try:
             return await read()
         except ApiError as error:
-            if not error.passing:
+            if not error.transient:
                 raise
             if not told:
                 tell(f"warning: the API server: {error}. Trying again.")
@@ -70,7 +70,7 @@ async def leader(api: Api) -> str | None:
 
 async def read_report(api: Api) -> tuple[Report, str | None]:
     """The operator's own report, and who leads. It takes no right to read Secrets."""
-    (report, _), holder = await stored.read(api, REPORT), await leader(api)
+    (report, _), holder = await access.read(api, REPORT), await leader(api)
     if report is None and holder:
         raise BallastError(
             f"Ballast runs in namespace {api.namespace} but has published nothing. Check that "

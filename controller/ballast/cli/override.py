@@ -37,7 +37,7 @@ def seconds_of(text: str) -> float:
 
 
 def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float) -> dict[str, str]:
-    from ballast.planning.setting_values import PARSERS, BadSetting, nearest_key, parse
+    from ballast.planning.settings.parse import PARSERS, BadSetting, nearest_key, parse
 
     values: dict[str, str] = {}
     for word in words:
@@ -100,9 +100,9 @@ def override(
 ) -> None:
     """Override a cluster's settings for a while, without editing its Secret."""
     from ballast.cli import live
-    from ballast.discovery.stored import OVERRIDES
-    from ballast.kube import stored
     from ballast.planning.owner_settings import is_too_long
+    from ballast.storage import access
+    from ballast.storage.formats import OVERRIDES
 
     if clear and (cluster is None or settings):
         raise BadInput("--clear takes a cluster and no settings.")
@@ -133,10 +133,10 @@ def override(
                 kept = [o for o in current if o.server != server or not (clear or o.key in values)]
                 return (*kept, *added)
 
-            await stored.update(api, OVERRIDES, change)
+            await access.update(api, OVERRIDES, change)
             if values and (caveat := _caveat(found, values, spec, report.stale)):
                 tell(caveat)
-        overrides, _ = await stored.read(api, OVERRIDES)
+        overrides, _ = await access.read(api, OVERRIDES)
         listed = [each for each in in_force(overrides) if server in (None, each.server)]
         if listed and not spec.discovery.allow_overrides:
             tell("These are ignored, since spec.discovery.allowOverrides is off in the policy.")

@@ -8,7 +8,7 @@ import typer
 from ballast.cli.fleets import File, IgnorePins, MaxLoadPercent, Shards, adjusted, load_fleet
 from ballast.cli.options import Context, Format, Kubeconfig, Namespace, Output, show
 from ballast.model.plan import Fleet, Plan, Strategy
-from ballast.planning import strategies
+from ballast.planning.whatif import plan as whatif
 from ballast.views.plan import plan_text
 
 
@@ -34,10 +34,10 @@ def plan(
     """Show where each cluster would go, and what would move. Changes nothing."""
     fleet = load_fleet(file, kubeconfig, context, namespace, shards)
     fleet = adjusted(fleet, max_load_percent, ignore_pins)
-    result = strategies.make_plan(fleet, strategy, shards)
+    result = whatif.make_plan(fleet, strategy, shards)
     if compare:
-        notes = tuple(dict.fromkeys([*result.notes, *strategies.stand_in_note(fleet)]))
-        comparison = strategies.compare(fleet, shards)
+        notes = tuple(dict.fromkeys([*result.notes, *whatif.stand_in_note(fleet)]))
+        comparison = whatif.compare(fleet, shards)
         result = msgspec.structs.replace(result, comparison=comparison, notes=notes)
     if signals:
         _show_with_signals(output, fleet, result)

@@ -15,7 +15,7 @@ from ballast.views.text import table
 
 if TYPE_CHECKING:
     from ballast.kube.api import Api
-    from ballast.planning.release import Release
+    from ballast.planning.whatif.release import Release
 
 # Each Secret write wakes every ApplicationSet.
 SECONDS_BETWEEN_WRITES = 0.1
@@ -49,8 +49,8 @@ async def _remove(api: "Api", name: str, values: Sequence[int | None]) -> bool:
     """A paced release is long, so the Secret may have changed since it was listed."""
     from ballast.discovery.inventory import SECRET
     from ballast.kube.api import ApiError
-    from ballast.kube.stored import ATTEMPTS
     from ballast.kube.writes import Writer
+    from ballast.storage.access import ATTEMPTS
 
     for _ in range(ATTEMPTS):
         if not (raw := await api.find(api.path(SECRET, name))):
@@ -86,8 +86,8 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, int
     import asyncio
 
     from ballast.cli import live
-    from ballast.discovery.stored import STATE
-    from ballast.kube import stored
+    from ballast.storage import access
+    from ballast.storage.formats import STATE
 
     done: set[str] = set()
     try:
@@ -107,8 +107,8 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, int
             await asyncio.sleep(SECONDS_BETWEEN_WRITES)
     finally:
         # Making a state would have a later install take the whole fleet for new arrivals.
-        if done and (await stored.read(api, STATE))[0] is not None:
-            await stored.update(api, STATE, lambda state: _forget(state, done))
+        if done and (await access.read(api, STATE))[0] is not None:
+            await access.update(api, STATE, lambda state: _forget(state, done))
         tell(f"Released {counted(len(done), 'cluster')}.")
 
 
@@ -133,8 +133,8 @@ def release(
     from ballast.cli import live
     from ballast.kube.watches import read_once
     from ballast.model.policy import Moves
-    from ballast.planning.release import plan_release
     from ballast.planning.topology import Halt
+    from ballast.planning.whatif.release import plan_release
 
     inventory = live.with_api(kubeconfig, context, namespace, read_once)
     snapshot, moves = inventory.snapshot(), inventory.spec().moves

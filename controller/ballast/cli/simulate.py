@@ -10,8 +10,8 @@ from ballast.cli.fleets import IgnorePins, MaxLoadPercent, Shards, adjusted, loa
 from ballast.cli.options import Context, Format, Kubeconfig, Namespace, Output, show
 from ballast.model.errors import BadInput
 from ballast.model.plan import Fleet
-from ballast.planning.histories import Shape
-from ballast.planning.simulation import run
+from ballast.planning.whatif.histories import Shape
+from ballast.planning.whatif.simulate import run
 from ballast.views.chart import chart
 from ballast.views.simulation import simulation_text
 

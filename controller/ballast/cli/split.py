@@ -6,7 +6,7 @@ import typer
 
 from ballast.cli.fleets import File, IgnorePins, Shards, adjusted, load_fleet
 from ballast.cli.options import Context, Format, Kubeconfig, Namespace, Output, show
-from ballast.planning.splitting import divide_cluster
+from ballast.planning.whatif.split import divide_cluster
 from ballast.views.split import split_text
 
 

@@ -6,12 +6,12 @@ import mmh3
 import msgspec
 from msgspec import Struct, field
 
-from ballast.discovery.stored import OVERRIDES, STATE
 from ballast.discovery.wire import Identity, Metadata, Wire
 from ballast.model import names
 from ballast.model.errors import BallastError
 from ballast.model.settings import Override
 from ballast.model.state import State
+from ballast.storage.formats import OVERRIDES, STATE
 
 SHARD_MAP = "argocd-app-controller-shard-cm"
 # No setting that Ballast reads is longer; scripts, certificates and dashboards are.

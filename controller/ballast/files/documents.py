@@ -4,25 +4,17 @@ import json
 import re
 from typing import Any
 
+from ballast.files.values import MAX_DEPTH, TOO_DEEP, number_or_text
 from ballast.model.errors import BadInput
 from ballast.model.words import quoted
 
 MAX_BYTES = 256 * 2**20
-MAX_DEPTH = 100
-TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep, which is the limit"
 # What pasting leaves in a file. A parser trips over these later, and blames something else.
 _DEBRIS = {
     r"^```": "a Markdown fence. Remove it",
     r"^[ \t]*/[/*]": "JSON has no comments. Remove this one, or start it with #",
     r"^ *\xa0|:\xa0": "a no-break space. Type an ordinary one",
 }
-
-
-class Lined(dict[str, Any]):
-    """A mapping that knows the line of each of its keys."""
-
-    __slots__ = ("lines",)
-    lines: dict[str, int]
 
 
 def parse(data: bytes) -> list[Any]:
@@ -86,11 +78,6 @@ def _json_documents(text: str) -> list[Any]:
     if level:
         raise BadInput(TOO_DEEP)
     return [document for document in documents if document is not None]
-
-
-def number_or_text(digits: str) -> int | str:
-    """Python refuses to convert thousands of digits, and no field of ours needs twenty."""
-    return int(digits) if len(digits) <= 20 else digits
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from msgspec import inspect
 from msgspec.structs import replace
 
 from ballast.discovery.wire import server_url
-from ballast.files.documents import Lined
+from ballast.files.values import Lined
 from ballast.model.errors import BadInput
 from ballast.model.names import API_VERSION
 from ballast.model.plan import Fleet, FleetCluster

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ballast.files.documents import MAX_DEPTH, TOO_DEEP, Lined, number_or_text
+from ballast.files.values import MAX_DEPTH, TOO_DEEP, Lined, number_or_text
 from ballast.model.errors import BadInput
 from ballast.model.words import quoted
 

@@ -1,1 +1,1 @@
-"""Every request that Ballast sends: watches, writes, the Lease and the pod scrape."""
+"""Every request to the API server: watches, writes and the Lease."""

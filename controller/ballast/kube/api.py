@@ -44,7 +44,7 @@ class ApiError(BallastError):
         self.status, self.code, self.retry_after = status, status.code, retry_after
 
     @property
-    def passing(self) -> bool:
+    def transient(self) -> bool:
         """It says nothing about the request, and may well be gone in a moment."""
         return self.code in (0, 401, 408, 429) or self.code >= 500
 

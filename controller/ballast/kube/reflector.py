@@ -197,7 +197,7 @@ class Reflector:
             try:
                 return await attempt()
             except ApiError as error:
-                if not error.passing or "Too large resource version" in error.status.message:
+                if not error.transient or "Too large resource version" in error.status.message:
                     raise
                 if activity not in self._errors:
                     delay = 0.25

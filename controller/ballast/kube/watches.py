@@ -127,7 +127,7 @@ class Watches:
                 self._running[source.kind] = reflector, tasks.create_task(reflector.run())
 
     def trouble(self) -> Problem | None:
-        """Why the view is not whole. A lasting cause comes before a passing one."""
+        """Why the view is not whole. A lasting cause comes before a transient one."""
         needed = [each for each, _ in self._running.values() if each.source.kind not in OPTIONAL]
         problems = [unreadable(each.source, each.error) for each in needed if each.error]
         if problems:

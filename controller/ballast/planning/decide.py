@@ -10,7 +10,7 @@ from ballast.model.report import Problem
 from ballast.model.snapshot import Snapshot
 from ballast.model.state import Memory
 from ballast.planning import handover, load, ownership, reporting, targets
-from ballast.planning.fallback import Fallback
+from ballast.planning.argocd.owners import Fallback
 from ballast.planning.health import Shards, assess_shards
 from ballast.planning.owner_settings import flag_unused_entries, resolve_settings
 from ballast.planning.pacing import Pacer

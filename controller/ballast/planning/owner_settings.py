@@ -11,7 +11,7 @@ from ballast.model.settings import Override, Settings
 from ballast.model.snapshot import Cluster
 from ballast.model.words import quoted, some, timestamp
 from ballast.planning.ownership import is_ours
-from ballast.planning.setting_values import PARSERS, BadSetting, nearest_key, parse
+from ballast.planning.settings.parse import PARSERS, BadSetting, nearest_key, parse
 from ballast.planning.turn import Case, Turn
 
 DEFAULTS = Settings()

@@ -6,7 +6,7 @@ from ballast.model.policy import Mode
 from ballast.model.report import Hold
 from ballast.model.state import Change, Memory
 from ballast.model.words import counted, some, timestamp
-from ballast.planning.fallback import Fallback
+from ballast.planning.argocd.owners import Fallback
 from ballast.planning.rivals import remedy
 from ballast.planning.topology import Topology
 from ballast.planning.turn import Case, Turn

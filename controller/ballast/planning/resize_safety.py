@@ -7,7 +7,7 @@ from ballast.model.report import Hold
 from ballast.model.snapshot import Controller
 from ballast.model.state import Change
 from ballast.model.words import counted, some
-from ballast.planning.fallback import Fallback
+from ballast.planning.argocd.owners import Fallback
 from ballast.planning.health import Shards
 from ballast.planning.turn import Case, Turn
 

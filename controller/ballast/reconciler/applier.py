@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Awaitable
 
 from ballast.discovery import inventory as kinds
-from ballast.discovery.stored import STATE
 from ballast.kube.api import ApiError
 from ballast.kube.reflector import Reflector
 from ballast.kube.watches import Watches
@@ -14,6 +13,7 @@ from ballast.kube.writes import NotAllowed, Writer
 from ballast.model.decision import Decision, Write
 from ballast.model.snapshot import RESIZE, Refusal
 from ballast.serve.metrics import Metrics
+from ballast.storage.formats import STATE
 
 log = logging.getLogger(__name__)
 
@@ -76,9 +76,9 @@ class Applier:
             attempts = self.refusals[key].attempts + 1 if key in self.refusals else 1
             wait = min(MAX_RETRY_SECONDS, FIRST_RETRY_SECONDS * 2 ** min(attempts - 1, 10))
             retry_at = time.time() + max(wait, error.retry_after)
-            self.refusals[key] = Refusal(str(error), retry_at, not error.passing, attempts)
+            self.refusals[key] = Refusal(str(error), retry_at, not error.transient, attempts)
             self._metrics.write_errors.inc()
-            if error.passing:
+            if error.transient:
                 raise
         else:
             self.refusals.pop(key, None)
@@ -102,13 +102,13 @@ class Applier:
         return current
 
     async def nudge(self, allowed: bool) -> None:
-        """One that meets a passing error goes to the back of the queue."""
+        """One that meets a transient error goes to the back of the queue."""
         while allowed and self._nudges:
             application = self._nudges.popleft()
             try:
                 await self._writer.nudge(application)
             except ApiError as error:
-                if error.passing:
+                if error.transient:
                     self._nudges.append(application)
                     raise
                 log.warning(

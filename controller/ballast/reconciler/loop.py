@@ -12,10 +12,7 @@ from ballast.discovery import inventory as kinds
 from ballast.discovery.inventory import Kind
 from ballast.discovery.policies import in_force
 from ballast.kube.api import DEADLINE_SECONDS, Api, ApiError
-from ballast.kube.crd_check import CrdCheck
 from ballast.kube.lease import Lease
-from ballast.kube.publisher import Publisher
-from ballast.kube.scraper import Scraper
 from ballast.kube.watches import LASTING, Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
@@ -27,9 +24,12 @@ from ballast.model.state import Change
 from ballast.model.words import some
 from ballast.planning.decide import decide
 from ballast.planning.reporting import halted
-from ballast.reconciler.alarm import Alarm
 from ballast.reconciler.applier import Applier
-from ballast.serve.board import Board
+from ballast.reconciler.crd_check import CrdCheck
+from ballast.reconciler.publisher import Publisher
+from ballast.reconciler.wakeup import Wakeup
+from ballast.scrape.scraper import Scraper
+from ballast.serve.latest import LatestReport
 from ballast.serve.metrics import Metrics
 
 log = logging.getLogger("ballast")
@@ -45,10 +45,12 @@ FINISH_SECONDS = 5
 
 
 class Reconciler:
-    def __init__(self, api: Api, board: Board, metrics: Metrics, identity: str, lease: int) -> None:
-        self._api, self._board, self._metrics = api, board, metrics
-        self._alarm = Alarm()
-        wake = self._alarm.within
+    def __init__(
+        self, api: Api, latest: LatestReport, metrics: Metrics, identity: str, lease: int
+    ) -> None:
+        self._api, self._latest, self._metrics = api, latest, metrics
+        self._wakeup = Wakeup()
+        wake = self._wakeup.within
         self._watches = Watches(api, self._on_record, wake)
         self._lease = Lease(api, identity, lease, wake, self._watches.rewound)
         self._scraper = Scraper(wake)
@@ -61,33 +63,33 @@ class Reconciler:
         self._standing_for = ""
         self._offered_at = 0.0
         self._turning = asyncio.Lock()
-        board.leading = lambda: self._lease.remaining > 0
-        board.last_leader = lambda: self._lease.last_holder
+        latest.leading = lambda: self._lease.remaining > 0
+        latest.last_leader = lambda: self._lease.last_holder
 
     def policy_changed(self) -> None:
         self._crd.again.set()
-        self._alarm.within()
+        self._wakeup.within()
 
     def _on_record(self, kind: Kind, before: Any, after: Any) -> None:
         if kind is kinds.APPLICATION:
             self._on_application(before, after)
         elif kind is kinds.CONFIGMAP and (before or after).digest:
             # Published ConfigMaps change in runs, mostly by Ballast's own hand, and decide nothing.
-            self._alarm.after_lull()
+            self._wakeup.after_lull()
         else:
-            self._alarm.within()
+            self._wakeup.within()
 
     def _on_application(self, before: App | None, after: App | None) -> None:
         """A change of status alone wakes the loop only if a decision is waiting for one."""
         if before is None or after is None or before.route != after.route:
-            self._alarm.after_lull()
+            self._wakeup.after_lull()
         elif (
             self._attention
             and self._watches.inventory.server_of.get(after.route) in self._attention
         ):
-            self._alarm.within(ATTENTION_SECONDS)
+            self._wakeup.within(ATTENTION_SECONDS)
         elif self._weighs_resources and after.resources != before.resources:
-            self._alarm.after_lull()
+            self._wakeup.after_lull()
 
     async def _send_as_leader(
         self, method: str, path: str, body: object, form: str | None
@@ -98,7 +100,7 @@ class Reconciler:
             raise NotAllowed("the Lease is not held")
         if trouble and trouble.reason not in LASTING:
             raise NotAllowed(str(trouble))
-        self._board.beat()
+        self._latest.beat()
         return await self._api.send(method, path, body, form, min(remaining, DEADLINE_SECONDS))
 
     async def _send_from_whole_view(
@@ -134,13 +136,13 @@ class Reconciler:
 
     def _stand_still(self, trouble: Problem) -> None:
         """No decision can be made. The last report stays up, marked stale."""
-        board, lasting = self._board, trouble.reason in LASTING
+        latest, lasting = self._latest, trouble.reason in LASTING
         policy, _ = in_force(self._watches.inventory.policies.values())
         halt = halted(Snapshot(self._api.namespace, policy), trouble)
-        last = board.report
+        last = latest.report
         if last and last.shards and lasting:
             last = replace(last, conditions=halt.conditions, problems=halt.problems)
-        board.show(replace(last if last and last.shards else halt, stale=True))
+        latest.show(replace(last if last and last.shards else halt, stale=True))
         self._publisher.withdraw()
         if lasting and self._lease.remaining:
             self._tell_problems(halt)
@@ -153,7 +155,7 @@ class Reconciler:
         if self._standing_for:
             self._standing_for = ""
             log.info("The API server answers again", extra={"reason": "Recovered"})
-        self._board.show(report)
+        self._latest.show(report)
 
     def _decide(self, now: float) -> Decision:
         snapshot = self._watches.inventory.snapshot()
@@ -184,7 +186,7 @@ class Reconciler:
             return self._stand_still(trouble)
         now, leading = time.time(), self._lease.remaining > 0
         decision = self._decide(now)
-        self._alarm.within(max(decision.wake_at - now, 0 if leading else RETRY_SECONDS))
+        self._wakeup.within(max(decision.wake_at - now, 0 if leading else RETRY_SECONDS))
         if not leading:
             self._publisher.withdraw()
             return self._show(decision.report)
@@ -201,18 +203,18 @@ class Reconciler:
         try:
             current = await self._applier.write(decision, now)
             if acts:
-                self._alarm.within(0 if current else RETRY_SECONDS)
+                self._wakeup.within(0 if current else RETRY_SECONDS)
             spec = self._watches.inventory.spec()
             await self._applier.nudge(allowed=spec.writes and spec.moves.nudge)
         except ApiError as error:
             log.debug("Writing stopped: %s", error)
-            self._alarm.within(max(RETRY_SECONDS, error.retry_after))
+            self._wakeup.within(max(RETRY_SECONDS, error.retry_after))
         return None
 
     def _not_saved(self, error: ApiError) -> None:
         about, cause = Ref("ConfigMap", names.STATE_CONFIGMAP), f"it cannot be saved ({error})."
         wait: float = HEARTBEAT_SECONDS
-        if error.passing:
+        if error.transient:
             wait = max(RETRY_SECONDS, error.retry_after)
             self._stand_still(Problem("ApiUnavailable", about, str(error)))
         elif error.code in (404, 409):
@@ -223,16 +225,16 @@ class Reconciler:
         else:
             remedy = "Check Ballast's RBAC and any quota."
             self._stand_still(Problem("Forbidden", about, f"{cause} {remedy}"))
-        self._alarm.within(wait)
+        self._wakeup.within(wait)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             for part in (self._lease, self._publisher, self._scraper, self._crd):
                 tasks.create_task(part.run())
-            self._alarm.within(0)
+            self._wakeup.within(0)
             while True:
-                self._board.beat()
-                if await self._alarm.rings(HEARTBEAT_SECONDS):
+                self._latest.beat()
+                if await self._wakeup.rings(HEARTBEAT_SECONDS):
                     self._watches.adjust(tasks)
                     async with self._turning:
                         await self._turn()

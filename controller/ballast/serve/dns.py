@@ -17,7 +17,7 @@ from dns.rcode import Rcode
 from dns.rdataclass import RdataClass
 from dns.rdatatype import RdataType
 
-from ballast.serve.board import Board
+from ballast.serve.latest import LatestReport
 from ballast.views.zone import Zone
 
 HEADER_BYTES = 12
@@ -40,8 +40,8 @@ def _refusal_of_unreadable(packet: bytes) -> bytes:
 
 
 class Responder:
-    def __init__(self, board: Board, origin: dns.name.Name, weight_scale: int) -> None:
-        self._board, self._origin, self._scale = board, origin, weight_scale
+    def __init__(self, latest: LatestReport, origin: dns.name.Name, weight_scale: int) -> None:
+        self._latest, self._origin, self._scale = latest, origin, weight_scale
         self._zone: Zone | None = None
         self._rng = random.Random()
 
@@ -56,7 +56,7 @@ class Responder:
         ours = question.rdclass == RdataClass.IN and question.name.is_subdomain(self._origin)
         if not ours or question.rdtype in (RdataType.AXFR, RdataType.IXFR):
             return Rcode.REFUSED
-        if not (report := self._board.fleet):
+        if not (report := self._latest.fleet):
             return Rcode.SERVFAIL
         if self._zone is None or self._zone.report is not report:
             self._zone = Zone(report, self._origin, self._scale)

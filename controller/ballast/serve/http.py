@@ -9,7 +9,7 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
 from ballast.model.words import some
-from ballast.serve.board import Board
+from ballast.serve.latest import LatestReport
 
 IDLE_SECONDS = 120
 
@@ -20,11 +20,11 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)
 
 
-def _application(board: Board, registry: CollectorRegistry) -> web.Application:
+def _application(latest: LatestReport, registry: CollectorRegistry) -> web.Application:
     routes = web.RouteTableDef()
 
     def why_not_ready() -> str:
-        ready = board.report and board.report.condition("Ready")
+        ready = latest.report and latest.report.condition("Ready")
         return ready.message if ready else "Ballast is still reading the fleet."
 
     def error(status: int, message: str) -> web.Response:
@@ -37,19 +37,19 @@ def _application(board: Board, registry: CollectorRegistry) -> web.Application:
 
     @routes.get("/healthz")
     async def healthz(_: web.Request) -> web.Response:
-        if board.alive:
+        if latest.alive:
             return web.Response(text="ok\n")
         return web.Response(status=503, text="the loop has stopped\n")
 
     @routes.get("/readyz")
     async def readyz(_: web.Request) -> web.Response:
-        if board.ready:
-            return web.Response(text="ok, but stale\n" if board.stale else "ok\n")
+        if latest.ready:
+            return web.Response(text="ok, but stale\n" if latest.stale else "ok\n")
         return web.Response(status=503, text=f"{why_not_ready()}\n")
 
     @routes.get("/v1/shards")
     async def shards(_: web.Request) -> web.Response:
-        if not (report := board.fleet):
+        if not (report := latest.fleet):
             return error(503, why_not_ready())
         keys = ("shard", "health", "weight", "load", "bound", "clusters", "apps", "draining")
         rows = [
@@ -60,7 +60,7 @@ def _application(board: Board, registry: CollectorRegistry) -> web.Application:
 
     @routes.get("/v1/clusters/{name:.+}")
     async def cluster(request: web.Request) -> web.Response:
-        if not (report := board.fleet):
+        if not (report := latest.fleet):
             return error(503, why_not_ready())
         match candidates := report.clusters_named(request.match_info["name"]):
             case []:
@@ -79,11 +79,11 @@ def _application(board: Board, registry: CollectorRegistry) -> web.Application:
 
 @contextlib.asynccontextmanager
 async def serve_http(
-    board: Board, registry: CollectorRegistry, host: str, port: int
+    latest: LatestReport, registry: CollectorRegistry, host: str, port: int
 ) -> AsyncIterator[None]:
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     runner = web.AppRunner(
-        _application(board, registry),
+        _application(latest, registry),
         access_log=None,
         shutdown_timeout=1,
         keepalive_timeout=IDLE_SECONDS,

@@ -10,7 +10,7 @@ from ballast import __version__
 from ballast.model.decision import Decision
 from ballast.model.placement import Reason
 from ballast.model.state import Change
-from ballast.serve.board import Board
+from ballast.serve.latest import LatestReport
 from ballast.views.gauges import GAUGES
 
 HANDOVER_BUCKETS = (1, 2.5, 5, 10, 30, 60, 120, 180, 300, 600, 1800)
@@ -18,20 +18,20 @@ FIRST_PLACEMENTS = {Change.PLACE: "new", Change.PIN: "existing"}
 
 
 class _Gauges(Collector):
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self, latest: LatestReport) -> None:
+        self._latest = latest
 
     def collect(self) -> Iterator[Metric]:
-        board = self._board
+        latest = self._latest
         for name, text, value in (
-            ("leader", "1 on the replica that holds the Lease.", board.leading()),
-            ("ready", "1 if this replica's Ready condition is true.", board.ready),
-            ("report_stale", "1 while this replica's view is not current.", board.stale),
-            ("report_stale_seconds", "How long the view has been stale.", board.stale_seconds),
+            ("leader", "1 on the replica that holds the Lease.", latest.leading()),
+            ("ready", "1 if this replica's Ready condition is true.", latest.ready),
+            ("report_stale", "1 while this replica's view is not current.", latest.stale),
+            ("report_stale_seconds", "How long the view has been stale.", latest.stale_seconds),
         ):
             yield GaugeMetricFamily(f"ballast_{name}", text, float(value))
         # Only one replica speaks for the fleet, or every sum would be doubled.
-        report = board.fleet if board.last_leader() else None
+        report = latest.fleet if latest.last_leader() else None
         for gauge in GAUGES:
             family = GaugeMetricFamily(f"ballast_{gauge.name}", gauge.help, labels=gauge.labels)
             for labels, value in gauge.samples(report) if report else ():
@@ -40,11 +40,11 @@ class _Gauges(Collector):
 
 
 class Metrics:
-    def __init__(self, board: Board) -> None:
+    def __init__(self, latest: LatestReport) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
-        registry.register(_Gauges(board))
+        registry.register(_Gauges(latest))
         build = prometheus.Info("ballast_build", "The running release.", registry=registry)
         build.info({"version": __version__})
 

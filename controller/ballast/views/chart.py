@@ -7,8 +7,8 @@ from statistics import fmean
 
 from ballast.model.plan import Strategy
 from ballast.model.words import counted
-from ballast.planning.histories import Event
-from ballast.planning.simulation import Simulation
+from ballast.planning.whatif.histories import Event
+from ballast.planning.whatif.simulate import Simulation
 from ballast.views.simulation import subject
 
 WIDTH, HEIGHT = 900, 400

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from ballast.discovery.stored import REPORT
 from ballast.model import names
 from ballast.model.objects import Ref
 from ballast.model.report import ClusterReport, Problem, Report
+from ballast.storage.formats import REPORT
 from ballast.views.overview import shard_summary
 
 Content = dict[str, dict[str, str]]
@@ -78,15 +78,15 @@ def _whole_or_shortened(report: Report) -> Content:
 
 def published(report: Report) -> Iterator[tuple[str, dict[str, str], Content]]:
     """The name, labels and content of each."""
-    members, passing = defaultdict(list), defaultdict(list)
+    members, moving = defaultdict(list), defaultdict(list)
     for cluster in sorted(report.clusters, key=lambda each: (-each.load, each.name, each.server)):
         members[report.shard_of(cluster)].append(cluster)
         if cluster.reason:
             for end in {cluster.applied, cluster.target}:
-                passing[end].append(cluster)
+                moving[end].append(cluster)
     for shard in report.shards:
         number = shard.shard
-        summary = shard_summary(report, shard, members[number], passing[number])
+        summary = shard_summary(report, shard, members[number], moving[number])
         data = {
             "summary": summary,
             **_listing(members[number], MAX_BYTES - len(summary.encode())),

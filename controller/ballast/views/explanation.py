@@ -3,7 +3,7 @@
 from ballast.model.report import ClusterReport, Hold
 from ballast.model.words import counted, timestamp
 from ballast.planning.owner_settings import values_of
-from ballast.planning.setting_values import PARSERS
+from ballast.planning.settings.parse import PARSERS
 from ballast.views.overview import bulleted, shard_number
 from ballast.views.text import table
 

@@ -79,10 +79,10 @@ def shard_summary(
     report: Report,
     shard: ShardReport,
     members: Sequence[ClusterReport],
-    passing: Sequence[ClusterReport],
+    moving: Sequence[ClusterReport],
     limit: int = 40,
 ) -> str:
-    """`members` come largest first; `passing` are those that are to arrive or leave."""
+    """`members` come largest first; `moving` are those that are to arrive or leave."""
     load, apps = sum(c.load for c in members), sum(c.signals.applications for c in members)
     of_bound = f" ({load / shard.bound:.0%})" if shard.bound else ""
     lines = [
@@ -98,7 +98,7 @@ def shard_summary(
         rows = [[_name(c), c.load, c.signals.applications, notes(c)] for c in members[:limit]]
         lines += ["", table(["CLUSTER", "LOAD", "APPS", "NOTES"], rows, right=["LOAD", "APPS"])]
         lines += _more(len(members), limit, "clusters.json")
-    lines += pending_table(passing, limit // 2)
+    lines += pending_table(moving, limit // 2)
     if problems := [f"{_name(c)}: {clipped(each, 600)}" for c in members for each in c.problems]:
         lines += ["", "PROBLEMS", *map(bulleted, problems[:10])]
         lines += _more(len(problems), 10, "`ballast status`")

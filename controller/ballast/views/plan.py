@@ -10,16 +10,16 @@ MOST_ROWS = 50
 
 
 def plan_text(plan: Plan) -> str:
-    oversized = set(plan.oversized)
-    giants = {each.shard for each in plan.clusters if each.server in oversized}
-    parts = [shards_table(plan.shards, giants), _changes(plan), _verdict(plan)]
+    servers = set(plan.oversized)
+    oversized = {each.shard for each in plan.clusters if each.server in servers}
+    parts = [shards_table(plan.shards, oversized), _changes(plan), _verdict(plan)]
     if plan.comparison:
         parts.append(_comparison(plan.comparison))
     parts.append("\n".join(map(printable, plan.notes)))
     return "\n\n".join(filter(None, parts))
 
 
-def shards_table(shards: Sequence[PlannedShard], giants: Collection[int] = ()) -> str:
+def shards_table(shards: Sequence[PlannedShard], oversized: Collection[int] = ()) -> str:
     full = max(max(row.before.load, row.after.load) for row in shards)
     weighted = len({row.weight for row in shards if row.state != "Gone"}) > 1
 
@@ -27,7 +27,7 @@ def shards_table(shards: Sequence[PlannedShard], giants: Collection[int] = ()) -
         remarks = [] if row.state == "Active" else [row.state.lower()]
         if weighted and row.state == "Active":
             remarks.append(f"weight {row.weight}")
-        if row.shard in giants:
+        if row.shard in oversized:
             remarks.append("oversized cluster")
         elif row.after.load > row.bound and row.state == "Active":
             remarks.append("over the bound")

@@ -1,7 +1,7 @@
 """A simulation as text."""
 
 from ballast.model.words import counted
-from ballast.planning.simulation import Simulation
+from ballast.planning.whatif.simulate import Simulation
 from ballast.views.text import printable, table
 
 _LEGEND = """\

@@ -5,7 +5,7 @@ from textwrap import fill
 import yaml
 
 from ballast.model.words import some
-from ballast.planning.splitting import Split
+from ballast.planning.whatif.split import Split
 from ballast.views.plan import shards_table
 from ballast.views.text import printable, table
 

@@ -27,8 +27,8 @@ from ballast.model.plan import (
     Summary,
 )
 from ballast.model.words import some
-from ballast.planning.fleet_terms import hashed, items_of, slots_of
 from ballast.planning.placement import place
+from ballast.planning.whatif.fleet_terms import hashed, items_of, slots_of
 
 # Reasons that only a Plan has, beside the planner's own.
 STAY, IMMOVABLE, HASH = "Stay", "Immovable", "Hash"
@@ -71,8 +71,8 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
         if (source := c.previous_shard) is not None and source != c.shard
     )
     rows = _shard_rows(planned, slots, placement)
-    giants = [cluster for cluster in planned if cluster.server in placement.giants]
-    over = _over_the_bound(rows, giants)
+    oversized = [cluster for cluster in planned if cluster.server in placement.giants]
+    over = _over_the_bound(rows, oversized)
     return Plan(
         api_version=API_VERSION,
         kind="Plan",
@@ -81,8 +81,8 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
         shards=rows,
         clusters=planned,
         moves=moves,
-        oversized=tuple(giant.server for giant in giants),
-        notes=tuple(_notes(fleet, strategy, giants, over)),
+        oversized=tuple(each.server for each in oversized),
+        notes=tuple(_notes(fleet, strategy, oversized, over)),
     )
 
 
@@ -156,9 +156,9 @@ def _shard_rows(
     return (*rows, *gone)
 
 
-def _over_the_bound(rows: Sequence[PlannedShard], giants: Sequence[PlannedCluster]) -> list[int]:
-    """A giant excuses its shard only for its own load."""
-    excused = {giant.shard: giant.load for giant in sorted(giants, key=lambda giant: giant.load)}
+def _over_the_bound(rows: Sequence[PlannedShard], oversized: Sequence[PlannedCluster]) -> list[int]:
+    """An oversized cluster excuses its shard only for its own load."""
+    excused = {each.shard: each.load for each in sorted(oversized, key=lambda each: each.load)}
     return [row.shard for row in rows if row.after.load > max(row.bound, excused.get(row.shard, 0))]
 
 
@@ -171,12 +171,12 @@ def _summary(rows: Sequence[PlannedShard], moves: Sequence[Move], balanced: bool
 
 
 def _notes(
-    fleet: Fleet, strategy: Strategy, giants: Sequence[PlannedCluster], over: Sequence[int]
+    fleet: Fleet, strategy: Strategy, oversized: Sequence[PlannedCluster], over: Sequence[int]
 ) -> Iterator[str]:
-    if giants:
-        largest = max(giants, key=lambda giant: giant.load)
+    if oversized:
+        largest = max(oversized, key=lambda each: each.load)
         yield (
-            f"Too large for any shard's bound: {some([giant.name for giant in giants])}. More "
+            f"Too large for any shard's bound: {some([each.name for each in oversized])}. More "
             f"shards cannot bring the busiest under {largest.load:,}. To divide a cluster, see: "
             f"ballast split {shlex.quote(largest.name)} --into 2"
         )

@@ -54,7 +54,7 @@ class Publisher:
         try:
             await write
         except ApiError as error:
-            if error.passing:
+            if error.transient:
                 raise
             if error.code not in (404, 409) and what not in self._complaints:
                 self._complaints.add(what)

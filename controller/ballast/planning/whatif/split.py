@@ -14,7 +14,7 @@ from ballast.model.plan import Carried, Fleet, FleetCluster, PlannedShard, Strat
 from ballast.model.policy import Record
 from ballast.model.words import counted, quoted, some
 from ballast.planning.placement import place
-from ballast.planning.strategies import make_plan
+from ballast.planning.whatif.plan import make_plan
 
 _CAVEATS = (
     "Copy `config` from the original Secret into each alias, and rotate it in all of them.",

@@ -7,7 +7,7 @@ from ballast.model.plan import Fleet, FleetCluster, FleetShard, Unlisted, new_fl
 from ballast.model.policy import ShardSetting
 from ballast.model.report import Hold, Problem
 from ballast.model.snapshot import Snapshot
-from ballast.planning.preview import Previewed, preview
+from ballast.planning.whatif.preview import Previewed, preview
 
 _IMMOVABLE = (Hold.NO_SECRET, Hold.IMMUTABLE, Hold.UNMANAGED, Hold.CONTESTED)
 

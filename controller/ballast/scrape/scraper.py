@@ -11,12 +11,12 @@ import aiohttp
 from msgspec.structs import replace
 from yarl import URL
 
-from ballast.discovery.metrics_page import read_page
 from ballast.model.health import Sample, Scrape
 from ballast.model.objects import Pod
 from ballast.model.policy import PolicySpec, Probe
 from ballast.model.snapshot import Snapshot
-from ballast.planning.smoothing import Smoother
+from ballast.scrape.metrics_page import read_page
+from ballast.scrape.smoothing import Smoother
 
 MAX_PAGE_BYTES = 32 * 2**20
 # Many pods may be slow to answer at once, but each page is held whole while it is read.

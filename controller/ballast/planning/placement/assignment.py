@@ -5,28 +5,30 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from ballast.model.placement import Item, Slot
-from ballast.planning.shares import Shares, takes
+from ballast.planning.placement.shares import Shares, takes
 
 # Shedding aims this far from the fair share towards the bound, so as not to trip again at once.
-COMFORT = 0.75
+SHED_TARGET = 0.75
 NEARLY_EMPTY = 0.5
 
-# Clusters are known by their position in Board.items, so a sorted list of them is sorted by load.
+# Clusters are known by their position in `items`, so a sorted list of them is sorted by load.
 Eligible = Callable[[int], bool]
 Step = tuple[int, int]  # a cluster, and where it goes
 
 
-class Board:
+class Assignment:
     def __init__(
         self, items: Sequence[Item], at: Sequence[int | None], slots: Sequence[Slot], shares: Shares
     ) -> None:
         self.items = items
         self.loads = [item.load for item in items]
-        self.any_reluctant = any(item.reluctant for item in items)
+        self.any_costly = any(item.reluctant for item in items)
         self.fair = shares.fair
         self.bound = shares.bound
         self.weight = {slot.shard: slot.weight for slot in slots}
-        self.at = {i: shard for i, shard in enumerate(at) if shard is not None} | dict(shares.seats)
+        self.at = {i: shard for i, shard in enumerate(at) if shard is not None} | dict(
+            shares.dedicated
+        )
         self.total = dict.fromkeys(self.weight, 0)
         self.movable: dict[int, list[int]] = {shard: [] for shard in self.fair}
         self.members: defaultdict[str, Counter[int]] = defaultdict(Counter)
@@ -34,7 +36,7 @@ class Board:
         for index, shard in sorted(self.at.items()):
             item = items[index]
             self.total[shard] += item.load
-            if item.pin is None and shard in self.fair and index not in shares.seats:
+            if item.pin is None and shard in self.fair and index not in shares.dedicated:
                 self.movable[shard].append(index)
             else:
                 fixed[shard] += item.load
@@ -42,21 +44,21 @@ class Board:
                 self.members[item.group][shard] += 1
         # What a shard may keep, and what it sheds down to. Neither is under what cannot leave.
         self.limit = {shard: max(bound, fixed[shard]) for shard, bound in self.bound.items()}
-        self.comfort = {
-            shard: max(share + COMFORT * (self.bound[shard] - share), fixed[shard])
+        self.shed_target = {
+            shard: max(share + SHED_TARGET * (self.bound[shard] - share), fixed[shard])
             for shard, share in self.fair.items()
         }
         # The part of its weight that each shard offers to new work. Absent: it takes none.
-        self.appetite = {
+        self.intake = {
             slot.shard: min(1.0, (slot.intake or slot.weight) / slot.weight)
             for slot in slots
             if takes(slot)
         }
-        self._by_room = sorted((-self.room(shard), shard) for shard in self.appetite)
+        self._by_room = sorted((-self.room(shard), shard) for shard in self.intake)
         self._journal: list[tuple[int, int, int]] = []
 
     def room(self, shard: int) -> float:
-        return self.bound[shard] * self.appetite[shard] - self.total[shard]
+        return self.bound[shard] * self.intake[shard] - self.total[shard]
 
     def roomiest(self) -> Iterator[int]:
         """The shards that take work, most room first. Move nothing while reading it."""
@@ -69,13 +71,13 @@ class Board:
         return self.total[shard] > self.limit[shard]
 
     def nearly_empty(self, shard: int) -> bool:
-        return self.total[shard] < NEARLY_EMPTY * self.fair[shard] * self.appetite.get(shard, 0)
+        return self.total[shard] < NEARLY_EMPTY * self.fair[shard] * self.intake.get(shard, 0)
 
     def has_moved(self, index: int) -> bool:
         """Whether this plan moves it anyway, so that sending it elsewhere costs nothing."""
         return self.at[index] != self.items[index].shard
 
-    def willing(self, index: int) -> bool:
+    def cheap_to_move(self, index: int) -> bool:
         return not self.items[index].reluctant
 
     def peers(self, index: int, shard: int) -> int:
@@ -141,10 +143,10 @@ class Board:
 
     def _book(self, index: int, shard: int, sign: int) -> None:
         item = self.items[index]
-        if shard in self.appetite:
+        if shard in self.intake:
             del self._by_room[bisect_left(self._by_room, (-self.room(shard), shard))]
         self.total[shard] += sign * item.load
-        if shard in self.appetite:
+        if shard in self.intake:
             insort(self._by_room, (-self.room(shard), shard))
         if item.group is not None:
             self.members[item.group][shard] += sign

@@ -6,10 +6,10 @@ from typing import TypeVar
 import msgspec
 
 from ballast.discovery.inventory import CONFIGMAP
-from ballast.discovery.stored import Format
 from ballast.kube.api import Api, ApiError
 from ballast.kube.writes import Writer
 from ballast.model.errors import BallastError
+from ballast.storage.formats import Format
 
 T = TypeVar("T")
 ATTEMPTS = 20

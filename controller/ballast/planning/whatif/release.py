@@ -6,7 +6,7 @@ from ballast.model.errors import BallastError
 from ballast.model.policy import PolicySpec, Record
 from ballast.model.snapshot import Snapshot
 from ballast.model.state import Memory
-from ballast.planning.fallback import Fallback
+from ballast.planning.argocd.owners import Fallback
 from ballast.planning.ownership import is_ours
 from ballast.planning.topology import Halt, survey
 from ballast.planning.turn import Turn

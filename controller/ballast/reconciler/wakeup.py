@@ -12,7 +12,7 @@ LULL_SECONDS = 1
 BURST_SECONDS = 5
 
 
-class Alarm:
+class Wakeup:
     def __init__(self) -> None:
         self._due = self._lull_ends = self._burst_ends = math.inf
         self._changed = asyncio.Event()

@@ -12,8 +12,8 @@ class Shares(Struct, frozen=True):
     # Both for the shards that carry load: those with a weight that are not being emptied.
     fair: Mapping[int, float]
     bound: Mapping[int, float]
-    # The shard that each movable giant gets to itself, by the giant's position in the items.
-    seats: Mapping[int, int]
+    # The shard that each movable oversized cluster gets to itself, by its position.
+    dedicated: Mapping[int, int]
 
 
 def carries(slot: Slot) -> bool:
@@ -29,8 +29,8 @@ def divide(
 ) -> Shares:
     """Pour the load over the shards like water. `items` run from light to heavy.
 
-    A shard that pins or a giant fill past the bound stands out of the water: it and its load
-    leave the sum, which lowers the level for the others, and may uncover another giant.
+    A shard that pins or an oversized cluster fill past the bound stands out of the water: it and
+    its load leave the sum, which lowers the level for the others, and may uncover another.
     """
     weight = {slot.shard: slot.weight for slot in slots if carries(slot)}
     takers = {slot.shard for slot in slots if takes(slot)}
@@ -52,7 +52,7 @@ def divide(
         # Loads are whole numbers, so a bound under the next one could not be met.
         return max(round(share * percent / 100, 6), math.ceil(round(share, 6)))
 
-    def seat_for(index: int) -> int | None:
+    def dedicated_shard(index: int) -> int | None:
         item, here = items[index], at[index]
         choices = [s for s in pool if s in takers and (item.allowed is None or s in item.allowed)]
 
@@ -66,7 +66,7 @@ def divide(
 
     pool = dict(weight)
     left = sum(pinned.values()) + sum(items[index].load for index in movable)
-    seats = {}
+    dedicated = {}
     level = 0.0
     while pool:
         level = left / sum(pool.values())
@@ -75,11 +75,11 @@ def divide(
         if load <= bound_of(level * weight[shard]):
             if not movable or items[movable[-1]].load <= bound_of(level * max(pool.values())):
                 break
-            giant = movable.pop()
-            if (shard := seat_for(giant)) is None:
+            largest = movable.pop()
+            if (shard := dedicated_shard(largest)) is None:
                 continue
-            seats[giant] = shard
-            load = pinned[shard] + items[giant].load
+            dedicated[largest] = shard
+            load = pinned[shard] + items[largest].load
         if load == left:
             # More shards than there is work for: the last cluster sets the share. Pins that
             # leave the other shards idle do not, or they would pass for balance.
@@ -88,4 +88,4 @@ def divide(
         left -= load
         del pool[shard]
     fair = {shard: level * each for shard, each in weight.items()}
-    return Shares(fair, {shard: bound_of(share) for shard, share in fair.items()}, seats)
+    return Shares(fair, {shard: bound_of(share) for shard, share in fair.items()}, dedicated)

@@ -11,8 +11,15 @@ from ballast.model.errors import BadInput
 from ballast.model.names import API_VERSION
 from ballast.model.plan import Fleet, Plan, Strategy
 from ballast.model.policy import Record
-from ballast.planning.histories import Change, Event, Shape, made_up, one_shard_fewer, ordinary_life
-from ballast.planning.strategies import carried_out, make_plan, stand_in_note
+from ballast.planning.whatif.histories import (
+    Change,
+    Event,
+    Shape,
+    made_up,
+    one_shard_fewer,
+    ordinary_life,
+)
+from ballast.planning.whatif.plan import carried_out, make_plan, stand_in_note
 
 
 class Step(Record, frozen=True):

@@ -9,7 +9,7 @@ from ballast.model.report import Report
 DEAD_AFTER_SECONDS = 60
 
 
-class Board:
+class LatestReport:
     def __init__(self) -> None:
         self.report: Report | None = None
         self.leading: Callable[[], bool] = lambda: False

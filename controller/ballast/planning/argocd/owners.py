@@ -5,7 +5,7 @@ import functools
 from ballast.model.objects import ClusterSecret
 from ballast.model.placement import Registration
 from ballast.model.snapshot import Cluster, Snapshot
-from ballast.planning.argocd import assign
+from ballast.planning.argocd.algorithms import assign
 
 
 class Fallback:

@@ -1,0 +1,1 @@
+"""The CLI's questions: plan, simulate, split and release. The operator asks none of them."""
