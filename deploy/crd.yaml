@@ -161,8 +161,8 @@ spec:
                     type: boolean
                     default: false
                   pinsPerSecond:
-                    description: Most clusters pinned each second where they already
-                      run.
+                    description: Most clusters whose present shard is recorded in
+                      their Secrets each second.
                     type: integer
                     minimum: 1
                     maximum: 1000

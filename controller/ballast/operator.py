@@ -1,8 +1,7 @@
-"""kopf's part: start-up, login, the ShardPolicy's events and shutdown."""
+"""kopf's part: it runs the process, from start-up through signals to shutdown."""
 
 import asyncio
 import contextlib
-import itertools
 import logging
 from typing import Any, cast
 
@@ -13,9 +12,7 @@ from msgspec import Struct
 from ballast import __version__
 from ballast.kube.api import Api
 from ballast.kube.config import Access
-from ballast.kube.kopf_session import kopf_session
 from ballast.model.errors import BallastError
-from ballast.model.names import GROUP, VERSION
 from ballast.reconciler.loop import Reconciler
 from ballast.serve.dns import Responder, serve_dns
 from ballast.serve.http import serve_http
@@ -25,7 +22,6 @@ from ballast.serve.metrics import Metrics
 log = logging.getLogger(__name__)
 
 Address = tuple[str, int]
-KOPF_RETRY_SECONDS = 5
 
 
 class Options(Struct, frozen=True):
@@ -38,24 +34,11 @@ class Options(Struct, frozen=True):
     lease_seconds: int
 
 
-def _settings() -> kopf.OperatorSettings:
-    settings = kopf.OperatorSettings()
-    settings.posting.enabled = False
-    # Scanning needs a ClusterRole, and by default kopf exits after a minute of errors.
-    settings.scanning.disabled = True
-    settings.networking.error_backoffs = itertools.repeat(KOPF_RETRY_SECONDS)
-    settings.watching.server_timeout = 300
-    settings.watching.client_timeout = 330
-    settings.watching.reconnect_backoff = KOPF_RETRY_SECONDS
-    return settings
-
-
 async def _run_kopf(
     api: Api, reconciler: Reconciler, identity: str, sockets: contextlib.AsyncExitStack
 ) -> None:
     registry, stop = kopf.OperatorRegistry(), asyncio.Event()
     running: list[asyncio.Task[None]] = []
-    generations: dict[str, int] = {}
 
     @kopf.on.startup(registry=registry)
     async def start(**_: Any) -> None:
@@ -63,16 +46,10 @@ async def _run_kopf(
         running[0].add_done_callback(lambda _: stop.set())
 
     @kopf.on.login(registry=registry)
-    async def login(**_: Any) -> kopf.AiohttpSession:
-        return await kopf_session(api)
-
-    # on.event, since kopf's other handlers leave annotations and finalizers on objects.
-    @kopf.on.event(GROUP, VERSION, "shardpolicies", registry=registry)
-    async def policy_event(meta: kopf.Meta, **_: Any) -> None:
-        if generations.get(meta["uid"]) != meta["generation"]:
-            generations[meta["uid"]] = meta["generation"]
-            log.info("ShardPolicy %s is at generation %d", meta["name"], meta["generation"])
-            reconciler.policy_changed()
+    async def stay_offline(**_: Any) -> None:
+        # kopf ends the process on answers that an outage brings, such as an error in a watch.
+        # Until it is logged in it sends nothing, and Ballast's own watches read every kind.
+        await asyncio.Event().wait()
 
     @kopf.on.cleanup(registry=registry)
     async def leave(**_: Any) -> None:
@@ -86,7 +63,6 @@ async def _run_kopf(
 
     await kopf.operator(
         registry=registry,
-        settings=_settings(),
         # Or kopf looks the user up, which fails under a UID with no name.
         identity=cast(Any, identity),
         standalone=True,

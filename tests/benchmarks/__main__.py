@@ -16,7 +16,7 @@ ON_STANDARD = {
 ON_LARGE = {
     "disturbances": scale.disturbances,
     "large-idle": response.idle,
-    "large-latency": response.latency,
+    "large-latency": response.latency_with_entries,
     "large-burst": response.burst,
     # Last, since it leaves the fleet changed.
     "soak": soak.measure,

@@ -3,6 +3,7 @@
 import hashlib
 import uuid
 
+from ballast.sandbox import manifests
 from ballast.sandbox.manifests import ago, server_of
 
 KINDS = ("ConfigMap", "Service", "Deployment", "ServiceAccount", "Role", "RoleBinding", "Ingress")
@@ -73,3 +74,11 @@ def application(number, cluster, namespace, resources):
             },
         },
     }
+
+
+def entries():
+    """Half name a cluster and half select by label. None of them changes a placement."""
+    enabled = {"settings": {"enabled": "true"}}
+    by_name = [enabled | {"name": f"cluster-{n}"} for n in range(500)]
+    selectors = ({manifests.CLUSTER_LABEL: "cluster", "team": f"team-{n}"} for n in range(500))
+    return by_name + [enabled | {"matchLabels": labels} for labels in selectors]

@@ -5,12 +5,13 @@ import statistics
 import time
 
 from ballast.sandbox.api import in_parallel
-from tests.benchmarks import meters
+from tests.benchmarks import documents, meters
 from tests.benchmarks.documents import name_of
 from tests.benchmarks.meters import percentile, show, spread
 from tests.benchmarks.traffic import reconciling
 
 CLUSTERS, PER_SECOND = 100, 200
+P99_SECONDS = 0.5
 BURST = 1000
 # Two of Ballast's watch periods.
 IDLE_SECONDS = 60
@@ -26,16 +27,20 @@ def _seconds_to_shard(argocd, name):
 
 
 def latency(fleet, options):
-    chance, runs, rates = random.Random(0), [], []
+    """Returns the p99, and the CPU for each new cluster."""
+    chance, runs, rates, cpu = random.Random(0), [], [], []
     with fleet.operator() as operator:
         meters.until_synced(operator)
         for _ in range(options.runs):
             names, waits = [f"new-{next(fleet.serial)}" for _ in range(CLUSTERS)], []
+            before = meters.cpu_seconds(operator)
             with reconciling(fleet, PER_SECOND, at_most_seconds=300) as rate:
                 for name in names:
                     # Some arrive while Ballast is still busy with the one before.
                     time.sleep(chance.uniform(0, 0.3))
                     waits.append(_seconds_to_shard(fleet.argocd, name))
+            meters.until_quiet(operator)
+            cpu.append(1000 * (meters.cpu_seconds(operator) - before) / CLUSTERS)
             in_parallel(lambda name: fleet.argocd.delete("secrets", name), names)
             meters.until_quiet(operator)
             runs.append(waits)
@@ -46,8 +51,22 @@ def latency(fleet, options):
     show("Status events meanwhile", spread(rates, "a second", 0), f"{PER_SECOND}", reached)
     show("Median of each run", spread([statistics.median(run) for run in runs], "s"))
     show("p99 of each run", spread([percentile(run, 99) for run in runs], "s"))
-    p99 = percentile(waits, 99)
-    show("p99 of all", f"{p99:.2f} s, the longest {max(waits):.2f} s", "under 1 s", p99 < 1)
+    p99, goal = percentile(waits, 99), f"under {P99_SECONDS} s"
+    show("p99 of all", f"{p99:.2f} s, the longest {max(waits):.2f} s", goal, p99 < P99_SECONDS)
+    show("CPU for each cluster, the status events included", spread(cpu, "ms", 0))
+    return p99, statistics.median(cpu)
+
+
+def latency_with_entries(fleet, options):
+    """The same, without and then with the most `discovery.clusters` entries that a policy holds."""
+    plain = latency(fleet, options)
+    print(" With 1,000 entries in spec.discovery.clusters")
+    fleet.argocd.set_policy(discovery={"clusters": documents.entries()})
+    figures = latency(fleet, options)
+    fleet.argocd.set_policy(discovery={"clusters": []})
+    for name, before, after in zip(("p99", "CPU"), plain, figures, strict=True):
+        times = after / before
+        show(f"{name} beside that without entries", f"{times:.2f} times", "at most 2", times <= 2)
 
 
 def burst(fleet, _):

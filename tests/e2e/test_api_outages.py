@@ -26,7 +26,7 @@ FAULTS = {
     "refused": lambda proxy: proxy.refuse(),
     "throttled": lambda proxy: proxy.fail(429),
     "unavailable": lambda proxy: proxy.fail(503),
-    "login-page": lambda proxy: answer_instead(proxy, "<html>Sign in</html>", "text/html"),
+    "login-page": lambda proxy: answer_instead(proxy, "<html>PodSymptom in</html>", "text/html"),
     "hung": lambda proxy: proxy.hang(),
 }
 
@@ -73,25 +73,15 @@ def test_a_rebalance_outlasts_every_kind_of_failure(plane, argocd, proxy, start_
     assert operator.stop() == 0
 
 
-def test_kopfs_own_watch_cannot_end_the_process(argocd, proxy, start_operator):
+def test_kopf_sends_no_request_whose_answer_could_end_the_process(argocd, proxy, start_operator):
     argocd.install(shards=3)
     argocd.set_policy()
-    # Ballast's own watches ask for 30 seconds.
-    kopfs_watch = "/shardpolicies.*timeoutSeconds=300"
     operator = start_operator(kubeconfig=proxy.kubeconfig, wait="/readyz")
-    eventually(lambda: proxy.seen("WATCH", kopfs_watch))
-
-    errors = fail_in_stream(proxy, 500, kopfs_watch)
-    proxy.cut_watches(kopfs_watch)
-    eventually(lambda: errors.hits)
-    errors.lift()
-    nonsense = answer_instead(proxy, '{"type": "ADD', "application/json", "WATCH", kopfs_watch)
-    eventually(lambda: nonsense.hits)
-    nonsense.lift()
-
     argocd.set_policy(maxLoadPercent=120)
     eventually(lambda: "is at generation 2" in operator.log())
-    assert operator.running and not is_stale(operator)
+    # kopf starts by asking which kinds exist, and Ballast's own watches never do.
+    assert proxy.requests and not proxy.seen("GET", r"^/apis?/?$")
+    assert operator.stop() == 0
 
 
 def test_an_expired_watch_lists_again_and_keeps_no_ghost(plane, argocd, proxy, start_operator):

@@ -29,7 +29,7 @@ from ballast.model.objects import (
     Workload,
 )
 from ballast.model.policy import PolicySpec
-from ballast.planning.decide import decide
+from ballast.planning.decide import Cache, decide
 from ballast.sandbox.controller import pod_ip
 from ballast.storage.formats import STATE
 
@@ -60,7 +60,11 @@ class World:
         self.scrapes, self.refusals, self.overrides, self.written = {}, {}, (), {}
         # Everything so far: (time, cluster's server, value), Landed records and Notices.
         self.writes, self.landed, self.notices, self.nudges = [], [], [], []
-        self.decision = None
+        # By server: makes the Refusal that its patches meet, from the time.
+        self.refusing = {}
+        self.decision, self.cache = None, Cache()
+        # The seconds from a decision until its writes land, and what happens in between.
+        self.write_delay, self.meanwhile = 0, lambda: None
         self._spec, self._serial = {}, itertools.count(1)
         self.set_policy(**spec)
         self.edit_workload(replicas=shards, variable=shards)
@@ -216,23 +220,39 @@ class World:
             written=self.written,
         )
 
+    def decide(self):
+        return decide(self.snapshot(), self.now, self.cache)
+
     def step(self, crash_after=None):
         """One decision, carried out. With `crash_after`, only that many Secrets are written."""
-        self.decision = decision = decide(self.snapshot(), self.now)
+        self.decision = decision = self.decide()
+        decided_at, seen = self.now, dict(self.inventory.secrets)
         if decision.state is not None:
             self.save(decision.state)
         self.landed += decision.landed
         self.notices += decision.notices
         self.written = {}
+        if decision.writes:
+            self.now += self.write_delay
+            self.meanwhile()
         patches = [(write, name) for write in decision.writes for name in write.secrets]
+        failed = set(self.refusing)
         for write, name in patches[:crash_after]:
-            self.set_shard(name, write.shard, "ballast")
-            self.writes.append((self.now, write.server, write.shard))
+            # A patch names the version that the decision saw.
+            if self.inventory.secrets.get(name) != seen[name]:
+                failed.add(write.server)
+            if write.server in self.refusing:
+                self.refusals[write.server] = self.refusing[write.server](self.now)
+            elif write.server not in failed:
+                self.set_shard(name, write.shard, "ballast")
+                self.writes.append((self.now, write.server, write.shard))
         if crash_after is None:
-            self.written = {write.server: self.now for write in decision.writes}
+            self.written = {w.server: decided_at for w in decision.writes if w.server not in failed}
             self.nudges += decision.nudges
             if decision.scale:
                 self.edit_workload(decision.scale.shards, decision.scale.shards)
+        for server in self.written:
+            self.refusals.pop(server, None)
         return decision
 
     def run(self, seconds=0, reconciling=True, each=None):

@@ -4,7 +4,7 @@ import pytest
 
 from ballast.model.names import PREFIX
 from ballast.model.placement import Reason
-from ballast.model.report import Hold, Wait
+from ballast.model.report import Restriction, Wait
 from ballast.model.settings import Override
 from ballast.model.words import timestamp
 from ballast.views.explanation import explanation
@@ -40,7 +40,7 @@ def test_opting_in_goes_one_cluster_at_a_time():
     world = World(3, moves=UNPACED, discovery={"optIn": True})
     world.add_all({"a": 5, "b": 5, "c": 5})
     world.run(60)
-    assert not world.writes and world.cluster("a").hold is Hold.UNMANAGED
+    assert not world.writes and world.cluster("a").hold is Restriction.UNMANAGED
     world.edit("b", labels={ENABLED: "True"})
     world.run(60)
     assert {server for _, server, _ in world.writes} == {server_of("b")}
@@ -107,7 +107,7 @@ def test_a_hold_expires():
     world.annotate("a", {"hold-until": timestamp(world.now + 500)})
     world.set_policy(shardSettings=[{"shard": 0, "drain": True}])
     world.run(499)
-    assert world.shards()["a"] == 0 and world.cluster("a").hold is Hold.HELD
+    assert world.shards()["a"] == 0 and world.cluster("a").hold is Restriction.HELD
     world.run(1)
     assert world.shards()["a"] != 0
 
@@ -216,7 +216,7 @@ def test_bad_settings_keep_the_last_good_ones_and_touch_no_other_cluster(bad, qu
     world.annotate("a", bad)
     world.annotate("b", {"load": "7"})
     world.run(600)
-    assert (world.cluster("a").load, world.cluster("a").hold) == (6, Hold.PINNED)
+    assert (world.cluster("a").load, world.cluster("a").hold) == (6, Restriction.PINNED)
     (problem,) = world.problems("InvalidSetting")
     assert quoted in problem and problem.startswith("Secret a")
     assert quoted in explanation(world.cluster("a"))

@@ -16,10 +16,10 @@ def moved(apps=3, **moves):
 def test_a_move_is_unconfirmed_until_an_application_is_reconciled_afterwards():
     world = moved()
     world.run(40, reconciling=False)
-    assert world.cluster("a").unconfirmed and server_of("a") in world.decision.attention
+    assert world.cluster("a").unconfirmed and server_of("a") in world.decision.watched
     world.reconcile("a")
     assert world.step().handover_seconds == (40,)
-    assert not world.cluster("a").unconfirmed and not world.decision.attention
+    assert not world.cluster("a").unconfirmed and not world.decision.watched
 
 
 def test_a_failed_comparison_confirms_nothing():

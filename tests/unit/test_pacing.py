@@ -115,7 +115,7 @@ def draining_a_busy_cluster():
     world.add("a", apps=2, shard=1, ours=True)
     world.edit_apps("a", 1, busy=True)
     world.run(599)
-    assert waits(world) == {"Syncing": 1} and server_of("a") in world.decision.attention
+    assert waits(world) == {"Syncing": 1} and server_of("a") in world.decision.watched
     return world
 
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.model.objects import Ref
-from ballast.model.report import Problem
+from ballast.model.problems import Problem
 from ballast.planning.decide import MAX_CLUSTERS
 from ballast.storage.formats import REPORT
 from ballast.views.configmaps import published

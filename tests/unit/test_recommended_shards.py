@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ballast.model.policy import LoadBlend, PolicySpec, Scaling
-from ballast.planning.sizing import MARGIN, misfits, recommend
+from ballast.planning.decide.scaling.recommend import MARGIN, misfits, recommend
 from tests.support.resizing import AutoWorld
 
 WINDOWS = {"upStabilizationSeconds": 300, "downStabilizationSeconds": 3600}

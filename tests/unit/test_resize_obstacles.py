@@ -103,7 +103,7 @@ def test_a_cluster_that_cannot_be_pinned_blocks_only_if_it_would_change_owner(fi
         world.play()
         assert world.scales == [5]
     else:
-        assert_only_recommends(world, 5, "loose cannot be pinned")
+        assert_only_recommends(world, 5, "loose cannot be recorded")
 
 
 @pytest.mark.parametrize("algorithm", ["legacy", "round-robin", "consistent-hashing"])
@@ -112,7 +112,7 @@ def test_the_local_cluster_blocks_only_under_consistent_hashing(algorithm):
     world.configure("argocd-cmd-params-cm", {"controller.sharding.algorithm": algorithm})
     world.set_apps("local", 5, server=LOCAL)
     if algorithm == "consistent-hashing":
-        assert_only_recommends(world, 5, "in-cluster cannot be pinned")
+        assert_only_recommends(world, 5, "in-cluster cannot be recorded")
     else:
         world.run(60)
         assert world.scales == [5]
@@ -121,20 +121,20 @@ def test_the_local_cluster_blocks_only_under_consistent_hashing(algorithm):
 def test_a_stray_value_that_the_new_count_would_make_valid_blocks():
     world = AutoWorld(2, apps=4)
     world.add("stray", apps=5, shard=3, immutable=True)
-    assert_only_recommends(world, 5, "stray cannot be pinned")
+    assert_only_recommends(world, 5, "stray cannot be recorded")
 
 
 def test_conflicting_pins_block_if_either_is_on_a_departing_shard():
     world = AutoWorld(5, apps=2)
     world.add("twin-a", apps=5, shard=4)
     world.add("twin-b", shard=0, server=server_of("twin-a"))
-    assert_only_recommends(world, 3, "cannot be pinned")
+    assert_only_recommends(world, 3, "cannot be recorded")
 
 
 def test_a_refused_pin_blocks():
     world = AutoWorld(2, apps=5)
     world.refusals = {server_of(name): Refusal("403", START + DAY) for name in world.names}
-    assert_only_recommends(world, 5, "cannot be pinned")
+    assert_only_recommends(world, 5, "cannot be recorded")
 
 
 @pytest.mark.parametrize(

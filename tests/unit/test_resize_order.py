@@ -199,7 +199,7 @@ def test_running_syncs_are_waited_for():
     world.need(5)
     world.run(300)
     assert world.resizing.reason == "WaitingForSyncs" and not world.scales
-    assert world.cluster("c0").server in world.decision.attention
+    assert world.cluster("c0").server in world.decision.watched
     world.edit_apps("c0", 1, busy=False)
     world.run()
     assert world.scales == [5]

@@ -4,10 +4,10 @@ from collections import Counter
 
 import pytest
 
-from ballast.model.health import Health, Scrape, Sign
+from ballast.model.health import Health, PodSymptom, Scrape
 from ballast.model.placement import Reason
-from ballast.model.report import Hold, Wait
-from ballast.planning.health import TRANSITIONS
+from ballast.model.report import Restriction, Wait
+from ballast.planning.decide.shards.health import TRANSITIONS
 from tests.support.world import UNPACED, World, server_of
 
 
@@ -43,14 +43,14 @@ def fail_probe(world, shard, failures=3):
 
 
 def test_the_table_has_every_transition_and_only_a_pod_that_is_down_makes_critical():
-    assert all(set(TRANSITIONS[sign]) == set(Health) for sign in Sign)
+    assert all(set(TRANSITIONS[sign]) == set(Health) for sign in PodSymptom)
     entering = {
         sign
         for sign, row in TRANSITIONS.items()
         for before, after in row.items()
         if after is Health.CRITICAL and before is not after
     }
-    assert entering == {Sign.DOWN}
+    assert entering == {PodSymptom.DOWN}
 
 
 @pytest.mark.parametrize("missing", [False, True])
@@ -326,7 +326,7 @@ def journeys(world):
 def test_a_cluster_that_brings_down_each_shard_is_held():
     world = poisoned()
     run_with_poison(world, 3000)
-    assert journeys(world) == 1 and world.cluster("poison").hold is Hold.QUARANTINED
+    assert journeys(world) == 1 and world.cluster("poison").hold is Restriction.QUARANTINED
     assert any("poison" in problem for problem in world.problems("Quarantined"))
     assert Counter(healths(world)) == {"passing": 4, "critical": 1}
 
@@ -334,7 +334,7 @@ def test_a_cluster_that_brings_down_each_shard_is_held():
 def test_a_pin_frees_a_quarantined_cluster():
     world = poisoned()
     run_with_poison(world, 900)
-    assert world.cluster("poison").hold is Hold.QUARANTINED
+    assert world.cluster("poison").hold is Restriction.QUARANTINED
     world.annotate("poison", {"pin": 0})
     world.run(60)
     assert world.shards()["poison"] == 0
@@ -356,4 +356,4 @@ def test_a_cluster_is_held_even_if_the_shard_that_it_brings_down_was_already_war
     assert refuge != 0
     world.set_pod(refuge, crash="OOMKilled")
     world.run(10)
-    assert world.cluster("poison").hold is Hold.QUARANTINED
+    assert world.cluster("poison").hold is Restriction.QUARANTINED

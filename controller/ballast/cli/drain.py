@@ -2,7 +2,6 @@ import contextlib
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from msgspec.structs import replace
 
 from ballast.cli.options import Context, Kubeconfig, Namespace, tell
 from ballast.model.errors import BadInput, BallastError
@@ -102,7 +101,7 @@ def drain(
         ):
             raise BallastError(f"a resize drains shard {shard}. Change the policy's spec.scaling.")
         undone.append(shard in state.drains)
-        return replace(state, drains=tuple(sorted(drains)))
+        return state.with_drains(drains)
 
     async def work(api: "Api") -> None:
         report = (await live.read_report(api))[0] if undo else await live.read_plan(api)

@@ -1,7 +1,6 @@
 """What the commands that reach a cluster share. Slow to import, so they import it late."""
 
 import asyncio
-import difflib
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -16,12 +15,12 @@ from ballast.kube.config import Access
 from ballast.kube.lease import read_lease
 from ballast.kube.reflector import Source, read_page
 from ballast.kube.watches import read_once
-from ballast.model.errors import BadInput, BallastError
+from ballast.model.errors import BallastError
+from ballast.model.lookup import the_one_named
 from ballast.model.objects import Policy
 from ballast.model.policy import PolicySpec
 from ballast.model.report import ClusterReport, Report
 from ballast.model.snapshot import Snapshot
-from ballast.model.words import quoted, some
 from ballast.storage import access
 from ballast.storage.formats import REPORT
 
@@ -108,12 +107,4 @@ async def read_spec(api: Api) -> PolicySpec:
 
 
 def find_cluster(report: Report, name: str) -> ClusterReport:
-    found = report.clusters_named(name)
-    if len(found) > 1:
-        servers = some([cluster.server for cluster in found])
-        raise BadInput(f"several clusters are named {quoted(name)}. Use a server: {servers}")
-    if not found:
-        near = difflib.get_close_matches(name, [cluster.name for cluster in report.clusters], n=1)
-        hint = f"Did you mean {near[0]}?" if near else "`ballast status -o yaml` lists them."
-        raise BadInput(f"no cluster has the name, server or Secret {quoted(name)}. {hint}")
-    return found[0]
+    return the_one_named(report.clusters, name, "ballast status -o yaml")

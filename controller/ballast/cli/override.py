@@ -9,7 +9,7 @@ from ballast.cli.options import Context, Format, Kubeconfig, Namespace, Output, 
 from ballast.model.errors import BadInput, BallastError
 from ballast.model.names import PREFIX
 from ballast.model.policy import PolicySpec
-from ballast.model.report import ClusterReport, Hold
+from ballast.model.report import ClusterReport, Restriction
 from ballast.model.settings import Override
 from ballast.model.words import quoted, timestamp
 from ballast.views.text import table
@@ -19,12 +19,10 @@ if TYPE_CHECKING:
 
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
 MAX_REASON = 200
-# Under these, Ballast does not choose the cluster's shard, whatever its settings say.
-BEYOND_SETTINGS = (Hold.NO_SECRET, Hold.IMMUTABLE, Hold.UNMANAGED, Hold.HAND_SET, Hold.CONFLICT)
 
 
 def seconds_of(text: str) -> float:
-    from ballast.planning.owner_settings import MAX_OVERRIDE_DAYS
+    from ballast.planning.settings.resolve import MAX_OVERRIDE_DAYS
 
     # The whole text must match: a lenient parser reads "1,5h" as five hours.
     part, compact = r"([0-9]{1,9}(?:\.[0-9]{1,2})?) ?([smhd]) ?", text.strip().lower()
@@ -67,12 +65,12 @@ def _caveat(cluster: ClusterReport, keys: Collection[str], spec: PolicySpec, sta
     """Why an override that was stored will not do what its author expects."""
     from ballast.views.explanation import HOLDS
 
-    enabling = cluster.hold is Hold.UNMANAGED and "enabled" in keys
+    enabling = cluster.hold is Restriction.UNMANAGED and "enabled" in keys
     if stale:
         return "No operator is running, so nothing changes until one is."
     if not spec.writes:
         return "The policy is suspended or in Observe mode, so nothing moves."
-    if cluster.hold in BEYOND_SETTINGS and not enabling:
+    if cluster.hold and (cluster.hold.unwritable or cluster.hold.hand_set) and not enabling:
         return f"Ballast will not move {cluster.name}: {HOLDS[cluster.hold]}."
     return ""
 
@@ -100,7 +98,7 @@ def override(
 ) -> None:
     """Override a cluster's settings for a while, without editing its Secret."""
     from ballast.cli import live
-    from ballast.planning.owner_settings import is_too_long
+    from ballast.planning.settings.resolve import is_too_long
     from ballast.storage import access
     from ballast.storage.formats import OVERRIDES
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from msgspec.structs import replace
 
 from ballast.cli.options import Context, Format, Kubeconfig, Namespace, Output, show, tell
 from ballast.model.errors import BadInput, BallastError
 from ballast.model.names import API_VERSION
+from ballast.model.problems import Cause
 from ballast.model.state import State
 from ballast.model.words import counted, some
 from ballast.views.text import table
@@ -31,18 +31,6 @@ def _table(releases: Sequence["Release"], algorithm: str) -> str:
     rows = [[each.name, each.apps, each.source, each.to] for each in moving]
     listed = table(["CLUSTER", "APPS", "FROM", "TO"], rows, right=["APPS", "FROM", "TO"])
     return f"{listed}\n\n{summary}" if moving else summary
-
-
-def _forget(state: State | None, servers: set[str]) -> State:
-    """Or a later install would put the old values back."""
-    before = state or State()
-    clusters = {
-        server: replace(memory, shard=None, intent=None, target=None)
-        if server in servers
-        else memory
-        for server, memory in before.clusters.items()
-    }
-    return replace(before, clusters=clusters)
 
 
 async def _remove(api: "Api", name: str, values: Sequence[int | None]) -> bool:
@@ -106,9 +94,10 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, int
                 tell(f"Left {each.name} alone: its shard has changed meanwhile.")
             await asyncio.sleep(SECONDS_BETWEEN_WRITES)
     finally:
-        # Making a state would have a later install take the whole fleet for new arrivals.
+        # A later install would put stored values back. But a new, empty state would have it take
+        # the whole fleet for new arrivals.
         if done and (await access.read(api, STATE))[0] is not None:
-            await access.update(api, STATE, lambda state: _forget(state, done))
+            await access.update(api, STATE, lambda state: (state or State()).releasing(done))
         tell(f"Released {counted(len(done), 'cluster')}.")
 
 
@@ -133,7 +122,7 @@ def release(
     from ballast.cli import live
     from ballast.kube.watches import read_once
     from ballast.model.policy import Moves
-    from ballast.planning.topology import Halt
+    from ballast.planning.decide.inputs import Halt
     from ballast.planning.whatif.release import plan_release
 
     inventory = live.with_api(kubeconfig, context, namespace, read_once)
@@ -143,7 +132,7 @@ def release(
     try:
         releases = plan_release(snapshot, time.time(), shards)
     except Halt as halt:
-        if halt.problem.reason != "NoShardCount":
+        if halt.problem.reason != Cause.NO_SHARD_COUNT:
             raise BallastError(str(halt.problem)) from None
         raise BadInput("the shard count is unknown. Check -n, or pass --shards.") from None
     algorithm = snapshot.argo.algorithm

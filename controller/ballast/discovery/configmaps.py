@@ -1,5 +1,6 @@
 """The namespace's ConfigMaps: Argo CD's settings, and what Ballast stored or published."""
 
+import functools
 from collections.abc import Mapping
 
 import mmh3
@@ -44,10 +45,16 @@ def digest(entries: Mapping[str, str]) -> bytes:
     return mmh3.hash_bytes(msgspec.json.encode(entries, order="deterministic"))
 
 
+@functools.lru_cache(maxsize=1)
+def _state(entries: tuple[tuple[str, str], ...]) -> State:
+    """Cached, since each save comes back twice: as its answer, and through the watch."""
+    return STATE.decode(dict(entries))
+
+
 def _trimmed(metadata: Metadata, entries: dict[str, str]) -> ConfigMap:
     name, shard = metadata.name, (metadata.labels or {}).get(names.SHARD_LABEL, "")
     if name == STATE.configmap:
-        return ConfigMap(state=STATE.decode(entries))
+        return ConfigMap(state=_state(tuple(entries.items())))
     if name == OVERRIDES.configmap:
         return ConfigMap(overrides=OVERRIDES.decode(entries))
     if name == names.REPORT_CONFIGMAP or (

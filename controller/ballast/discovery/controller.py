@@ -11,7 +11,7 @@ from ballast.discovery.workloads import DYNAMIC_FLAG
 from ballast.model.names import REPLICAS_VARIABLE
 from ballast.model.objects import ArgoResource, Container, Pod, Ref, Workload
 from ballast.model.placement import Algorithm
-from ballast.model.report import Problem
+from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import ArgoSettings, Controller, ControllerPod
 from ballast.model.words import quoted, some
 
@@ -59,7 +59,7 @@ def choose_workload(workloads: Collection[Workload]) -> tuple[Workload | None, P
             f"more than one application controller runs here ({some(running)}), so the shard "
             "count is ambiguous. Scale the one that is not in use to 0."
         )
-        return ranked[0], Problem("AmbiguousWorkload", ranked[0].ref, message)
+        return ranked[0], Problem(Cause.AMBIGUOUS_WORKLOAD, ranked[0].ref, message)
     return (ranked[0] if ranked else None), None
 
 
@@ -109,7 +109,7 @@ def node_multipliers(
                 f"its label {label} is {quoted(labels[label])}, so its multiplier is 1. "
                 "Set a number above 0, up to 1000."
             )
-            problems.append(Problem("InvalidNodeLabel", Ref("Node", node), message))
+            problems.append(Problem(Cause.INVALID_NODE_LABEL, Ref("Node", node), message))
     return multipliers, problems
 
 

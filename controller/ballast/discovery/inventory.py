@@ -17,13 +17,13 @@ from ballast.discovery.controller import (
     node_multipliers,
 )
 from ballast.discovery.policies import decode_policy, in_force
-from ballast.discovery.routing import route_applications
+from ballast.discovery.routing import ClusterMemo, route_applications
 from ballast.discovery.secrets import decode_secret
 from ballast.discovery.wire import Identity
 from ballast.model import names
 from ballast.model.objects import ArgoResource, ClusterSecret, Pod, Policy, Ref, Route, Workload
 from ballast.model.policy import PolicySpec
-from ballast.model.report import Problem
+from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import ArgoSettings, Snapshot
 
 T = TypeVar("T")
@@ -98,6 +98,7 @@ class Inventory:
             ARGO_RESOURCE: self.argo_resources,
         }
         # As of the last snapshot.
+        self._clusters = ClusterMemo()
         self.server_of: Mapping[Route, str] = {}
 
     def workload(self) -> tuple[Workload | None, Problem | None]:
@@ -115,7 +116,12 @@ class Inventory:
         spec, argo = self.spec(), self.argo()
         workload, halt = self.workload()
         routed = route_applications(
-            self.namespace, self.secrets.values(), self.apps.tallies(), self.projects, argo
+            self.namespace,
+            self.secrets.values(),
+            self.apps.tallies(),
+            self.projects,
+            argo,
+            self._clusters,
         )
         self.server_of = routed.server_of
 
@@ -129,12 +135,12 @@ class Inventory:
         if overrides.defect and spec.discovery.allow_overrides:
             # It may hold a pin or a hold that someone counts on.
             about = Ref("ConfigMap", names.OVERRIDES_CONFIGMAP)
-            halt = Problem("UnreadableOverrides", about, overrides.defect)
+            halt = Problem(Cause.UNREADABLE_OVERRIDES, about, overrides.defect)
         if stored.defect:
             about = Ref("ConfigMap", names.STATE_CONFIGMAP)
-            halt = Problem("UnreadableState", about, stored.defect)
+            halt = Problem(Cause.UNREADABLE_STATE, about, stored.defect)
         if policy and policy.defect:
-            halt = Problem("InvalidPolicy", policy.ref, policy.defect)
+            halt = Problem(Cause.INVALID_POLICY, policy.ref, policy.defect)
         return Snapshot(
             namespace=self.namespace,
             policy=policy,

@@ -8,7 +8,7 @@ import msgspec
 from ballast.discovery.wire import Identity, Metadata, Wire, seconds
 from ballast.model.objects import Policy, Ref
 from ballast.model.policy import PolicySpec
-from ballast.model.report import Problem
+from ballast.model.problems import Cause, Problem
 from ballast.model.status import PolicyStatus
 
 
@@ -43,7 +43,7 @@ def in_force(policies: Iterable[Policy]) -> tuple[Policy | None, list[Problem]]:
     ranked = sorted(policies, key=seniority)
     problems = [
         Problem(
-            "DuplicatePolicy",
+            Cause.DUPLICATE_POLICY,
             each.ref,
             f"it is ignored, since the older {ranked[0].ref} is in force. Delete one of the two.",
         )

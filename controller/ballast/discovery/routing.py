@@ -4,16 +4,22 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
 from msgspec import Struct
 from wcmatch import fnmatch
 
 from ballast.discovery.applications import combined
+from ballast.model.memo import Memo
 from ballast.model.names import LOCAL_NAME, LOCAL_SERVER
 from ballast.model.objects import ClusterSecret, Ref, Route, Tally
-from ballast.model.report import Problem
+from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import ArgoSettings, Cluster
 from ballast.model.words import quoted
+
+# A server, its Secrets, the sums of its routes, and its Applications by exact URL.
+_Parts = tuple[str, list[ClusterSecret], list[Tally], int]
+ClusterMemo = Memo[_Parts, tuple[Cluster, bool]]
 
 
 class Routed(Struct, frozen=True):
@@ -77,7 +83,15 @@ def _unroutable(tally: Tally, why: str) -> Problem:
     also = f" The same goes for {', '.join(others)}" if others else ""
     also += (f" and {rest:,} more" if rest else "") + ("." if others else "")
     message = f"it counts as no load, since {why}{also}"
-    return Problem("InvalidDestination", Ref("Application", first), message)
+    return Problem(Cause.INVALID_DESTINATION, Ref("Application", first), message)
+
+
+def _cluster(parts: _Parts) -> tuple[Cluster, bool]:
+    """Also says whether it is weighed."""
+    server, group, tallies, by_url = parts
+    name = (group[0].cluster_name or group[0].name) if group else LOCAL_NAME
+    cluster = Cluster(server, name, tuple(group), combined(tallies), by_url)
+    return cluster, not all(each.skipped for each in group) if group else cluster.tally.apps > 0
 
 
 def route_applications(
@@ -86,13 +100,14 @@ def route_applications(
     tallies: Mapping[Route, Tally],
     projects: Mapping[str, tuple[str, ...]],
     argo: ArgoSettings,
+    memo: ClusterMemo | None = None,
 ) -> Routed:
     problems = []
     by_server: dict[str, list[ClusterSecret]] = {LOCAL_SERVER: []} if argo.local_enabled else {}
     named, serverless = defaultdict(list), []
-    for secret in sorted(secrets, key=lambda each: each.name):
+    for secret in sorted(secrets, key=attrgetter("name")):
         if secret.defect:
-            problems.append(Problem("InvalidSecret", secret.ref, secret.defect))
+            problems.append(Problem(Cause.INVALID_SECRET, secret.ref, secret.defect))
             if secret.ranked:
                 serverless.append(secret)
         elif argo.local_enabled or secret.server != LOCAL_SERVER:
@@ -103,7 +118,7 @@ def route_applications(
                     "data.server starts or ends with white space, which Argo CD takes as part of "
                     "the URL. Write it again without; `echo` needs -n."
                 )
-                problems.append(Problem("InvalidSecret", secret.ref, message))
+                problems.append(Problem(Cause.INVALID_SECRET, secret.ref, message))
 
     server_of, counted, refused = {}, defaultdict(list), defaultdict(list)
     by_url: dict[str, int] = defaultdict(int)
@@ -118,8 +133,8 @@ def route_applications(
                     f"AppProject {quoted(route.project)} does not allow its namespace. Add "
                     f"{route.namespace} to that project's spec.sourceNamespaces."
                 )
-            server_of[route] = _server(route, by_server, named)
-            counted[server_of[route]].append(tally)
+            server = server_of[route] = _server(route, by_server, named)
+            counted[server].append(tally)
         except _Unroutable as why:
             refused[str(why)].append(tally)
     problems += [_unroutable(combined(group), why) for why, group in sorted(refused.items())]
@@ -127,9 +142,10 @@ def route_applications(
     listed: list[Cluster] = []
     # Argo CD files Secrets without a server under the empty URL, which holds a rank.
     unlisted = [Cluster("", "", tuple(serverless), apps_by_url=by_url[""])] if serverless else []
-    for server, group in sorted(by_server.items()):
-        name = (group[0].cluster_name or group[0].name) if group else LOCAL_NAME
-        cluster = Cluster(server, name, tuple(group), combined(counted[server]), by_url[server])
-        weighed = not all(each.skipped for each in group) if group else cluster.tally.apps > 0
+    memo = memo or ClusterMemo()
+    for server in sorted(by_server):
+        parts = server, by_server[server], counted[server], by_url[server]
+        cluster, weighed = memo.get(server, parts, _cluster)
         (listed if weighed else unlisted).append(cluster)
+    memo.keep_only(by_server.keys())
     return Routed(tuple(listed), server_of, problems, tuple(unlisted))

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -88,6 +88,17 @@ async def read_page(api: Api, source: Source, token: str) -> Page:
         if error.code == 410 and error.status.metadata.token not in ("", token):
             return await read_page(api, source, error.status.metadata.token)
         raise
+
+
+async def pages(read: Callable[[str], Awaitable[Page]]) -> AsyncIterator[Page]:
+    """`read` gives the page for a continue token. Each is emptied before the next is read."""
+    token = ""
+    while True:
+        page = await read(token)
+        yield page
+        token, page.items = page.metadata.token, None
+        if not token:
+            return
 
 
 class Reflector:
@@ -212,6 +223,12 @@ class Reflector:
     async def _page(self, token: str) -> Page:
         return await self._persist("list", lambda: read_page(self._api, self.source, token))
 
+    def _start_from(self, version: str, overtaken: set[str]) -> None:
+        self._version = version
+        # The list already holds any write of ours from before it, and whatever followed that.
+        self._ahead = {key: at for key, at in self._ahead.items() if at > int(version)}
+        overtaken.intersection_update(self._ahead)
+
     async def _list(self, tasks: asyncio.TaskGroup) -> None:
         """Records are replaced in place, so a relist needs no second copy of the fleet.
 
@@ -221,24 +238,17 @@ class Reflector:
         self._overtaken = overtaken = set[str]()
         self._ahead.clear()
         self._version = ""
-        kind, page = self.source.kind, await self._page("")
-        self._version = page.metadata.resource_version
-        # The list already holds any write of ours from before it, and whatever followed that.
-        self._ahead = {key: at for key, at in self._ahead.items() if at > int(self._version)}
-        overtaken.intersection_update(self._ahead)
-        unseen = set(self._store)
-        tasks.create_task(self._follow())
-        while True:
-            for raw in page.items or ():
-                identity, record = kind.decode(raw)
+        kind, unseen = self.source.kind, None
+        async for page in pages(self._page):
+            if unseen is None:
+                self._start_from(page.metadata.resource_version, overtaken)
+                unseen = set(self._store)
+                tasks.create_task(self._follow())
+            for identity, record in map(kind.decode, page.items or ()):
                 unseen.discard(key := kind.key(identity))
                 if key not in overtaken:
                     self._put(key, identity.resource_version, record)
-            if not (token := page.metadata.token):
-                break
-            del page
-            page = await self._page(token)
-        for key in unseen - overtaken:
+        for key in (unseen or set()) - overtaken:
             self._put(key, None, None)
         self._overtaken, self.listed = None, True
         self._errors.pop("list", None)

@@ -1,25 +1,24 @@
 """Which kinds are read, and whether what has been read is the whole picture."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from ballast.discovery import inventory as kinds
 from ballast.discovery.inventory import Inventory, Kind
 from ballast.kube.api import Api, ApiError
-from ballast.kube.reflector import Reflector, Source, read_page
+from ballast.kube.reflector import Reflector, Source, pages, read_page
 from ballast.model.errors import BallastError
 from ballast.model.names import SECRET_TYPE_LABEL
 from ballast.model.objects import Ref
 from ballast.model.policy import ScalingMode
-from ballast.model.report import Problem
+from ballast.model.problems import Cause, Problem
 
 # The rest depends on what these say.
 SETTINGS = (kinds.POLICY, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.DEPLOYMENT)
 # Without it Auto only recommends; the fleet can still be planned.
 OPTIONAL = (kinds.ARGO_RESOURCE,)
-# The reasons for which waiting will not help.
-LASTING = ("Forbidden", "MissingCRD", "StateTooLarge")
 
 
 def base_sources(namespace: str) -> list[Source]:
@@ -52,13 +51,13 @@ def unreadable(source: Source, error: ApiError) -> Problem:
                 " Argo CD's application.namespaces makes that necessary. With the chart, set "
                 "rbac.applicationsInAnyNamespace=true."
             )
-        return Problem("Forbidden", about, message)
+        return Problem(Cause.FORBIDDEN, about, message)
     if error.code == 404:
         remedy = "`ballast crd | kubectl apply -f -`" if kind is kinds.POLICY else "Argo CD's CRDs"
         name = f"{kind.plural}.{kind.api_version.partition('/')[0]}"
         about = Ref("CustomResourceDefinition", name)
-        return Problem("MissingCRD", about, f"it is not installed. Install {remedy}.")
-    return Problem("ApiUnavailable", about, f"{kind.plural} cannot be read: {error}")
+        return Problem(Cause.MISSING_CRD, about, f"it is not installed. Install {remedy}.")
+    return Problem(Cause.API_UNAVAILABLE, about, f"{kind.plural} cannot be read: {error}")
 
 
 async def read_once(api: Api) -> Inventory:
@@ -66,14 +65,11 @@ async def read_once(api: Api) -> Inventory:
     inventory = Inventory(api.namespace)
 
     async def read(source: Source) -> None:
-        kind, token = source.kind, ""
+        kind = source.kind
         try:
-            while True:
-                page = await read_page(api, source, token)
+            async for page in pages(functools.partial(read_page, api, source)):
                 for identity, record in map(kind.decode, page.items or ()):
                     inventory.stores[kind].put(kind.key(identity), record)
-                if not (token := page.metadata.token):
-                    return
         except ApiError as error:
             if kind not in OPTIONAL and (kind, error.code) != (kinds.POLICY, 404):
                 raise BallastError(str(unreadable(source, error))) from None
@@ -101,6 +97,9 @@ class Watches:
         """etcd was restored. A watch from a version that is now in the future just stays silent."""
         self._rewound = True
         self._on_standing()
+
+    def __contains__(self, kind: Kind) -> bool:
+        return kind in self._running
 
     def __getitem__(self, kind: Kind) -> Reflector:
         return self._running[kind][0]
@@ -131,10 +130,10 @@ class Watches:
         needed = [each for each, _ in self._running.values() if each.source.kind not in OPTIONAL]
         problems = [unreadable(each.source, each.error) for each in needed if each.error]
         if problems:
-            return min(problems, key=lambda problem: problem.reason not in LASTING)
+            return min(problems, key=lambda problem: not problem.reason.lasting)
         optional = [self[kind] for kind in OPTIONAL if kind in self._running]
         listing = [each for each in needed + optional if not each.listed and not each.error]
         if listing or self._rewound or kinds.APPLICATION not in self._running:
             about = Ref("Namespace", self._api.namespace)
-            return Problem("Listing", about, "Ballast is still reading the fleet.")
+            return Problem(Cause.LISTING, about, "Ballast is still reading the fleet.")
         return None

@@ -51,4 +51,4 @@ class Decision(Struct, frozen=True):
     handover_seconds: tuple[float, ...] = ()
     # When time alone could change the answer, and the clusters whose Applications' status could.
     wake_at: float = float("inf")
-    attention: frozenset[str] = frozenset()
+    watched: frozenset[str] = frozenset()

@@ -12,7 +12,7 @@ class Health(StrEnum):
     CRITICAL = "critical"
 
 
-class Sign(StrEnum):
+class PodSymptom(StrEnum):
     """The worst thing that can be seen of a shard's pod."""
 
     WELL = "well"

@@ -24,7 +24,7 @@ class Reason(StrEnum):
     OPT_OUT = "OptOut"
 
 
-class Item(Struct, frozen=True):
+class Item(Struct, frozen=True, gc=False):
     """A cluster, as much of it as placement needs."""
 
     key: str
@@ -36,7 +36,7 @@ class Item(Struct, frozen=True):
     allowed: frozenset[int] | None = None
     # Members of one group are kept on different shards, as far as there are shards.
     group: str | None = None
-    # Busy or lately moved: it goes only where moving others would not do.
+    # Syncing or lately moved: it goes only where moving others would not do.
     reluctant: bool = False
 
 

@@ -67,7 +67,11 @@ class Moves(Record, frozen=True):
     ] = False
     pins_per_second: Annotated[
         int,
-        doc("Most clusters pinned each second where they already run.", ge=1, le=1000),
+        doc(
+            "Most clusters whose present shard is recorded in their Secrets each second.",
+            ge=1,
+            le=1000,
+        ),
     ] = 10
 
 

@@ -2,24 +2,14 @@
 
 from enum import StrEnum
 
+from ballast.model import balance, lookup
+from ballast.model.conditions import Condition
 from ballast.model.health import Health
-from ballast.model.objects import Ref
 from ballast.model.placement import Reason
 from ballast.model.policy import Mode, Record
+from ballast.model.problems import Problem
 from ballast.model.settings import Settings
 from ballast.model.state import Handover
-
-
-class Problem(Record, frozen=True):
-    reason: str
-    about: Ref
-    # The cause and the remedy.
-    message: str
-    # Worth knowing, but nothing is wrong.
-    advice: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.about}: {self.message}"
 
 
 class Wait(StrEnum):
@@ -39,7 +29,7 @@ class Wait(StrEnum):
     RATE_LIMIT = "RateLimit"
 
 
-class Hold(StrEnum):
+class Restriction(StrEnum):
     """Why Ballast does not choose a cluster's shard."""
 
     NO_SECRET = "NoSecret"
@@ -51,6 +41,22 @@ class Hold(StrEnum):
     PINNED = "Pinned"
     HELD = "Held"
     QUARANTINED = "Quarantined"
+
+    @property
+    def hand_set(self) -> bool:
+        """Someone else chose the shard, in data.shard itself."""
+        return self in (Restriction.HAND_SET, Restriction.CONFLICT)
+
+    @property
+    def unwritable(self) -> bool:
+        """Ballast cannot make the cluster's Secrets name a shard, not even its present one."""
+        return self in (
+            Restriction.NO_SECRET,
+            Restriction.IMMUTABLE,
+            Restriction.UNMANAGED,
+            Restriction.CONFLICT,
+            Restriction.CONTESTED,
+        )
 
 
 class Signals(Record, frozen=True, omit_defaults=True):
@@ -67,7 +73,7 @@ class Waiting(Record, frozen=True):
     message: str
 
 
-class ClusterReport(Record, frozen=True, omit_defaults=True):
+class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
     name: str
     server: str
     secrets: tuple[str, ...]
@@ -82,7 +88,7 @@ class ClusterReport(Record, frozen=True, omit_defaults=True):
     explicit: bool = True
     reason: Reason | None = None
     waiting: Waiting | None = None
-    hold: Hold | None = None
+    hold: Restriction | None = None
     handover: Handover | None = None
     overdue: bool = False
     # None where Argo CD does not reconcile on a timer, so that nothing can be told.
@@ -119,13 +125,6 @@ class ShardReport(Record, frozen=True):
     safe_to_remove: bool = False
 
 
-class Condition(Record, frozen=True):
-    type: str
-    status: bool
-    reason: str
-    message: str
-
-
 class Report(Record, frozen=True):
     namespace: str
     conditions: tuple[Condition, ...]
@@ -152,13 +151,10 @@ class Report(Record, frozen=True):
         return cluster.target if self.mode is Mode.OBSERVE else cluster.applied
 
     def clusters_named(self, name: str) -> list[ClusterReport]:
-        """By Argo CD name, server URL or Secret name. Names need not be unique."""
-        exact = [c for c in self.clusters if name == c.name or name.rstrip("/") == c.server]
-        return exact or [c for c in self.clusters if name in c.secrets]
+        return lookup.named(self.clusters, name)
 
     @property
     def peak(self) -> float:
         """The highest load of a shard, as a multiple of its part of an even split, by weight."""
-        sharing = [shard for shard in self.shards if shard.fair_share]
-        total, shares = sum(s.load for s in self.shards), sum(s.fair_share for s in sharing)
-        return max((s.load * shares / (s.fair_share * total) for s in sharing if total), default=0)
+        shares = [(shard.load, shard.fair_share) for shard in self.shards if shard.fair_share]
+        return balance.peak(shares, sum(shard.load for shard in self.shards))

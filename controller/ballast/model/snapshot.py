@@ -7,7 +7,7 @@ from msgspec import Struct
 from ballast.model.health import Scrape
 from ballast.model.objects import ArgoResource, ClusterSecret, Pod, Policy, Ref, Tally, Workload
 from ballast.model.placement import Algorithm
-from ballast.model.report import Problem
+from ballast.model.problems import Problem
 from ballast.model.settings import Override
 from ballast.model.state import State
 

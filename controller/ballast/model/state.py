@@ -1,17 +1,26 @@
 """What Ballast remembers across restarts: the content of the ballast-state ConfigMap."""
 
+import math
+from collections.abc import Container, Iterable
 from enum import StrEnum
+from typing import Self
 
-from ballast.model.health import Health, Sign
+from msgspec import field
+from msgspec.structs import replace
+
+from ballast.model.health import Health, PodSymptom
 from ballast.model.placement import Reason
 from ballast.model.policy import Record
 from ballast.model.settings import Settings
+
+# So many restores within a short time make a cluster contested.
+MAX_RESTORES = 3
 
 
 class Change(StrEnum):
     """What a write of data.shard amounts to."""
 
-    PIN = "Pin"  # where the cluster already runs
+    RECORD = "Pin"  # the shard where the cluster already runs, which leaves it movable
     PLACE = "Place"  # a new cluster's first shard
     RESTORE = "Restore"  # Ballast's value, after another writer took it away
     ALIGN = "Align"  # one more Secret of the same server
@@ -29,8 +38,7 @@ class Intent(Record, frozen=True, omit_defaults=True):
     source: int | None = None
     reason: Reason | None = None
     detail: str = ""
-    # The cluster leaves a shard that is not passing.
-    flight: bool = False
+    leaves_failing_shard: bool = field(default=False, name="flight")
     # The cluster's newest reconciliation before the write.
     reconciled_at: float = 0
 
@@ -55,11 +63,17 @@ class Handover(Record, frozen=True, omit_defaults=True):
     to: int
     reason: Reason
     source: int | None = None
-    flight: bool = False
+    left_failing_shard: bool = field(default=False, name="flight")
     # A reconciliation later than this is the new owner's. Argo CD records whole seconds.
     after: float = 0
     confirmed: bool = False
     nudged: bool = False
+
+    def as_confirmed(self) -> Self:
+        return replace(self, confirmed=True)
+
+    def as_nudged(self) -> Self:
+        return replace(self, nudged=True)
 
 
 class Target(Record, frozen=True):
@@ -67,8 +81,8 @@ class Target(Record, frozen=True):
     reason: Reason
 
 
-class Memory(Record, frozen=True, omit_defaults=True):
-    """All that is remembered of one cluster."""
+class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
+    """All that is remembered of one cluster. It changes only through these methods."""
 
     # The value that Ballast last wrote.
     shard: int | None = None
@@ -78,12 +92,13 @@ class Memory(Record, frozen=True, omit_defaults=True):
     handover: Handover | None = None
     # Its part in a plan that is under way.
     target: Target | None = None
-    busy_since: float | None = None
+    # Since when its move has waited for a sync.
+    syncing_since: float | None = field(default=None, name="busySince")
     restores: tuple[float, ...] = ()
     contested_until: float = 0
     # The Secrets that those restores were for, and who was undoing them at the back-off.
     restored_on: str = ""
-    rival: str = ""
+    other_writer: str = field(default="", name="rival")
     quarantined_until: float = 0
     misclaimed_since: float | None = None
     # The last good settings, without overrides.
@@ -94,16 +109,98 @@ class Memory(Record, frozen=True, omit_defaults=True):
     reconcile_seconds: float | None = None
     gone_at: float | None = None
 
+    def intending(self, intent: Intent | None) -> Self:
+        return replace(self, intent=intent)
 
-class ShardMemory(Record, frozen=True, omit_defaults=True):
+    def landed(self, intent: Intent, now: float, has_apps: bool) -> Self:
+        record = replace(self, intent=None, arriving=False)
+        if intent.change is not Change.ALIGN:
+            record = record.owning(intent.value)
+        if intent.change in (Change.RESTORE, Change.ALIGN):
+            record = replace(record, restores=(*self.restores, now)[-MAX_RESTORES:])
+        if intent.moves and intent.reason:
+            handover = Handover(
+                at=now,
+                to=intent.to,
+                reason=intent.reason,
+                source=intent.source,
+                left_failing_shard=intent.leaves_failing_shard,
+                after=max(intent.reconciled_at, math.floor(intent.at) - 1),
+                confirmed=not has_apps or intent.source == intent.to,
+            )
+            record = replace(record, handover=handover, target=None, syncing_since=None)
+        return record
+
+    def owning(self, shard: int | None) -> Self:
+        return replace(self, shard=shard)
+
+    def disowned(self) -> Self:
+        return self.owning(None)
+
+    def released(self) -> Self:
+        return replace(self, shard=None, intent=None, target=None)
+
+    def arrived(self) -> Self:
+        return replace(self, arriving=False)
+
+    def departed(self, now: float) -> Self:
+        return self if self.gone_at else replace(self, gone_at=now, target=None)
+
+    def returned(self) -> Self:
+        return replace(self, gone_at=None)
+
+    def starting_over(self, arriving: bool) -> Self:
+        return replace(self, shard=None, intent=None, arriving=arriving)
+
+    def uncontested(self) -> Self:
+        return replace(self, contested_until=0, restores=())
+
+    def on_new_secrets(self, uids: str) -> Self:
+        return replace(self.uncontested(), restored_on=uids)
+
+    def contested(self, until: float, by: str) -> Self:
+        return replace(self, contested_until=until, restores=(), other_writer=by)
+
+    def quarantined(self, until: float) -> Self:
+        return replace(self, quarantined_until=until)
+
+    def accepting(self, settings: Settings | None) -> Self:
+        return replace(self, settings=settings)
+
+    def measured(
+        self, resources: float | None, objects: float | None, seconds: float | None
+    ) -> Self:
+        return replace(self, resources=resources, cached_objects=objects, reconcile_seconds=seconds)
+
+    def handed_over(self, handover: Handover) -> Self:
+        return replace(self, handover=handover)
+
+    def misclaimed(self, since: float | None) -> Self:
+        return replace(self, misclaimed_since=since)
+
+    def awaiting_sync(self, since: float | None) -> Self:
+        return replace(self, syncing_since=since)
+
+    def bound_for(self, target: Target | None) -> Self:
+        return replace(self, target=target)
+
+
+class ShardRecord(Record, frozen=True, omit_defaults=True):
     health: Health = Health.PASSING
-    sign: Sign = Sign.WELL
+    symptom: PodSymptom = field(default=PodSymptom.WELL, name="sign")
     # When it entered this health, and when its pod was last seen to stop being ready.
     since: float = 0
     unready_since: float | None = None
     returned_at: float = 0
     # Kept while the pod is between Nodes, so that a restart changes no weight.
     multiplier: float = 1
+
+    def showing(self, symptom: PodSymptom, unready_since: float | None, multiplier: float) -> Self:
+        return replace(self, symptom=symptom, unready_since=unready_since, multiplier=multiplier)
+
+    def turned(self, health: Health, now: float, returned: bool) -> Self:
+        returned_at = now if returned else self.returned_at
+        return replace(self, health=health, since=now, returned_at=returned_at)
 
 
 class Phase(StrEnum):
@@ -127,8 +224,11 @@ class Resize(Record, frozen=True):
     def draining(self) -> bool:
         return self.phase not in (Phase.DONE, Phase.REVERTED)
 
+    def entering(self, phase: Phase, now: float, generation: int = 0) -> Self:
+        return replace(self, phase=phase, since=now, generation=generation)
 
-class Wish(Record, frozen=True):
+
+class PendingResize(Record, frozen=True):
     """Since when the recommendation has stayed on one side of the shard count."""
 
     grow: bool
@@ -138,12 +238,12 @@ class Wish(Record, frozen=True):
 
 
 class State(Record, frozen=True, omit_defaults=True):
-    clusters: dict[str, Memory] = {}
-    shards: dict[int, ShardMemory] = {}
+    clusters: dict[str, ClusterRecord] = {}
+    shards: dict[int, ShardRecord] = {}
     drains: tuple[int, ...] = ()
     # When the moves of the current budget window landed.
     moves: tuple[float, ...] = ()
-    next_pin_at: float = 0
+    next_record_at: float = field(default=0, name="nextPinAt")
     # The usable shard count, and when it last changed.
     count: int = 0
     count_since: float = 0
@@ -152,11 +252,20 @@ class State(Record, frozen=True, omit_defaults=True):
     # The count came from a workload, and not from spec.shards.
     discovered: bool = False
     # The count that each running container read, where its spec does not show it.
-    beliefs: dict[str, int] = {}
+    pod_counts: dict[str, int] = field(default_factory=dict, name="beliefs")
     # The progress of a rollout, and when it last made some.
     rollout: str = ""
     rollout_since: float = 0
     # The shards and constraints that the plan under way was made for.
     layout: str = ""
-    wish: Wish | None = None
+    pending_resize: PendingResize | None = field(default=None, name="wish")
     resize: Resize | None = None
+
+    def with_drains(self, drains: Iterable[int]) -> Self:
+        return replace(self, drains=tuple(sorted(drains)))
+
+    def releasing(self, servers: Container[str]) -> Self:
+        records = {
+            s: each.released() if s in servers else each for s, each in self.clusters.items()
+        }
+        return replace(self, clusters=records)

@@ -3,14 +3,13 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 
 from ballast.discovery import inventory as kinds
 from ballast.kube.api import ApiError
-from ballast.kube.reflector import Reflector
 from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
-from ballast.model.decision import Decision, Write
+from ballast.model.decision import Decision, Scale, Write
 from ballast.model.snapshot import RESIZE, Refusal
 from ballast.serve.metrics import Metrics
 from ballast.storage.formats import STATE
@@ -21,6 +20,10 @@ FIRST_RETRY_SECONDS = 1
 MAX_RETRY_SECONDS = 60
 # On a slow API server the rest of a batch is decided again, in case it is no longer wanted.
 BATCH_SECONDS = 2
+GUARDED = (kinds.SECRET, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.ARGO_RESOURCE)
+
+# Each object's resourceVersion, by kind and name.
+Versions = Mapping[kinds.Kind, Mapping[str, str]]
 
 
 class Applier:
@@ -28,40 +31,38 @@ class Applier:
         self._watches, self._writer, self._metrics = watches, writer, metrics
         self.refusals: dict[str, Refusal] = {}
         self.written: dict[str, float] = {}
-        self._versions: dict[str, str] = {}
         # The state already calls these nudged, so no later decision asks for them again.
         self._nudges: deque[str] = deque()
 
-    async def save(self, decision: Decision) -> None:
+    def versions(self) -> Versions:
+        """Taken with the snapshot, so that a write is refused if its object has changed."""
+        return {
+            kind: dict(self._watches[kind].versions) for kind in GUARDED if kind in self._watches
+        }
+
+    async def save(self, decision: Decision, versions: Versions, decided_at: float) -> None:
         """The state goes first. Its precondition also stops a leader whose view is out of date."""
-        secrets, scale = self._watches[kinds.SECRET].versions, decision.scale
-        # Taken before any await, so that they are the versions that the decision saw.
-        self._versions = {s: secrets[s] for write in decision.writes for s in write.secrets}
-        if scale:
-            scaled = scale.controller.resource or scale.controller.workload
-            self._versions[RESIZE] = self._scaled(decision).versions[scaled.ref.name]
         if decision.state is not None:
-            configmaps = self._watches[kinds.CONFIGMAP]
-            version, content = (
-                configmaps.versions.get(STATE.configmap),
-                STATE.encode(decision.state),
-            )
+            configmaps, content = self._watches[kinds.CONFIGMAP], STATE.encode(decision.state)
+            version = versions[kinds.CONFIGMAP].get(STATE.configmap)
             configmaps.assume(await self._writer.configmap(STATE.configmap, version, content))
         self.written = {}
         self._nudges.extend(decision.nudges)
         wanting = {c.server for c in decision.report.clusters if c.waiting}
         wanting.update((RESIZE, *(write.server for write in decision.writes)))
         # A decision that is out of date at once paces nothing, so nobody waits in it.
-        if decision.wake_at > time.time() and not scale:
+        if decision.wake_at > decided_at and not decision.scale:
             self.refusals = {key: each for key, each in self.refusals.items() if key in wanting}
 
-    def _scaled(self, decision: Decision) -> Reflector:
-        by_operator = decision.scale and decision.scale.controller.resource
-        return self._watches[kinds.ARGO_RESOURCE if by_operator else kinds.STATEFULSET]
+    async def _resize(self, scale: Scale, versions: Versions) -> None:
+        scaled = scale.controller.resource or scale.controller.workload
+        kind = kinds.ARGO_RESOURCE if scale.controller.resource else kinds.STATEFULSET
+        raw = await self._writer.scale(scale, versions[kind][scaled.ref.name])
+        self._watches[kind].assume(raw)
 
-    async def _set_shard(self, write: Write) -> None:
+    async def _set_shard(self, write: Write, versions: Versions) -> None:
         for secret in write.secrets:
-            raw = await self._writer.shard(secret, self._versions[secret], write.shard)
+            raw = await self._writer.shard(secret, versions[kinds.SECRET][secret], write.shard)
             self._watches[kinds.SECRET].assume(raw)
 
     async def _attempt(self, key: str, decided_at: float, write: Awaitable[None]) -> bool:
@@ -85,20 +86,17 @@ class Applier:
             self.written[key] = decided_at
         return True
 
-    async def write(self, decision: Decision, decided_at: float) -> bool:
+    async def write(self, decision: Decision, versions: Versions, decided_at: float) -> bool:
         """Whether every write was made against the newest version of its object."""
         current, ends_at = True, time.monotonic() + BATCH_SECONDS
         for write in decision.writes:
-            current &= await self._attempt(write.server, decided_at, self._set_shard(write))
+            current &= await self._attempt(
+                write.server, decided_at, self._set_shard(write, versions)
+            )
             if time.monotonic() > ends_at:
                 break
         if scale := decision.scale:
-
-            async def resize() -> None:
-                raw = await self._writer.scale(scale, self._versions[RESIZE])
-                self._scaled(decision).assume(raw)
-
-            current &= await self._attempt(RESIZE, decided_at, resize())
+            current &= await self._attempt(RESIZE, decided_at, self._resize(scale, versions))
         return current
 
     async def nudge(self, allowed: bool) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from ballast.kube.api import Api, ApiError
 from ballast.model.names import API_VERSION, GROUP, VERSION
 from ballast.model.objects import Ref
-from ballast.model.report import Problem
+from ballast.model.problems import Cause, Problem
 from ballast.model.words import some
 from ballast.views.crd import missing_fields
 
@@ -35,7 +35,7 @@ class CrdCheck:
             "ShardPolicy again."
         )
         about = Ref("CustomResourceDefinition", f"shardpolicies.{GROUP}")
-        return (Problem("OutdatedCRD", about, message),)
+        return (Problem(Cause.OUTDATED_CRD, about, message),)
 
     async def run(self) -> None:
         while True:

@@ -13,17 +13,18 @@ from ballast.discovery.inventory import Kind
 from ballast.discovery.policies import in_force
 from ballast.kube.api import DEADLINE_SECONDS, Api, ApiError
 from ballast.kube.lease import Lease
-from ballast.kube.watches import LASTING, Watches
+from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
 from ballast.model.decision import Decision, Notice
 from ballast.model.objects import App, Ref
-from ballast.model.report import Problem, Report
+from ballast.model.problems import Cause, Problem
+from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
 from ballast.model.state import Change
 from ballast.model.words import some
-from ballast.planning.decide import decide
-from ballast.planning.reporting import halted
+from ballast.planning.decide import Cache, decide
+from ballast.planning.decide.report import halted
 from ballast.reconciler.applier import Applier
 from ballast.reconciler.crd_check import CrdCheck
 from ballast.reconciler.publisher import Publisher
@@ -36,8 +37,10 @@ log = logging.getLogger("ballast")
 
 HEARTBEAT_SECONDS = 5
 RETRY_SECONDS = 1
+# A decision that takes longer has hung, and the liveness probe may say so.
+LONGEST_DECISION_SECONDS = 600
 # How soon a status that someone is waiting for is looked at.
-ATTENTION_SECONDS = 0.5
+WATCHED_SECONDS = 0.5
 # While writes follow one another, the report is published this often.
 PUBLISH_SECONDS = 2
 # How long a clean stop waits for the writes under way.
@@ -57,7 +60,11 @@ class Reconciler:
         self._crd = CrdCheck(api, wake)
         self._publisher = Publisher(self._watches, Writer(api, self._send_as_leader))
         self._applier = Applier(self._watches, Writer(api, self._send_from_whole_view), metrics)
-        self._attention: frozenset[str] = frozenset()
+        self._cache = Cache()
+        self._policy: tuple[Ref, int] | None = None
+        self._watched: frozenset[str] = frozenset()
+        # While a decision is made: the servers whose Applications' status it has missed.
+        self._touched: set[str] | None = None
         self._weighs_resources = False
         self._told: set[Problem | str] = set()
         self._standing_for = ""
@@ -65,10 +72,6 @@ class Reconciler:
         self._turning = asyncio.Lock()
         latest.leading = lambda: self._lease.remaining > 0
         latest.last_leader = lambda: self._lease.last_holder
-
-    def policy_changed(self) -> None:
-        self._crd.again.set()
-        self._wakeup.within()
 
     def _on_record(self, kind: Kind, before: Any, after: Any) -> None:
         if kind is kinds.APPLICATION:
@@ -82,14 +85,15 @@ class Reconciler:
     def _on_application(self, before: App | None, after: App | None) -> None:
         """A change of status alone wakes the loop only if a decision is waiting for one."""
         if before is None or after is None or before.route != after.route:
-            self._wakeup.after_lull()
-        elif (
-            self._attention
-            and self._watches.inventory.server_of.get(after.route) in self._attention
-        ):
-            self._wakeup.within(ATTENTION_SECONDS)
+            return self._wakeup.after_lull()
+        server = self._watches.inventory.server_of.get(after.route, "")
+        if self._touched is not None:
+            self._touched.add(server)
+        if server in self._watched:
+            self._wakeup.within(WATCHED_SECONDS)
         elif self._weighs_resources and after.resources != before.resources:
             self._wakeup.after_lull()
+        return None
 
     async def _send_as_leader(
         self, method: str, path: str, body: object, form: str | None
@@ -98,7 +102,7 @@ class Reconciler:
         trouble = self._trouble()
         if not (remaining := self._lease.remaining):
             raise NotAllowed("the Lease is not held")
-        if trouble and trouble.reason not in LASTING:
+        if trouble and not trouble.reason.lasting:
             raise NotAllowed(str(trouble))
         self._latest.beat()
         return await self._api.send(method, path, body, form, min(remaining, DEADLINE_SECONDS))
@@ -112,14 +116,14 @@ class Reconciler:
 
     def _trouble(self) -> Problem | None:
         trouble, error = self._watches.trouble(), self._lease.error
-        if error is None or (trouble and trouble.reason in LASTING):
+        if error is None or (trouble and trouble.reason.lasting):
             return trouble
         about = Ref("Lease", names.LEASE)
         if error.code == 403:
             return Problem(
-                "Forbidden", about, "it is forbidden. Grant get, create and update on it."
+                Cause.FORBIDDEN, about, "it is forbidden. Grant get, create and update on it."
             )
-        return Problem("ApiUnavailable", about, str(error))
+        return Problem(Cause.API_UNAVAILABLE, about, str(error))
 
     def _tell(self, notice: Notice) -> None:
         level = logging.WARNING if notice.warning else logging.INFO
@@ -136,7 +140,7 @@ class Reconciler:
 
     def _stand_still(self, trouble: Problem) -> None:
         """No decision can be made. The last report stays up, marked stale."""
-        latest, lasting = self._latest, trouble.reason in LASTING
+        latest, lasting = self._latest, trouble.reason.lasting
         policy, _ = in_force(self._watches.inventory.policies.values())
         halt = halted(Snapshot(self._api.namespace, policy), trouble)
         last = latest.report
@@ -147,7 +151,7 @@ class Reconciler:
         if lasting and self._lease.remaining:
             self._tell_problems(halt)
             self._publisher.offer(replace(halt, stale=True))
-        elif trouble.reason not in ("Listing", self._standing_for):
+        elif trouble.reason not in (Cause.LISTING, self._standing_for):
             self._standing_for = trouble.reason
             log.warning("Nothing is written: %s", trouble, extra={"reason": trouble.reason})
 
@@ -157,41 +161,71 @@ class Reconciler:
             log.info("The API server answers again", extra={"reason": "Recovered"})
         self._latest.show(report)
 
-    def _decide(self, now: float) -> Decision:
+    def _snapshot(self) -> Snapshot:
+        """Nothing in it changes afterwards, since another thread reads it."""
         snapshot = self._watches.inventory.snapshot()
         self._scraper.aim(snapshot)
-        snapshot = replace(
+        policy = snapshot.policy
+        if policy and self._policy != (policy.ref, policy.generation):
+            self._policy = policy.ref, policy.generation
+            log.info("%s is at generation %d", *self._policy)
+            self._crd.again.set()
+        self._weighs_resources = bool(policy and policy.spec.load.resources)
+        return replace(
             snapshot,
             problems=(*self._crd.problems, *snapshot.problems),
-            scrapes=self._scraper.scrapes,
-            refusals=self._applier.refusals,
-            written=self._applier.written,
+            scrapes=dict(self._scraper.scrapes),
+            refusals=dict(self._applier.refusals),
+            written=dict(self._applier.written),
         )
+
+    async def _decide(self, snapshot: Snapshot, now: float) -> Decision:
+        """In a thread, so that the Lease, the watches and the probes go on meanwhile."""
+        self._touched = touched = set[str]()
         with self._metrics.loop_seconds.time():
-            decision = decide(snapshot, now)
-        self._attention = decision.attention
-        self._weighs_resources = bool(snapshot.policy and snapshot.policy.spec.load.resources)
+            deciding = asyncio.create_task(asyncio.to_thread(decide, snapshot, now, self._cache))
+            hung_at = time.monotonic() + LONGEST_DECISION_SECONDS
+            while not (await asyncio.wait([deciding], timeout=HEARTBEAT_SECONDS))[0]:
+                if time.monotonic() < hung_at:
+                    self._latest.beat()
+        decision = deciding.result()
+        self._touched, self._watched = None, decision.watched
+        if not touched.isdisjoint(decision.watched):
+            self._wakeup.within(WATCHED_SECONDS)
         return decision
+
+    def _overtaken(self, snapshot: Snapshot) -> bool:
+        """While it was deciding, someone changed what Ballast may do or how many shards exist."""
+        inventory = self._watches.inventory
+        workload = snapshot.controller.workload if snapshot.controller else None
+        spec = snapshot.policy.spec if snapshot.policy else None
+        policy, _ = in_force(inventory.policies.values())
+        return (policy and policy.spec, inventory.workload()[0]) != (spec, workload)
 
     def _record(self, decision: Decision) -> None:
         self._metrics.count(decision)
         for notice in decision.notices:
             self._tell(notice)
-        if pinned := [each.name for each in decision.landed if each.intent.change is Change.PIN]:
-            log.info("Pinned in place: %s", some(pinned), extra={"reason": "Pinned"})
+        if pinned := [each.name for each in decision.landed if each.intent.change is Change.RECORD]:
+            log.info("Recorded the present shard of %s", some(pinned), extra={"reason": "Pinned"})
         self._tell_problems(decision.report)
 
     async def _turn(self) -> None:
         if trouble := self._trouble():
             return self._stand_still(trouble)
-        now, leading = time.time(), self._lease.remaining > 0
-        decision = self._decide(now)
-        self._wakeup.within(max(decision.wake_at - now, 0 if leading else RETRY_SECONDS))
+        now, snapshot, versions = time.time(), self._snapshot(), self._applier.versions()
+        decision = await self._decide(snapshot, now)
+        if trouble := self._trouble():
+            return self._stand_still(trouble)
+        if self._overtaken(snapshot):
+            return self._wakeup.within(0)
+        leading = self._lease.remaining > 0
+        self._wakeup.within(max(decision.wake_at - time.time(), 0 if leading else RETRY_SECONDS))
         if not leading:
             self._publisher.withdraw()
             return self._show(decision.report)
         try:
-            await self._applier.save(decision)
+            await self._applier.save(decision, versions, now)
         except ApiError as error:
             return self._not_saved(error)
         self._record(decision)
@@ -201,7 +235,7 @@ class Reconciler:
             self._publisher.offer(decision.report)
             self._offered_at = time.monotonic()
         try:
-            current = await self._applier.write(decision, now)
+            current = await self._applier.write(decision, versions, now)
             if acts:
                 self._wakeup.within(0 if current else RETRY_SECONDS)
             spec = self._watches.inventory.spec()
@@ -216,15 +250,15 @@ class Reconciler:
         wait: float = HEARTBEAT_SECONDS
         if error.transient:
             wait = max(RETRY_SECONDS, error.retry_after)
-            self._stand_still(Problem("ApiUnavailable", about, str(error)))
+            self._stand_still(Problem(Cause.API_UNAVAILABLE, about, str(error)))
         elif error.code in (404, 409):
             wait = RETRY_SECONDS
         elif error.code in (413, 422):
             remedy = "A ConfigMap holds 1 MiB: use fewer clusters, or shorter server URLs."
-            self._stand_still(Problem("StateTooLarge", about, f"{cause} {remedy}"))
+            self._stand_still(Problem(Cause.STATE_TOO_LARGE, about, f"{cause} {remedy}"))
         else:
             remedy = "Check Ballast's RBAC and any quota."
-            self._stand_still(Problem("Forbidden", about, f"{cause} {remedy}"))
+            self._stand_still(Problem(Cause.FORBIDDEN, about, f"{cause} {remedy}"))
         self._wakeup.within(wait)
 
     async def run(self) -> None:

@@ -18,7 +18,7 @@ from ballast.kube.writes import Writer
 from ballast.model.decision import Notice
 from ballast.model.objects import Ref
 from ballast.model.report import Report
-from ballast.views.configmaps import published
+from ballast.views.configmaps import ListingMemo, published
 from ballast.views.status import duplicate_status, policy_status
 from ballast.views.text import printable
 
@@ -35,6 +35,7 @@ class Publisher:
         self._watches, self._writer = watches, writer
         self._report: Report | None = None
         self._events: deque[tuple[Notice, int]] = deque(maxlen=MAX_QUEUED_EVENTS)
+        self._listings = ListingMemo()
         self._work = asyncio.Event()
         self._complaints: set[str] = set()
 
@@ -67,7 +68,7 @@ class Publisher:
         reflector, known = self._watches[kinds.CONFIGMAP], self._watches.inventory.configmaps
         # A stale report has no shards. It tells `ballast status` why, and the rest stays.
         leftover = {name for name, each in known.items() if each.digest and not report.stale}
-        for name, labels, content in published(report):
+        for name, labels, content in published(report, self._listings):
             leftover.discard(name)
             entries = {key: text for part in content.values() for key, text in part.items()}
             if name not in known or known[name].digest != digest(entries):

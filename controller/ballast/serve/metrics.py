@@ -14,7 +14,7 @@ from ballast.serve.latest import LatestReport
 from ballast.views.gauges import GAUGES
 
 HANDOVER_BUCKETS = (1, 2.5, 5, 10, 30, 60, 120, 180, 300, 600, 1800)
-FIRST_PLACEMENTS = {Change.PLACE: "new", Change.PIN: "existing"}
+FIRST_PLACEMENTS = {Change.PLACE: "new", Change.RECORD: "existing"}
 
 
 class _Gauges(Collector):

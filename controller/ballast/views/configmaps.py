@@ -4,17 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.model import names
+from ballast.model.memo import Memo
 from ballast.model.objects import Ref
-from ballast.model.report import ClusterReport, Problem, Report
+from ballast.model.problems import Cause, Problem
+from ballast.model.report import ClusterReport, Report
 from ballast.storage.formats import REPORT
-from ballast.views.overview import shard_summary
+from ballast.views.overview import shard_heading, shard_tables
 
 Content = dict[str, dict[str, str]]
 FORMAT_VERSION = "1"
-# A ConfigMap holds 1 MiB.
+# A ConfigMap holds 1 MiB. The rest of that is room for a shard's heading.
 MAX_BYTES = 1_000_000
 MAX_SHORTENED_PROBLEMS = 100
 
@@ -61,7 +64,9 @@ def _shortened(report: Report, keep: int) -> Report:
         f"{len(ranked):,} clusters, and only the first problems. Placement is not affected. "
         "The ShardPolicy's status and the metrics count the whole fleet."
     )
-    notice = Problem("ReportShortened", Ref("ConfigMap", REPORT.configmap), message, advice=True)
+    notice = Problem(
+        Cause.REPORT_SHORTENED, Ref("ConfigMap", REPORT.configmap), message, advice=True
+    )
     problems = (notice, *report.problems[:MAX_SHORTENED_PROBLEMS])
     return replace(report, clusters=tuple(ranked[:keep]), problems=problems)
 
@@ -76,20 +81,41 @@ def _whole_or_shortened(report: Report) -> Content:
     return content
 
 
-def published(report: Report) -> Iterator[tuple[str, dict[str, str], Content]]:
+class Listing(Struct, frozen=True):
+    """The parts of a shard's ConfigMap that follow from its clusters alone."""
+
+    tables: str
+    files: dict[str, str]
+
+
+# By shard: its clusters, and those that are to arrive or leave.
+ListingMemo = Memo[tuple[list[ClusterReport], list[ClusterReport]], Listing]
+
+
+def _lists(clusters: tuple[list[ClusterReport], list[ClusterReport]]) -> Listing:
+    members, moving = (sorted(each, key=lambda c: (-c.load, c.name, c.server)) for each in clusters)
+    tables = shard_tables(members, moving)
+    return Listing(tables, _listing(members, MAX_BYTES - len(tables.encode())))
+
+
+def published(
+    report: Report, memo: ListingMemo | None = None
+) -> Iterator[tuple[str, dict[str, str], Content]]:
     """The name, labels and content of each."""
+    memo = memo or ListingMemo()
     members, moving = defaultdict(list), defaultdict(list)
-    for cluster in sorted(report.clusters, key=lambda each: (-each.load, each.name, each.server)):
+    for cluster in report.clusters:
         members[report.shard_of(cluster)].append(cluster)
         if cluster.reason:
             for end in {cluster.applied, cluster.target}:
                 moving[end].append(cluster)
+    memo.keep_only(shard.shard for shard in report.shards)
     for shard in report.shards:
         number = shard.shard
-        summary = shard_summary(report, shard, members[number], moving[number])
+        listing = memo.get(number, (members[number], moving[number]), _lists)
         data = {
-            "summary": summary,
-            **_listing(members[number], MAX_BYTES - len(summary.encode())),
+            "summary": shard_heading(report, shard, members[number]) + listing.tables,
+            **listing.files,
             "health": shard.health.value,
             "weight": str(shard.weight),
             "version": FORMAT_VERSION,

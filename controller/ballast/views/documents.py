@@ -7,7 +7,7 @@ import msgspec
 from ballast.model.names import API_VERSION
 from ballast.model.report import ClusterReport, Report
 from ballast.model.words import timestamp
-from ballast.planning.owner_settings import values_of
+from ballast.planning.settings.values import values_of
 
 
 def _cluster(cluster: ClusterReport) -> dict[str, Any]:

@@ -1,22 +1,22 @@
 """Everything that a report says of one cluster, in words."""
 
-from ballast.model.report import ClusterReport, Hold
+from ballast.model.report import ClusterReport, Restriction
 from ballast.model.words import counted, timestamp
-from ballast.planning.owner_settings import values_of
 from ballast.planning.settings.parse import PARSERS
+from ballast.planning.settings.values import values_of
 from ballast.views.overview import bulleted, shard_number
 from ballast.views.text import table
 
 HOLDS = {
-    Hold.NO_SECRET: "it has no Secret, so Argo CD's algorithm places it",
-    Hold.IMMUTABLE: "its Secret is immutable",
-    Hold.UNMANAGED: "it is not enabled for Ballast (ballast.dev/enabled, spec.discovery.optIn)",
-    Hold.HAND_SET: "someone else set its data.shard; spec.adoptExisting lets Ballast move it",
-    Hold.CONFLICT: "its Secrets have conflicting hand-set shards",
-    Hold.CONTESTED: "another tool keeps undoing its data.shard",
-    Hold.PINNED: "its pin setting decides",
-    Hold.HELD: "its hold-until setting has not expired",
-    Hold.QUARANTINED: "it may be what brings its shards down",
+    Restriction.NO_SECRET: "it has no Secret, so Argo CD's algorithm places it",
+    Restriction.IMMUTABLE: "its Secret is immutable",
+    Restriction.UNMANAGED: "it is not enabled (ballast.dev/enabled, spec.discovery.optIn)",
+    Restriction.HAND_SET: "someone else set its data.shard; spec.adoptExisting frees it",
+    Restriction.CONFLICT: "its Secrets have conflicting hand-set shards",
+    Restriction.CONTESTED: "another tool keeps undoing its data.shard",
+    Restriction.PINNED: "its pin setting decides",
+    Restriction.HELD: "its hold-until setting has not expired",
+    Restriction.QUARANTINED: "it may be what brings its shards down",
 }
 
 

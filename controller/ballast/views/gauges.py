@@ -7,7 +7,8 @@ from enum import StrEnum
 from msgspec import Struct
 
 from ballast.model.health import Health
-from ballast.model.report import ClusterReport, Hold, Report, ShardReport, Wait
+from ballast.model.problems import Cause
+from ballast.model.report import ClusterReport, Report, Restriction, ShardReport, Wait
 from ballast.views.signals import spread
 
 Samples = Iterable[tuple[tuple[object, ...], float]]
@@ -86,7 +87,7 @@ GAUGES = (
     _single(
         "frozen",
         "1 while half or more of the shards look critical.",
-        lambda r: any(problem.reason == "Frozen" for problem in r.problems),
+        lambda r: any(problem.reason == Cause.FROZEN for problem in r.problems),
     ),
     _by_shard("shard_applications", "Applications on a shard.", lambda s: s.apps),
     _by_shard("shard_clusters", "Clusters on a shard.", lambda s: s.clusters),
@@ -100,7 +101,7 @@ GAUGES = (
     _clusters("moves_pending", "Clusters that are not at their target.", lambda c: c.reason),
     _by_reason(
         "moves_waiting",
-        "Clusters whose move or pin waits, by what for.",
+        "Clusters whose move or other write waits, by what for.",
         Wait,
         lambda c: c.waiting and c.waiting.reason,
     ),
@@ -110,7 +111,7 @@ GAUGES = (
     _clusters(
         "clusters_contested",
         "Clusters whose shard another tool keeps undoing.",
-        lambda c: c.hold is Hold.CONTESTED,
+        lambda c: c.hold is Restriction.CONTESTED,
     ),
     _clusters("clusters_oversized", "Clusters too large for any shard.", lambda c: c.oversized),
     _clusters(
@@ -119,7 +120,10 @@ GAUGES = (
         lambda c: c.claimed_by is not None or c.target is None,
     ),
     _by_reason(
-        "clusters_held", "Clusters that Ballast may not move, by why.", Hold, lambda c: c.hold
+        "clusters_held",
+        "Clusters that Ballast may not move, by why.",
+        Restriction,
+        lambda c: c.hold,
     ),
     Gauge(
         "stalled_cluster_info",

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from ballast.model.policy import Mode
-from ballast.model.report import ClusterReport, Hold, Report, ShardReport
+from ballast.model.report import ClusterReport, Report, Restriction, ShardReport
 from ballast.model.words import counted, some
 from ballast.views.status import problem_lines
 from ballast.views.text import bar, clipped, printable, table
@@ -44,7 +44,7 @@ def notes(cluster: ClusterReport) -> str:
         "oversized": cluster.oversized,
         "stalled": cluster.stalled,
         "unconfirmed": cluster.unconfirmed,
-        "not pinned yet": not cluster.explicit and cluster.hold in (None, Hold.HELD),
+        "not recorded yet": not cluster.explicit and cluster.hold in (None, Restriction.HELD),
     }
     return ", ".join(mark for mark, applies in marks.items() if applies)
 
@@ -75,14 +75,7 @@ def pending_table(clusters: Sequence[ClusterReport], limit: int) -> list[str]:
     return ["", listed, *_more(len(moving), limit, "`ballast status -o yaml`")]
 
 
-def shard_summary(
-    report: Report,
-    shard: ShardReport,
-    members: Sequence[ClusterReport],
-    moving: Sequence[ClusterReport],
-    limit: int = 40,
-) -> str:
-    """`members` come largest first; `moving` are those that are to arrive or leave."""
+def shard_heading(report: Report, shard: ShardReport, members: Sequence[ClusterReport]) -> str:
     load, apps = sum(c.load for c in members), sum(c.signals.applications for c in members)
     of_bound = f" ({load / shard.bound:.0%})" if shard.bound else ""
     lines = [
@@ -94,6 +87,14 @@ def shard_summary(
         lines.append(f"Observe mode: this is what it would have. Its load now is {shard.load:,}.")
     elif note := shard_notes(shard):
         lines.append(f"Note: {note}")
+    return "\n".join(lines) + "\n"
+
+
+def shard_tables(
+    members: Sequence[ClusterReport], moving: Sequence[ClusterReport], limit: int = 40
+) -> str:
+    """`members` come largest first; `moving` are those that are to arrive or leave."""
+    lines = []
     if members:
         rows = [[_name(c), c.load, c.signals.applications, notes(c)] for c in members[:limit]]
         lines += ["", table(["CLUSTER", "LOAD", "APPS", "NOTES"], rows, right=["LOAD", "APPS"])]
@@ -102,7 +103,7 @@ def shard_summary(
     if problems := [f"{_name(c)}: {clipped(each, 600)}" for c in members for each in c.problems]:
         lines += ["", "PROBLEMS", *map(bulleted, problems[:10])]
         lines += _more(len(problems), 10, "`ballast status`")
-    return "\n".join(lines) + "\n"
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _shards_table(report: Report) -> str:
@@ -143,8 +144,8 @@ def overview(report: Report, leader: str | None) -> str:
         lines += ["", _shards_table(report), *pending_table(report.clusters, 20)]
     if unconfirmed := [_name(cluster) for cluster in report.clusters if cluster.unconfirmed]:
         lines += ["", printable(f"Not yet confirmed by the new owner: {some(unconfirmed, 5)}.")]
-    if unpinned := sum(bool(c.waiting and not c.reason) for c in report.clusters):
-        lines += ["", f"{counted(unpinned, 'cluster')} not yet pinned in place."]
+    if unrecorded := sum(bool(c.waiting and not c.reason) for c in report.clusters):
+        lines += ["", f"The shard of {counted(unrecorded, 'cluster')} is not recorded yet."]
     if report.problems:
         lines += ["", "PROBLEMS AND ADVICE", *map(bulleted, problem_lines(report))]
     return "\n".join(lines)

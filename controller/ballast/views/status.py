@@ -4,8 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
+from ballast.model.conditions import Condition, degraded, not_ready
 from ballast.model.objects import Policy
-from ballast.model.report import Condition, Hold, Problem, Report
+from ballast.model.problems import Problem
+from ballast.model.report import Report, Restriction
 from ballast.model.status import ConditionStatus, PolicyStatus, ShardStatus
 from ballast.model.words import counted, timestamp
 from ballast.views.text import clipped, printable
@@ -66,7 +68,7 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
         peak_load_percent=round(100 * report.peak),
         pending_moves=sum(each.reason is not None for each in clusters),
         unconfirmed_moves=sum(each.unconfirmed for each in clusters),
-        hand_set_pins=sum(each.hold is Hold.HAND_SET for each in clusters),
+        hand_set_pins=sum(each.hold is Restriction.HAND_SET for each in clusters),
         stalled_clusters=sum(bool(each.stalled) for each in clusters),
         shard_loads=tuple(
             ShardStatus(
@@ -87,7 +89,7 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
 
 
 def duplicate_status(policy: Policy, problem: Problem, now: float) -> PolicyStatus:
-    ready = Condition("Ready", False, problem.reason, str(problem))
-    degraded = Condition("Degraded", True, problem.reason, str(problem))
-    conditions = _conditions(policy, [ready, degraded], policy.generation, now)
+    conditions = _conditions(
+        policy, [not_ready(problem), degraded(problem)], policy.generation, now
+    )
     return PolicyStatus(policy.generation, conditions, problems=(str(problem),))

@@ -5,11 +5,9 @@ from msgspec.structs import replace
 from ballast.model.placement import Reason, Slot
 from ballast.model.plan import Fleet, FleetCluster, FleetShard, Unlisted, new_fleet
 from ballast.model.policy import ShardSetting
-from ballast.model.report import Hold, Problem
+from ballast.model.problems import Problem
 from ballast.model.snapshot import Snapshot
 from ballast.planning.whatif.preview import Previewed, preview
-
-_IMMOVABLE = (Hold.NO_SECRET, Hold.IMMUTABLE, Hold.UNMANAGED, Hold.CONTESTED)
 
 
 def fleet_of(
@@ -62,7 +60,10 @@ def _setting(slot: Slot, default_weight: int) -> FleetShard:
 def _cluster(seen: Previewed, in_step: bool) -> FleetCluster:
     cluster, item, apps = seen.cluster, seen.item, seen.cluster.tally.apps
     secret = cluster.secrets[-1] if cluster.secrets else None
-    immovable = seen.hold in _IMMOVABLE
+    # Hand-set shards are pins, which --ignore-pins can lift.
+    immovable = bool(
+        seen.restriction and seen.restriction.unwritable and not seen.restriction.hand_set
+    )
     hashed = immovable and in_step and (secret is None or secret.shard is None)
     return FleetCluster(
         name=cluster.name,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from ballast.model.balance import over_the_bound, peak
 from ballast.model.names import API_VERSION, LOCAL_SERVER
 from ballast.model.placement import (
     MAX_SHARDS,
@@ -159,15 +160,20 @@ def _shard_rows(
 def _over_the_bound(rows: Sequence[PlannedShard], oversized: Sequence[PlannedCluster]) -> list[int]:
     """An oversized cluster excuses its shard only for its own load."""
     excused = {each.shard: each.load for each in sorted(oversized, key=lambda each: each.load)}
-    return [row.shard for row in rows if row.after.load > max(row.bound, excused.get(row.shard, 0))]
+    return [
+        row.shard
+        for row in rows
+        if over_the_bound(row.after.load, row.bound, excused.get(row.shard, 0))
+    ]
 
 
 def _summary(rows: Sequence[PlannedShard], moves: Sequence[Move], balanced: bool) -> Summary:
     active = [row for row in rows if row.state == "Active" and row.weight]
-    load, weight = sum(row.after.load for row in active), sum(row.weight for row in active)
-    peak = max(row.after.load / row.weight for row in active) * weight / load if load else 0
+    ratio = peak(
+        [(row.after.load, row.weight) for row in active], sum(r.after.load for r in active)
+    )
     busiest = max(row.after.load for row in rows)
-    return Summary(balanced, busiest, round(100 * peak), len(moves), sum(m.apps for m in moves))
+    return Summary(balanced, busiest, round(100 * ratio), len(moves), sum(m.apps for m in moves))
 
 
 def _notes(

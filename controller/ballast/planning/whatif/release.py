@@ -4,12 +4,13 @@ from msgspec import field
 
 from ballast.model.errors import BallastError
 from ballast.model.policy import PolicySpec, Record
+from ballast.model.problems import Cause
 from ballast.model.snapshot import Snapshot
-from ballast.model.state import Memory
-from ballast.planning.argocd.owners import Fallback
-from ballast.planning.ownership import is_ours
-from ballast.planning.topology import Halt, survey
-from ballast.planning.turn import Turn
+from ballast.model.state import ClusterRecord
+from ballast.planning.argocd.owners import Owners
+from ballast.planning.decide.clusters.ownership import is_ours
+from ballast.planning.decide.inputs import Halt, inputs_of
+from ballast.planning.decide.shards.topology import read_topology
 
 
 class Release(Record, frozen=True):
@@ -29,25 +30,25 @@ class Release(Record, frozen=True):
 def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> list[Release]:
     """Those that stay where they are come first. Raises Halt if the shard count is unknown."""
     spec = PolicySpec(shards=shards or (snapshot.policy.spec.shards if snapshot.policy else None))
-    turn = Turn(snapshot, spec, now)
+    inputs = inputs_of(snapshot, now, spec)
     try:
-        topology = survey(turn)
+        topology = read_topology(inputs)
         if not topology.agreed:
             raise BallastError(
                 "the controller's pods disagree on the shard count, so a released cluster could "
                 "get two owners. Let the rollout finish, or restart them."
             )
-        fallback = Fallback(snapshot, topology.believed, topology.count)
+        owners = Owners(snapshot, topology.believed, topology.count)
     except Halt as halt:
-        if halt.problem.reason != "ShardingNotInEffect":
+        if halt.problem.reason != Cause.SHARDING_NOT_IN_EFFECT:
             raise
-        fallback = Fallback(snapshot, 1, 1)
+        owners = Owners(snapshot, 1, 1)
     releases = []
     for cluster in (*snapshot.clusters, *snapshot.unlisted):
-        memory = turn.state.clusters.get(cluster.server, Memory())
+        record = inputs.previous.clusters.get(cluster.server, ClusterRecord())
         written = [secret for secret in cluster.secrets if secret.shard is not None]
         # A copy of a hand-set pin stays with that pin, or the Secrets would disagree.
-        if written and all(is_ours(each, memory) and not each.immutable for each in written):
+        if written and all(is_ours(each, record) and not each.immutable for each in written):
             releases.append(
                 Release(
                     name=cluster.name,
@@ -55,8 +56,8 @@ def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> l
                     secrets=tuple(secret.name for secret in written),
                     values=tuple(secret.shard for secret in written),
                     apps=cluster.tally.apps,
-                    source=fallback.owner(cluster),
-                    to=fallback.unpinned(cluster),
+                    source=owners.of(cluster),
+                    to=owners.by_default(cluster),
                 )
             )
     return sorted(releases, key=lambda each: (each.moves, each.name, each.server))

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from msgspec.structs import replace
 
 from ballast.model.errors import BadInput
+from ballast.model.lookup import the_one_named
 from ballast.model.names import API_VERSION, LOCAL_SERVER, NAMESPACE_PATTERN, SECRET_TYPE_LABEL
 from ballast.model.placement import Item, Slot
 from ballast.model.plan import Carried, Fleet, FleetCluster, PlannedShard, Strategy, Summary
@@ -58,7 +58,7 @@ class Split(Record, frozen=True):
 
 
 def divide_cluster(fleet: Fleet, wanted: str, into: int, shards: int | None) -> Split:
-    cluster = _find(fleet, wanted)
+    cluster = the_one_named(fleet.clusters, wanted, "ballast snapshot")
     counts = {
         ns: apps for ns, apps in cluster.namespaces.items() if NAMESPACE_PATTERN.fullmatch(ns)
     }
@@ -109,19 +109,6 @@ def divide_cluster(fleet: Fleet, wanted: str, into: int, shards: int | None) -> 
         secrets=tuple(_secret(cluster, n, alias) for n, alias in enumerate(aliases, 1)),
         caveats=(*_own_caveats(cluster, remaining, counts, into), *_CAVEATS),
     )
-
-
-def _find(fleet: Fleet, wanted: str) -> FleetCluster:
-    found = [each for each in fleet.clusters if each.server == wanted.rstrip("/")]
-    found = found or [each for each in fleet.clusters if each.name == wanted]
-    if len(found) > 1:
-        servers = some([each.server for each in found])
-        raise BadInput(f"{len(found)} clusters are named {quoted(wanted)}. Use a server: {servers}")
-    if not found:
-        near = get_close_matches(wanted, [each.name for each in fleet.clusters], n=1)
-        hint = f"Did you mean {quoted(near[0])}?" if near else "Give a name or a server URL"
-        raise BadInput(f"there is no cluster {quoted(wanted)}. {hint}")
-    return found[0]
 
 
 def _groups(counts: Mapping[str, int], into: int) -> list[tuple[str, ...]]:

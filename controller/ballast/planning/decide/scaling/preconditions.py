@@ -1,17 +1,15 @@
 """What rules a resize out, and what must happen before its patch. "" means nothing."""
 
-from collections.abc import Sequence
-
 from ballast.model.names import REPLICAS_VARIABLE
-from ballast.model.report import Hold
 from ballast.model.snapshot import Controller
 from ballast.model.state import Change
 from ballast.model.words import counted, some
-from ballast.planning.argocd.owners import Fallback
-from ballast.planning.health import Shards
-from ballast.planning.turn import Case, Turn
-
-UNWRITABLE = (Hold.NO_SECRET, Hold.IMMUTABLE, Hold.UNMANAGED, Hold.CONTESTED, Hold.CONFLICT)
+from ballast.planning.argocd.owners import Owners
+from ballast.planning.decide.clusters.assess import Assessed, Clusters
+from ballast.planning.decide.clusters.handover import Handovers
+from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.targets import Targets
 
 
 def workload_obstacle(controller: Controller) -> str:
@@ -38,55 +36,59 @@ def workload_obstacle(controller: Controller) -> str:
     return ""
 
 
-def _unwritable(turn: Turn, case: Case) -> bool:
-    refusal = turn.snapshot.refusals.get(case.cluster.server)
-    if case.need is Change.PIN and refusal and refusal.definite:
+def _cannot_be_recorded(inputs: Inputs, assessed: Assessed) -> bool:
+    refusal = inputs.snapshot.refusals.get(assessed.cluster.server)
+    if assessed.required_write is Change.RECORD and refusal and refusal.definite:
         return True
     # One that is being released is about to be left to Argo CD's algorithm.
-    return case.hold in UNWRITABLE and not case.need
+    restriction = assessed.restriction
+    return restriction is not None and restriction.unwritable and not assessed.required_write
 
 
-def cluster_obstacle(turn: Turn, cases: Sequence[Case], source: int, to: int) -> str:
+def cluster_obstacle(
+    inputs: Inputs, shards: Shards, clusters: Clusters, targets: Targets, source: int, to: int
+) -> str:
     """While pods believe two counts, a cluster has one owner only if both give the same."""
-    after = Fallback(turn.snapshot, to, to)
+    after = Owners(inputs.snapshot, to, to)
     changing, departing = range(min(source, to), max(source, to)), range(to, source)
-    displaced, pinned = [], []
-    for case in cases:
-        cluster, allowed = case.cluster, case.settings.allowed_shards
-        if _unwritable(turn, case):
+    displaced, kept = [], []
+    for each in clusters:
+        cluster, allowed = each.cluster, each.settings.allowed_shards
+        if _cannot_be_recorded(inputs, each):
             # Argo CD may go by any one of a server's Secrets.
             named = any(secret.shard in changing for secret in cluster.secrets)
-            if named or after.owner(cluster) != case.applied:
+            if named or after.of(cluster) != each.applied:
                 displaced.append(cluster.name)
-        elif (case.hold and case.target in departing) or (allowed and min(allowed) in departing):
-            pinned.append(cluster.name)
+        elif (each.restriction and targets.placement.shards.get(cluster.server) in departing) or (
+            allowed and min(allowed) in departing
+        ):
+            kept.append(cluster.name)
     if displaced:
         return (
-            f"{some(displaced)} cannot be pinned and would change owner. Give each a Secret "
-            "that Ballast manages and may write"
+            f"{some(displaced)} cannot be recorded in place and would change owner. Give each a "
+            "Secret that Ballast manages and may write"
         )
-    if pinned:
-        return f"a pin or hold keeps {some(pinned)} on a departing shard. Remove it"
-    if turn.drains.issuperset(range(to)):
+    if kept:
+        return f"a pin or hold keeps {some(kept)} on a departing shard. Remove it"
+    if shards.drains.by_people.issuperset(range(to)):
         return "every shard that would remain is drained. Undo one of those drains"
-    if not turn.spec.moves.max_per_interval and any(c.applied in departing for c in cases):
+    if not inputs.spec.moves.max_per_interval and any(c.applied in departing for c in clusters):
         return "spec.moves.maxPerInterval is 0, so no shard can be drained. Raise it"
     return ""
 
 
-def unfinished(cases: Sequence[Case], shards: Shards, to: int) -> str:
+def unfinished(shards: Shards, clusters: Clusters, handovers: Handovers, to: int) -> str:
     # A StatefulSet does not roll past an unready pod. It removes one, but not two.
     unready = [str(shard.number) for shard in shards.each if not shard.ready]
     if len(unready) > 1 or not all(shard.ready for shard in shards.each[:to]):
         return f"shard {some(unready)} must be ready"
-    if staying := [case.cluster.name for case in cases if (case.applied or 0) >= to]:
+    if staying := [each.cluster.name for each in clusters if (each.applied or 0) >= to]:
         return f"{some(staying)} must leave the departing shards"
-    if unwritten := sum(bool(case.need or case.memory.intent) for case in cases):
+    if unwritten := sum(bool(each.required_write or each.record.intent) for each in clusters):
         return f"the shard of {counted(unwritten, 'cluster')} must be written"
-    departing = range(to, len(shards.each))
     unconfirmed = [
-        case.cluster.name
-        for case in cases
-        if (handover := case.memory.handover) and case.unconfirmed and handover.source in departing
+        clusters.by_server[server].cluster.name
+        for server, handover in handovers.unconfirmed.items()
+        if handover.source in range(to, len(shards.each))
     ]
     return f"the handover of {some(unconfirmed)} must be confirmed" if unconfirmed else ""

@@ -1,0 +1,88 @@
+"""What can be wrong. The reasons appear in status, Events and metric labels."""
+
+from enum import StrEnum
+
+from ballast.model.objects import Ref
+from ballast.model.policy import Record
+
+
+class Cause(StrEnum):
+    """A problem's reason. docs/policy.md explains each."""
+
+    # Nothing is written while one of these lasts.
+    AMBIGUOUS_WORKLOAD = "AmbiguousWorkload"
+    API_UNAVAILABLE = "ApiUnavailable"
+    DUPLICATE_POLICY = "DuplicatePolicy"
+    FORBIDDEN = "Forbidden"
+    INVALID_POLICY = "InvalidPolicy"
+    LISTING = "Listing"
+    MISSING_CRD = "MissingCRD"
+    NO_POLICY = "NoPolicy"
+    NO_SHARD_COUNT = "NoShardCount"
+    SCALED_TO_ZERO = "ScaledToZero"
+    SHARDING_NOT_IN_EFFECT = "ShardingNotInEffect"
+    STATE_TOO_LARGE = "StateTooLarge"
+    TOO_MANY_CLUSTERS = "TooManyClusters"
+    TOO_MANY_SHARDS = "TooManyShards"
+    UNREADABLE_OVERRIDES = "UnreadableOverrides"
+    UNREADABLE_STATE = "UnreadableState"
+
+    # Of the controller and its shards.
+    ALL_DRAINING = "AllDraining"
+    FROZEN = "Frozen"
+    INVALID_NODE_LABEL = "InvalidNodeLabel"
+    REPLICA_MISMATCH = "ReplicaMismatch"
+    RESTART_NEEDED = "RestartNeeded"
+    ROLLING_OUT = "RollingOut"
+    ROLLOUT_STUCK = "RolloutStuck"
+    SCRAPE_FAILING = "ScrapeFailing"
+    SHARD_DOWN = "ShardDown"
+
+    # Of one cluster.
+    CONFLICTING_PINS = "ConflictingPins"
+    CONTESTED = "Contested"
+    HANDOVER_OVERDUE = "HandoverOverdue"
+    IMMUTABLE_SECRET = "ImmutableSecret"
+    INVALID_DESTINATION = "InvalidDestination"
+    INVALID_SECRET = "InvalidSecret"
+    INVALID_SETTING = "InvalidSetting"
+    LOCAL_CLUSTER = "LocalCluster"
+    NO_OWNER = "NoOwner"
+    OVERRIDE_IGNORED = "OverrideIgnored"
+    OVERSIZED = "Oversized"
+    QUARANTINED = "Quarantined"
+    RELEASE_WITHHELD = "ReleaseWithheld"
+    STALLED = "Stalled"
+    TWO_OWNERS = "TwoOwners"
+    UNCLAIMED = "Unclaimed"
+    UNKNOWN_SETTING = "UnknownSetting"
+    WRITE_REFUSED = "WriteRefused"
+
+    # Of the policy, a resize and the install.
+    HAND_SET_PINS = "HandSetPins"
+    NO_LOAD_DATA = "NoLoadData"
+    OUTDATED_CRD = "OutdatedCRD"
+    REPORT_SHORTENED = "ReportShortened"
+    RESIZE_BLOCKED = "ResizeBlocked"
+    RESIZE_REFUSED = "ResizeRefused"
+    RESIZE_REVERTED = "ResizeReverted"
+    RESIZE_STUCK = "ResizeStuck"
+    SHARDS_IGNORED = "ShardsIgnored"
+    UNUSED_SETTINGS = "UnusedSettings"
+
+    @property
+    def lasting(self) -> bool:
+        """Of those that keep Ballast from seeing or saving: waiting will not help."""
+        return self in (Cause.FORBIDDEN, Cause.MISSING_CRD, Cause.STATE_TOO_LARGE)
+
+
+class Problem(Record, frozen=True):
+    reason: Cause
+    about: Ref
+    # The cause and the remedy.
+    message: str
+    # Worth knowing, but nothing is wrong.
+    advice: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.about}: {self.message}"

@@ -1,0 +1,88 @@
+"""The one decision: from a snapshot and the time to a new state, some writes and a report.
+
+Each stage takes the frozen results of earlier ones. docs/architecture.md has the table.
+"""
+
+from ballast.model.decision import Decision
+from ballast.model.findings import Findings, merged
+from ballast.model.objects import Ref
+from ballast.model.problems import Cause
+from ballast.model.snapshot import Snapshot
+from ballast.planning.decide.clusters.assess import Cache, assess_clusters
+from ballast.planning.decide.clusters.claims import check_claims
+from ballast.planning.decide.clusters.handover import follow_handovers
+from ballast.planning.decide.clusters.load import weigh
+from ballast.planning.decide.inputs import Halt, Inputs, inputs_of
+from ballast.planning.decide.pacing import pace, unpaced
+from ballast.planning.decide.report import build_report, halted
+from ballast.planning.decide.scaling.recommend import size_up
+from ballast.planning.decide.scaling.resize import advance_resize
+from ballast.planning.decide.shards.health import assess_shards
+from ballast.planning.decide.shards.topology import read_topology
+from ballast.planning.decide.state import next_state
+from ballast.planning.decide.targets import plan
+
+__all__ = ["MAX_CLUSTERS", "Cache", "decide"]
+
+# The state and the report must each fit in one ConfigMap.
+MAX_CLUSTERS = 10_000
+
+
+def decide(snapshot: Snapshot, now: float, cache: Cache | None = None) -> Decision:
+    """A `cache` that is passed from one decision to the next saves time, and changes nothing."""
+    if snapshot.halt:
+        return Decision(halted(snapshot, snapshot.halt))
+    try:
+        _check_size_and_policy(snapshot)
+        return _stages(inputs_of(snapshot, now), cache or Cache())
+    except Halt as halt:
+        return Decision(halted(snapshot, halt.problem))
+
+
+def _check_size_and_policy(snapshot: Snapshot) -> None:
+    namespace = Ref("Namespace", snapshot.namespace)
+    if snapshot.policy is None:
+        message = (
+            "it has no ShardPolicy, so nothing is assigned. Create one; its spec may be empty."
+        )
+        raise Halt(Cause.NO_POLICY, namespace, message)
+    if len(snapshot.clusters) > MAX_CLUSTERS:
+        message = f"it has more than {MAX_CLUSTERS:,} clusters, Ballast's limit. Divide the fleet."
+        raise Halt(Cause.TOO_MANY_CLUSTERS, namespace, message)
+
+
+def _stages(inputs: Inputs, cache: Cache) -> Decision:
+    topology = read_topology(inputs)
+    shards = assess_shards(inputs, topology)
+    clusters = assess_clusters(inputs, topology, shards, cache)
+    loads = weigh(inputs, clusters)
+    handovers = follow_handovers(inputs, shards, clusters)
+    claims = check_claims(inputs, shards, clusters)
+    targets = plan(inputs, shards, clusters, loads)
+    sizing = size_up(inputs, topology, loads)
+    resize = advance_resize(inputs, topology, shards, clusters, handovers, targets, sizing)
+    if resize.plan_is_stale or resize.scale:
+        paced = unpaced(inputs, clusters)
+    else:
+        paced = pace(inputs, topology, shards, clusters, loads, targets)
+
+    # Of two problems, the one from the earlier stage is listed first and names Degraded.
+    stages = (topology, shards, clusters, loads, handovers, claims, targets, resize, paced)
+    findings = merged([Findings(inputs.snapshot.problems), *(each.findings for each in stages)])
+    state = next_state(
+        inputs, topology, shards, clusters, handovers, claims, targets, resize, paced
+    )
+    return Decision(
+        report=build_report(
+            inputs, shards, clusters, loads, handovers, claims, targets, resize, paced, findings
+        ),
+        state=state if state != inputs.snapshot.state else None,
+        writes=paced.writes,
+        nudges=handovers.nudges,
+        scale=resize.scale,
+        notices=findings.notices,
+        landed=clusters.landed,
+        handover_seconds=handovers.seconds,
+        wake_at=inputs.now if resize.plan_is_stale or paced.batch_is_full else findings.wake_at,
+        watched=frozenset(findings.watched),
+    )

@@ -1,0 +1,1 @@
+"""The stages that look at each cluster by itself."""

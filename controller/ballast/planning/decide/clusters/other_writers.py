@@ -1,0 +1,72 @@
+"""When another tool keeps undoing data.shard: backing off, and what to tell its user."""
+
+from ballast.model.findings import Findings, cluster_problem
+from ballast.model.problems import Cause
+from ballast.model.snapshot import Cluster
+from ballast.model.state import MAX_RESTORES, ClusterRecord
+from ballast.model.words import timestamp
+
+RESTORE_WINDOW_SECONDS = 600
+BACK_OFF_SECONDS = 1800
+
+# The first entry whose marks are in the field manager's name applies.
+REMEDIES = (
+    (
+        ("external-secrets", "externalsecret"),
+        "Set spec.target.creationPolicy to Merge in the ExternalSecret.",
+    ),
+    (
+        ("sealed",),
+        'Annotate the live Secret with sealedsecrets.bitnami.com/patch: "true".',
+    ),
+    (
+        ("terraform", "hashicorp", "tofu"),
+        "Add the shard to lifecycle.ignore_changes in the Terraform resource.",
+    ),
+    (
+        ("crossplane",),
+        "Remove shard from the Crossplane resource, and LateInitialize from its "
+        "managementPolicies.",
+    ),
+    (
+        ("argocd-server",),
+        "A client of Argo CD's API rewrites it. For Terraform's argocd_cluster, add shard to "
+        "lifecycle.ignore_changes; for Crossplane, remove shard and LateInitialize; for "
+        "`argocd cluster add --upsert`, use `argocd cluster set`.",
+    ),
+    (
+        ("argocd", "kustomize-controller", "helm", "kubectl"),
+        "Remove the shard key from the manifest in Git or Helm's values, and do not sync it "
+        "with Replace or force.",
+    ),
+)
+
+
+def remedy(manager: str) -> str:
+    for marks, advice in REMEDIES:
+        if any(mark in manager.lower() for mark in marks):
+            return advice
+    return "Make that tool leave data.shard alone, or label the Secret ballast.dev/enabled=false."
+
+
+def note_contest(cluster: Cluster, record: ClusterRecord, writer: str, now: float) -> ClusterRecord:
+    """For a cluster whose shard must be put back. After too many restores it backs off."""
+    uids = ",".join(secret.uid[:8] for secret in cluster.secrets)
+    if uids != record.restored_on:
+        # A Secret that is new, or made again, has had no part in any fight.
+        return record.on_new_secrets(uids)
+    recent = [at for at in record.restores if now < at + RESTORE_WINDOW_SECONDS]
+    if now >= record.contested_until and len(recent) >= MAX_RESTORES:
+        return record.contested(now + BACK_OFF_SECONDS, writer)
+    return record
+
+
+def explain_contest(cluster: Cluster, record: ClusterRecord) -> Findings:
+    writer = record.other_writer
+    who = f"the field manager {writer}" if writer else "an unknown writer"
+    return cluster_problem(
+        Cause.CONTESTED,
+        cluster,
+        f"{who} keeps undoing data.shard, so Ballast backs off until "
+        f"{timestamp(record.contested_until)}. {remedy(writer)}",
+    )

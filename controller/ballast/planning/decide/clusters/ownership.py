@@ -1,0 +1,212 @@
+"""Who set a cluster's shard, and so whether Ballast may choose it and what must be written."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ballast.model.findings import NOTHING, Findings, cluster_problem, wake_at
+from ballast.model.names import FIELD_MANAGER
+from ballast.model.objects import ClusterSecret
+from ballast.model.policy import Mode, PolicySpec
+from ballast.model.problems import Cause
+from ballast.model.report import Restriction
+from ballast.model.settings import Settings
+from ballast.model.snapshot import Cluster
+from ballast.model.state import Change, ClusterRecord
+from ballast.model.words import some
+from ballast.planning.decide.clusters.facts import ClusterFacts, FleetFacts
+from ballast.planning.decide.clusters.other_writers import explain_contest, note_contest
+
+NO_OWNER_REMEDIES = {
+    Restriction.NO_SECRET: "Give it a cluster Secret.",
+    Restriction.IMMUTABLE: "Recreate its Secret without immutable: true.",
+    Restriction.UNMANAGED: "Set a valid data.shard, or label it ballast.dev/enabled=true.",
+}
+
+
+class Ownership(Struct, frozen=True):
+    record: ClusterRecord
+    # Where planning starts from. None: it must be given a shard.
+    baseline: int | None
+    restriction: Restriction | None
+    # What must be written even if it does not move.
+    required_write: Change | None
+    findings: Findings
+
+    def restricted(self, restriction: Restriction, first: Findings) -> "Ownership":
+        """Unless a stronger restriction holds already."""
+        restriction = self.restriction or restriction
+        return replace(self, restriction=restriction, findings=first + self.findings)
+
+
+def is_ours(secret: ClusterSecret, record: ClusterRecord) -> bool:
+    """The state outlives a restore from backup, and the field manager outlives the state."""
+    if secret.shard is None:
+        return False
+    intent = record.intent
+    return (
+        secret.shard == record.shard
+        or FIELD_MANAGER in secret.shard_managers
+        or (intent is not None and intent.change is not Change.ALIGN and secret.shard == intent.to)
+    )
+
+
+def has_our_shard(cluster: Cluster, record: ClusterRecord) -> bool:
+    return record.shard is not None or any(is_ours(secret, record) for secret in cluster.secrets)
+
+
+def is_enabled(settings: Settings, spec: PolicySpec) -> bool:
+    return not spec.discovery.opt_in if settings.enabled is None else settings.enabled
+
+
+def resolve_ownership(
+    facts: ClusterFacts,
+    record: ClusterRecord,
+    settings: Settings,
+    fleet: FleetFacts,
+    now: float,
+    owner_if_released: Callable[[], int | None],
+) -> Ownership:
+    secrets, spec = facts.cluster.secrets, fleet.spec
+    if spec.mode is Mode.OBSERVE and all(secret.shard_text is None for secret in secrets):
+        # `ballast release` has been run.
+        record = record.disowned()
+    ours, foreign = _values(facts.cluster, record, fleet.desired)
+    usable = {shard for shard in ours if 0 <= shard < fleet.count}
+    managed = is_enabled(settings, spec)
+
+    if not secrets:
+        owned = _leave(facts, record, Restriction.NO_SECRET)
+    elif any(secret.immutable for secret in secrets):
+        owned = _leave(facts, record, Restriction.IMMUTABLE)
+    elif not managed and (foreign or not ours):
+        owned = _leave(facts, record.disowned(), Restriction.UNMANAGED)
+    elif not managed and usable:
+        owned = _opt_out(facts, record, usable, owner_if_released(), now)
+    elif foreign and (not spec.adopt_existing or min(foreign) >= fleet.count):
+        owned = _keep_hand_set(facts, record.disowned(), foreign, settings.pin, fleet.count, now)
+    elif foreign:
+        owned = _adopt(facts, record, min(foreign), fleet.count, now)
+    elif usable:
+        owned = _keep_ours(facts, record, usable, now)
+    else:
+        owned = _without_valid_value(facts, record, fleet.count, now)
+    if record.arriving and (owned.required_write is not Change.PLACE or not spec.writes):
+        # It is already running somewhere, which is now its starting point.
+        return replace(owned, record=owned.record.arrived())
+    return owned
+
+
+def _values(cluster: Cluster, record: ClusterRecord, desired: int) -> tuple[set[int], set[int]]:
+    """The shards that Ballast wrote on the cluster's Secrets, and the valid ones of others."""
+    ours, foreign = set(), set()
+    for secret in cluster.secrets:
+        if secret.shard is not None and is_ours(secret, record):
+            ours.add(secret.shard)
+        elif secret.shard is not None and 0 <= secret.shard < desired:
+            foreign.add(secret.shard)
+    intent = record.intent
+    if intent and intent.change is Change.MOVE and intent.to in ours:
+        # What a half-written move has yet to overwrite is no new pin.
+        foreign -= {intent.source}
+    return ours, foreign
+
+
+def _leave(
+    facts: ClusterFacts, record: ClusterRecord, why: Restriction, findings: Findings = NOTHING
+) -> Ownership:
+    if facts.applied is None:
+        remedy = NO_OWNER_REMEDIES.get(why, "Set a valid data.shard.")
+        message = f"no pod owns {facts.cluster.name}, and Ballast may not give it one. {remedy}"
+        findings += cluster_problem(Cause.NO_OWNER, facts.cluster, message)
+    return Ownership(record, facts.applied, why, None, findings)
+
+
+def _settle_on(
+    facts: ClusterFacts, record: ClusterRecord, shard: int, change: Change, now: float
+) -> Ownership:
+    """Make every Secret of the cluster say `shard`, unless that has become a fight."""
+    cluster = facts.cluster
+    differing = [secret for secret in cluster.secrets if secret.shard != shard]
+    if not differing:
+        record = record.uncontested() if record.contested_until else record
+        return Ownership(record, shard, None, None, NOTHING)
+    record = note_contest(cluster, record, differing[0].other_writer, now)
+    if now >= record.contested_until:
+        return Ownership(record, shard, None, change, NOTHING)
+    findings = explain_contest(cluster, record) + wake_at(record.contested_until)
+    return _leave(facts, record, Restriction.CONTESTED, findings)
+
+
+def _keep_hand_set(
+    facts: ClusterFacts,
+    record: ClusterRecord,
+    values: set[int],
+    pin: int | None,
+    count: int,
+    now: float,
+) -> Ownership:
+    cluster, findings = facts.cluster, NOTHING
+    if len(values) > 1:
+        listed = some([f"{s.name} has {s.shard}" for s in cluster.secrets if s.shard in values])
+        message = f"the Secrets of its server have conflicting pins ({listed}). Make them agree."
+        findings = cluster_problem(Cause.CONFLICTING_PINS, cluster, message)
+        return _leave(facts, record, Restriction.CONFLICT, findings)
+    (shard,) = values
+    if pin not in (None, shard):
+        message = f"its hand-set data.shard {shard} wins over ballast.dev/pin. Remove one of them."
+        findings = cluster_problem(Cause.CONFLICTING_PINS, cluster, message)
+    if shard >= count:
+        # A pin on a shard that is still rolling out will be right in a moment.
+        return Ownership(record, None, Restriction.HAND_SET, None, findings)
+    settled = _settle_on(facts, record, shard, Change.ALIGN, now)
+    return settled.restricted(Restriction.HAND_SET, findings)
+
+
+def _adopt(
+    facts: ClusterFacts, record: ClusterRecord, value: int, count: int, now: float
+) -> Ownership:
+    written, handover = record.shard, record.handover
+    if written is not None and written < count and handover and value == handover.source:
+        # Another tool has put back the value from before Ballast's move.
+        return _settle_on(facts, record, written, Change.RESTORE, now)
+    return _settle_on(facts, record.disowned(), value, Change.ALIGN, now)
+
+
+def _keep_ours(
+    facts: ClusterFacts, record: ClusterRecord, values: set[int], now: float
+) -> Ownership:
+    intent = record.intent
+    if intent and intent.value in values and intent.change is not Change.ALIGN:
+        # Some of its Secrets were written and some not: finish that first.
+        return Ownership(record, intent.to, None, intent.change, NOTHING)
+    shard = record.shard if record.shard is not None and record.shard in values else min(values)
+    return _settle_on(facts, record.owning(shard), shard, Change.ALIGN, now)
+
+
+def _without_valid_value(
+    facts: ClusterFacts, record: ClusterRecord, count: int, now: float
+) -> Ownership:
+    if record.shard is not None and record.shard < count:
+        return _settle_on(facts, record, record.shard, Change.RESTORE, now)
+    if record.arriving:
+        return Ownership(record, None, None, Change.PLACE, NOTHING)
+    if facts.applied is None or any(secret.shard is not None for secret in facts.cluster.secrets):
+        return Ownership(record, None, None, Change.REPAIR, NOTHING)
+    return Ownership(record, facts.applied, None, Change.RECORD, NOTHING)
+
+
+def _opt_out(
+    facts: ClusterFacts, record: ClusterRecord, usable: set[int], afterwards: int | None, now: float
+) -> Ownership:
+    """Our value is ours to keep valid until Argo CD would give the cluster one owner without it."""
+    if afterwards is not None:
+        return Ownership(record, afterwards, Restriction.UNMANAGED, Change.RELEASE, NOTHING)
+    withheld = cluster_problem(
+        Cause.RELEASE_WITHHELD,
+        facts.cluster,
+        "it has opted out, but keeps its shard while Argo CD would not give it exactly one "
+        "owner. Let the rollout finish, and make the replica count and the variable agree.",
+    )
+    return _keep_ours(facts, record, usable, now).restricted(Restriction.UNMANAGED, withheld)

@@ -1,0 +1,244 @@
+"""Which of the writes that a plan needs are sent now: required ones, then moves, then records."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ballast.model.decision import Write
+from ballast.model.findings import NOTHING, Findings, merged, wake_at
+from ballast.model.health import Health
+from ballast.model.placement import Reason
+from ballast.model.report import Wait, Waiting
+from ballast.model.state import Change, Intent
+from ballast.model.words import counted, quoted
+from ballast.planning.decide import waits
+from ballast.planning.decide.budget import Allowance, Budget, allowance, charged, in_window
+from ballast.planning.decide.clusters.assess import Assessed, Clusters
+from ballast.planning.decide.clusters.departures import last_departure
+from ballast.planning.decide.clusters.load import Loads
+from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.shards.topology import Topology
+from ballast.planning.decide.targets import Targets
+from ballast.planning.decide.waits import Climate, Delay, delay
+
+# The budget goes to the most pressing reason first.
+URGENCY = (
+    Reason.SHARD_CRITICAL,
+    Reason.PIN,
+    Reason.DRAIN,
+    Reason.NOT_ALLOWED,
+    Reason.SPREAD,
+    Reason.OVERLOAD,
+    Reason.FILL,
+    Reason.OPT_OUT,
+)
+# Keeps one decision's writes short, so that the next is made from a fresh view.
+BATCH = 100
+BATCH_IS_FULL = delay(Wait.RATE_LIMIT, "other writes go first")
+
+
+class Paced(Struct, frozen=True):
+    writes: tuple[Write, ...]
+    # By server: the intent behind each write, and why each of the other clusters waits.
+    intents: Mapping[str, Intent]
+    waiting: Mapping[str, Waiting]
+    # For the clusters where this has changed. None: it waits for no sync any more.
+    syncing_since: Mapping[str, float | None]
+    budget: Budget
+    departure_at: float
+    moved: bool
+    # More could be sent, so the next decision is due at once.
+    batch_is_full: bool
+    findings: Findings
+
+
+class _Batch(Struct, frozen=True):
+    intents: Mapping[str, Intent]
+    delays: Mapping[str, Delay]
+
+
+class _Plan(Struct, frozen=True):
+    inputs: Inputs
+    shards: Shards
+    targets: Targets
+
+    def intent(self, assessed: Assessed, change: Change, to: int, detail: str = "") -> Intent:
+        cluster, source, baseline = assessed.cluster, assessed.applied, assessed.baseline
+        reason = self.targets.reasons.get(cluster.server)
+        if change is Change.REPAIR and reason is Reason.SHARD_GONE:
+            source = next((s.shard for s in cluster.secrets if s.shard is not None), None)
+        return Intent(
+            change=change,
+            at=self.inputs.now,
+            to=to,
+            source=source,
+            reason=None if change in (Change.RECORD, Change.ALIGN) else reason,
+            detail=detail,
+            leaves_failing_shard=baseline is not None
+            and self.shards.each[baseline].record.health is not Health.PASSING,
+            reconciled_at=cluster.tally.reconciled_at,
+        )
+
+    def start_of(self, assessed: Assessed) -> int:
+        """The shard that a required write names: the baseline, or else the target."""
+        if assessed.baseline is not None:
+            return assessed.baseline
+        return self.targets.placement.shards[assessed.cluster.server]
+
+
+def _replaced(assessed: Assessed, shard: int | None) -> str:
+    """What a write of this shard replaces, where that is worth telling."""
+    secret = next((each for each in assessed.cluster.secrets if each.shard != shard), None)
+    if secret and secret.shard_text is not None:
+        return f"data.shard was {quoted(secret.shard_text, 32)}"
+    return "data.shard had been removed" if assessed.required_write is Change.RESTORE else ""
+
+
+def _only_records(each: Assessed) -> bool:
+    return each.required_write is Change.RECORD and not _replaced(each, each.baseline)
+
+
+def _is_urgent(each: Assessed) -> bool:
+    return each.required_write not in (None, Change.RELEASE) and not _only_records(each)
+
+
+def _required_writes(plan: _Plan, urgent: Sequence[Assessed]) -> _Batch:
+    """These go ahead of the budget."""
+    intents = {}
+    for each in urgent[:BATCH]:
+        change, unfinished, shard = each.required_write, each.record.intent, plan.start_of(each)
+        assert change
+        if unfinished and (unfinished.change, unfinished.to) == (change, each.baseline):
+            intents[each.cluster.server] = replace(unfinished, at=plan.inputs.now)
+        else:
+            intents[each.cluster.server] = plan.intent(each, change, shard, _replaced(each, shard))
+    return _Batch(intents, {each.cluster.server: BATCH_IS_FULL for each in urgent[BATCH:]})
+
+
+def _moves(
+    plan: _Plan, climate: Climate, moving: Sequence[Assessed], allowed: Allowance, room: int
+) -> tuple[_Batch, dict[str, float]]:
+    """Also gives the clusters that now start to wait for a sync."""
+    inputs, policy, left = plan.inputs, plan.inputs.spec.moves, allowed.left
+    budget = (
+        f"the budget is {counted(policy.max_per_interval, 'move')} in {policy.interval_seconds} s"
+    )
+    over_budget = delay(Wait.BUDGET, budget, wake_at(allowed.grows_at))
+    intents: dict[str, Intent] = {}
+    delays, syncing = {}, {}
+    for each in moving:
+        server = each.cluster.server
+        reason, to = plan.targets.reasons[server], plan.targets.placement.shards[server]
+        cost = server not in allowed.unanswered
+        wait = waits.delay_of_move(inputs, climate, each, reason, plan.shards.each[to])
+        if wait is None and waits.minds_syncs(each, reason):
+            if (since := each.record.syncing_since) is None:
+                since = syncing[server] = inputs.now
+            wait = waits.delay_for_sync(inputs, server, since)
+        if wait or left < cost or len(intents) >= room:
+            delays[server] = wait or (over_budget if left < cost else BATCH_IS_FULL)
+            continue
+        change = Change.RELEASE if each.required_write is Change.RELEASE else Change.MOVE
+        intents[server] = plan.intent(each, change, to)
+        left -= cost
+    return _Batch(intents, delays), syncing
+
+
+def _records(plan: _Plan, unrecorded: Sequence[Assessed], room: int) -> tuple[_Batch, float]:
+    """Each Secret write wakes every ApplicationSet, so recording a whole fleet is spread out."""
+    now, due = plan.inputs.now, plan.inputs.previous.next_record_at
+    rate = plan.inputs.spec.moves.pins_per_second
+    sent = unrecorded[: min(rate, room) if now >= due else 0]
+    message = f"shards are recorded at {rate} a second"
+    later = delay(Wait.RATE_LIMIT, message, wake_at(due) if now < due else NOTHING)
+    batch = _Batch(
+        {
+            each.cluster.server: plan.intent(each, Change.RECORD, plan.start_of(each))
+            for each in sent
+        },
+        {each.cluster.server: later for each in unrecorded[len(sent) :]},
+    )
+    return batch, now + len(sent) / rate if sent else due
+
+
+def _by_urgency(
+    moving: Sequence[Assessed], targets: Targets, loads: Loads, allowed: Allowance
+) -> list[Assessed]:
+    def urgency(each: Assessed) -> tuple[bool, int, int, str]:
+        server = each.cluster.server
+        reason = targets.reasons[server]
+        rank = URGENCY.index(reason) if reason in URGENCY else 0
+        return server not in allowed.unanswered, rank, -loads.by_server[server], server
+
+    return sorted(moving, key=urgency)
+
+
+def _write(assessed: Assessed, intent: Intent) -> Write:
+    secrets = tuple(each.name for each in assessed.cluster.secrets if each.shard != intent.value)
+    return Write(assessed.cluster.server, secrets, intent.value)
+
+
+def unpaced(inputs: Inputs, clusters: Clusters) -> Paced:
+    """For a plan that a resize has put out of date. The next decision follows at once."""
+    budget = Budget(charged(inputs, clusters.landed), inputs.previous.next_record_at)
+    return Paced((), {}, {}, {}, budget, inputs.previous.departure_at, False, False, NOTHING)
+
+
+def pace(
+    inputs: Inputs,
+    topology: Topology,
+    shards: Shards,
+    clusters: Clusters,
+    loads: Loads,
+    targets: Targets,
+) -> Paced:
+    plan, by_server, reasons = _Plan(inputs, shards, targets), clusters.by_server, targets.reasons
+    wanting = {s: each for s, each in by_server.items() if each.required_write or s in reasons}
+    barred = {s: wait for s in wanting if (wait := waits.delay_of_any_write(inputs, s))}
+    free = [each for server, each in wanting.items() if server not in barred]
+    required = _required_writes(plan, [each for each in free if _is_urgent(each)])
+
+    rolling = topology.rollout.active and not topology.rollout.stuck
+    departure_at = last_departure(inputs, by_server.keys())
+    climate = Climate(shards.frozen, rolling, loads.measured, topology.count_since, departure_at)
+    landed_at = charged(inputs, clusters.landed)
+    pending = {s: each.record.intent for s, each in by_server.items() if each.record.intent}
+    allowed = allowance(inputs, landed_at, {**pending, **required.intents})
+    moving = [each for each in free if each.cluster.server in reasons and not _is_urgent(each)]
+    room = BATCH - len(required.intents)
+    moves, syncing = _moves(
+        plan, climate, _by_urgency(moving, targets, loads, allowed), allowed, room
+    )
+
+    unrecorded = [e for e in free if _only_records(e) and e.cluster.server not in moves.intents]
+    records, next_record_at = _records(plan, unrecorded, room - len(moves.intents))
+
+    intents = {**required.intents, **moves.intents, **records.intents}
+    # A cluster that waits for its move and to be recorded gives the move's reason.
+    delays = {**records.delays, **moves.delays, **required.delays, **barred}
+    synced = [
+        server
+        for server, each in by_server.items()
+        if each.record.syncing_since is not None
+        and not (server in reasons and each.cluster.tally.busy)
+    ]
+    # Old times are dropped only beside another change, so that a quiet fleet saves no state.
+    landed_at = in_window(inputs, landed_at) if clusters.landed or moving else landed_at
+    return Paced(
+        writes=tuple(_write(by_server[server], intent) for server, intent in intents.items()),
+        intents=intents,
+        waiting={server: each.waiting for server, each in delays.items()},
+        syncing_since={**dict.fromkeys(synced), **syncing},
+        budget=Budget(landed_at, next_record_at),
+        departure_at=departure_at,
+        moved=bool(moves.intents),
+        batch_is_full=any(each is BATCH_IS_FULL for each in delays.values()),
+        findings=merged(
+            [
+                *waits.explain_refusals(inputs, (each.cluster for each in wanting.values())),
+                *(each.findings for each in (*delays.values(), *records.delays.values())),
+            ]
+        ),
+    )

@@ -1,0 +1,206 @@
+"""Sums a decision up as its report."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from ballast.model.balance import over_the_bound
+from ballast.model.conditions import (
+    Balanced,
+    Condition,
+    Degraded,
+    Ready,
+    condition,
+    degraded,
+    not_ready,
+)
+from ballast.model.findings import Findings
+from ballast.model.objects import Container
+from ballast.model.placement import Placement
+from ballast.model.policy import Mode, PolicySpec
+from ballast.model.problems import Problem
+from ballast.model.report import ClusterReport, Report, ShardReport
+from ballast.model.snapshot import Snapshot
+from ballast.model.words import counted, some
+from ballast.planning.decide.clusters.assess import Clusters
+from ballast.planning.decide.clusters.claims import Claims
+from ballast.planning.decide.clusters.handover import Handovers
+from ballast.planning.decide.clusters.load import Loads
+from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.pacing import Paced
+from ballast.planning.decide.scaling.resize import ResizeStep
+from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.targets import Targets
+
+
+def halted(snapshot: Snapshot, halt: Problem) -> Report:
+    """The report when nothing may be written."""
+    policy = snapshot.policy
+    unplanned = condition(Balanced.NOT_READY, "Nothing is planned until Ballast is Ready.")
+    return Report(
+        namespace=snapshot.namespace,
+        conditions=(not_ready(halt), unplanned, degraded(halt)),
+        mode=policy.spec.mode if policy else Mode.APPLY,
+        generation=policy.generation if policy else 0,
+        problems=(halt, *snapshot.problems),
+    )
+
+
+def _cluster_rows(
+    clusters: Clusters,
+    loads: Loads,
+    handovers: Handovers,
+    claims: Claims,
+    targets: Targets,
+    paced: Paced,
+    findings: Findings,
+) -> Iterator[ClusterReport]:
+    remarks: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    for server, message in findings.remarks:
+        remarks[server] += (message,)
+    placement, unblended = targets.placement, dict[str, float]()
+    for server, each in clusters.by_server.items():
+        yield ClusterReport(
+            each.cluster.name,
+            server,
+            each.secret_names,
+            each.signals,
+            loads.by_server[server],
+            each.applied,
+            placement.shards.get(server),
+            loads.parts.get(server, unblended),
+            each.explicit,
+            targets.reasons.get(server),
+            paced.waiting.get(server),
+            each.restriction,
+            handovers.advanced.get(server, each.record.handover),
+            server in handovers.overdue,
+            handovers.stalled.get(server, False),
+            server in placement.giants,
+            claims.claimed_by.get(server),
+            each.settings,
+            remarks.get(server, ()),
+        )
+
+
+def _shard_rows(
+    shards: Shards, clusters: Sequence[ClusterReport], handovers: Handovers, placement: Placement
+) -> Iterator[ShardReport]:
+    members: dict[int | None, list[ClusterReport]] = defaultdict(list)
+    target_load: dict[int | None, int] = defaultdict(int)
+    for cluster in clusters:
+        members[cluster.applied].append(cluster)
+        target_load[cluster.target] += cluster.load
+    in_use = {*members, *target_load, *(each.source for each in handovers.unconfirmed.values())}
+    drained = {shard.number for shard in shards.each if shard.draining} - in_use
+    highest_needed = max((s.number for s in shards.each if s.number not in drained), default=-1)
+    for shard in shards.each:
+        number, pod, here = shard.number, shard.pod, members[shard.number]
+        yield ShardReport(
+            shard=number,
+            health=shard.record.health,
+            weight=shard.weight,
+            load=sum([cluster.load for cluster in here]),
+            apps=sum([cluster.signals.applications for cluster in here]),
+            clusters=len(here),
+            fair_share=round(placement.fair_share[number], 2),
+            bound=round(placement.bound[number], 2),
+            target_load=target_load[number],
+            detail=shard.detail,
+            pod=pod.name if pod else "",
+            addresses=pod.addresses if pod else (),
+            port=pod.container.metrics_port if pod else Container().metrics_port,
+            draining=shard.draining,
+            drained=number in drained,
+            safe_to_remove=number > highest_needed,
+        )
+
+
+def _balanced(
+    clusters: Sequence[ClusterReport], rows: Sequence[ShardReport], frozen: bool
+) -> Condition:
+    if frozen:
+        return condition(Balanced.FROZEN, "Half or more of the shards look critical.")
+    if pending := [cluster for cluster in clusters if cluster.reason]:
+        waits = Counter(cluster.waiting.reason for cluster in pending if cluster.waiting)
+        detail = ", ".join(f"{number} on {wait}" for wait, number in sorted(waits.items()))
+        waiting = f", waiting: {detail}" if waits else ""
+        return condition(Balanced.MOVES_PENDING, f"{counted(len(pending), 'move')} to go{waiting}.")
+    over = {row.shard for row in rows if over_the_bound(row.load, row.bound)}
+    if not over:
+        return condition(Balanced.WITHIN_BOUND, "Every shard is within its bound.")
+    where = f"Over the bound: shard {some([str(shard) for shard in over])}"
+    there = [cluster for cluster in clusters if cluster.applied in over]
+    if oversized := [cluster.name for cluster in there if cluster.oversized]:
+        message = (
+            f"{where}. No shard has room for {some(oversized)}, so more shards cannot help. "
+            "`ballast split` shows how to divide a cluster."
+        )
+        return condition(Balanced.OVERSIZED_CLUSTER, message)
+    if held := [f"{cluster.name} ({cluster.hold})" for cluster in there if cluster.hold]:
+        message = f"{where}, with load that Ballast may not move: {some(held)}."
+        return condition(Balanced.IMMOVABLE_LOAD, message)
+    message = f"{where}, and no move would help. Raise spec.maxLoadPercent to accept that."
+    return condition(Balanced.BOUND_OUT_OF_REACH, message)
+
+
+def _ready(spec: PolicySpec, count: int) -> Condition:
+    shards = counted(count, "shard")
+    if spec.mode is Mode.OBSERVE:
+        return condition(Ready.OBSERVING, f"Observing {shards}; no Secret is written.")
+    if spec.suspend:
+        return condition(Ready.SUSPENDED, "Suspended: no Secret is written.")
+    return condition(Ready.IN_FORCE, f"Assigning clusters to {shards}.")
+
+
+def _degraded(problems: Sequence[Problem]) -> Condition:
+    faults = [problem for problem in problems if not problem.advice]
+    if not faults:
+        return condition(Degraded.NO_PROBLEMS, "Nothing needs attention.")
+    more = f" ({len(faults) - 1:,} more: see status.problems)" if len(faults) > 1 else ""
+    return degraded(faults[0], more)
+
+
+def _ranked(problems: Sequence[Problem]) -> tuple[Problem, ...]:
+    """Problems of one kind take turns with the others, so that a short list shows every kind."""
+    seen = Counter[str]()
+
+    def rank(problem: Problem) -> tuple[int, bool]:
+        seen[problem.reason] += 1
+        return seen[problem.reason], problem.advice
+
+    return tuple(sorted(problems, key=rank))
+
+
+def build_report(
+    inputs: Inputs,
+    shards: Shards,
+    clusters: Clusters,
+    loads: Loads,
+    handovers: Handovers,
+    claims: Claims,
+    targets: Targets,
+    resize: ResizeStep,
+    paced: Paced,
+    findings: Findings,
+) -> Report:
+    spec, controller = inputs.spec, inputs.snapshot.controller
+    members = tuple(_cluster_rows(clusters, loads, handovers, claims, targets, paced, findings))
+    rows = tuple(_shard_rows(shards, members, handovers, targets.placement))
+    problems = _ranked(findings.problems)
+    conditions = (
+        _ready(spec, len(rows)),
+        _balanced(members, rows, shards.frozen),
+        _degraded(problems),
+    )
+    return Report(
+        namespace=inputs.snapshot.namespace,
+        conditions=(*conditions, resize.condition) if resize.condition else conditions,
+        mode=spec.mode,
+        generation=inputs.generation,
+        workload=str(controller.workload.ref) if controller else "spec.shards",
+        shards=rows,
+        clusters=members,
+        problems=problems,
+        recommended_shards=resize.recommended,
+        max_load_percent=spec.max_load_percent,
+    )

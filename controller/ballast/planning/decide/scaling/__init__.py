@@ -1,0 +1,1 @@
+"""How many shards there should be, and the steps that get there."""

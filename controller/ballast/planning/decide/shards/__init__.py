@@ -1,0 +1,1 @@
+"""The stages that look at the controller: how many shards there are, and how each is."""

@@ -1,0 +1,177 @@
+"""Every transition of a shard's health, and the weight and the slot that follow from it."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ballast.model.findings import NOTHING, Findings, merged, notice, problem, wake_at
+from ballast.model.health import Health, PodSymptom, Scrape
+from ballast.model.objects import Pod
+from ballast.model.placement import Reason, Slot
+from ballast.model.policy import PolicySpec, ShardSetting
+from ballast.model.problems import Cause
+from ballast.model.snapshot import ControllerPod
+from ballast.model.state import ShardRecord
+from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.shards.drains import Drains, read_drains
+from ballast.planning.decide.shards.topology import Topology
+
+PASSING, WARNING, CRITICAL = Health.PASSING, Health.WARNING, Health.CRITICAL
+MAX_WEIGHT = 65535
+# A new pod is marked unready within moments of its creation, which is no transition.
+BIRTH_SECONDS = 10
+
+# fmt: off
+TRANSITIONS: dict[PodSymptom, dict[Health, Health]] = {
+    PodSymptom.WELL:          {PASSING: PASSING,  WARNING: PASSING,  CRITICAL: PASSING},
+    PodSymptom.PROBE_FAILING: {PASSING: WARNING,  WARNING: WARNING,  CRITICAL: WARNING},
+    PodSymptom.CRASHED:       {PASSING: WARNING,  WARNING: WARNING,  CRITICAL: WARNING},
+    PodSymptom.UNREADY:       {PASSING: WARNING,  WARNING: WARNING,  CRITICAL: CRITICAL},
+    PodSymptom.DOWN:          {PASSING: CRITICAL, WARNING: CRITICAL, CRITICAL: CRITICAL},
+}
+# fmt: on
+
+
+class Shard(Struct, frozen=True):
+    number: int
+    record: ShardRecord
+    detail: str
+    weight: int
+    slot: Slot
+    pod: Pod | None
+    draining: bool
+
+    @property
+    def ready(self) -> bool:
+        return self.record.symptom not in (PodSymptom.UNREADY, PodSymptom.DOWN)
+
+    @property
+    def usable(self) -> bool:
+        """A cluster that is put there now is reconciled, and may stay."""
+        return self.ready and not self.slot.emptying
+
+
+class Shards(Struct, frozen=True):
+    each: tuple[Shard, ...]
+    # So many look critical that the fault is more likely in what Ballast sees.
+    frozen: bool
+    drains: Drains
+    findings: Findings
+
+
+class _Seen(Struct, frozen=True):
+    symptom: PodSymptom
+    detail: str = ""
+    unready_since: float | None = None
+    findings: Findings = NOTHING
+
+
+def _unready_since(pod: Pod | None, before: float | None, now: float) -> float:
+    if pod is None or pod.unready_at is None:
+        return now if before is None else before
+    if before is None:
+        return min(now, pod.unready_at)
+    # A replaced pod does not restart the grace time, but a spell of being ready does.
+    # A pod that waited long for a Node is marked unready late, without ever having run.
+    had_run = 0 < pod.started_at < pod.unready_at or pod.crashed_at is not None
+    was_ready = had_run and pod.unready_at > pod.created_at + BIRTH_SECONDS
+    return max(before, min(now, pod.unready_at)) if was_ready else before
+
+
+def _fails_probe(scrape: Scrape | None, threshold: int, before: PodSymptom) -> bool:
+    if before is PodSymptom.PROBE_FAILING:
+        # Only a good scrape ends it. A restart of Ballast forgets the count, and heals nothing.
+        return scrape is None or scrape.failures > 0
+    return scrape is not None and scrape.failures >= threshold
+
+
+def _observe(inputs: Inputs, pod: Pod | None, before: ShardRecord) -> _Seen:
+    controller, policy, now = inputs.snapshot.controller, inputs.spec.health, inputs.now
+    if controller is None or not controller.mapped:
+        return _Seen(PodSymptom.WELL)
+    if pod is None or not pod.ready:
+        since = _unready_since(pod, before.unready_since, now)
+        detail = f"{pod.name} is not ready" if pod else "it has no pod"
+        if now < (down_at := since + policy.grace_seconds):
+            return _Seen(PodSymptom.UNREADY, detail, since, wake_at(down_at))
+        return _Seen(PodSymptom.DOWN, detail, since)
+    if pod.crashed_at and now < (forgotten_at := pod.crashed_at + policy.crash_memory_seconds):
+        detail = f"{pod.name} lately crashed ({pod.crash})"
+        return _Seen(PodSymptom.CRASHED, detail, findings=wake_at(forgotten_at))
+    scrape, probe = inputs.snapshot.scrapes.get(pod.name), policy.probe
+    if probe.enabled and _fails_probe(scrape, probe.failure_threshold, before.symptom):
+        cause = f" ({scrape.error})" if scrape else ""
+        return _Seen(PodSymptom.PROBE_FAILING, f"{pod.name} fails its probe{cause}")
+    return _Seen(PodSymptom.WELL)
+
+
+def _advance(
+    inputs: Inputs, number: int, member: ControllerPod | None
+) -> tuple[ShardRecord, str, Findings]:
+    before = inputs.previous.shards.get(number, ShardRecord())
+    seen = _observe(inputs, member.pod if member else None, before)
+    health = TRANSITIONS[seen.symptom][before.health]
+    multiplier = member.multiplier if member and member.multiplier else before.multiplier
+    multiplier = multiplier if inputs.spec.weights.node_label else 1
+    record, findings = before.showing(seen.symptom, seen.unready_since, multiplier), seen.findings
+    if health is not before.health:
+        dwelt = inputs.now >= before.since + inputs.spec.health.dwell_seconds
+        returned = before.health is CRITICAL or (health is PASSING and dwelt)
+        record = record.turned(health, inputs.now, returned)
+        message = f"Shard {number} is {health}" + (f": {seen.detail}" if seen.detail else "")
+        findings += notice(f"Shard{health.title()}", message, warning=health != PASSING)
+    return record, seen.detail, findings
+
+
+def weights(spec: PolicySpec, setting: ShardSetting | None, multiplier: float) -> dict[Health, int]:
+    own = setting.weights if setting else None
+    passing = own.passing if own and own.passing is not None else spec.weights.passing
+    warning = own.warning if own and own.warning is not None else spec.weights.warning
+
+    def scaled(weight: int) -> int:
+        return weight and min(MAX_WEIGHT, max(1, round(weight * multiplier)))
+
+    # Otherwise `passing: 1` beside the default warning weight would draw load to a sick shard.
+    return {PASSING: scaled(passing), WARNING: scaled(min(warning, passing)), CRITICAL: 0}
+
+
+def _slot(
+    inputs: Inputs, number: int, record: ShardRecord, weight: dict[Health, int]
+) -> tuple[Slot, Findings]:
+    if record.health is CRITICAL:
+        return Slot(number, weight[PASSING], emptying=Reason.SHARD_CRITICAL), NOTHING
+    sheds_at = record.since + inputs.spec.health.dwell_seconds
+    if record.health is WARNING and inputs.now < sheds_at:
+        return Slot(number, weight[PASSING], intake=weight[WARNING]), wake_at(sheds_at)
+    return Slot(number, weight[record.health]), NOTHING
+
+
+def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
+    controller = inputs.snapshot.controller
+    members = {member.shard: member for member in (controller.pods if controller else ())}
+    settings = {each.shard: each for each in inputs.spec.shard_settings}
+    seen = [_advance(inputs, number, members.get(number)) for number in range(topology.count)]
+    findings = [each for _, _, each in seen]
+    drains = read_drains(inputs, topology)
+
+    critical = sum(record.health is CRITICAL for record, _, _ in seen)
+    frozen = critical * 2 >= topology.count
+    if frozen:
+        message = (
+            f"moves are frozen: {critical} of {topology.count} shards look critical, and their "
+            "load would bring down the rest. Find out why their pods are not ready."
+        )
+        findings.append(problem(Cause.FROZEN, inputs.policy, message))
+
+    shards = []
+    for number, (record, detail, _) in enumerate(seen):
+        weight = weights(inputs.spec, settings.get(number), record.multiplier)
+        slot, waiting = _slot(inputs, number, record, weight)
+        findings.append(waiting)
+        draining = number in drains.every
+        if slot.emptying and frozen:
+            slot = Slot(number, 0)
+        elif draining and not slot.emptying:
+            slot = replace(slot, emptying=Reason.DRAIN)
+        pod = members[number].pod if number in members else None
+        shards.append(Shard(number, record, detail, weight[record.health], slot, pod, draining))
+    return Shards(tuple(shards), frozen, drains, merged([*findings, drains.findings]))

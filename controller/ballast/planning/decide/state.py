@@ -1,0 +1,54 @@
+"""Builds the next state from the stages' results. Nothing else does."""
+
+from ballast.model.state import State
+from ballast.planning.decide.clusters.assess import Clusters
+from ballast.planning.decide.clusters.claims import Claims
+from ballast.planning.decide.clusters.departures import departed_records
+from ballast.planning.decide.clusters.handover import Handovers
+from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.pacing import Paced
+from ballast.planning.decide.scaling.resize import ResizeStep
+from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.shards.topology import Topology
+from ballast.planning.decide.targets import Targets, targets_to_store
+
+
+def next_state(
+    inputs: Inputs,
+    topology: Topology,
+    shards: Shards,
+    clusters: Clusters,
+    handovers: Handovers,
+    claims: Claims,
+    targets: Targets,
+    resize: ResizeStep,
+    paced: Paced,
+) -> State:
+    records = {server: each.record for server, each in clusters.by_server.items()}
+    for server, handover in handovers.advanced.items():
+        records[server] = records[server].handed_over(handover)
+    for server, since in claims.misclaimed_since.items():
+        records[server] = records[server].misclaimed(since)
+    for server, since in paced.syncing_since.items():
+        records[server] = records[server].awaiting_sync(since)
+    for server, intent in paced.intents.items():
+        records[server] = records[server].intending(intent)
+    for server, target in targets_to_store(clusters, targets, paced.moved).items():
+        records[server] = records[server].bound_for(target)
+    return State(
+        clusters=records | departed_records(inputs, records.keys()),
+        shards={shard.number: shard.record for shard in shards.each},
+        drains=shards.drains.by_command,
+        moves=paced.budget.moves,
+        next_record_at=paced.budget.next_record_at,
+        count=topology.count,
+        count_since=topology.count_since,
+        departure_at=paced.departure_at,
+        discovered=inputs.snapshot.controller is not None,
+        pod_counts=topology.pod_counts,
+        rollout=topology.rollout.progress,
+        rollout_since=topology.rollout.since,
+        layout=targets.layout,
+        pending_resize=resize.pending,
+        resize=resize.resize,
+    )

@@ -1,0 +1,180 @@
+"""Asks the solver where each cluster should be, and holds to a plan that is under way."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import mmh3
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ballast.model.balance import over_the_bound
+from ballast.model.findings import Findings, cluster_problem, merged, problem
+from ballast.model.health import Health
+from ballast.model.objects import Ref
+from ballast.model.placement import Item, Placement, Reason
+from ballast.model.problems import Cause
+from ballast.model.report import Restriction
+from ballast.model.state import Change, Target
+from ballast.model.words import some
+from ballast.planning.decide.clusters.assess import Assessed, Clusters
+from ballast.planning.decide.clusters.load import Loads
+from ballast.planning.decide.clusters.ownership import is_ours
+from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.shards.health import Shards
+from ballast.planning.placement import place
+
+# These follow from a cluster's own settings, and must end when the setting does.
+FROM_SETTINGS = (Reason.PIN, Reason.NOT_ALLOWED, Reason.SPREAD, Reason.OPT_OUT)
+
+
+class Targets(Struct, frozen=True):
+    # It leaves out a cluster that has no owner, and that Ballast may not give one.
+    placement: Placement
+    # By server, for exactly the clusters that are to move.
+    reasons: Mapping[str, Reason]
+    # Stands for the shards and the bound that the plan is made for.
+    layout: str
+    resumed: bool
+    findings: Findings
+
+
+def cooldown_ends(inputs: Inputs, assessed: Assessed) -> float:
+    handover = assessed.record.handover
+    return handover.at + inputs.spec.moves.cooldown_seconds if handover else 0
+
+
+def item_of(inputs: Inputs, assessed: Assessed, load: int) -> Item:
+    cluster, settings, restriction = assessed.cluster, assessed.settings, assessed.restriction
+    pin = None
+    if restriction:
+        pin = settings.pin if restriction is Restriction.PINNED else assessed.baseline
+    allowed = frozenset(settings.allowed_shards) if settings.allowed_shards else None
+    costly = cluster.tally.busy > 0 or inputs.now < cooldown_ends(inputs, assessed)
+    return Item(cluster.server, load, assessed.baseline, pin, allowed, settings.group, costly)
+
+
+def _onto_usable_shards(item: Item, usable: frozenset[int]) -> Item:
+    """A cluster with no owner cannot wait for a pod, as a planned move can."""
+    if item.pin is not None:
+        return item if item.pin in usable else replace(item, pin=None, allowed=usable)
+    return replace(item, allowed=usable & (item.allowed or usable))
+
+
+def _items(
+    inputs: Inputs, shards: Shards, plannable: Sequence[Assessed], loads: Loads, resume: bool
+) -> Iterator[Item]:
+    usable = frozenset(shard.number for shard in shards.each if shard.usable)
+    dead = {s.number for s in shards.each if s.slot.emptying is Reason.SHARD_CRITICAL}
+    any_unready = not all(shard.ready for shard in shards.each)
+    for each in plannable:
+        item, stored = (
+            item_of(inputs, each, loads.by_server[each.cluster.server]),
+            each.record.target,
+        )
+        ownerless = each.baseline is None or (each.baseline in dead and not each.restriction)
+        resumes = resume and not each.restriction and each.baseline is not None
+        if resumes and stored and (not ownerless or stored.shard in usable):
+            yield replace(item, shard=stored.shard)
+        elif ownerless and any_unready and usable & (item.allowed or usable):
+            yield _onto_usable_shards(item, usable)
+        else:
+            yield item
+
+
+def _repair_reason(inputs: Inputs, assessed: Assessed) -> Reason:
+    """A shard that is gone, or a number that never was a shard."""
+    once_valid = all(
+        secret.shard is None
+        or is_ours(secret, assessed.record)
+        or 0 <= secret.shard < inputs.previous.count
+        for secret in assessed.cluster.secrets
+    )
+    return Reason.SHARD_GONE if once_valid else Reason.INVALID_SHARD
+
+
+def _solve(
+    inputs: Inputs, shards: Shards, plannable: Sequence[Assessed], loads: Loads, resume: bool
+) -> tuple[Placement, dict[str, Reason]]:
+    items = list(_items(inputs, shards, plannable, loads, resume))
+    placement = place(items, [shard.slot for shard in shards.each], inputs.spec.max_load_percent)
+    reasons = {}
+    for each in plannable:
+        server = each.cluster.server
+        if not each.required_write and placement.shards[server] == each.baseline:
+            continue
+        if each.required_write is Change.RELEASE:
+            reasons[server] = Reason.OPT_OUT
+        elif each.required_write is Change.REPAIR:
+            reasons[server] = _repair_reason(inputs, each)
+        elif placement.shards[server] != each.baseline:
+            stored = each.record.target if resume else None
+            forced = placement.reasons.get(server) in FROM_SETTINGS
+            reasons[server] = stored.reason if stored and not forced else placement.reasons[server]
+    return placement, reasons
+
+
+def _overload_is_gone(
+    plannable: Sequence[Assessed], loads: Loads, placement: Placement, reasons: Mapping[str, Reason]
+) -> bool:
+    if any(reason is not Reason.OVERLOAD for reason in reasons.values()):
+        return False
+    totals = dict.fromkeys(placement.bound, 0)
+    for each in plannable:
+        if each.baseline is not None:
+            totals[each.baseline] += loads.by_server[each.cluster.server]
+    return not any(over_the_bound(load, placement.bound[shard]) for shard, load in totals.items())
+
+
+def _explain(shards: Shards, clusters: Clusters, placement: Placement) -> Iterator[Findings]:
+    for cluster in (clusters.by_server[server].cluster for server in sorted(placement.giants)):
+        message = (
+            f"{cluster.name} alone is over a shard's bound, and a cluster cannot be shared, so "
+            "more shards cannot help. `ballast split` shows how to divide it."
+        )
+        yield cluster_problem(Cause.OVERSIZED, cluster, message, advice=True)
+    critical = [shard for shard in shards.each if shard.record.health is Health.CRITICAL]
+    staying = defaultdict(list)
+    for each in clusters if critical else ():
+        if each.applied == placement.shards.get(each.cluster.server):
+            staying[each.applied].append(each.cluster.name)
+    for shard in critical:
+        message = f"it is critical: {shard.detail}. Find out why with kubectl describe pod."
+        if left := staying[shard.number]:
+            message += f" Until then nobody reconciles {some(left)}, which cannot leave it."
+        yield problem(Cause.SHARD_DOWN, Ref("Shard", str(shard.number)), message)
+
+
+def plan(inputs: Inputs, shards: Shards, clusters: Clusters, loads: Loads) -> Targets:
+    """The budget spreads a plan over many decisions, so the rest of one is the starting point.
+
+    Planning afresh from a half-done one could stop a fill early, or undo half of a swap.
+    """
+    plannable = [
+        each
+        for each in clusters
+        if each.baseline is not None or each.restriction in (None, Restriction.PINNED)
+    ]
+    shape = [(shard.slot.weight, str(shard.slot.emptying)) for shard in shards.each]
+    layout = mmh3.hash_bytes(repr((shape, inputs.spec.max_load_percent))).hex()[:16]
+    resume = (
+        inputs.spec.writes
+        and layout == inputs.previous.layout
+        and any(each.record.target for each in plannable)
+    )
+    placement, reasons = _solve(inputs, shards, plannable, loads, resume)
+    if resume and _overload_is_gone(plannable, loads, placement, reasons):
+        resume = False
+        placement, reasons = _solve(inputs, shards, plannable, loads, resume)
+    findings = merged(_explain(shards, clusters, placement))
+    return Targets(placement, reasons, layout, resume, findings)
+
+
+def targets_to_store(clusters: Clusters, targets: Targets, moved: bool) -> dict[str, Target | None]:
+    """For each cluster that has a stored target or needs one. A plan is kept once it starts."""
+    stored: dict[str, Target | None] = {
+        server: None for server, each in clusters.by_server.items() if each.record.target
+    }
+    for server, reason in targets.reasons.items() if targets.resumed or moved else ():
+        if clusters.by_server[server].baseline is not None and reason not in FROM_SETTINGS:
+            stored[server] = Target(targets.placement.shards[server], reason)
+    return stored
