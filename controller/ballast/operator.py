@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 from typing import Any, cast
 
@@ -22,6 +23,8 @@ from ballast.serve.metrics import Metrics
 log = logging.getLogger(__name__)
 
 Address = tuple[str, int]
+# More than one decision has alive at once, so that no collection walks the fleet in its middle.
+YOUNG_OBJECTS = 20_000
 
 
 class Options(Struct, frozen=True):
@@ -88,6 +91,9 @@ async def _listen(
 
 
 async def operate(options: Options) -> None:
+    # The libraries' objects live for ever, and a decision's die with it and form no cycles.
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
     latest = LatestReport()
     metrics = Metrics(latest)
     async with Api(options.access) as api, contextlib.AsyncExitStack() as sockets:

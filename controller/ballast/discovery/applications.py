@@ -145,6 +145,7 @@ class AppIndex:
         self._routes: dict[str, Route] = {}
         self._apps: dict[Route, dict[str, App]] = {}
         self._tallies: dict[Route, Tally] = {}
+        self._changed: set[Route] = set()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._routes)
@@ -168,18 +169,21 @@ class AppIndex:
         if app == before:
             return
         if before and (not app or app.route != before.route):
-            self._tallies.pop(before.route, None)
+            self._changed.add(before.route)
             del self._routes[key], self._apps[before.route][key]
             if not self._apps[before.route]:
                 del self._apps[before.route]
         if app:
             self._routes[key] = app.route
             self._apps.setdefault(app.route, {})[key] = app
-            self._tallies.pop(app.route, None)
+            self._changed.add(app.route)
 
     def tallies(self) -> dict[Route, Tally]:
-        for route in self._apps.keys() - self._tallies.keys():
-            self._tallies[route] = _tally(self._apps[route])
+        while self._changed:
+            if apps := self._apps.get(route := self._changed.pop()):
+                self._tallies[route] = _tally(apps)
+            else:
+                self._tallies.pop(route, None)
         return dict(self._tallies)
 
     def on(self, route: Route) -> Collection[App]:

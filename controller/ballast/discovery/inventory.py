@@ -17,7 +17,7 @@ from ballast.discovery.controller import (
     node_multipliers,
 )
 from ballast.discovery.policies import decode_policy, in_force
-from ballast.discovery.routing import ClusterMemo, route_applications
+from ballast.discovery.routing import Router
 from ballast.discovery.secrets import decode_secret
 from ballast.discovery.wire import Identity
 from ballast.model import names
@@ -97,9 +97,12 @@ class Inventory:
             PROJECT: self.projects,
             ARGO_RESOURCE: self.argo_resources,
         }
-        # As of the last snapshot.
-        self._clusters = ClusterMemo()
-        self.server_of: Mapping[Route, str] = {}
+        self._router = Router(namespace, {}, ArgoSettings())
+
+    @property
+    def server_of(self) -> Mapping[Route, str]:
+        """As of the last snapshot."""
+        return self._router.server_of
 
     def workload(self) -> tuple[Workload | None, Problem | None]:
         return choose_workload([*self.statefulsets.values(), *self.deployments.values()])
@@ -115,15 +118,9 @@ class Inventory:
         policy, problems = in_force(self.policies.values())
         spec, argo = self.spec(), self.argo()
         workload, halt = self.workload()
-        routed = route_applications(
-            self.namespace,
-            self.secrets.values(),
-            self.apps.tallies(),
-            self.projects,
-            argo,
-            self._clusters,
-        )
-        self.server_of = routed.server_of
+        if (self._router.projects, self._router.argo) != (self.projects, argo):
+            self._router = Router(self.namespace, self.projects, argo)
+        routed = self._router.route(self.secrets, self.apps.tallies())
 
         used = {pod.node for pod in self.pods.values()}
         multipliers, node_problems = node_multipliers(

@@ -3,28 +3,25 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from operator import attrgetter
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from msgspec import Struct
 from wcmatch import fnmatch
 
 from ballast.discovery.applications import combined
-from ballast.model.memo import Memo
 from ballast.model.names import LOCAL_NAME, LOCAL_SERVER
 from ballast.model.objects import ClusterSecret, Ref, Route, Tally
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import ArgoSettings, Cluster
 from ballast.model.words import quoted
 
-# A server, its Secrets, the sums of its routes, and its Applications by exact URL.
-_Parts = tuple[str, list[ClusterSecret], list[Tally], int]
-ClusterMemo = Memo[_Parts, tuple[Cluster, bool]]
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class Routed(Struct, frozen=True):
     clusters: tuple[Cluster, ...]
-    server_of: Mapping[Route, str]
     problems: list[Problem]
     # Registered with Argo CD, but not weighed. They still hold a rank in its algorithms.
     unlisted: tuple[Cluster, ...]
@@ -49,11 +46,13 @@ class _Unroutable(Exception):
     pass
 
 
-def _server(route: Route, known: Mapping[str, object], named: Mapping[str, list[str]]) -> str:
+def _server(
+    route: Route, known: Mapping[str, object], named: Mapping[str, dict[str, ClusterSecret]]
+) -> str:
     if route.server and route.cluster_name:
         raise _Unroutable("spec.destination has both a server and a name. Remove one.")
     if route.server:
-        if (server := route.server.rstrip("/")) not in known:
+        if not (server := route.server.rstrip("/")) or server not in known:
             raise _Unroutable(
                 f"no cluster has the server {quoted(server, 200)}. Add that cluster to Argo CD, "
                 "or correct spec.destination.server."
@@ -61,7 +60,7 @@ def _server(route: Route, known: Mapping[str, object], named: Mapping[str, list[
         return server
     if not route.cluster_name:
         raise _Unroutable("spec.destination has neither a server nor a name. Set one.")
-    match named.get(route.cluster_name, []):
+    match [secret.server for secret in named.get(route.cluster_name, {}).values()]:
         case [server]:
             return server
         case [] if route.cluster_name == LOCAL_NAME and LOCAL_SERVER in known:
@@ -86,66 +85,146 @@ def _unroutable(tally: Tally, why: str) -> Problem:
     return Problem(Cause.INVALID_DESTINATION, Ref("Application", first), message)
 
 
-def _cluster(parts: _Parts) -> tuple[Cluster, bool]:
-    """Also says whether it is weighed."""
-    server, group, tallies, by_url = parts
-    name = (group[0].cluster_name or group[0].name) if group else LOCAL_NAME
-    cluster = Cluster(server, name, tuple(group), combined(tallies), by_url)
-    return cluster, not all(each.skipped for each in group) if group else cluster.tally.apps > 0
+def _defect(secret: ClusterSecret) -> str:
+    if secret.server != secret.server.strip():
+        return (
+            "data.server starts or ends with white space, which Argo CD takes as part of "
+            "the URL. Write it again without; `echo` needs -n."
+        )
+    return secret.defect
 
 
-def route_applications(
-    namespace: str,
-    secrets: Iterable[ClusterSecret],
-    tallies: Mapping[Route, Tally],
-    projects: Mapping[str, tuple[str, ...]],
-    argo: ArgoSettings,
-    memo: ClusterMemo | None = None,
-) -> Routed:
-    problems = []
-    by_server: dict[str, list[ClusterSecret]] = {LOCAL_SERVER: []} if argo.local_enabled else {}
-    named, serverless = defaultdict(list), []
-    for secret in sorted(secrets, key=attrgetter("name")):
-        if secret.defect:
-            problems.append(Problem(Cause.INVALID_SECRET, secret.ref, secret.defect))
-            if secret.ranked:
-                serverless.append(secret)
-        elif argo.local_enabled or secret.server != LOCAL_SERVER:
-            by_server.setdefault(secret.server, []).append(secret)
-            named[secret.cluster_name].append(secret.server)
-            if secret.server != secret.server.strip():
-                message = (
-                    "data.server starts or ends with white space, which Argo CD takes as part of "
-                    "the URL. Write it again without; `echo` needs -n."
-                )
-                problems.append(Problem(Cause.INVALID_SECRET, secret.ref, message))
+def _changes(known: dict[K, V], now: Mapping[K, V]) -> Iterator[tuple[K, V | None, V | None]]:
+    """Each key with its old and its new value. `known` follows."""
+    for key in [key for key, value in now.items() if known.get(key) is not value]:
+        before, known[key] = known.get(key), now[key]
+        yield key, before, now[key]
+    for key in known.keys() - now.keys() if len(known) > len(now) else ():
+        yield key, known.pop(key), None
 
-    server_of, counted, refused = {}, defaultdict(list), defaultdict(list)
-    by_url: dict[str, int] = defaultdict(int)
-    for route, tally in tallies.items():
-        foreign = route.namespace != namespace
-        if foreign and not namespace_matches(route.namespace, argo.app_namespaces):
-            continue
-        by_url[route.server] += tally.apps
+
+def _file(index: dict[str, dict[K, V]], under: str, key: K, value: V | None) -> None:
+    """None takes the key out."""
+    if value is not None:
+        index.setdefault(under, {})[key] = value
+    elif index.get(under, {}).pop(key, None) is not None and not index[under]:
+        del index[under]
+
+
+class Router:
+    """For one set of rules. It works again only on servers whose Secrets or sums have changed."""
+
+    def __init__(
+        self, namespace: str, projects: Mapping[str, tuple[str, ...]], argo: ArgoSettings
+    ) -> None:
+        self._namespace, self.projects, self.argo = namespace, dict(projects), argo
+        self._secrets: dict[str, ClusterSecret] = {}
+        self._tallies: dict[Route, Tally] = {}
+        self._by_server: dict[str, dict[str, ClusterSecret]] = {}
+        self._by_name: dict[str, dict[str, ClusterSecret]] = {}
+        self._faulty: dict[str, ClusterSecret] = {}
+        # Routes by the URL or name that they give, by the server that is, or by why there is none.
+        self._addressed: dict[str, dict[Route, Tally]] = {}
+        self._counted: dict[str, dict[Route, Tally]] = {}
+        self._refused: dict[Route, str] = {}
+        self.server_of: dict[Route, str] = {}
+        self._listed: dict[str, Cluster] = {}
+        self._unlisted: dict[str, Cluster] = {}
+        if argo.local_enabled:
+            # An entry that no Secret can take out, since the local cluster needs none.
+            self._by_server[LOCAL_SERVER] = {"": ClusterSecret("", "")}
+            self._assemble(LOCAL_SERVER)
+
+    def _note_secret(self, secret: ClusterSecret, present: bool) -> Iterator[Route]:
+        """Gives the routes that may lead elsewhere now."""
+        kept = secret if present else None
+        if secret.server == LOCAL_SERVER and not self.argo.local_enabled:
+            return
+        self._faulty.pop(secret.name, None)
+        if present and _defect(secret):
+            self._faulty[secret.name] = secret
+        # Argo CD files Secrets without a server under the empty URL, which holds a rank.
+        if secret.ranked or not secret.defect:
+            _file(self._by_server, secret.server, secret.name, kept)
+        if not secret.defect:
+            _file(self._by_name, secret.cluster_name, secret.name, kept)
+            yield from self._addressed.get(secret.server, ())
+            yield from self._addressed.get(secret.cluster_name, ())
+
+    def _reroute(self, route: Route) -> Iterator[str]:
+        """Gives the servers whose sums that changes."""
+        yield route.server
+        self._refused.pop(route, None)
+        if (before := self.server_of.pop(route, None)) is not None:
+            _file(self._counted, before, route, None)
+            yield before
+        if route not in self._tallies:
+            return
+        allowed = self.projects.get(route.project, ())
         try:
-            if foreign and not namespace_matches(route.namespace, projects.get(route.project, ())):
+            if route.namespace != self._namespace and not namespace_matches(
+                route.namespace, allowed
+            ):
                 raise _Unroutable(
                     f"AppProject {quoted(route.project)} does not allow its namespace. Add "
                     f"{route.namespace} to that project's spec.sourceNamespaces."
                 )
-            server = server_of[route] = _server(route, by_server, named)
-            counted[server].append(tally)
+            server = self.server_of[route] = _server(route, self._by_server, self._by_name)
         except _Unroutable as why:
-            refused[str(why)].append(tally)
-    problems += [_unroutable(combined(group), why) for why, group in sorted(refused.items())]
+            self._refused[route] = str(why)
+        else:
+            _file(self._counted, server, route, self._tallies[route])
+            yield server
 
-    listed: list[Cluster] = []
-    # Argo CD files Secrets without a server under the empty URL, which holds a rank.
-    unlisted = [Cluster("", "", tuple(serverless), apps_by_url=by_url[""])] if serverless else []
-    memo = memo or ClusterMemo()
-    for server in sorted(by_server):
-        parts = server, by_server[server], counted[server], by_url[server]
-        cluster, weighed = memo.get(server, parts, _cluster)
-        (listed if weighed else unlisted).append(cluster)
-    memo.keep_only(by_server.keys())
-    return Routed(tuple(listed), server_of, problems, tuple(unlisted))
+    def _assemble(self, server: str) -> None:
+        self._listed.pop(server, None)
+        self._unlisted.pop(server, None)
+        if server not in self._by_server:
+            return
+        secrets = tuple(each for name, each in sorted(self._by_server[server].items()) if name)
+        name = (secrets[0].cluster_name or secrets[0].name) if secrets else LOCAL_NAME
+        tally = combined(self._counted.get(server, {}).values())
+        routes = self._addressed.get(server, {}) if server else self._tallies
+        by_url = sum(
+            each.apps
+            for route, each in routes.items()
+            if route.server == server and self._handled(route)
+        )
+        weighed = not all(each.skipped for each in secrets) if secrets else tally.apps > 0
+        into = self._listed if weighed and server else self._unlisted
+        into[server] = Cluster(server, name if server else "", secrets, tally, by_url)
+
+    def _handled(self, route: Route) -> bool:
+        home = route.namespace == self._namespace
+        return home or namespace_matches(route.namespace, self.argo.app_namespaces)
+
+    def _problems(self) -> list[Problem]:
+        refused = defaultdict(list)
+        for route, why in self._refused.items():
+            refused[why].append(self._tallies[route])
+        faulty = [secret for _, secret in sorted(self._faulty.items())]
+        return [
+            *(Problem(Cause.INVALID_SECRET, secret.ref, _defect(secret)) for secret in faulty),
+            *(_unroutable(combined(group), why) for why, group in sorted(refused.items())),
+        ]
+
+    def route(self, secrets: Mapping[str, ClusterSecret], tallies: Mapping[Route, Tally]) -> Routed:
+        routes, servers = set[Route](), set[str]()
+        for _, before, after in _changes(self._secrets, secrets):
+            for secret, present in ((before, False), (after, True)):
+                if secret:
+                    routes.update(self._note_secret(secret, present))
+                    servers.add(secret.server)
+        for route, _, tally in _changes(self._tallies, tallies):
+            if self._handled(route):
+                address = route.server.rstrip("/") or route.cluster_name
+                _file(self._addressed, address, route, tally)
+                routes.add(route)
+        for route in routes:
+            servers.update(self._reroute(route))
+        for server in servers:
+            self._assemble(server)
+        listed, unlisted = (
+            tuple(map(each.__getitem__, sorted(each))) for each in (self._listed, self._unlisted)
+        )
+        return Routed(listed, self._problems(), unlisted)
