@@ -53,6 +53,7 @@ RENAMED = {
         "Wish": "PendingResize",
     },
     "reconciler.wakeup": {"Alarm": "Wakeup"},
+    "sandbox.demo_fleet": {"DemoFleet.pinned": "recorded"},
     "serve.latest": {"Board": "LatestReport"},
 }
 

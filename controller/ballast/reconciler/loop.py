@@ -206,8 +206,8 @@ class Reconciler:
         self._metrics.count(decision)
         for notice in decision.notices:
             self._tell(notice)
-        if pinned := [each.name for each in decision.landed if each.intent.change is Change.RECORD]:
-            log.info("Recorded the present shard of %s", some(pinned), extra={"reason": "Pinned"})
+        if which := [each.name for each in decision.landed if each.intent.change is Change.RECORD]:
+            log.info("Recorded the present shard of %s", some(which), extra={"reason": "Pinned"})
         self._tell_problems(decision.report)
 
     async def _turn(self) -> None:

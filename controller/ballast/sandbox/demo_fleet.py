@@ -43,7 +43,7 @@ class DemoFleet:
         placed = assign(algorithm, [Registration(LOCAL_SERVER, "", 0), *known], shards)
         return {name: placed[server_of(name)] for name in self.apps}
 
-    def pinned(self) -> Shards:
+    def recorded(self) -> Shards:
         """The clusters whose Secrets name a shard."""
         return {name: n for name, n in self._argocd.shards().items() if isinstance(n, int)}
 

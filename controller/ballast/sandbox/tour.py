@@ -56,7 +56,7 @@ def tour(keep: bool) -> None:
 
         _heading(3, "Run Ballast")
         _say(
-            "The real operator pins each cluster where it already runs, then moves a few, until "
+            "The real operator records where each cluster already runs, then moves a few, until "
             "no shard has over 110% of its fair share. (It is hurried here. The default pace is "
             "5 moves a minute.)"
         )
@@ -109,9 +109,9 @@ def _settle(
     """Wait until the operator has nothing left to do, confirming each move as Argo CD would."""
 
     def settled() -> Shards | None:
-        status, now = argocd.status(), fleet.pinned()
+        status, now = argocd.status(), fleet.recorded()
         moved = [name for name in now if now[name] != before[name]]
-        progress.update(f"{len(now)} of {len(before)} clusters pinned, {len(moved)} moved")
+        progress.update(f"{len(now)} of {len(before)} clusters recorded, {len(moved)} moved")
         if status.get("unconfirmedMoves"):
             in_parallel(lambda name: argocd.mark_reconciled(name, count=1), moved)
         busy = status.get("pendingMoves") or status.get("unconfirmedMoves")

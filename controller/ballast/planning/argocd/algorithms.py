@@ -17,7 +17,7 @@ _LOAD_FACTOR = 1.25
 def assign(
     algorithm: Algorithm, registrations: Sequence[Registration], shards: int
 ) -> dict[str, int]:
-    """The shard of each server. Pinned clusters belong in the input too: they hold ranks."""
+    """The shard of each server. Clusters that name one belong here too: they hold ranks."""
     if shards <= 1:
         return {each.server: 0 for each in registrations}
     ranked = sorted(registrations, key=lambda each: (each.uid, each.server))
