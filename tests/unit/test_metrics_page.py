@@ -1,7 +1,11 @@
 """What is read from a controller pod's /metrics."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+import ballast
 from ballast.model.health import Sample
 from ballast.scrape.metrics_page import read_page
 from tests.support.scraping import page
@@ -60,3 +64,13 @@ def test_a_page_that_names_no_cluster(content):
 def test_a_cache_that_is_filling_or_failed_to_fill_does_not_count(good, bad):
     sample = read(page({"a": 40}).replace(good, bad))
     assert sample.claimed == {A} and not sample.cached
+
+
+def test_a_server_that_ends_in_a_line_break_is_the_same_as_in_its_secret():
+    assert read(rf'argocd_app_info{{dest_server="{A}\n"}} 1').claimed == {f"{A}\n"}
+
+
+def test_no_pattern_uses_what_python_3_11_2_gets_wrong():
+    """Possessive quantifiers and atomic groups, which a newer Python would run without a fault."""
+    sources = Path(ballast.__file__).parent.rglob("*.py")
+    assert not [each.name for each in sources if re.search(r"[*+?]\+|\(\?>", each.read_text())]

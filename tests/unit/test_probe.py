@@ -112,3 +112,25 @@ def test_pods_that_hang_do_not_hold_up_the_others(pod):
         world = world_of(*[hung.port] * MAX_PAGES, pod.port, timeoutSeconds=300)
         *waiting, last = scrape(world, lambda results: results[-1])
     assert not any(waiting) and not last.failures
+
+
+@pytest.mark.parametrize(
+    ("page", "error"),
+    [
+        ("", "the page holds no metrics"),
+        ("<html>\nError 404\n</html>", "the page holds no metrics"),
+        ("# HELP go_goroutines Goroutines.\n", "the page holds no metrics"),
+        ('argocd_app_info{cluster="a"} 1\n', "the page's argocd_ series cannot be read"),
+    ],
+)
+def test_a_page_that_yields_nothing_is_a_failure(pod, page, error):
+    pod.page = page
+    (result,) = scrape(world_of(pod.port))
+    assert (result.failures, result.error) == (1, error)
+
+
+@pytest.mark.parametrize("rest", ["", 'argocd_app_info{dest_server="",name="invalid"} 1\n'])
+def test_a_pod_with_no_clusters_is_healthy(pod, rest):
+    pod.page = f"# TYPE go_goroutines gauge\ngo_goroutines 42\n{rest}"
+    (result,) = scrape(world_of(pod.port))
+    assert not result.failures and not result.sample.claimed

@@ -8,21 +8,40 @@ from ballast.model.health import Sample
 
 # No count or total is this large, and sums of larger ones could overflow.
 LARGEST = 1e15
-_TEXT = rb'(?:[^"\\\n]++|\\.)*+'
-# A page has a line for every Application. A general parser would build all their labels.
-_SERIES = re.compile(
+_NAME = (
     rb"^argocd_(app_info|app_reconcile_sum|cluster_api_resource_objects"
-    rb"|cluster_cache_age_seconds|cluster_connection_status)"
-    rb'\{(?:(?!(?:dest_)?server=)\w++="%b",)*+(?:dest_)?server="(%b)"[^\n]*\} (\S+)'
-    % (_TEXT, _TEXT),
-    re.MULTILINE,
+    rb"|cluster_cache_age_seconds|cluster_connection_status)\{"
 )
-_ESCAPE = re.compile(rb'\\(["\\])')
+# A page has a line for every Application. A general parser would build all their labels.
+# No quantifier is possessive, since Python 3.11.2 gets those wrong.
+_SERIES = re.compile(
+    _NAME + rb'(?:\w+="[^"\n]*",){0,100}?(?:dest_)?server="([^"\n]*)"[^\n]*\} (\S+)', re.MULTILINE
+)
+_ANY_SERIES = re.compile(rb"^[a-z]+_[\w:]*(?:\{[^\n]*\})? (?:[-+0-9]|NaN)", re.MULTILINE)
+
+
+def _masked(page: bytes) -> bytes:
+    """With bytes that UTF-8 never uses for its escapes, so that every quote ends a value."""
+    return page.replace(rb"\\", b"\xfe").replace(rb"\"", b"\xff")
+
+
+def _unmasked(label: bytes) -> str:
+    text = label.replace(rb"\n", b"\n").replace(b"\xfe", b"\\").replace(b"\xff", b'"')
+    return text.decode(errors="replace")
+
+
+def page_defect(page: bytes) -> str:
+    """Why a page is no evidence. A pod that has no clusters still has Go's own series."""
+    if not _ANY_SERIES.search(page):
+        return "the page holds no metrics"
+    if re.search(_NAME, page, re.MULTILINE) and not _SERIES.search(_masked(page)):
+        return "the page's argocd_ series cannot be read"
+    return ""
 
 
 def read_page(page: bytes) -> Sample:
     sums: dict[bytes, dict[bytes, float]] = defaultdict(lambda: defaultdict(float))
-    for series in _SERIES.finditer(page):
+    for series in _SERIES.finditer(_masked(page)):
         name, server, text = series.groups()
         try:
             value = float(text)
@@ -35,7 +54,7 @@ def read_page(page: bytes) -> Sample:
     def of(name: bytes) -> dict[str, float]:
         by_url: dict[str, float] = defaultdict(float)
         for label, value in sums[name].items():
-            by_url[server_url(_ESCAPE.sub(rb"\1", label).decode(errors="replace"))] += value
+            by_url[server_url(_unmasked(label))] += value
         return dict(by_url)
 
     # A cache that failed to fill has an age too, and only some of its objects.

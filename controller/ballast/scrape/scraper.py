@@ -15,7 +15,7 @@ from ballast.model.health import Sample, Scrape
 from ballast.model.objects import Pod
 from ballast.model.policy import PolicySpec, Probe
 from ballast.model.snapshot import Snapshot
-from ballast.scrape.metrics_page import read_page
+from ballast.scrape.metrics_page import page_defect, read_page
 from ballast.scrape.smoothing import Smoother
 
 MAX_PAGE_BYTES = 32 * 2**20
@@ -37,6 +37,13 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
     return bytes(page)
 
 
+def _read(page: bytes) -> Sample:
+    sample = read_page(page)
+    if sample == Sample() and (defect := page_defect(page)):
+        raise _Failed(defect)
+    return sample
+
+
 async def _sample(
     session: aiohttp.ClientSession, pod: Pod, probe: Probe, pages: asyncio.Semaphore
 ) -> Sample:
@@ -56,7 +63,7 @@ async def _sample(
                 async with asyncio.timeout(left):
                     page = await _body(response)
                 # A large page must not hold up the Lease.
-                return await asyncio.to_thread(read_page, page)
+                return await asyncio.to_thread(_read, page)
     except TimeoutError:
         raise _Failed(f"timed out after {probe.timeout_seconds} s") from None
     except OSError as error:
