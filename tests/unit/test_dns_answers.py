@@ -224,3 +224,17 @@ def test_tcp_turns_away_clients_over_its_limit_and_closes_idle_ones(server, monk
             to_second.close()
 
     asyncio.run(main())
+
+
+def test_the_zone_names_its_server_as_its_soa_does(server):
+    reply = ask(server, "ballast.internal", "NS")
+    assert texts(reply.answer) == ["ns.ballast.internal."] and reply.flags & dns.flags.AA
+    assert str(ask(server, "ballast.internal", "SOA").answer[0][0].mname) == "ns.ballast.internal."
+    assert ask(server, "ns.ballast.internal", "A").rcode() == Rcode.NOERROR
+
+
+def test_a_query_of_thousands_of_questions_is_refused_unread(server):
+    query = dns.message.make_query(SHARDS, "SRV")
+    query.question *= 5000
+    reply = send(server, query, tcp=True)
+    assert (reply.id, reply.rcode(), reply.question) == (query.id, Rcode.FORMERR, [])

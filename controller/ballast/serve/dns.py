@@ -21,6 +21,8 @@ from ballast.serve.latest import LatestReport
 from ballast.views.zone import Zone
 
 HEADER_BYTES = 12
+# A query has one question. Thousands, with compressed names, would hold up the Lease.
+MAX_QUERY_BYTES = 2048
 PLAIN_UDP_BYTES = 512
 MAX_UDP_BYTES = 8192
 MAX_TCP_BYTES = 65535
@@ -71,6 +73,8 @@ class Responder:
         """None for a packet that is no query. Two servers must not answer each other for ever."""
         if len(packet) < HEADER_BYTES or int.from_bytes(packet[2:4]) & dns.flags.QR:
             return None
+        if len(packet) > MAX_QUERY_BYTES:
+            return _refusal_of_unreadable(packet)
         try:
             query = dns.message.from_wire(packet)
         except (dns.exception.DNSException, ValueError):
@@ -94,6 +98,9 @@ class _Udp(asyncio.DatagramProtocol):
         self._transport = cast(asyncio.DatagramTransport, transport)
 
     def datagram_received(self, data: bytes, addr: Any) -> None:
+        # asyncio would queue without limit what the network does not take. The client asks again.
+        if self._transport.get_write_buffer_size():  # type: ignore[attr-defined]
+            return
         if answer := self._responder.respond(data, over_tcp=False):
             self._transport.sendto(answer, addr)
 

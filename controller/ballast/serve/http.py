@@ -1,17 +1,63 @@
 """The read-only HTTP routes."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from typing import cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
 from ballast.model.words import some
 from ballast.serve.latest import LatestReport
+from ballast.views.text import printable
 
-IDLE_SECONDS = 120
+MAX_CONNECTIONS = 100
+MAX_REQUEST_BYTES = 64 * 1024
+_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n\r\n"
+
+
+class _Bounded(asyncio.Protocol):
+    """Stands before aiohttp, which takes any number of connections, and 2 MiB for each."""
+
+    def __init__(self, inner: asyncio.Protocol, connections: list[asyncio.Transport]) -> None:
+        self._inner, self._connections, self._received = inner, connections, 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._connections.append(self._transport)
+        # The oldest goes, or idle clients could keep the kubelet's probes out.
+        if len(self._connections) > MAX_CONNECTIONS:
+            self._connections.pop(0).abort()
+        self._inner.connection_made(transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += len(data)
+        if self._received <= MAX_REQUEST_BYTES:
+            self._inner.data_received(data)
+        else:
+            self._transport.write(_TOO_LARGE)
+            self._transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        with contextlib.suppress(ValueError):
+            self._connections.remove(self._transport)
+        self._inner.connection_lost(exc)
+
+
+@web.middleware
+async def _one_request(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """So that the limit on a connection's bytes is one on a request's."""
+    try:
+        response = await handler(request)
+    except web.HTTPException as refusal:
+        refusal.force_close()
+        raise
+    response.force_close()
+    return response
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -45,7 +91,7 @@ def _application(latest: LatestReport, registry: CollectorRegistry) -> web.Appli
     async def readyz(_: web.Request) -> web.Response:
         if latest.ready:
             return web.Response(text="ok, but stale\n" if latest.stale else "ok\n")
-        return web.Response(status=503, text=f"{why_not_ready()}\n")
+        return web.Response(status=503, text=f"{printable(why_not_ready())}\n")
 
     @routes.get("/v1/shards")
     async def shards(_: web.Request) -> web.Response:
@@ -72,7 +118,7 @@ def _application(latest: LatestReport, registry: CollectorRegistry) -> web.Appli
         servers = some([each.server for each in candidates])
         return error(409, f"Several clusters have that name. Use a server: {servers}")
 
-    application = web.Application()
+    application = web.Application(middlewares=[_one_request])
     application.add_routes(routes)
     return application
 
@@ -86,11 +132,16 @@ async def serve_http(
         _application(latest, registry),
         access_log=None,
         shutdown_timeout=1,
-        keepalive_timeout=IDLE_SECONDS,
+        auto_decompress=False,
     )
     await runner.setup()
+    handlers = cast(web.Server, runner.server)
+    connections: list[asyncio.Transport] = []
     try:
-        await web.TCPSite(runner, host or None, port).start()
-        yield
+        listener = await asyncio.get_running_loop().create_server(
+            lambda: _Bounded(handlers(), connections), host or None, port
+        )
+        with contextlib.closing(listener):
+            yield
     finally:
         await runner.cleanup()

@@ -37,7 +37,7 @@ class Zone:
             for name in cluster.secrets or (cluster.name.lower(),):
                 self._services[f"_owner._tcp.{name}"] = owners
         # A name with names below it exists too, or a resolver could deny them all (RFC 8020).
-        self._names = {"@"}
+        self._names = {"@", "ns"}
         for name in (*self._services, *self._hosts):
             while name:
                 self._names.add(name)
@@ -68,8 +68,9 @@ class Zone:
         label = name.relativize(self.origin).to_text().lower()
         if label not in self._names:
             return None
-        if label == "@" and kind in (RdataType.SOA, RdataType.ANY):
-            return [self.soa()], []
+        if label == "@":
+            apex = [self.soa(), self._record(self.origin, RdataType.NS, "ns")]
+            return [each for each in apex if kind in (each.rdtype, RdataType.ANY)], []
         if kind in (RdataType.SRV, RdataType.ANY) and label in self._services:
             answer, additional = [], []
             for shard in _weighted_order(self._services[label], rng):
