@@ -32,16 +32,31 @@ Namespace = Annotated[
 Output = Annotated[Format, typer.Option("--output", "-o", help="The output format.")]
 
 
+def _yaml(document: object) -> str:
+    import yaml
+
+    class Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+        def text(self, value: str) -> object:
+            # Between double quotes, what `printable` spells out reads back as it was.
+            style = None if value.isprintable() else '"'
+            return self.represent_scalar("tag:yaml.org,2002:str", value, style)
+
+    Dumper.add_representer(str, Dumper.text)
+    text: str = yaml.dump(document, Dumper=Dumper, allow_unicode=True, sort_keys=False)
+    return text.removesuffix("\n")
+
+
 def show(output: Format, document: object, as_table: Callable[[], str]) -> None:
-    """Print a result to standard output."""
+    """Print a result to standard output, with nothing in it that a terminal would act on."""
     if output is Format.TABLE:
-        print(as_table())
+        text = as_table()
     elif output is Format.JSON:
         import json
 
-        print(json.dumps(msgspec.to_builtins(document), indent=2))
+        text = json.dumps(msgspec.to_builtins(document), indent=2)
     else:
-        print(msgspec.yaml.encode(document).decode(), end="")
+        text = _yaml(msgspec.to_builtins(document))
+    print("\n".join(map(printable, text.split("\n"))))
 
 
 def tell(message: str) -> None:

@@ -6,7 +6,15 @@ from typing import Any
 import msgspec
 from msgspec import field
 
-from ballast.discovery.wire import Identity, Metadata, Wire, go_integer, go_true, server_url
+from ballast.discovery.wire import (
+    Identity,
+    Metadata,
+    Wire,
+    cluster_name,
+    go_integer,
+    go_true,
+    server_url,
+)
 from ballast.model.names import FIELD_MANAGER, PREFIX, SKIP_RECONCILE
 from ballast.model.objects import ClusterSecret
 
@@ -127,7 +135,7 @@ def decode_secret(raw: bytes) -> tuple[Identity, ClusterSecret]:
         name=metadata.name,
         uid=metadata.uid,
         server=server,
-        cluster_name=name,
+        cluster_name=cluster_name(name),
         shard_text=shard and shard[:100],
         shard=go_integer(shard),
         shard_managers=shard_managers,

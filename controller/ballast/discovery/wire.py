@@ -7,7 +7,18 @@ from datetime import datetime
 from msgspec import Struct
 
 _GO_INTEGER = re.compile(r"[+-]?[0-9]+")
-_USERINFO = re.compile(r"^((?:[^/@]*://)?)(?!redacted-[0-9a-f]{4}@)([^/]*)@")
+_REDACTED = re.compile(r"redacted-(?:[0-9a-f]{4}|[0-9a-f]{12})")
+_SCHEME = re.compile(r"(?:[^/@]*://)?")
+_USERINFO = re.compile(r"^[^/]*(?=@)")
+# After a host's colon comes a port. Anything else starts a password, which may hold a slash.
+_SLASHED_USERINFO = re.compile(r"^[^:/?#\[]*:(?![0-9]+[/?#])[^/]*/.*(?=@)", re.DOTALL)
+_NAMED_LOGIN = re.compile(r"[^:/@\s]+:[^:\s]+@")
+_SECRET_PARAMETER = re.compile(
+    r"([?&#;](?:key|(?:[\w.-]*[_.-])?(?:auth|sig|pass|pwd)|[\w.-]*(?:token|secret|passw(?:or)?d"
+    r"|credentials?|signature|authorization|jwt|bearer|(?:api|access|auth|secret|private)[_-]?key"
+    r"))=)([^&#]+)",
+    re.IGNORECASE,
+)
 
 
 class Wire(Struct, rename="camel", gc=False):
@@ -50,12 +61,38 @@ def go_true(text: str | None) -> bool:
     return text in ("1", "t", "T", "true", "True", "TRUE")
 
 
+def _digest(credential: str, digits: int = 12) -> str:
+    if _REDACTED.fullmatch(credential):
+        return credential
+    digest = hashlib.sha256(credential.encode(errors="surrogatepass")).hexdigest()
+    return f"redacted-{digest[:digits]}"
+
+
+def _without_secret_parameters(text: str) -> str:
+    return _SECRET_PARAMETER.sub(lambda found: found[1] + _digest(found[2]), text)
+
+
+def _without_userinfo(address: str) -> str:
+    address = _SLASHED_USERINFO.sub(lambda found: _digest(found[0]), address)
+    # Stored states know these clusters by four digits.
+    return _USERINFO.sub(lambda found: _digest(found[0], 4), address, count=1)
+
+
 def server_url(text: str) -> str:
-    """A cluster's identity. A user:password@ in it is a credential, so a digest stands for it."""
+    """A cluster's identity. A digest stands for each credential in it, and the rest stays."""
     url = text.rstrip("/")
+    if "=" in url:
+        url = _without_secret_parameters(url)
     if "@" not in url:
         return url
-    return _USERINFO.sub(
-        lambda found: f"{found[1]}redacted-{hashlib.sha256(found[2].encode()).hexdigest()[:4]}@",
-        url,
-    )
+    _, address = _SCHEME.split(url, maxsplit=1)
+    return url.removesuffix(address) + _without_userinfo(address)
+
+
+def cluster_name(text: str) -> str:
+    """A name is often a URL. But one like admin@prod is a kubeconfig context's, and no secret."""
+    name = _without_secret_parameters(text)
+    before, separator, address = name.partition("://")
+    if separator:
+        return before + separator + _without_userinfo(address)
+    return _without_userinfo(name) if _NAMED_LOGIN.match(name) else name

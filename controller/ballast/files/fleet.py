@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import inspect
 from msgspec.structs import replace
 
-from ballast.discovery.wire import server_url
+from ballast.discovery.wire import cluster_name, server_url
 from ballast.files.values import Lined
 from ballast.model.errors import BadInput
 from ballast.model.names import API_VERSION
@@ -37,7 +37,9 @@ def fleet_from(document: dict[str, Any]) -> Fleet:
             raise _Flaw(("apiVersion",), f"this release reads only {API_VERSION}")
         fleet: Fleet = _value(known, inspect.type_info(Fleet), ())
         clusters = tuple(
-            replace(c, name=c.name or server_url(c.server), server=server_url(c.server))
+            replace(
+                c, name=cluster_name(c.name) or server_url(c.server), server=server_url(c.server)
+            )
             for c in fleet.clusters
         )
         fleet = replace(fleet, clusters=clusters)
@@ -175,7 +177,7 @@ def _number(raw: Any, kind: inspect.IntType | inspect.FloatType, path: Path) -> 
 def _shown(raw: Any) -> str:
     if isinstance(raw, dict | list):
         return "a list" if isinstance(raw, list) else "a mapping"
-    return "empty" if raw is None else quoted(str(raw))
+    return "empty" if raw is None else quoted(cluster_name(str(raw)))
 
 
 def _place(document: Any, path: Path) -> str:
@@ -189,5 +191,5 @@ def _place(document: Any, path: Path) -> str:
         if isinstance(step, int) and isinstance(document, dict):
             line = min(getattr(document, "lines", {}).values(), default=line)
             if isinstance(name := document.get("name"), str):
-                owner = f" (cluster {quoted(name)})"
+                owner = f" (cluster {quoted(cluster_name(name))})"
     return (f"line {line}: " if line else "") + (f"{trail[1:]}{owner}: " if trail else "")

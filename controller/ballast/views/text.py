@@ -16,7 +16,7 @@ def table(
     header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
 ) -> str:
     """Aligned columns in kubectl's style; those named in `right` are right-aligned."""
-    lines = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
+    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 
     def pad(cell: str, title: str, width: int) -> str:

@@ -1,0 +1,105 @@
+"""What is printed holds no credential, and nothing that a terminal would act on."""
+
+import json
+
+import pytest
+import yaml
+
+from ballast.discovery.wire import cluster_name, server_url
+from ballast.model.names import API_VERSION
+from ballast.views.text import table
+
+LEAKY = [
+    "https://admin:{}@a.invalid",
+    "https://admin:{0}/{0}@a.invalid:6443/k8s",
+    "https://me@corp.invalid:/{0}@{0}/x@a.invalid",
+    "admin:{0}/x@a.invalid",
+    "https://a.invalid/?token={}",
+    "https://a.invalid?part=1&access_token={0}@{0}&X-Amz-Signature={0}",
+    "https://admin:{0}@a.invalid/k8s?apiKey={0}#id_token={0}",
+]
+
+
+@pytest.mark.parametrize("without", [server_url, cluster_name])
+@pytest.mark.parametrize("form", LEAKY)
+def test_a_credential_is_dropped_and_two_urls_stay_two(form, without):
+    one, two = without(form.format("hunter2")), without(form.format("hunter3"))
+    assert "hunter" not in one and "a.invalid" in one and one != two
+    assert without(one) == one
+
+
+def test_thousands_of_tokens_for_one_gateway_are_as_many_clusters():
+    assert len({server_url(f"https://a.invalid?token={n}") for n in range(5000)}) == 5000
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://a.invalid?part=1",
+        "https://a.invalid:6443/?cluster=a&shard-key=b&author=c&design=d&token=",
+        "https://a.invalid/users/me@corp.invalid",
+        "https://a.invalid:6443/clusters/root:team@eu",
+        "https://a.invalid:6443?path=/a@b",
+        "https://[fd00::1]:6443/a@b",
+        "https://a.invalid/token=a",
+    ],
+)
+def test_a_url_without_credentials_keeps_its_identity(url):
+    assert server_url(url) == url
+
+
+def test_a_url_with_a_plain_password_keeps_the_identity_that_stored_states_have():
+    assert server_url("https://admin:hunter2@a.invalid/") == "https://redacted-b4b9@a.invalid"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["kubernetes-admin@kubernetes", "arn:aws:iam::1:user/me@eu", "default/api:6443/me@corp", "a/"],
+)
+def test_the_name_of_a_kubeconfig_context_stays(name):
+    assert cluster_name(name) == name
+
+
+def as_fleet(clusters):
+    listed = [{"name": name, "server": server, "apps": 1} for name, server in clusters]
+    return json.dumps({"apiVersion": API_VERSION, "kind": "Fleet", "shards": 2, "clusters": listed})
+
+
+def as_secrets(clusters):
+    labels = {"argocd.argoproj.io/secret-type": "cluster"}
+    return "\n".join(
+        json.dumps(
+            {
+                "kind": "Secret",
+                "metadata": {"name": f"c{n}", "uid": f"u{n}", "labels": labels},
+                "stringData": {"name": name, "server": server},
+            }
+        )
+        for n, (name, server) in enumerate(clusters)
+    )
+
+
+@pytest.mark.parametrize("file", [as_fleet, as_secrets])
+@pytest.mark.parametrize("output", ["table", "json", "yaml"])
+def test_no_format_shows_a_credential_or_a_control_character(ballast, file, output):
+    clusters = [(url, url) for url in (form.format("hunter2") for form in LEAKY)]
+    odd = "zürich\u202e\x1b[2J\x7f\x85\u2028\\\"'\n\U000e0041x"
+    text = file([*clusters, (odd, "https://b.invalid/\u202e")])
+    for command in ("snapshot", "plan"):
+        result = ballast(command, "-", "--shards=2", "-o", output, stdin=text)
+        shown = (result.out + result.err).replace("\n", "")
+        assert "hunter" not in shown and shown.isprintable()
+        if output != "table":
+            load = json.loads if output == "json" else yaml.safe_load
+            names = {each["name"] for each in load(result.out)["clusters"]}
+            assert odd in names and len(names) == len(LEAKY) + 1
+        assert output == "json" or command == "plan" or "zürich" in shown
+
+
+def test_a_refusal_quotes_no_credential_from_a_name(ballast):
+    text = as_fleet([("https://admin:hunter2@a.invalid", "")])
+    assert "hunter2" not in ballast("plan", "-", stdin=text, code=2).err
+
+
+def test_the_first_row_of_a_table_is_spelt_out_too():
+    assert table(["Cluster:", "a\u202eb"], []) == r"Cluster:  a\u202eb"
