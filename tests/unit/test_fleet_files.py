@@ -1,6 +1,7 @@
 """Files as people save them read the same as clean ones, or say what is wrong and where."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,8 @@ from ballast.files.contents import read
 from ballast.model.errors import BadInput
 from ballast.model.plan import MAX_CLUSTERS, Strategy
 from ballast.planning.whatif.plan import make_plan
+from ballast.sandbox.launcher import BALLAST
+from ballast.sandbox.processes import environment
 
 DATA = Path(__file__).parents[1] / "data"
 HEAD = "apiVersion: ballast.dev/v1alpha1\nkind: Fleet\nshards: 2\n"
@@ -116,6 +119,10 @@ REFUSED = [
     (CLEAN + "\x00", "control characters"),
     ("a: &a [*a]", "an alias with no anchor"),
     (LAUGHS, "aliases expand past the limit"),
+    (f"a: &a {'x' * 10**6}\nb: [{'*a, ' * 3000}]", "line 2: aliases expand past the limit of 32,"),
+    (f"a: &a {{{'x' * 999}: b}}\nb: &b [{'*a, ' * 999}]\nc: [{'*b, ' * 99}]", "000 characters"),
+    ("[" + "{}," * 2_000_000 + "{}]", "more than 4,000,000 values"),
+    ("- a\n" * 4_000_001, "4,000,000 values, which is the limit"),
     (STACKED, "more than 100 levels"),
     ("a: " + "[" * 500 + "]" * 500, "more than 100 levels"),
     ("[" * 100_000, "more than 100 levels"),
@@ -135,6 +142,30 @@ def test_a_file_past_the_size_limit_is_refused(monkeypatch):
     monkeypatch.setattr(documents, "MAX_BYTES", len(CLEAN) - 1)
     with pytest.raises(BadInput, match="larger than"):
         read(CLEAN.encode())
+
+
+@pytest.mark.parametrize(
+    ("limit", "text"),
+    [
+        ("yaml_events.MAX_VALUES", "- - - - - a"),
+        ("documents.MAX_VALUES", '{} "a" "b" "c" "d"'),
+        ("contents.MAX_OBJECTS", "kind: SecretList\nitems: [{}, {}, {}, {}, {}]"),
+    ],
+)
+def test_what_the_punctuation_does_not_show_is_counted_as_it_is_read(monkeypatch, limit, text):
+    monkeypatch.setattr(f"ballast.files.{limit}", 4)
+    with pytest.raises(BadInput, match="holds more than"):
+        read(text.encode())
+
+
+def test_250_mib_of_json_is_refused_within_2_gib(tmp_path):
+    path = tmp_path / "kubectl.json"
+    with path.open("wb") as file:
+        file.write('{"kind": "List", "items": ["🚀'.encode())
+        file.truncate(250 * 2**20)
+    capped = ["sh", "-c", 'ulimit -v 2097152; exec "$@"', "sh", *BALLAST, "plan", path]
+    done = subprocess.run(capped, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 2 and "larger than 128 MiB" in done.stderr
 
 
 @pytest.mark.parametrize(

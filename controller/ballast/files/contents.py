@@ -2,25 +2,30 @@
 
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from ballast.files.documents import parse
 from ballast.files.fleet import fleet_from
+from ballast.files.values import SMALLER
 from ballast.model.errors import BadInput
 from ballast.model.names import API_VERSION
 from ballast.model.plan import Fleet
 from ballast.model.words import quoted, some
 
+MAX_OBJECTS = 500_000
 _ARGO_KINDS = ("Secret", "Application", "StatefulSet", "Deployment", "ShardPolicy")
 _EXPECTED = (
     f"Expected a Fleet (apiVersion: {API_VERSION}, kind: Fleet), or the output of "
-    "`kubectl get secrets,applications,appprojects,statefulsets,configmaps -o yaml`"
+    "`kubectl get secrets,applications.argoproj.io,appprojects,statefulsets,configmaps -o yaml`"
 )
 
 
 def read(data: bytes) -> Fleet | list[dict[str, Any]]:
     """The Fleet in a file, or else its Kubernetes objects."""
-    objects = list(_flattened(parse(data)))
+    objects = list(islice(_flattened(parse(data)), MAX_OBJECTS + 1))
+    if len(objects) > MAX_OBJECTS:
+        raise BadInput(f"holds more than {MAX_OBJECTS:,} objects, which is the limit. {SMALLER}")
     fleets = [each for each in objects if _is_fleet(each)]
     argo = [each for each in objects if each.get("kind") in _ARGO_KINDS]
     if len(fleets) > 1:
@@ -71,9 +76,10 @@ def _as_stored(secret: dict[str, Any]) -> dict[str, Any]:
     data, written = secret.get("data") or {}, secret.get("stringData") or {}
     if not isinstance(data, dict) or not isinstance(written, dict):
         raise BadInput("a Secret's data and stringData must be mappings of keys to text")
+    data = dict(data)
     for key, value in written.items():
         if isinstance(value, dict | list):
             raise BadInput(f"a Secret's stringData.{key[:60]} must be text. Put | before it")
         text = "" if value is None else value if isinstance(value, str) else str(value).lower()
-        data = {**data, key: b64encode(text.encode(errors="replace")).decode()}
+        data[key] = b64encode(text.encode(errors="replace")).decode()
     return {key: value for key, value in secret.items() if key != "stringData"} | {"data": data}

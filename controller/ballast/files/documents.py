@@ -4,11 +4,14 @@ import json
 import re
 from typing import Any
 
-from ballast.files.values import MAX_DEPTH, TOO_DEEP, number_or_text
+from ballast.discovery.wire import cluster_name
+from ballast.files.values import MAX_DEPTH, MAX_VALUES, SMALLER, TOO_DEEP, TOO_MANY, number_or_text
 from ballast.model.errors import BadInput
 from ballast.model.words import quoted
 
-MAX_BYTES = 256 * 2**20
+# One emoji makes Python hold the whole text at four bytes a character.
+MAX_BYTES = 128 * 2**20
+_NOT_SPACE = re.compile(r"\S")
 # What pasting leaves in a file. A parser trips over these later, and blames something else.
 _DEBRIS = {
     r"^```": "a Markdown fence. Remove it",
@@ -20,17 +23,17 @@ _DEBRIS = {
 def parse(data: bytes) -> list[Any]:
     """The documents in a file, without the empty ones."""
     if len(data) > MAX_BYTES:
-        raise BadInput(
-            f"larger than {MAX_BYTES // 2**20} MiB, which is the limit. "
-            "`ballast snapshot` writes a small file for a large fleet"
-        )
+        raise BadInput(f"larger than {MAX_BYTES // 2**20} MiB, which is the limit. {SMALLER}")
+    # Told from the punctuation, since a value of three bytes can take hundreds once it is built.
+    if max(data.count(b"\n"), sum(map(data.count, b",[{"))) > MAX_VALUES:
+        raise BadInput(TOO_MANY)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"line {line}: not valid UTF-8. Save the file as UTF-8") from None
     json_error = None
-    if text.lstrip().startswith(("{", "[")):
+    if re.match(r"\s*[{\[]", text):
         try:
             return _json_documents(text)
         except json.JSONDecodeError as error:
@@ -57,15 +60,14 @@ def _json_documents(text: str) -> list[Any]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_int=number_or_text)
     documents = []
     at = 0
-    while text[at : at + 1]:
-        if text[at].isspace():
-            at += 1
-            continue
+    while start := _NOT_SPACE.search(text, at):
         try:
-            document, at = decoder.raw_decode(text, at)
+            document, at = decoder.raw_decode(text, start.start())
         except RecursionError:
             raise BadInput(TOO_DEEP) from None
         documents.append(document)
+        if len(documents) > MAX_VALUES:
+            raise BadInput(TOO_MANY)
     level = documents
     for _ in range(MAX_DEPTH):
         level = [
@@ -87,7 +89,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, _ in pairs:
             if key in seen:
                 name = mapping.get("name")
-                place = quoted(name) if isinstance(name, str) else "one object"
+                place = quoted(cluster_name(name)) if isinstance(name, str) else "one object"
                 raise BadInput(f"the key {quoted(key)} appears twice in {place}. Keep one")
             seen.add(key)
     return mapping

@@ -4,6 +4,9 @@ from typing import Any
 
 MAX_DEPTH = 100
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep, which is the limit"
+MAX_VALUES = 4_000_000
+SMALLER = "`ballast snapshot`, run on the live cluster, writes a small file for a large fleet"
+TOO_MANY = f"holds more than {MAX_VALUES:,} values, which is the limit. {SMALLER}"
 
 
 class Lined(dict[str, Any]):

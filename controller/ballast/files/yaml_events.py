@@ -10,11 +10,12 @@ from typing import Any
 
 import yaml
 
-from ballast.files.values import MAX_DEPTH, TOO_DEEP, Lined, number_or_text
+from ballast.files.values import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, Lined, number_or_text
 from ballast.model.errors import BadInput
 from ballast.model.words import quoted
 
 MAX_ALIASED_VALUES = 2_000_000
+MAX_ALIASED_CHARACTERS = 32_000_000
 # A Fleet's keys are no deeper than this, and a line for every key of a large dump is dear.
 _LINED_DEPTH = 3
 _WORDS = {"": None, "~": None, "null": None, "Null": None, "NULL": None}
@@ -39,9 +40,10 @@ def yaml_documents(text: str) -> list[Any]:
 class _Builder:
     def __init__(self, text: str) -> None:
         self._events: Iterator[Any] = yaml.parse(text, _LOADER)
-        # Each anchor's value, how many values it stands for, and how deep they go.
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
-        self._values = self._aliased = self._deepest = 0
+        # Each anchor's value, how many values and characters it stands for, and how deep they go.
+        self._anchors: dict[str, tuple[Any, int, int, int]] = {}
+        self._values = self._keys = self._characters = self._deepest = 0
+        self._aliased = self._aliased_characters = 0
 
     def documents(self) -> Iterator[Any]:
         for event in self._events:
@@ -53,20 +55,27 @@ class _Builder:
             return self._alias(event, depth)
         if event.anchor is None:
             return self._fresh(event, depth)
-        values, deepest, self._deepest = self._values, self._deepest, 0
+        values, characters = self._values, self._characters
+        deepest, self._deepest = self._deepest, 0
         value = self._fresh(event, depth)
-        self._anchors[event.anchor] = value, self._values - values, self._deepest - depth
+        size = self._values - values, self._characters - characters
+        self._anchors[event.anchor] = value, *size, self._deepest - depth
         self._deepest = max(deepest, self._deepest)
         return value
 
     def _alias(self, event: Any, depth: int) -> Any:
         if event.anchor not in self._anchors:
             raise _at(event, "an alias with no anchor before it. Quote a value that starts with *")
-        value, size, height = self._anchors[event.anchor]
+        value, size, characters, height = self._anchors[event.anchor]
         self._values += size
         self._aliased += size
+        self._characters += characters
+        self._aliased_characters += characters
         if self._aliased > MAX_ALIASED_VALUES:
             raise _at(event, f"aliases expand past the limit of {MAX_ALIASED_VALUES:,} values")
+        if self._aliased_characters > MAX_ALIASED_CHARACTERS:
+            limit = f"{MAX_ALIASED_CHARACTERS:,} characters"
+            raise _at(event, f"aliases expand past the limit of {limit}")
         self._reach(event, depth + height)
         return value
 
@@ -77,10 +86,13 @@ class _Builder:
 
     def _fresh(self, event: Any, depth: int) -> Any:
         self._values += 1
+        if self._values - self._keys > MAX_VALUES:
+            raise BadInput(TOO_MANY)
         if event.tag not in (None, "!") and not event.tag.startswith("tag:yaml.org,2002:"):
             raise _at(event, "a custom tag. Quote a value that starts with !")
         if isinstance(event, yaml.ScalarEvent):
             text = event.value
+            self._characters += len(text)
             if not event.implicit[0]:
                 return text
             if _WHOLE.fullmatch(text):
@@ -99,6 +111,7 @@ class _Builder:
         own: dict[str, Any] = {}
         lines = {}
         for event in self._children():
+            self._keys += 1
             key = self._value(event, depth + 1)
             if isinstance(key, dict | list):
                 raise _at(event, "a key that is not text. Is this an unrendered template?")
@@ -110,11 +123,12 @@ class _Builder:
                 raise _at(event, f"{named} appears twice. {remedy}")
             own[key] = self._value(next(self._events), depth + 1)
             lines[key] = event.start_mark.line + 1
-        merged = own.pop("<<", [])
-        for source in merged if isinstance(merged, list) else [merged]:
-            if not isinstance(source, dict):
+        if "<<" in own:
+            merged = own.pop("<<")
+            sources = merged if isinstance(merged, list) else [merged]
+            if not all(isinstance(source, dict) for source in sources):
                 raise BadInput(f"line {lines['<<']}: only a mapping can be merged with <<")
-            own = source | own
+            own = dict(pair for source in (*reversed(sources), own) for pair in source.items())
         if depth > _LINED_DEPTH:
             return own
         mapping = Lined(own)
