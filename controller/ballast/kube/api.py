@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 from kubernetes.aio.client.rest import RESTClientObject
 from kubernetes.aio.config import ConfigException
+from yarl import URL
 
 from ballast import __version__
 from ballast.discovery.inventory import Kind
@@ -61,6 +62,9 @@ def _unanswered(host: str) -> Iterator[None]:
         yield
     except TimeoutError:
         raise ApiError(Status(message=f"{host} did not answer in time")) from None
+    except aiohttp.ClientHttpProxyError as error:
+        cause = f"the proxy answered {error.status}"
+        raise ApiError(Status(message=f"the connection to {host} failed ({cause})")) from None
     except (aiohttp.ClientError, OSError) as error:
         # A parser's error can quote the response.
         plain = isinstance(error, OSError | aiohttp.ClientConnectionError)
@@ -112,6 +116,8 @@ class Api:
             if self._rest is None:
                 configuration, namespace = await config.load(self._access)
                 self.namespace, self._host = self.namespace or namespace, configuration.host
+                if configuration.proxy:
+                    self._host += f" through the proxy {URL(configuration.proxy).origin()}"
                 try:
                     self._rest = RESTClientObject(configuration)
                 except OSError:

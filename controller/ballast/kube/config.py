@@ -10,6 +10,8 @@ from kubernetes.aio.client import Configuration
 from kubernetes.aio.config import ConfigException, incluster_config, kube_config
 from msgspec import Struct
 
+from ballast.kube.login import Settings, credentials
+from ballast.kube.proxy import proxy_for
 from ballast.model.errors import BadInput
 from ballast.model.names import NAMESPACE_PATTERN
 from ballast.model.words import quoted, some
@@ -17,6 +19,9 @@ from ballast.model.words import quoted, some
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 Files = dict[Path, dict[str, Any]]
+# Only libyaml takes JSON that is indented with tabs, as kubectl does.
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PATHS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 
 class Access(Struct, frozen=True):
@@ -27,60 +32,70 @@ class Access(Struct, frozen=True):
     namespace: str | None = None
 
 
-def _entries(files: Files, section: str) -> dict[str, Any]:
-    """The first file to use a name wins. Each entry keeps its file, for relative paths."""
+def _entries(files: Files, kind: str) -> dict[str, tuple[Path, Settings]]:
+    """The first file to use a name wins. Each entry keeps its folder, for relative paths."""
     return {
-        entry["name"]: kube_config.ConfigNode(section, entry, str(path))
+        str(entry["name"]): (path.absolute().parent, entry.get(kind) or {})
         for path, file in reversed(files.items())
-        for entry in file.get(section) or ()
+        for entry in file.get(f"{kind}s") or ()
     }
 
 
-def _prepare_user(user: Any, where: str) -> None:
-    """What kubectl does with a user, and the client does not."""
-    settings = user.value.get("user") or {}
-    user.value["user"] = settings
-    if settings.get("as"):
-        # Ignoring it would act with other rights than kubectl has.
-        raise BadInput(f"{where} impersonates a user, which Ballast cannot. Use another context.")
+def _settings(files: Files, kind: str, name: object) -> Settings:
+    """As kubectl sees them: an empty value is none, and a path starts at its own file."""
+    folder, written = _entries(files, kind).get(str(name), (Path(), {}))
+    settings = {key: value for key, value in written.items() if value}
     if (plugin := settings.get("exec")) and os.sep in plugin["command"]:
-        plugin["command"] = str(Path(user.path).absolute().parent / plugin["command"])
+        settings["exec"] = plugin | {"command": str(folder / plugin["command"])}
+    return settings | {key: str(folder / settings[key]) for key in _PATHS if key in settings}
 
 
 async def _from_files(files: Files, where: str, access: Access, into: Configuration) -> str:
-    merged = {section: _entries(files, section) for section in ("clusters", "contexts", "users")}
     current = (file.get("current-context") for file in files.values())
-    name = access.context or next(filter(None, current), None)
-    if name not in (known := merged["contexts"]):
-        cause = f"has no context {quoted(str(name))}" if name else "has no current context"
+    name = str(access.context or next(filter(None, current), ""))
+    if name not in (known := _entries(files, "context")):
+        cause = f"has no context {quoted(name)}" if name else "has no current context"
         remedy = f"Pass --context with one of: {some(list(known))}" if known else "Add one."
         raise BadInput(f"{where} {cause}. {remedy}")
-    context, where = known[name].value["context"], f"context {quoted(name)} of {where}"
-    cluster = merged["clusters"].get(context.get("cluster"))
-    server = urlsplit(cluster.value["cluster"].get("server", "") if cluster else "")
+    context, where = _settings(files, "context", name), f"context {quoted(name)} of {where}"
+    if (wanted := str(context.get("cluster", ""))) not in _entries(files, "cluster"):
+        raise BadInput(f"{where} names the cluster {quoted(wanted)}, which is not there. Add it.")
+    cluster = _settings(files, "cluster", wanted)
+    server = urlsplit(cluster.get("server", ""))
     if server.scheme not in ("https", "http") or not server.hostname or server.username:
         raise BadInput(f"{where} has no server of the form https://HOST:PORT. Correct its cluster.")
-    if server.scheme == "http":
-        # Like kubectl, send no credential in the clear.
-        merged["users"] = {}
-    if (user := merged["users"].get(context.get("user"))) is not None:
-        _prepare_user(user, where)
-    sections = {section: list(entries.values()) for section, entries in merged.items()}
-    await kube_config.KubeConfigLoader(sections, name, config_base_path=None).load_and_set(into)
-    login = user.value["user"].keys() & {"exec", "tokenFile"} if user is not None else ()
-    if login and not (into.api_key or into.cert_file):
-        # The client would go on as nobody, and no 401 would ever make it try again.
-        raise BadInput(f"{where} got no credential from its {min(login)}. Log in with kubectl.")
+    if cluster.get("insecure-skip-tls-verify", True) is not True:
+        # The client would take the text "false" for true.
+        raise BadInput(f"{where} has text for insecure-skip-tls-verify. Write true or false.")
+    # Like kubectl, send no credential in the clear.
+    user = _settings(files, "user", context.get("user")) if server.scheme == "https" else {}
+    cluster["server"] = server._replace(query="", fragment="").geturl()
+    chosen = {
+        "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+        "clusters": [{"name": name, "cluster": cluster}],
+        "users": [{"name": name, "user": await credentials(user, cluster, where)}],
+    }
+    await kube_config.KubeConfigLoader(chosen, name).load_and_set(into)
     if not all(token.strip().isprintable() for token in into.api_key.values()):
         raise BadInput(f"{where} has a token of several lines. Join them.")
     return str(context.get("namespace") or "default")
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    try:
+        return yaml.load(path.read_bytes(), _LOADER) or {}
+    except yaml.MarkedYAMLError as error:
+        place = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
+        raise BadInput(
+            f"cannot load credentials from {path}: {place} is not valid YAML. Correct it."
+        ) from None
 
 
 def _read(access: Access, where: str) -> Files:
     # Only the variable is a list.
     named = [where] if access.kubeconfig else where.split(os.pathsep)
     paths = [Path(name).expanduser() for name in named if name]
-    return {path: yaml.safe_load(path.read_bytes()) or {} for path in paths if path.exists()}
+    return {path: _parsed(path) for path in paths if path.exists()}
 
 
 def _from_pod(access: Access, where: str, into: Configuration) -> str:
@@ -101,12 +116,15 @@ async def load(access: Access) -> tuple[Configuration, str]:
     configuration = Configuration()
     # Python 3.13 would refuse the CAs of older clusters, which kubectl accepts.
     configuration.disable_strict_ssl_verification = True
+    # aiohttp has its own rules for proxy variables, and would send a login from ~/.netrc.
+    configuration.client_session_kwargs = {"trust_env": False}
     where = access.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
     try:
         if files := _read(access, where):
             default = await _from_files(files, where, access, configuration)
         else:
             default = _from_pod(access, where, configuration)
+        configuration.proxy = proxy_for(configuration.host, configuration.proxy, os.environ)
     except BadInput:
         raise
     except Exception:
