@@ -107,6 +107,7 @@ REFUSED = [
     (f"{CLEAN}---\n{CLEAN}", "holds 2 Fleets"),
     (f"{CLEAN}---\nkind: Secret\n", "both a Fleet and a Secret"),
     ("kind: Plan\nshards: []\nclusters: []", "holds only kind 'Plan'"),
+    ("kind: Secret\n---\nkind: application", "of kind 'application'. Write Application"),
     ("NAME  TYPE\nprod  Opaque", "holds plain text"),
     ("", "is empty"),
     (edited("  - name: b", "\t- name: b"), "line 8, column 1: not valid YAML: a tab"),

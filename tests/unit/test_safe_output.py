@@ -103,3 +103,9 @@ def test_a_refusal_quotes_no_credential_from_a_name(ballast):
 
 def test_the_first_row_of_a_table_is_spelt_out_too():
     assert table(["Cluster:", "a\u202eb"], []) == r"Cluster:  a\u202eb"
+
+
+def test_output_is_utf_8_in_any_locale(ballast):
+    text, env = as_fleet([("zürich", "https://a.invalid")]), {"PYTHONIOENCODING": "ascii"}
+    assert "name: zürich" in ballast("snapshot", "-", stdin=text, env=env).out
+    assert "█" in ballast("plan", "-", stdin=text, env=env).out

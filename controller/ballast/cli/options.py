@@ -1,5 +1,6 @@
 """The flags that commands share, and how they print."""
 
+import io
 import sys
 from collections.abc import Callable
 from enum import StrEnum
@@ -56,6 +57,9 @@ def show(output: Format, document: object, as_table: Callable[[], str]) -> None:
         text = json.dumps(msgspec.to_builtins(document), indent=2)
     else:
         text = _yaml(msgspec.to_builtins(document))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As kubectl does, whatever the locale. A Fleet that is saved must also read back.
+        sys.stdout.reconfigure(encoding="utf-8")
     print("\n".join(map(printable, text.split("\n"))))
 
 

@@ -15,6 +15,7 @@ from ballast.model.words import quoted, some
 
 MAX_OBJECTS = 500_000
 _ARGO_KINDS = ("Secret", "Application", "StatefulSet", "Deployment", "ShardPolicy")
+_SPELT = {kind.lower(): kind for kind in (*_ARGO_KINDS, "AppProject", "ConfigMap", "Pod")}
 _EXPECTED = (
     f"Expected a Fleet (apiVersion: {API_VERSION}, kind: Fleet), or the output of "
     "`kubectl get secrets,applications.argoproj.io,appprojects,statefulsets,configmaps -o yaml`"
@@ -34,6 +35,9 @@ def read(data: bytes) -> Fleet | list[dict[str, Any]]:
         raise BadInput(f"holds both a Fleet and a {argo[0]['kind']}. Keep the Fleet or the rest")
     if fleets:
         return fleet_from(fleets[0])
+    for kind in (str(each["kind"]) for each in objects):
+        if (meant := _SPELT.get(kind.strip().lower(), kind)) != kind:
+            raise BadInput(f"holds an object of kind {quoted(kind)}. Write {meant}")
     if not argo:
         kinds = some({quoted(str(each["kind"])) for each in objects})
         raise BadInput(f"{f'holds only kind {kinds}' if kinds else 'is empty'}. {_EXPECTED}")
