@@ -262,6 +262,14 @@ spec:
     port: 8080
     targetPort: http
     protocol: TCP
+  - name: dns
+    port: 53
+    targetPort: dns
+    protocol: UDP
+  - name: dns-tcp
+    port: 53
+    targetPort: dns-tcp
+    protocol: TCP
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -323,6 +331,12 @@ spec:
         ports:
         - name: http
           containerPort: 8080
+          protocol: TCP
+        - name: dns
+          containerPort: 8053
+          protocol: UDP
+        - name: dns-tcp
+          containerPort: 8053
           protocol: TCP
         startupProbe:
           httpGet:

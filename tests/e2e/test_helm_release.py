@@ -13,7 +13,7 @@ from ballast.sandbox.crds import definitions
 from ballast.sandbox.launcher import BALLAST
 from ballast.sandbox.processes import LOOPBACK, free_port
 from ballast.views.crd import manifest
-from tests.generated.chart import CHART, ROOT
+from tests.generated.chart import CHART, ROOT, rendered
 from tests.support.peers import peer
 from tests.support.rbac import token_of
 from tests.support.waiting import eventually
@@ -242,3 +242,49 @@ def test_the_plain_manifests_work_in_another_namespace(argocd, kubectl, start_po
     kubectl("apply", "--server-side", "-k", deploy)
     start_pod()
     eventually(lambda: set(argocd.shards().values()) <= {0, 1} and argocd.holds("Ready"))
+
+
+def test_a_fraction_can_be_given_with_set(argocd, helm):
+    fractions = "policy.spec.load.cachedObjects=0.01,policy.spec.load.resources=1e-7"
+    helm("install", "ballast", CHART, "--set", fractions, "--set", "policy.spec.load.perCluster=2")
+    (policy,) = argocd.items("shardpolicies")
+    wanted = {"cachedObjects": 0.01, "resources": 1e-7, "perCluster": 2}
+    assert wanted.items() <= policy["spec"]["load"].items()
+
+
+def dns_protocols(argocd, port=53):
+    """Those that the Service takes on this port, and that the pod has a port for."""
+    (container,) = argocd.get("deployments", "ballast")["spec"]["template"]["spec"]["containers"]
+    declared = {(each["name"], each["protocol"]) for each in container["ports"]}
+    return {
+        each["protocol"]
+        for each in argocd.get("services", "ballast")["spec"]["ports"]
+        if each["port"] == port and (each["targetPort"], each["protocol"]) in declared
+    }
+
+
+def service_and_deployment(argocd, **dns):
+    objects = rendered({"dns": dns}, argocd.namespace)
+    return [objects["Service"], objects["Deployment"]]
+
+
+def test_a_client_side_apply_turns_dns_on_for_both_protocols(argocd, kubectl):
+    for enabled in (False, True, False, True):
+        manifests = service_and_deployment(argocd, enabled=enabled)
+        kubectl("apply", "-f-", stdin=yaml.safe_dump_all(manifests))
+        assert not enabled or dns_protocols(argocd) == {"TCP", "UDP"}
+
+
+def test_the_documented_step_restores_a_port_that_a_client_side_apply_lost(argocd, kubectl):
+    service, deployment = before = service_and_deployment(argocd)
+    del service["spec"]["ports"][1:]
+    del deployment["spec"]["template"]["spec"]["containers"][0]["ports"][1:]
+    kubectl("apply", "-f-", stdin=yaml.safe_dump_all(before))
+    for port in (53, 5353):
+        after = yaml.safe_dump_all(service_and_deployment(argocd, enabled=True, port=port))
+        kubectl("apply", "-f-", stdin=after)
+        assert dns_protocols(argocd, port) != {"TCP", "UDP"}
+        kubectl("apply", "--server-side", "--force-conflicts", "-f-", stdin=after)
+        assert dns_protocols(argocd, port) == {"TCP", "UDP"}
+        kubectl("apply", "-f-", stdin=after)
+        assert dns_protocols(argocd, port) == {"TCP", "UDP"}

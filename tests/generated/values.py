@@ -13,6 +13,8 @@ TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "o
 PORT = {"minimum": 1, "maximum": 65535}
 NAME = {"minLength": 1}
 STRINGS = {"items": {"type": "string"}}
+# --set gives a fraction as text, which the chart converts.
+FRACTION = {"type": ["number", "string"], "pattern": r"^[0-9]*\.?[0-9]+([eE][+-]?[0-9]{1,2})?$"}
 # Kubernetes checks the inside of these.
 PASSED_THROUGH = ("resources", "affinity", "podSecurityContext", "securityContext")
 
@@ -25,7 +27,7 @@ def _closed(schema):
         kept["additionalProperties"] = False
     if "items" in kept:
         kept["items"] = _closed(kept["items"])
-    return kept
+    return kept | FRACTION if kept.get("type") == "number" else kept
 
 
 def _limits():

@@ -80,6 +80,7 @@ def test_the_role_names_a_configmap_for_each_shard_that_auto_may_add():
         ({"dns": {"enable": True}}, "enable"),
         (policy(moves={"maxPerIntervall": 1}), "maxPerIntervall"),
         (policy(shardSettings=[{"shard": 1, "drian": True}]), "drian"),
+        (policy(load={"cachedObjects": "0,01"}), "cachedObjects"),
         (policy(mode="observe"), "mode"),
         (policy(maxLoadPercent=99), "maxLoadPercent"),
         ({"prometheusRule": {"disabled": ["NoSuchAlert"]}}, "disabled"),
@@ -98,6 +99,8 @@ def test_a_mistyped_value_is_refused_by_name(values, named):
         ({"load": {"resources": 1}}, [443, 6443]),
         ({"health": {"probe": {"enabled": True}}}, [443, 6443, 8082]),
         ({"load": {"cachedObjects": 0.01}}, [443, 6443, 8082]),
+        ({"load": {"cachedObjects": "0.01"}}, [443, 6443, 8082]),
+        ({"load": {"cachedObjects": "0.0"}}, [443, 6443]),
         ({"load": {"reconcileSeconds": 2}}, [443, 6443, 8082]),
     ],
 )

@@ -38,9 +38,18 @@ labels: {{- include "ballast.labels" . | nindent 2 }}
 {{- end }}
 {{- end }}
 
+{{/* The policy's spec, as YAML. --set gives a fraction as text, and only `load` has fractions. */}}
+{{- define "ballast.spec" -}}
+{{- $spec := .Values.policy.spec | default dict | deepCopy }}
+{{- range $name, $value := $spec.load }}
+{{- if kindIs "string" $value }}{{ $_ := set $spec.load $name (float64 $value) }}{{ end }}
+{{- end }}
+{{- toYaml $spec }}
+{{- end }}
+
 {{/* What the policy asks for, as YAML. Rights, the NetworkPolicy and the notes follow it. */}}
 {{- define "ballast.features" -}}
-{{- $spec := .Values.policy.spec | default dict }}
+{{- $spec := include "ballast.spec" . | fromYaml }}
 {{- $writes := ne (dig "mode" "Apply" $spec) "Observe" }}
 writes: {{ $writes }}
 nudges: {{ and $writes (dig "moves" "nudge" false $spec) }}

@@ -58,14 +58,13 @@ spec:
             - name: http
               containerPort: 8080
               protocol: TCP
-            {{- if .Values.dns.enabled }}
+            {{- /* Even with DNS off, as in the Service. */}}
             - name: dns
               containerPort: 8053
               protocol: UDP
             - name: dns-tcp
               containerPort: 8053
               protocol: TCP
-            {{- end }}
           startupProbe:
             httpGet:
               path: /healthz

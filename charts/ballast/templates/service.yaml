@@ -15,7 +15,7 @@ spec:
       port: {{ .Values.service.port }}
       targetPort: http
       protocol: TCP
-    {{- if .Values.dns.enabled }}
+    {{- /* Even with DNS off: a client-side apply cannot add two ports of one number later. */}}
     - name: dns
       port: {{ .Values.dns.port }}
       targetPort: dns
@@ -24,4 +24,3 @@ spec:
       port: {{ .Values.dns.port }}
       targetPort: dns-tcp
       protocol: TCP
-    {{- end }}

@@ -5,5 +5,5 @@ metadata:
   name: {{ .Values.policy.name | quote }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "ballast.labels" . | nindent 4 }}
-spec: {{- .Values.policy.spec | default dict | toYaml | nindent 2 }}
+spec: {{- include "ballast.spec" . | nindent 2 }}
 {{- end }}
