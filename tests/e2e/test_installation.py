@@ -4,10 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import dns.message
+import dns.query
 import pytest
 
+from ballast.sandbox.processes import LOOPBACK, free_port
 from tests.support.peers import peer
 from tests.support.waiting import eventually
 
@@ -42,11 +46,24 @@ def git_url(folder):
     return f"git+{repository.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_ballast_runs(source, tmp_path, argocd, start_operator):
+def lowest(folder):
+    """The oldest version of each dependency that pyproject.toml allows."""
+    floors = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (folder / "floors.txt").write_text("\n".join(each.replace(">=", "==") for each in floors))
+    return folder / "floors.txt"
+
+
+def locked(_):
+    return ROOT / "requirements.lock"
+
+
+@pytest.mark.parametrize(
+    ("source", "versions"), [(wheel, locked), (git_url, locked), (wheel, lowest)]
+)
+def test_an_installed_ballast_runs(source, versions, tmp_path, argocd, kubeconfig, start_operator):
     programs = tmp_path / "venv" / "bin"
     run(*UV, "venv", "--python", sys.executable, programs.parent, cwd=tmp_path)
-    pinned = ("--python", programs / "python", "--constraint", ROOT / "requirements.lock")
+    pinned = ("--python", programs / "python", "--constraint", versions(tmp_path))
     run(*UV, "pip", "install", *pinned, source(tmp_path), cwd=tmp_path)
 
     where = run(programs / "python", "-c", "import ballast; print(ballast.__file__)", cwd=tmp_path)
@@ -56,6 +73,13 @@ def test_an_installed_ballast_runs(source, tmp_path, argocd, start_operator):
     argocd.install(shards=2)
     argocd.add_clusters({"a": 2, "b": 1})
     argocd.set_policy()
-    start_operator(program=[programs / "ballast"])
+    flags = ("--log-format=json", f"--dns-listen={LOOPBACK}:{(port := free_port())}")
+    operator = start_operator(*flags, program=[programs / "ballast"])
     eventually(lambda: set(argocd.shards().values()) <= {0, 1} and argocd.holds("Ready"))
     eventually(lambda: argocd.published() == argocd.shards())
+    assert operator.metric("ballast_shard_load") == 3
+    query = dns.message.make_query("_shards._tcp.ballast.internal", "SRV")
+    assert len(dns.query.tcp(query, LOOPBACK, 10, port).answer[0]) == 2
+    for command in ("status", "plan"):
+        assert "SHARD" in run(programs / "ballast", command, "--kubeconfig", kubeconfig, cwd=ROOT)
+    assert "A Fleet file or" in run(programs / "ballast", "plan", "--help", cwd=tmp_path)
