@@ -26,7 +26,7 @@ FAULTS = {
     "refused": lambda proxy: proxy.refuse(),
     "throttled": lambda proxy: proxy.fail(429),
     "unavailable": lambda proxy: proxy.fail(503),
-    "login-page": lambda proxy: answer_instead(proxy, "<html>PodSymptom in</html>", "text/html"),
+    "login-page": lambda proxy: answer_instead(proxy, "<html>Sign in</html>", "text/html"),
     "hung": lambda proxy: proxy.hang(),
 }
 

@@ -31,6 +31,7 @@ from ballast.model.objects import (
 from ballast.model.policy import PolicySpec
 from ballast.planning.decide import Cache, decide
 from ballast.sandbox.controller import pod_ip
+from ballast.sandbox.manifests import STOCK_SETTINGS
 from ballast.storage.formats import STATE
 
 START = 1_800_000_000.0
@@ -49,7 +50,9 @@ def _merged(old, new):
 
 
 def _container(count):
+    """Wired to Argo CD's ConfigMaps as the stock manifests are."""
     env = {} if count is None else {REPLICAS_VARIABLE: Variable(str(count))}
+    env |= {name: Variable(None, *source) for name, source in STOCK_SETTINGS.items()}
     return Container(env=env, has_env=True)
 
 

@@ -5,17 +5,19 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 from itertools import compress
-from operator import attrgetter, not_
+from operator import attrgetter, not_, or_
 
 import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
-from ballast.discovery.wire import Identity, Wire, go_true, seconds, server_url
+from ballast.discovery.wire import Identity, Wire, cluster_name, go_true, seconds, server_url
 from ballast.model.names import SKIP_RECONCILE
 from ballast.model.objects import App, Route, Tally
 
 EXAMPLES = 3
+# What a pod says when it is handed an Application of a cluster that is no longer its own.
+_DISOWNED = "controller is configured to ignore cluster"
 
 
 class _Annotations(Wire):
@@ -49,6 +51,7 @@ class _Operation(Wire):
 
 class _Condition(Wire):
     type: str | None = None
+    message: str | None = None
 
 
 class _Status(Wire):
@@ -70,7 +73,9 @@ class _Nameable(Wire):
 
 
 _decode = msgspec.json.Decoder(_Application).decode
-_summed = attrgetter("busy", "comparison_failed", "resources", "reconciled_at", "created_at")
+_summed = attrgetter(
+    "mute", "busy", "comparison_failed", "disowned", "resources", "reconciled_at", "created_at"
+)
 _NO_SPEC, _NO_STATUS, _NO_DESTINATION = _Spec(), _Status(), _Destination()
 
 
@@ -79,7 +84,15 @@ def _route(namespace: str, project: str, server: str, name: str) -> Route:
     """Cached, so that the Applications of a cluster share one record."""
     # A trailing slash is kept: Argo CD's consistent hashing does not count such an Application.
     url = server_url(server) + ("/" if server.endswith("/") else "")
-    return Route(namespace, project or "default", url, name)
+    return Route(namespace, project or "default", url, cluster_name(name))
+
+
+def _errors(conditions: list[_Condition]) -> tuple[bool, bool, bool]:
+    """Whether its comparison failed, it has an error of its own, and a former owner left one."""
+    failed = any(each.type == "ComparisonError" for each in conditions)
+    disowned = any(_DISOWNED in (each.message or "") for each in conditions)
+    invalid = any(each.type == "InvalidSpecError" for each in conditions)
+    return failed, (failed or invalid) and not disowned, disowned
 
 
 def decode_application(raw: bytes) -> tuple[Identity, App | None]:
@@ -96,44 +109,53 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
     spec, status = application.spec or _NO_SPEC, application.status or _NO_STATUS
     to = spec.destination or _NO_DESTINATION
     phase = status.operation_state and status.operation_state.phase
+    failed, mute, disowned = _errors(status.conditions) if status.conditions else (False,) * 3
     return metadata, App(
         _route(metadata.namespace, spec.project or "", to.server or "", to.name or ""),
         sys.intern(to.namespace or ""),
         seconds(metadata.creation_timestamp),
         seconds(status.reconciled_at),
-        any(c.type == "ComparisonError" for c in status.conditions) if status.conditions else False,
+        failed,
         application.operation is not None
         or metadata.deletion_timestamp is not None
         or phase in ("Running", "Terminating"),
         len(status.resources or ()),
+        mute,
+        disowned,
     )
 
 
 def _tally(apps: Mapping[str, App]) -> Tally:
-    busy, failed, resources, reconciled, created = zip(*map(_summed, apps.values()), strict=True)
-    cheapest = sorted(zip(busy, failed, resources, apps, strict=True))[:EXAMPLES]
+    columns = zip(*map(_summed, apps.values()), strict=True)
+    mute, busy, failed, disowned, resources, reconciled, created = columns
+    cheapest = sorted(zip(mute, busy, failed, resources, apps, strict=True))[:EXAMPLES]
     return Tally(
         apps=len(apps),
         busy=sum(busy),
         resources=sum(resources),
         reconciled_at=max(reconciled),
-        compared_at=max(compress(reconciled, map(not_, failed)), default=0),
-        created_at=min(created),
-        examples=tuple(each[-1] for each in cheapest),
+        compared_at=max(compress(reconciled, map(not_, map(or_, failed, mute))), default=0),
+        created_at=min(compress(created, map(not_, mute)), default=0),
+        examples=tuple(each[-1] for each in cheapest if each[0] == cheapest[0][0]),
+        mute=sum(mute),
+        disowned=tuple(sorted(compress(apps, disowned))[:EXAMPLES]),
     )
 
 
 def combined(tallies: Collection[Tally]) -> Tally:
     if len(tallies) <= 1:
         return next(iter(tallies), Tally())
+    telling = [each for each in tallies if each.witnesses] or tallies
     return Tally(
         apps=sum(each.apps for each in tallies),
         busy=sum(each.busy for each in tallies),
         resources=sum(each.resources for each in tallies),
         reconciled_at=max(each.reconciled_at for each in tallies),
         compared_at=max(each.compared_at for each in tallies),
-        created_at=min(each.created_at for each in tallies),
-        examples=tuple(sorted(name for each in tallies for name in each.examples)[:EXAMPLES]),
+        created_at=min(each.created_at for each in telling),
+        examples=tuple(sorted(name for each in telling for name in each.examples)[:EXAMPLES]),
+        mute=sum(each.mute for each in tallies),
+        disowned=tuple(sorted(name for each in tallies for name in each.disowned)[:EXAMPLES]),
     )
 
 

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
 
 import mmh3
 import msgspec
 from msgspec import Struct, field
 
-from ballast.discovery.wire import Identity, Metadata, Wire
+from ballast.discovery.wire import Identity, Metadata, Wire, seconds
 from ballast.model import names
 from ballast.model.errors import BallastError
 from ballast.model.settings import Override
@@ -28,10 +30,25 @@ class ConfigMap(Struct, frozen=True):
     # Dynamic distribution's record of which pod runs which shard.
     shard_of_pod: Mapping[str, int] | None = None
     defect: str = ""
+    # For each key, the last time at which it may have changed.
+    edited_at: Mapping[str, float] = {}
+
+
+class _ManagedData(Wire):
+    keys: dict[str, Any] | None = field(default=None, name="f:data")
+
+
+class _Manager(Wire):
+    time: datetime | None = None
+    fields_v1: _ManagedData = field(default_factory=_ManagedData)
+
+
+class _Metadata(Metadata):
+    managed_fields: list[_Manager] | None = None
 
 
 class _ConfigMap(Wire):
-    metadata: Metadata
+    metadata: _Metadata
     data: dict[str, str] | None = None
     binary_data: dict[str, str] | None = None
 
@@ -51,7 +68,17 @@ def _state(entries: tuple[tuple[str, str], ...]) -> State:
     return STATE.decode(dict(entries))
 
 
-def _trimmed(metadata: Metadata, entries: dict[str, str]) -> ConfigMap:
+def _edited_at(metadata: _Metadata) -> dict[str, float]:
+    """A manager has one time for all of its keys. Whoever changes a value is its only manager."""
+    managers = sorted(metadata.managed_fields or (), key=lambda each: -seconds(each.time))
+    return {
+        key.removeprefix("f:"): seconds(each.time)
+        for each in managers
+        for key in each.fields_v1.keys or ()
+    }
+
+
+def _trimmed(metadata: _Metadata, entries: dict[str, str]) -> ConfigMap:
     name, shard = metadata.name, (metadata.labels or {}).get(names.SHARD_LABEL, "")
     if name == STATE.configmap:
         return ConfigMap(state=_state(tuple(entries.items())))
@@ -65,7 +92,8 @@ def _trimmed(metadata: Metadata, entries: dict[str, str]) -> ConfigMap:
         # The heartbeat is left out, or it would wake the loop every few seconds.
         slots = msgspec.json.decode(entries.get("shardControllerMapping", ""), type=list[_Slot])
         return ConfigMap(shard_of_pod={slot.pod: slot.shard for slot in slots if slot.pod})
-    return ConfigMap({k: v for k, v in entries.items() if len(v) <= LONGEST_SETTING})
+    data = {key: text for key, text in entries.items() if len(text) <= LONGEST_SETTING}
+    return ConfigMap(data, edited_at=_edited_at(metadata))
 
 
 def decode_configmap(raw: bytes) -> tuple[Identity, ConfigMap]:

@@ -1,38 +1,21 @@
 """Finds the application controller, and the settings that it runs with."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
-import durationpy
-
+from ballast.discovery.argo_settings import ConfigMaps, read_variable
 from ballast.discovery.configmaps import SHARD_MAP, ConfigMap
+from ballast.discovery.container import DYNAMIC_FLAG, PROGRAM
 from ballast.discovery.wire import go_integer, go_true
-from ballast.discovery.workloads import DYNAMIC_FLAG
-from ballast.model.names import REPLICAS_VARIABLE
+from ballast.model.names import DYNAMIC_VARIABLE, REPLICAS_VARIABLE
 from ballast.model.objects import ArgoResource, Container, Pod, Ref, Workload
-from ballast.model.placement import Algorithm
 from ballast.model.problems import Cause, Problem
-from ballast.model.snapshot import ArgoSettings, Controller, ControllerPod
+from ballast.model.snapshot import Controller, ControllerPod
 from ballast.model.words import quoted, some
 
-ConfigMaps = Mapping[str, ConfigMap]
 _EMPTY = ConfigMap()
-
-
-def _variable(container: Container, name: str, configmaps: ConfigMaps) -> str | None:
-    """As the kubelet: the last entry wins, but one whose optional key is missing is skipped."""
-    variable = container.env.get(name)
-    while variable:
-        if variable.configmap is None:
-            return variable.value
-        if variable.key in (data := configmaps.get(variable.configmap, _EMPTY).data):
-            return data[variable.key]
-        variable = variable.earlier
-    for configmap, prefix in reversed(container.env_from):
-        data = configmaps.get(configmap, _EMPTY).data
-        if name.startswith(prefix) and (value := data.get(name.removeprefix(prefix))) is not None:
-            return value
-    return None
+_SHARD_VARIABLE = "ARGOCD_CONTROLLER_SHARD"
+_NAME_VARIABLE = "ARGOCD_APPLICATION_CONTROLLER_NAME"
 
 
 def _count(text: str | None) -> int:
@@ -40,55 +23,65 @@ def _count(text: str | None) -> int:
     return max(1, go_integer(text) or 1)
 
 
-def _duration(flag: str | None, variable: str | None, default: float) -> float:
-    if (number := go_integer(flag)) is not None:
-        return max(0, number)
-    try:
-        seconds: float = durationpy.from_str(variable or "-1s").total_seconds()
-    except (ValueError, OverflowError):
-        return default
-    return seconds if seconds >= 0 else default
-
-
 def choose_workload(workloads: Collection[Workload]) -> tuple[Workload | None, Problem | None]:
     """Some installs leave a second workload with no replicas. Two that run are an obstacle."""
     ranked = sorted(workloads, key=lambda each: (not each.replicas, str(each.ref)))
-    running = [str(each.ref) for each in ranked if each.replicas]
+    running = [each for each in ranked if each.replicas]
     if len(running) > 1:
+        listed = some([str(each.ref) for each in running])
         message = (
-            f"more than one application controller runs here ({some(running)}), so the shard "
+            f"more than one application controller runs here ({listed}), so the shard "
             "count is ambiguous. Scale the one that is not in use to 0."
         )
+        if any(_SHARD_VARIABLE in each.container.env for each in running):
+            message = (
+                f"the shards have a workload each, set by {_SHARD_VARIABLE} ({listed}). Ballast "
+                "does not support that layout. Leave them running, or replace them with one "
+                "StatefulSet of as many replicas."
+            )
         return ranked[0], Problem(Cause.AMBIGUOUS_WORKLOAD, ranked[0].ref, message)
     return (ranked[0] if ranked else None), None
 
 
-def argo_settings(workload: Workload | None, configmaps: ConfigMaps) -> ArgoSettings:
-    container = workload.container if workload else Container()
-    flags, default = container.flags, ArgoSettings()
-    general = configmaps.get("argocd-cm", _EMPTY).data
-    params = configmaps.get("argocd-cmd-params-cm", _EMPTY).data
+def pods_of(workload: Workload, pods: Iterable[Pod]) -> list[Pod]:
+    stateful = workload.ref.kind == "StatefulSet"
+    return [
+        pod
+        for pod in sorted(pods, key=lambda pod: pod.name)
+        if workload.selector.items() <= pod.labels.items()
+        and (not stateful or _ordinal(workload, pod) is not None)
+    ]
 
-    def variable(name: str, stock: str | None) -> str | None:
-        """`stock` is the ConfigMap key that the stock manifests give the variable."""
-        value = _variable(container, name, configmaps)
-        return stock if value is None and name not in container.env else value
 
-    algorithm = flags.get("sharding-method") or variable(
-        "ARGOCD_CONTROLLER_SHARDING_ALGORITHM", params.get("controller.sharding.algorithm")
-    )
-    namespaces = flags.get("application-namespaces") or variable(
-        "ARGOCD_APPLICATION_NAMESPACES", params.get("application.namespaces")
-    )
-    timeout = variable("ARGOCD_RECONCILIATION_TIMEOUT", general.get("timeout.reconciliation"))
-    jitter = variable("ARGOCD_RECONCILIATION_JITTER", general.get("timeout.reconciliation.jitter"))
-    return ArgoSettings(
-        algorithm=next((each for each in Algorithm if each == algorithm), default.algorithm),
-        app_namespaces=tuple(filter(None, map(str.strip, (namespaces or "").split(",")))),
-        local_enabled=general.get("cluster.inClusterEnabled") != "false",
-        reconcile_seconds=_duration(flags.get("app-resync"), timeout, default.reconcile_seconds),
-        jitter_seconds=_duration(flags.get("app-resync-jitter"), jitter, default.jitter_seconds),
-    )
+def _ordinal(workload: Workload, pod: Pod) -> int | None:
+    prefix, _, number = pod.name.rpartition("-")
+    return go_integer(number) if prefix == workload.ref.name else None
+
+
+def _asks_for_dynamic(container: Container, configmaps: ConfigMaps) -> bool:
+    if DYNAMIC_FLAG in container.flags:
+        return go_true(container.flags[DYNAMIC_FLAG])
+    return (read_variable(container, DYNAMIC_VARIABLE, configmaps).text or "").lower() == "true"
+
+
+def contradictions(workload: Workload, configmaps: ConfigMaps) -> Iterator[Problem]:
+    """With dynamic distribution, a pod takes its shard count from a Deployment of a given name."""
+    if not _asks_for_dynamic(workload.container, configmaps):
+        return
+    name = read_variable(workload.container, _NAME_VARIABLE, configmaps)
+    if workload.ref.kind != "Deployment":
+        message = (
+            "it has dynamic cluster distribution turned on, which works only in a Deployment. "
+            f"Remove {DYNAMIC_VARIABLE}, or run the controller as a Deployment."
+        )
+    elif not name.doubt and (name.text or PROGRAM) != workload.ref.name:
+        message = (
+            f"its pods take the shard count from a Deployment named {quoted(name.text or PROGRAM)}."
+            f" Set {_NAME_VARIABLE}={workload.ref.name} in its pod template."
+        )
+    else:
+        return
+    yield Problem(Cause.CONTRADICTORY_SETTINGS, workload.ref, message)
 
 
 def node_multipliers(
@@ -121,44 +114,31 @@ def find_controller(
     resources: Mapping[str, ArgoResource],
 ) -> Controller:
     container, stateful = workload.container, workload.ref.kind == "StatefulSet"
-    switch = _variable(container, "ARGOCD_ENABLE_DYNAMIC_CLUSTER_DISTRIBUTION", configmaps) or ""
-    dynamic = not stateful and (
-        go_true(container.flags[DYNAMIC_FLAG])
-        if DYNAMIC_FLAG in container.flags
-        else switch.lower() == "true"
-    )
+    dynamic = not stateful and _asks_for_dynamic(container, configmaps)
     shard_of_pod = configmaps.get(SHARD_MAP, _EMPTY).shard_of_pod if dynamic else None
 
     def literal_count(of: Container) -> int | None:
         variable = of.env.get(REPLICAS_VARIABLE)
         if variable is None:
-            return None if _variable(of, REPLICAS_VARIABLE, configmaps) else 1
+            return 1 if read_variable(of, REPLICAS_VARIABLE, configmaps).unwired else None
         return None if variable.value is None else _count(variable.value)
-
-    def ordinal(pod: Pod) -> int | None:
-        prefix, _, number = pod.name.rpartition("-")
-        return go_integer(number) if prefix == workload.ref.name else None
 
     members = tuple(
         ControllerPod(
             pod=pod,
-            shard=ordinal(pod) if stateful else (shard_of_pod or {}).get(pod.name),
+            shard=_ordinal(workload, pod) if stateful else (shard_of_pod or {}).get(pod.name),
             count=None if dynamic else literal_count(pod.container),
             outdated=bool(workload.update_revision)
             and pod.labels.get("controller-revision-hash") not in (None, workload.update_revision),
             multiplier=multipliers.get(pod.node, 1) if pod.node else None,
         )
-        for pod in sorted(pods, key=lambda pod: pod.name)
-        if workload.selector.items() <= pod.labels.items()
-        and (not stateful or ordinal(pod) is not None)
+        for pod in pods_of(workload, pods)
     )
-    text = _variable(container, REPLICAS_VARIABLE, configmaps)
-    source = container.env.get(REPLICAS_VARIABLE)
-    hidden = source is not None and source.value is None and source.configmap is None
-    fixed_shard = go_integer(_variable(container, "ARGOCD_CONTROLLER_SHARD", configmaps))
+    count = read_variable(container, REPLICAS_VARIABLE, configmaps)
+    fixed_shard = go_integer(read_variable(container, _SHARD_VARIABLE, configmaps).text)
     return Controller(
         workload=workload,
-        count=workload.replicas if dynamic else None if hidden else _count(text),
+        count=workload.replicas if dynamic else None if count.doubt else _count(count.text),
         pods=members,
         dynamic=dynamic,
         literal=not dynamic and literal_count(container) is not None,

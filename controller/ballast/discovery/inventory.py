@@ -9,12 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.discovery import applications, workloads
+from ballast.discovery.argo_settings import read_settings
 from ballast.discovery.configmaps import ConfigMap, decode_configmap
 from ballast.discovery.controller import (
-    argo_settings,
     choose_workload,
+    contradictions,
     find_controller,
     node_multipliers,
+    pods_of,
 )
 from ballast.discovery.policies import decode_policy, in_force
 from ballast.discovery.routing import Router
@@ -108,7 +110,15 @@ class Inventory:
         return choose_workload([*self.statefulsets.values(), *self.deployments.values()])
 
     def argo(self) -> ArgoSettings:
-        return argo_settings(self.workload()[0], self.configmaps)
+        return self._settings()[0]
+
+    def _settings(self) -> tuple[ArgoSettings, list[Problem]]:
+        workload, _ = self.workload()
+        if workload is None:
+            return read_settings(None, (), self.configmaps)
+        pods = pods_of(workload, self.pods.values())
+        argo, problems = read_settings(workload, pods, self.configmaps)
+        return argo, [*contradictions(workload, self.configmaps), *problems]
 
     def spec(self) -> PolicySpec:
         policy, _ = in_force(self.policies.values())
@@ -116,7 +126,7 @@ class Inventory:
 
     def snapshot(self) -> Snapshot:
         policy, problems = in_force(self.policies.values())
-        spec, argo = self.spec(), self.argo()
+        spec, (argo, argo_problems) = self.spec(), self._settings()
         workload, halt = self.workload()
         if (self._router.projects, self._router.argo) != (self.projects, argo):
             self._router = Router(self.namespace, self.projects, argo)
@@ -151,7 +161,7 @@ class Inventory:
             ),
             state=stored.state,
             overrides=overrides.overrides,
-            problems=(*problems, *routed.problems, *node_problems),
+            problems=(*problems, *argo_problems, *routed.problems, *node_problems),
             halt=halt,
         )
 

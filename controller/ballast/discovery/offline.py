@@ -5,14 +5,19 @@ from difflib import get_close_matches
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from ballast.discovery.argo_settings import GENERAL, PARAMETERS
+from ballast.discovery.configmaps import ConfigMap
 from ballast.discovery.inventory import APPLICATION, NODE, POLICY, SECRET, Inventory
+from ballast.discovery.routing import namespace_matches
 from ballast.discovery.wire import Metadata, Wire
 from ballast.model.errors import BadInput
-from ballast.model.names import SECRET_TYPE_LABEL
-from ballast.model.objects import Policy
+from ballast.model.names import CUT_SHORT, SECRET_TYPE_LABEL
+from ballast.model.objects import Policy, Ref
+from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Snapshot
-from ballast.model.words import some
+from ballast.model.words import counted, some
 
 
 class _Head(Wire):
@@ -64,6 +69,33 @@ def _check_policy(policy: Policy, written: Any) -> None:
         raise BadInput(f"{policy.ref}: {cause}")
 
 
+def _gaps(inventory: Inventory, heads: list[_Head]) -> Iterator[Problem]:
+    """Signs that the file is not the whole fleet."""
+    home, patterns, about = inventory.namespace, inventory.argo().app_namespaces, Ref("The", "file")
+    if any(head.kind == CUT_SHORT for head in heads):
+        message = "it is one page of a longer list. Get it again without a limit."
+        yield Problem(Cause.INCOMPLETE_FILE, about, message)
+    away = {
+        route: tally.apps
+        for route, tally in inventory.apps.tallies().items()
+        if route.namespace != home and not namespace_matches(route.namespace, patterns)
+    }
+    if away:
+        message = (
+            f"it has {counted(sum(away.values()), 'Application')} in "
+            f"{some({route.namespace for route in away})} that do not count, since nothing in it "
+            "says that Argo CD reads those namespaces. If it does, add the controller's workload "
+            f"and ConfigMap {PARAMETERS} to the file."
+        )
+        yield Problem(Cause.INCOMPLETE_FILE, about, message)
+    if not inventory.apps.tallies() and any(head.kind == APPLICATION.name for head in heads):
+        message = (
+            "none of its Applications is one that Argo CD reconciles. Where another project has "
+            "that kind too, ask kubectl for applications.argoproj.io."
+        )
+        yield Problem(Cause.INCOMPLETE_FILE, about, message)
+
+
 def snapshot_of(objects: Iterable[dict[str, Any]], namespace: str | None) -> Snapshot:
     documents = list(objects)
     heads = [_head(number, each) for number, each in enumerate(documents, start=1)]
@@ -91,4 +123,9 @@ def snapshot_of(objects: Iterable[dict[str, Any]], namespace: str | None) -> Sna
         if kind is POLICY:
             _check_policy(record, document.get("spec"))
         inventory.stores[kind].put(kind.key(identity), record)
-    return inventory.detailed_snapshot()
+    if not inventory.configmaps:
+        # A key that the file lacks may well be set in the cluster.
+        for name in (GENERAL, PARAMETERS):
+            inventory.configmaps.put(name, ConfigMap(defect="it is not in the file"))
+    snapshot = inventory.detailed_snapshot()
+    return replace(snapshot, problems=(*_gaps(inventory, heads), *snapshot.problems))

@@ -130,7 +130,7 @@ class Router:
         self.server_of: dict[Route, str] = {}
         self._listed: dict[str, Cluster] = {}
         self._unlisted: dict[str, Cluster] = {}
-        if argo.local_enabled:
+        if argo.local_enabled or argo.local_lingers:
             # An entry that no Secret can take out, since the local cluster needs none.
             self._by_server[LOCAL_SERVER] = {"": ClusterSecret("", "")}
             self._assemble(LOCAL_SERVER)
@@ -190,7 +190,8 @@ class Router:
             for route, each in routes.items()
             if route.server == server and self._handled(route)
         )
-        weighed = not all(each.skipped for each in secrets) if secrets else tally.apps > 0
+        skipped = self.argo.skips_clusters and all(each.skipped for each in secrets)
+        weighed = not skipped if secrets else tally.apps > 0
         into = self._listed if weighed and server else self._unlisted
         into[server] = Cluster(server, name if server else "", secrets, tally, by_url)
 

@@ -13,18 +13,22 @@ from ballast.discovery.wire import (
     cluster_name,
     go_integer,
     go_true,
+    seconds,
     server_url,
 )
-from ballast.model.names import FIELD_MANAGER, PREFIX, SKIP_RECONCILE
+from ballast.model.names import FALSE_PIN, FIELD_MANAGER, PREFIX, RETRY, SKIP_RECONCILE
 from ballast.model.objects import ClusterSecret
 
 
 class _ManagedData(Wire):
     keys: dict[str, Any] | None = field(default=None, name="f:data")
+    # Only a server-side apply leaves this. The API server stores those keys under data.
+    typed_keys: dict[str, Any] | None = field(default=None, name="f:stringData")
 
 
 class _Manager(Wire):
     manager: str = ""
+    operation: str = ""
     time: str | None = None
     fields_v1: _ManagedData = field(default_factory=_ManagedData)
 
@@ -95,19 +99,23 @@ def _config_defect(config: bytes | None) -> str:
     return ""
 
 
-def _writers(metadata: _Metadata) -> tuple[tuple[str, ...], str]:
-    """Who owns data.shard, and the likeliest other writer: a removal leaves no trace of its own."""
-    writers = [each for each in metadata.managed_fields or () if each.fields_v1.keys]
+def _owns_shard(manager: _Manager) -> bool:
+    fields = manager.fields_v1
+    return "f:shard" in (fields.keys or ()) or "f:shard" in (fields.typed_keys or ())
 
-    def owns_shard(each: _Manager) -> bool:
-        return "f:shard" in (each.fields_v1.keys or ())
 
-    others = [each for each in writers if each.manager != FIELD_MANAGER]
-    latest = max(others, key=lambda each: (owns_shard(each), each.time or ""), default=None)
+def _other_writer(metadata: _Metadata) -> str:
+    """The likeliest one: a removal leaves no trace of its own."""
+    others = [
+        each
+        for each in metadata.managed_fields or ()
+        if each.manager != FIELD_MANAGER and (each.fields_v1.keys or each.fields_v1.typed_keys)
+    ]
+    latest = max(others, key=lambda each: (_owns_shard(each), each.time or ""), default=None)
     name = latest.manager if latest else ""
     if metadata.owner_references:
         name = f"{name} (for a {metadata.owner_references[0].kind})".lstrip()
-    return tuple(each.manager for each in writers if owns_shard(each)), name
+    return name
 
 
 def decode_secret(raw: bytes) -> tuple[Identity, ClusterSecret]:
@@ -129,8 +137,9 @@ def decode_secret(raw: bytes) -> tuple[Identity, ClusterSecret]:
         return defective(f"{defect}, so Argo CD ignores this cluster. Correct data.config.")
 
     shard = None if data.shard is None else data.shard.decode(errors="replace")
-    annotations = metadata.annotations or {}
-    shard_managers, other_writer = _writers(metadata)
+    annotations, labels = metadata.annotations or {}, metadata.labels or {}
+    owners = list(filter(_owns_shard, metadata.managed_fields or ()))
+    retry = annotations.pop(RETRY, "")
     return identity, ClusterSecret(
         name=metadata.name,
         uid=metadata.uid,
@@ -138,10 +147,14 @@ def decode_secret(raw: bytes) -> tuple[Identity, ClusterSecret]:
         cluster_name=cluster_name(name),
         shard_text=shard and shard[:100],
         shard=go_integer(shard),
-        shard_managers=shard_managers,
-        other_writer=other_writer,
+        shard_managers=tuple(each.manager for each in owners),
+        other_writer=_other_writer(metadata),
         immutable=bool(secret.immutable),
         skipped=go_true(annotations.get(SKIP_RECONCILE)),
-        labels=metadata.labels or {},
+        labels=labels,
         annotations={key: value for key, value in annotations.items() if key.startswith(PREFIX)},
+        created_at=seconds(metadata.creation_timestamp),
+        shard_declared=any(each.operation == "Apply" for each in owners),
+        false_pin=FALSE_PIN in annotations or FALSE_PIN in labels,
+        retry=retry[-40:],
     )

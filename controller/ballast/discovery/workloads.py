@@ -1,126 +1,18 @@
 """The application controller's workload and Pods, its Nodes, and argocd-operator's resource."""
 
-import itertools
 from datetime import datetime
 
 import msgspec
 from msgspec import field
-from msgspec.structs import replace
 
-from ballast.discovery.wire import Identity, Metadata, Wire, go_integer, seconds
-from ballast.model.names import REPLICAS_VARIABLE
-from ballast.model.objects import ArgoResource, Container, Pod, Ref, Variable, Workload
+from ballast.discovery.container import PodSpec, controller_container, runs_controller
+from ballast.discovery.wire import Identity, Metadata, Wire, seconds
+from ballast.model.objects import ArgoResource, Pod, Ref, Workload
 from ballast.model.placement import Algorithm
-
-PROGRAM = "argocd-application-controller"
-# Only these are kept: other variables and flags may hold passwords.
-VARIABLES = frozenset(
-    {
-        REPLICAS_VARIABLE,
-        "ARGOCD_CONTROLLER_SHARD",
-        "ARGOCD_CONTROLLER_SHARDING_ALGORITHM",
-        "ARGOCD_ENABLE_DYNAMIC_CLUSTER_DISTRIBUTION",
-        "ARGOCD_APPLICATION_NAMESPACES",
-        "ARGOCD_RECONCILIATION_TIMEOUT",
-        "ARGOCD_RECONCILIATION_JITTER",
-    }
-)
-FLAGS = frozenset(
-    {"sharding-method", "application-namespaces", "app-resync", "app-resync-jitter", "metrics-port"}
-)
-DYNAMIC_FLAG = "dynamic-cluster-distribution-enabled"
-
-
-class _Key(Wire):
-    name: str = ""
-    key: str = ""
-
-
-class _Source(Wire):
-    config_map_key_ref: _Key | None = None
-
-
-class _Variable(Wire):
-    name: str
-    value: str = ""
-    value_from: _Source | None = None
-
-
-class _Import(Wire):
-    prefix: str = ""
-    config_map_ref: _Key | None = None
-
-
-class _Port(Wire):
-    container_port: int
-    name: str = ""
-
-
-class _Container(Wire):
-    name: str = ""
-    command: list[str] = []
-    args: list[str] = []
-    env: list[_Variable] = []
-    env_from: list[_Import] = []
-    ports: list[_Port] = []
-
-
-class _PodSpec(Wire):
-    containers: list[_Container] = []
-    node_name: str = ""
-
-
-def _flags(words: list[str]) -> dict[str, str]:
-    flags: dict[str, str] = {}
-    for word, following in itertools.pairwise([*words, ""]):
-        name, equals, value = word.removeprefix("--").partition("=")
-        if not word.startswith("--"):
-            continue
-        if name == DYNAMIC_FLAG:
-            flags[name] = value if equals else "true"
-        elif name in FLAGS:
-            value = value if equals else following
-            adds_up = name == "application-namespaces" and name in flags
-            flags[name] = f"{flags[name]},{value}" if adds_up else value
-    return flags
-
-
-def _variable(position: int, wire: _Variable) -> Variable:
-    if not wire.value_from:
-        return Variable(value=wire.value, position=position)
-    key = wire.value_from.config_map_key_ref
-    return Variable(None, key.name if key else None, key.key if key else "", position)
-
-
-def _runs_controller(container: _Container) -> bool:
-    return container.name.endswith("application-controller") or any(
-        word.rpartition("/")[2] == PROGRAM for word in (container.command + container.args)[:2]
-    )
-
-
-def _controller(spec: _PodSpec) -> Container:
-    position = next((at for at, each in enumerate(spec.containers) if _runs_controller(each)), 0)
-    wire = spec.containers[position] if spec.containers else _Container()
-    flags = _flags(wire.command + wire.args)
-    named_port = next((port.container_port for port in wire.ports if port.name == "metrics"), 8082)
-    env: dict[str, Variable] = {}
-    for at, each in enumerate(wire.env):
-        if each.name in VARIABLES:
-            env[each.name] = replace(_variable(at, each), earlier=env.get(each.name))
-    return Container(
-        position=position,
-        flags=flags,
-        env=env,
-        env_from=tuple(
-            (i.config_map_ref.name, i.prefix) for i in wire.env_from if i.config_map_ref
-        ),
-        has_env=bool(wire.env),
-        metrics_port=go_integer(flags.get("metrics-port")) or named_port,
-    )
 
 
 class _Template(Wire):
-    spec: _PodSpec = field(default_factory=_PodSpec)
+    spec: PodSpec = field(default_factory=PodSpec)
 
 
 class _Selector(Wire):
@@ -164,7 +56,7 @@ def decode_workload(kind: str, raw: bytes) -> tuple[Identity, Workload | None]:
     labelled = (metadata.labels or {}).get("app.kubernetes.io/component") == (
         "application-controller"
     )
-    if not labelled and not any(map(_runs_controller, spec.template.spec.containers)):
+    if not labelled and not any(map(runs_controller, spec.template.spec.containers)):
         return metadata, None
     strategy = spec.update_strategy
     rolls_itself = strategy.type != "OnDelete" and not strategy.rolling_update.partition
@@ -180,7 +72,7 @@ def decode_workload(kind: str, raw: bytes) -> tuple[Identity, Workload | None]:
         generation=metadata.generation,
         replicas=spec.replicas,
         selector=spec.selector.match_labels,
-        container=_controller(spec.template.spec),
+        container=controller_container(spec.template.spec),
         rolling=rolling or 0 < (status.observed_generation or 0) < metadata.generation,
         rolls_itself=rolls_itself,
         update_revision=status.update_revision,
@@ -225,7 +117,7 @@ class _PodStatus(Wire):
 
 class _Pod(Wire):
     metadata: Metadata
-    spec: _PodSpec = field(default_factory=_PodSpec)
+    spec: PodSpec = field(default_factory=PodSpec)
     status: _PodStatus = field(default_factory=_PodStatus)
 
 
@@ -235,7 +127,7 @@ def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
     metadata, status = wire.metadata, wire.status
     if status.phase in ("Succeeded", "Failed") or not wire.spec.containers:
         return metadata, None
-    container = _controller(wire.spec)
+    container = controller_container(wire.spec)
     name = wire.spec.containers[container.position].name
     runs = next((c for c in status.container_statuses if c.name == name), _ContainerStatus())
     ended = runs.state.terminated or runs.last_state.terminated

@@ -9,7 +9,7 @@ from ballast.files.documents import parse
 from ballast.files.fleet import fleet_from
 from ballast.files.values import SMALLER
 from ballast.model.errors import BadInput
-from ballast.model.names import API_VERSION
+from ballast.model.names import API_VERSION, CUT_SHORT
 from ballast.model.plan import Fleet
 from ballast.model.words import quoted, some
 
@@ -59,6 +59,8 @@ def _flattened(documents: Iterable[Any], kind: str = "") -> Iterator[dict[str, A
         elif (own := str(document.get("kind"))).endswith("List") and "items" in document:
             # In a typed list, such as a SecretList, the items need not name their kind.
             yield from _flattened([document["items"] or []], own.removesuffix("List"))
+            if isinstance(metadata := document.get("metadata"), dict) and metadata.get("continue"):
+                yield {"kind": CUT_SHORT}
         elif kind and "kind" not in document:
             yield {**document, "kind": kind}
         elif "kind" in document or _is_fleet(document):

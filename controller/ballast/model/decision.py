@@ -52,3 +52,5 @@ class Decision(Struct, frozen=True):
     # When time alone could change the answer, and the clusters whose Applications' status could.
     wake_at: float = float("inf")
     watched: frozenset[str] = frozenset()
+    # The pods should be asked which clusters they run, even if nothing else needs their metrics.
+    asks_pods: bool = False

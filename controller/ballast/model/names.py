@@ -10,6 +10,7 @@ FIELD_MANAGER = "ballast"
 LEASE = "ballast"
 
 SHARD_LABEL = f"{PREFIX}shard"
+RETRY = f"{PREFIX}retry"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "ballast"}
 STATE_CONFIGMAP = "ballast-state"
 REPORT_CONFIGMAP = "ballast-report"
@@ -17,10 +18,15 @@ OVERRIDES_CONFIGMAP = "ballast-overrides"
 
 SECRET_TYPE_LABEL = "argocd.argoproj.io/secret-type"
 SKIP_RECONCILE = "argocd.argoproj.io/skip-reconcile"
+FALSE_PIN = "argocd.argoproj.io/shard"
 REFRESH = "argocd.argoproj.io/refresh"
 REPLICAS_VARIABLE = "ARGOCD_CONTROLLER_REPLICAS"
+DYNAMIC_VARIABLE = "ARGOCD_ENABLE_DYNAMIC_CLUSTER_DISTRIBUTION"
 LOCAL_SERVER = "https://kubernetes.default.svc"
 LOCAL_NAME = "in-cluster"
+
+# The kind of an object that stands where a list in a file stops early.
+CUT_SHORT = "ListContinues"
 
 NAMESPACE_PATTERN = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 

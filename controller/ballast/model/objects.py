@@ -37,6 +37,13 @@ class ClusterSecret(Struct, frozen=True):
     defect: str = ""
     # Argo CD lists it in spite of the defect.
     ranked: bool = False
+    created_at: float = 0
+    # Another tool's manifest has the key, so that tool will keep writing it.
+    shard_declared: bool = False
+    # It has a label or an annotation that looks like a pin, and that Argo CD does not read.
+    false_pin: bool = False
+    # A change of this text ends a back-off.
+    retry: str = ""
 
     @property
     def ref(self) -> Ref:
@@ -60,6 +67,10 @@ class App(Struct, frozen=True, gc=False):
     comparison_failed: bool
     busy: bool
     resources: int
+    # It has an error of its own, so its status tells nothing of the pod that runs it.
+    mute: bool = False
+    # A pod that had already lost its cluster has left an error on it.
+    disowned: bool = False
 
 
 class Tally(Struct, frozen=True):
@@ -74,6 +85,13 @@ class Tally(Struct, frozen=True):
     created_at: float = 0
     # A few of them as namespace/name, cheapest to refresh first.
     examples: tuple[str, ...] = ()
+    mute: int = 0
+    disowned: tuple[str, ...] = ()
+
+    @property
+    def witnesses(self) -> int:
+        """The Applications whose status can show that a pod works on the cluster."""
+        return self.apps - self.mute
 
 
 class Variable(Struct, frozen=True):
@@ -93,10 +111,14 @@ class Container(Struct, frozen=True):
     position: int = 0
     flags: Mapping[str, str] = {}
     env: Mapping[str, Variable] = {}
-    # ConfigMaps that are read whole, each with its prefix.
-    env_from: tuple[tuple[str, str], ...] = ()
+    # ConfigMaps that are read whole, each with its prefix. None stands for a Secret.
+    env_from: tuple[tuple[str | None, str], ...] = ()
     has_env: bool = False
     metrics_port: int = 8082
+    # Argo CD's, where the image's tag tells it.
+    version: tuple[int, int, int] | None = None
+    # A script starts the controller, with flags and variables that Ballast cannot see.
+    scripted: bool = False
 
 
 class Workload(Struct, frozen=True):

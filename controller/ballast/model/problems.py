@@ -26,9 +26,13 @@ class Cause(StrEnum):
     TOO_MANY_SHARDS = "TooManyShards"
     UNREADABLE_OVERRIDES = "UnreadableOverrides"
     UNREADABLE_STATE = "UnreadableState"
+    UNSUPPORTED_VERSION = "UnsupportedVersion"
 
     # Of the controller and its shards.
     ALL_DRAINING = "AllDraining"
+    ARGO_SETTING_IGNORED = "ArgoSettingIgnored"
+    ARGO_SETTING_UNKNOWN = "ArgoSettingUnknown"
+    CONTRADICTORY_SETTINGS = "ContradictorySettings"
     FROZEN = "Frozen"
     INVALID_NODE_LABEL = "InvalidNodeLabel"
     REPLICA_MISMATCH = "ReplicaMismatch"
@@ -36,22 +40,28 @@ class Cause(StrEnum):
     ROLLING_OUT = "RollingOut"
     ROLLOUT_STUCK = "RolloutStuck"
     SCRAPE_FAILING = "ScrapeFailing"
+    SHARD_CRASHED = "ShardCrashed"
     SHARD_DOWN = "ShardDown"
+    SHARD_UNREADY = "ShardUnready"
 
     # Of one cluster.
     CONFLICTING_PINS = "ConflictingPins"
     CONTESTED = "Contested"
+    FALSE_PIN = "FalsePin"
     HANDOVER_OVERDUE = "HandoverOverdue"
     IMMUTABLE_SECRET = "ImmutableSecret"
     INVALID_DESTINATION = "InvalidDestination"
     INVALID_SECRET = "InvalidSecret"
     INVALID_SETTING = "InvalidSetting"
     LOCAL_CLUSTER = "LocalCluster"
+    MOVED_DURING_SYNC = "MovedDuringSync"
     NO_OWNER = "NoOwner"
     OVERRIDE_IGNORED = "OverrideIgnored"
     OVERSIZED = "Oversized"
+    OWNER_UNKNOWN = "OwnerUnknown"
     QUARANTINED = "Quarantined"
     RELEASE_WITHHELD = "ReleaseWithheld"
+    STALE_ERROR = "StaleError"
     STALLED = "Stalled"
     TWO_OWNERS = "TwoOwners"
     UNCLAIMED = "Unclaimed"
@@ -60,6 +70,7 @@ class Cause(StrEnum):
 
     # Of the policy, a resize and the install.
     HAND_SET_PINS = "HandSetPins"
+    INCOMPLETE_FILE = "IncompleteFile"
     NO_LOAD_DATA = "NoLoadData"
     OUTDATED_CRD = "OutdatedCRD"
     REPORT_SHORTENED = "ReportShortened"
@@ -69,6 +80,13 @@ class Cause(StrEnum):
     RESIZE_STUCK = "ResizeStuck"
     SHARDS_IGNORED = "ShardsIgnored"
     UNUSED_SETTINGS = "UnusedSettings"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Cause":
+        """The CLI may read the report of a later operator."""
+        unknown = str.__new__(cls, value)
+        unknown._name_, unknown._value_ = "UNKNOWN", str(value)
+        return unknown
 
     @property
     def lasting(self) -> bool:

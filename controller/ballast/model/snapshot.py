@@ -60,6 +60,13 @@ class ArgoSettings(Struct, frozen=True):
     local_enabled: bool = True
     reconcile_seconds: float = 180
     jitter_seconds: float = 60
+    # False where the pods may run with another value than the one above, which is then a guess.
+    algorithm_known: bool = True
+    period_known: bool = True
+    # skip-reconcile works on a cluster's Secret.
+    skips_clusters: bool = True
+    # Though the local cluster is disabled, shard 0 still runs its Applications.
+    local_lingers: bool = False
 
 
 class Refusal(Struct, frozen=True):
@@ -88,6 +95,8 @@ class Snapshot(Struct, frozen=True):
     halt: Problem | None = None
     # By pod name.
     scrapes: Mapping[str, Scrape] = {}
+    # The pods have not been asked which clusters they run since the fleet last changed.
+    claims_pending: bool = False
     # By server URL; a refused resize is under RESIZE.
     refusals: Mapping[str, Refusal] = {}
     # The time of the last intent whose writes all succeeded, under the same keys. Another writer

@@ -65,7 +65,7 @@ class Reconciler:
         self._watched: frozenset[str] = frozenset()
         # While a decision is made: the servers whose Applications' status it has missed.
         self._touched: set[str] | None = None
-        self._weighs_resources = False
+        self._weighs_resources = self._asks_pods = False
         self._told: set[Problem | str] = set()
         self._standing_for = ""
         self._offered_at = 0.0
@@ -89,7 +89,7 @@ class Reconciler:
         server = self._watches.inventory.server_of.get(after.route, "")
         if self._touched is not None:
             self._touched.add(server)
-        if server in self._watched:
+        if server in self._watched or after.disowned != before.disowned:
             self._wakeup.within(WATCHED_SECONDS)
         elif self._weighs_resources and after.resources != before.resources:
             self._wakeup.after_lull()
@@ -164,7 +164,7 @@ class Reconciler:
     def _snapshot(self) -> Snapshot:
         """Nothing in it changes afterwards, since another thread reads it."""
         snapshot = self._watches.inventory.snapshot()
-        self._scraper.aim(snapshot)
+        self._scraper.aim(snapshot, self._asks_pods)
         policy = snapshot.policy
         if policy and self._policy != (policy.ref, policy.generation):
             self._policy = policy.ref, policy.generation
@@ -175,6 +175,7 @@ class Reconciler:
             snapshot,
             problems=(*self._crd.problems, *snapshot.problems),
             scrapes=dict(self._scraper.scrapes),
+            claims_pending=self._scraper.claims_pending,
             refusals=dict(self._applier.refusals),
             written=dict(self._applier.written),
         )
@@ -192,6 +193,9 @@ class Reconciler:
         self._touched, self._watched = None, decision.watched
         if not touched.isdisjoint(decision.watched):
             self._wakeup.within(WATCHED_SECONDS)
+        if decision.asks_pods and not self._asks_pods:
+            self._wakeup.within(0)
+        self._asks_pods = decision.asks_pods
         return decision
 
     def _overtaken(self, snapshot: Snapshot) -> bool:

@@ -14,7 +14,7 @@ REPLICAS_VARIABLE = "ARGOCD_CONTROLLER_REPLICAS"
 # The credential in every cluster Secret. Wherever else it shows up, it has leaked.
 MARKER = "marker-credential-7f3a9c1e5b"
 
-_SETTINGS = {
+STOCK_SETTINGS = {
     "ARGOCD_RECONCILIATION_TIMEOUT": ("argocd-cm", "timeout.reconciliation"),
     "ARGOCD_RECONCILIATION_JITTER": ("argocd-cm", "timeout.reconciliation.jitter"),
     "ARGOCD_APPLICATION_NAMESPACES": ("argocd-cmd-params-cm", "application.namespaces"),
@@ -105,7 +105,7 @@ def workload(
             "name": variable,
             "valueFrom": {"configMapKeyRef": {"name": source, "key": key, "optional": True}},
         }
-        for variable, (source, key) in _SETTINGS.items()
+        for variable, (source, key) in STOCK_SETTINGS.items()
         if shape is not Shape.OPERATOR and variable not in env
     ]
     variables += [{"name": key, "value": value} for key, value in {**literals, **env}.items()]

@@ -81,10 +81,19 @@ class Scraper:
         self._retuned = asyncio.Event()
         self._pages = asyncio.Semaphore(MAX_PAGES)
         self.scrapes: dict[str, Scrape] = {}
+        # The cluster Secrets' UIDs as they are, and as they were before the last whole round.
+        self._fleet: frozenset[str] | None = None
+        self._asked_about: frozenset[str] | None = None
 
-    def aim(self, snapshot: Snapshot) -> None:
+    @property
+    def claims_pending(self) -> bool:
+        """A Secret that comes or goes can shift every cluster that has no shard."""
+        return self._fleet is None or (bool(self._pods) and self._fleet != self._asked_about)
+
+    def aim(self, snapshot: Snapshot, asks_pods: bool = False) -> None:
         spec = snapshot.policy.spec if snapshot.policy else PolicySpec()
-        members = snapshot.controller.pods if snapshot.controller and spec.scrapes else ()
+        wanted = spec.scrapes or asks_pods
+        members = snapshot.controller.pods if snapshot.controller and wanted else ()
         pods = {
             each.pod.name: each.pod for each in members if each.pod.addresses and each.pod.ready
         }
@@ -96,7 +105,14 @@ class Scraper:
             for name, scrape in self.scrapes.items()
             if name in pods and self._same_run(pods[name])
         }
-        self._spec, self._pods = spec, pods
+        self._spec, self._pods, self._fleet = spec, pods, None
+        if asks_pods:
+            known = (*snapshot.clusters, *snapshot.unlisted)
+            self._fleet = frozenset(each.uid for cluster in known for each in cluster.secrets)
+        if not asks_pods or pods.keys() - self.scrapes.keys():
+            self._asked_about = None
+        if asks_pods and self.claims_pending:
+            self._retuned.set()
         self._smoother.keep_only({cluster.server for cluster in snapshot.clusters})
 
     def _same_run(self, pod: Pod) -> bool:
@@ -129,7 +145,9 @@ class Scraper:
             while True:
                 self._retuned.clear()
                 if self._pods:
+                    fleet = self._fleet
                     await asyncio.gather(*map(scrape, self._pods.values()))
+                    self._asked_about = fleet
                     self._on_round()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._spec.health.probe.interval_seconds):
