@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from ballast.planning.argocd.owners import LISTED_SECONDS
 from tests.support.isolation import isolated
 from tests.support.real_argocd import RealArgoCD
 from tests.support.waiting import consistently, eventually
@@ -39,18 +40,130 @@ def as_owners(shards):
 
 @isolated
 @pytest.mark.parametrize("algorithm", ["legacy", "round-robin", "consistent-hashing"])
-def test_an_install_pins_clusters_where_they_really_run(real, argocd, start_operator, algorithm):
-    for number in range(9):
-        real.add_cluster(f"c{number}", apps=1 + number % 3)
+def test_an_install_records_clusters_where_they_really_run(real, argocd, start_operator, algorithm):
+    nine_clusters(real)
     real.start(3, ARGOCD_CONTROLLER_SHARDING_ALGORITHM=algorithm)
-    unpinned = real.owners()
+    before = real.owners()
 
     argocd.set_policy(moves={"maxPerInterval": 0})
     start_operator()
     eventually(lambda: None not in argocd.shards().values())
 
-    assert as_owners(argocd.shards()) == unpinned
-    consistently(lambda: real.owners() == unpinned)
+    assert as_owners(argocd.shards()) == before
+    consistently(lambda: real.owners() == before)
+
+
+def nine_clusters(real):
+    for number in range(9):
+        real.add_cluster(f"c{number}", apps=1 + number % 3)
+
+
+def edit_the_algorithm(argocd):
+    """Kubernetes keeps whole seconds, and the edit must come after the pods' start."""
+    time.sleep(1.1)
+    argocd.configure("argocd-cmd-params-cm", {"controller.sharding.algorithm": "round-robin"})
+
+
+@isolated
+@pytest.mark.parametrize("disguise", ["edited", "unseen"])
+def test_the_pods_metrics_tell_where_to_record_under_a_hidden_algorithm(
+    real, argocd, start_operator, disguise
+):
+    nine_clusters(real)
+    if disguise == "edited":
+        real.start(3)
+        edit_the_algorithm(argocd)
+    else:
+        real.start(3, shown=False, ARGOCD_CONTROLLER_SHARDING_ALGORITHM="round-robin")
+    before = real.owners()
+
+    argocd.set_policy(moves={"maxPerInterval": 0})
+    start_operator()
+    eventually(lambda: None not in argocd.shards().values())
+    assert as_owners(argocd.shards()) == before
+    consistently(lambda: real.owners() == before)
+
+
+@isolated
+def test_without_metrics_a_first_write_under_a_hidden_algorithm_is_a_move(
+    real, argocd, start_operator
+):
+    nine_clusters(real)
+    real.start(3, reachable=False, **HOURLY)
+    edit_the_algorithm(argocd)
+    before = real.owners()
+
+    argocd.set_policy(moves={"maxPerInterval": 0, "nudge": True})
+    start_operator()
+    eventually(lambda: argocd.status()["pendingMoves"] == 9)
+    consistently(lambda: set(argocd.shards().values()) == {None} and real.owners() == before, 3)
+
+    argocd.set_policy(moves=UNPACED)
+    eventually(lambda: real.owners() == as_owners(argocd.shards()))
+    eventually(lambda: sum(e["reason"] == "Moved" for e in argocd.items("events")) == 9)
+    eventually(lambda: argocd.status()["unconfirmedMoves"] == 0, 120)
+
+
+@isolated
+def test_a_fleet_that_grew_under_consistent_hashing_keeps_every_single_owner(
+    real, argocd, start_operator
+):
+    nine_clusters(real)
+    real.start(3, ARGOCD_CONTROLLER_SHARDING_ALGORITHM="consistent-hashing")
+    for number in range(9, 15):
+        real.add_cluster(f"c{number}", apps=2)
+    time.sleep(LISTED_SECONDS + 2)
+    before = real.owners()
+    print(f"owners before Ballast: {before}")
+
+    argocd.set_policy(moves={"maxPerInterval": 0})
+    start_operator()
+    told = [name for name, owners in before.items() if len(owners) <= 1]
+    eventually(lambda: all(argocd.shards()[name] is not None for name in told))
+    single = {name: owners for name, owners in before.items() if len(owners) == 1}
+    eventually(lambda: single.items() <= real.owners().items())
+
+
+@isolated
+def test_errors_that_an_old_owner_leaves_are_nudged_away(real, argocd, start_operator):
+    for number in range(20):
+        real.add_cluster(f"c{number}", apps=2, shard=1)
+    real.start(2, **HOURLY)
+    drain = [{"shard": 1, "drain": True}]
+    argocd.set_policy(adoptExisting=True, moves=UNPACED | {"nudge": True}, shardSettings=drain)
+    start_operator()
+    seen = set()
+
+    def clean_and_confirmed():
+        seen.update(errors := real.errors())
+        return not errors and argocd.status()["shardLoads"][1]["safeToRemove"]
+
+    eventually(clean_and_confirmed, 180, interval=0.25)
+    # The old owner's queue holds items for as long as Argo CD's jitter.
+    deadline = time.monotonic() + 70
+    while time.monotonic() < deadline:
+        eventually(clean_and_confirmed, 120, interval=0.25)
+        time.sleep(0.25)
+    print(f"Applications that had an error on the way: {sorted(seen)}")
+
+
+@isolated
+def test_applications_with_errors_of_their_own_hold_up_no_handover(real, argocd, start_operator):
+    real.add_cluster("mixed", apps=3, shard=1)
+    real.add_cluster("broken", apps=2, shard=1)
+    real.start(2, **HOURLY)
+    no_project, no_path = {"project": "missing"}, {"source": {"path": "missing"}}
+    for cluster in ("mixed", "broken"):
+        argocd.patch("applications", f"{cluster}-0", {"spec": no_project})
+        argocd.patch("applications", f"{cluster}-1", {"spec": no_path})
+    eventually(lambda: len(real.errors()) == 4, 60)
+
+    drain = [{"shard": 1, "drain": True}]
+    argocd.set_policy(adoptExisting=True, moves=UNPACED | {"nudge": True}, shardSettings=drain)
+    start_operator()
+    eventually(lambda: argocd.status()["shardLoads"][1]["safeToRemove"], 90)
+    eventually(lambda: real.reconciliations(0, "mixed"))
+    assert argocd.status()["stalledClusters"] == 0
 
 
 @isolated

@@ -26,3 +26,9 @@ def claims(ordinal, replicas, shard_text, uid):
 def owners(believed, shard_text, uid):
     """The ordinals that claim it. `believed` maps each running pod's ordinal to its count."""
     return [n for n, replicas in sorted(believed.items()) if claims(n, replicas, shard_text, uid)]
+
+
+def where_argo_cd_runs(world, name, shards=3):
+    uid = world.inventory.secrets[name].uid
+    (owner,) = owners(dict.fromkeys(range(shards), shards), None, uid)
+    return owner

@@ -65,9 +65,10 @@ class RealArgoCD(ExitStack):
             metadata = {"name": f"{name}-{number}"}
             self.argocd.create("applications", {**kind, "metadata": metadata, "spec": spec})
 
-    def start(self, shards, **settings):
+    def start(self, shards, shown=True, reachable=True, **settings):
         """Start everything, with `settings` in the controllers' environment and in their Pods'.
 
+        Unless `shown`, the Pods lack the settings. Unless `reachable`, they name a closed port.
         Returns once every Application has been reconciled without error.
         """
         redis = [peer("redis-server"), "--bind", LOOPBACK, "--port", self._redis_port, "--save", ""]
@@ -85,12 +86,13 @@ class RealArgoCD(ExitStack):
         healthz = f"http://{LOOPBACK}:{metrics_port}/healthz"
         repo_server.wait_until(lambda: answers(healthz), "the repo-server")
 
-        workload = self.argocd.install(shards, env=settings, pods=False)
+        workload = self.argocd.install(shards, env=settings if shown else {}, pods=False)
         for shard in range(shards):
             self._start_controller(shard, settings | {REPLICAS_VARIABLE: str(shards)})
         for shard, controller in self.controllers.items():
             controller.wait_until(lambda n=shard: answers(self._url(n, "/healthz")), "a controller")
-            workload.start_pod(shard, metrics_port=self._metrics_ports[shard], ip=LOOPBACK)
+            port = self._metrics_ports[shard] if reachable else free_port()
+            workload.start_pod(shard, metrics_port=port, ip=LOOPBACK)
         repo_server.wait_until(self._all_compared, "every Application to be compared")
 
     def _all_compared(self):
@@ -154,6 +156,14 @@ class RealArgoCD(ExitStack):
             for sample in self.samples(shard, "argocd_app_info"):
                 owners[sample.labels["name"].rpartition("-")[0]].add(shard)
         return owners
+
+    def errors(self):
+        """The messages of each Application that has a condition."""
+        return {
+            app["metadata"]["name"]: [each["message"] for each in conditions]
+            for app in self.argocd.items("applications")
+            if (conditions := app.get("status", {}).get("conditions"))
+        }
 
     def reconciliations(self, shard, cluster):
         """When that shard's controller stored a result for the cluster, by its own log.

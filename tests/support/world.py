@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ballast.discovery.configmaps import ConfigMap
 from ballast.discovery.inventory import Inventory
 from ballast.discovery.wire import go_integer
+from ballast.model.health import Sample, Scrape
 from ballast.model.names import PREFIX, REPLICAS_VARIABLE
 from ballast.model.objects import (
     App,
@@ -65,7 +66,7 @@ class World:
         self.writes, self.landed, self.notices, self.nudges = [], [], [], []
         # By server: makes the Refusal that its patches meet, from the time.
         self.refusing = {}
-        self.decision, self.cache = None, Cache()
+        self.decision, self.cache, self.claims_pending = None, Cache(), False
         # The seconds from a decision until its writes land, and what happens in between.
         self.write_delay, self.meanwhile = 0, lambda: None
         self._spec, self._serial = {}, itertools.count(1)
@@ -83,8 +84,10 @@ class World:
         parsed = msgspec.convert(self._spec, PolicySpec)
         self.inventory.policies.put("default", Policy(ref, next(self._serial), START, parsed))
 
-    def configure(self, configmap, data):
-        self.inventory.configmaps.put(configmap, ConfigMap(data))
+    def configure(self, configmap, data, edited_at=0):
+        """By default, as if it had been so before the pods started."""
+        edits = dict.fromkeys(data, edited_at)
+        self.inventory.configmaps.put(configmap, ConfigMap(data, edited_at=edits))
 
     # The controller
 
@@ -144,6 +147,12 @@ class World:
         self.edit_workload(shards, shards)
         while self.roll_one():
             pass
+
+    def scrape(self, claims):
+        """The pods' metrics, from the clusters that each shard claims."""
+        for shard, names in claims.items():
+            servers = frozenset(self.inventory.secrets[name].server for name in names)
+            self.scrapes[self.pod(shard).name] = Scrape(Sample(claimed=servers), self.now)
 
     # Clusters
 
@@ -221,6 +230,7 @@ class World:
             refusals=self.refusals,
             overrides=self.overrides,
             written=self.written,
+            claims_pending=self.claims_pending,
         )
 
     def decide(self):
@@ -308,3 +318,12 @@ class World:
         for name, shard in self.shards().items():
             loads[shard] += len(self._app_keys(name))
         return loads
+
+
+def even(shards, each=2, **spec):
+    """A settled fleet of equal clusters: c0 on shard 0, c1 on shard 1, and so on in turn."""
+    world = World(shards, **spec)
+    for number in range(shards * each):
+        world.add(f"c{number}", apps=5, shard=number % shards, ours=True)
+    world.run()
+    return world

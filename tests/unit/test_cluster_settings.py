@@ -8,6 +8,7 @@ from ballast.model.report import Restriction, Wait
 from ballast.model.settings import Override
 from ballast.model.words import timestamp
 from ballast.views.explanation import explanation
+from tests.support.claims import where_argo_cd_runs
 from tests.support.world import UNPACED, World, server_of
 
 ENABLED = f"{PREFIX}enabled"
@@ -57,8 +58,10 @@ def test_an_unmanaged_cluster_weighs_where_argo_cd_runs_it():
 
 
 def test_opting_out_releases_the_value_under_the_budget():
-    world = trio(moves={"maxPerInterval": 1})
+    world = World(3, moves={"maxPerInterval": 1}, maxLoadPercent=1000)
     for name in "abc":
+        world.add(name, apps=1)
+        world.set_shard(name, (where_argo_cd_runs(world, name) + 1) % 3, "ballast")
         world.edit(name, labels={ENABLED: "false"})
     for released in (1, 2, 3):
         world.run(0 if released == 1 else 60)

@@ -4,41 +4,12 @@ import json
 
 import pytest
 
-from ballast.discovery.offline import snapshot_of
 from ballast.discovery.routing import namespace_matches
 from ballast.model.errors import BadInput
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE, SKIP_RECONCILE
-from ballast.sandbox import manifests
-from ballast.sandbox.manifests import CLUSTER_LABEL, MARKER, Shape, server_of
+from ballast.sandbox.manifests import MARKER, Shape, server_of
 from tests.support.leaks import leaks
-
-
-def secret(secret_name, annotations=None, **data):
-    values = manifests.encoded(manifests.cluster_data(secret_name) | data)
-    metadata = {"name": secret_name, "labels": {CLUSTER_LABEL: "cluster"}}
-    return {
-        "kind": "Secret",
-        "metadata": metadata | {"annotations": annotations},
-        "data": {key: value for key, value in values.items() if value is not None},
-    }
-
-
-def app(app_name, home="argocd", annotations=None, **destination):
-    document = manifests.application(app_name, destination)
-    document["metadata"] |= {"namespace": home, "annotations": annotations}
-    return document
-
-
-def configmap(name, data):
-    return {"kind": "ConfigMap", "metadata": {"name": name}, "data": data}
-
-
-def workload(shape="plain", shards=3, env=None, args=()):
-    return manifests.workload(Shape(shape), shards, 8082, env or {}, args)
-
-
-def read(*objects):
-    return snapshot_of(objects, "argocd")
+from tests.support.objects import app, configmap, read, secret, workload
 
 
 def apps_of(snapshot):
@@ -220,7 +191,8 @@ def test_a_flag_beats_the_configmap():
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("90s", 90), ("1h30m", 5400), ("0", 0), ("60", 180), ("soon", 180)]
+    ("text", "seconds"),
+    [("90s", 90), ("1h30m", 5400), ("0", 0), ("60", 120), ("1w", 120), ("2d", 172800)],
 )
 def test_the_timeout_is_a_go_duration(text, seconds):
     settings = configmap("argocd-cm", {"timeout.reconciliation": text})

@@ -4,14 +4,8 @@ import pytest
 
 from ballast.model.names import LOCAL_SERVER
 from ballast.storage.formats import STATE
-from tests.support.claims import owners
+from tests.support.claims import where_argo_cd_runs
 from tests.support.world import UNPACED, World, server_of
-
-
-def where_argo_cd_runs(world, name, shards=3):
-    uid = world.inventory.secrets[name].uid
-    (owner,) = owners(dict.fromkeys(range(shards), shards), None, uid)
-    return owner
 
 
 def settled(**spec):
@@ -239,7 +233,11 @@ def test_an_opt_out_does_not_land_on_a_drained_shard():
     world.run(120)
     world.annotate("c1", {"enabled": "false"})
     world.run(120)
-    assert world.shards()["c1"] is not None and "drained" in world.cluster("c1").waiting.message
+    (problem,) = world.problems("ReleaseWithheld")
+    assert world.shards()["c1"] is not None and "Secret c1" in problem and "is drained" in problem
+    world.set_policy(shardSettings=[])
+    world.run(120)
+    assert world.shards()["c1"] is None
 
 
 def test_a_recreated_secret_does_not_go_back_to_a_dead_shard():

@@ -96,7 +96,9 @@ def _discovered(snapshot: "Snapshot", assumed_shards: int | None) -> Fleet:
         tell(f"{'note' if problem.advice else 'warning'}: {problem}")
     if len(problems) > MOST_WARNINGS:
         tell(f"... and {counted(len(problems) - MOST_WARNINGS, 'more warning')}")
-    if not fleet.clusters:
+    if not fleet.clusters and any(each.secrets for each in snapshot.unlisted):
+        tell(f"warning: Argo CD skips every cluster of namespace {snapshot.namespace}.")
+    elif not fleet.clusters:
         tell(f"warning: namespace {snapshot.namespace} has no clusters. Name Argo CD's with -n.")
     elif not any(cluster.apps for cluster in fleet.clusters):
         tell("warning: no Applications were found, so all clusters look equally small.")

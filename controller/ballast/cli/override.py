@@ -71,7 +71,8 @@ def _caveat(cluster: ClusterReport, keys: Collection[str], spec: PolicySpec, sta
     if not spec.writes:
         return "The policy is suspended or in Observe mode, so nothing moves."
     if cluster.hold and (cluster.hold.unwritable or cluster.hold.hand_set) and not enabling:
-        return f"Ballast will not move {cluster.name}: {HOLDS[cluster.hold]}."
+        hint = " `ballast explain` says how to end that." if cluster.problems else ""
+        return f"Ballast will not move {cluster.name}: {HOLDS[cluster.hold]}.{hint}"
     return ""
 
 

@@ -28,7 +28,9 @@ def _table(releases: Sequence["Release"], algorithm: str) -> str:
         f"Ballast wrote the shard of {counted(len(releases), 'cluster')}. Without those values, "
         f"Argo CD's {algorithm} algorithm moves {len(moving)} ({apps})."
     )
-    rows = [[each.name, each.apps, each.source, each.to] for each in moving]
+    if any(each.guessed for each in moving):
+        summary += " A ? marks a guess, which counts as a move."
+    rows = [[e.name, e.apps, e.source, f"{e.to}?" if e.guessed else e.to] for e in moving]
     listed = table(["CLUSTER", "APPS", "FROM", "TO"], rows, right=["APPS", "FROM", "TO"])
     return f"{listed}\n\n{summary}" if moving else summary
 
@@ -134,7 +136,7 @@ def release(
     except Halt as halt:
         if halt.problem.reason != Cause.NO_SHARD_COUNT:
             raise BallastError(str(halt.problem)) from None
-        raise BadInput("the shard count is unknown. Check -n, or pass --shards.") from None
+        raise BadInput(f"{halt.problem} Here, --shards can give the count.") from None
     algorithm = snapshot.argo.algorithm
     document = {"apiVersion": API_VERSION, "kind": "Release", "algorithm": algorithm}
     show(output, {**document, "releases": releases}, lambda: _table(releases, algorithm))

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ballast.discovery.configmaps import ConfigMap
 from ballast.discovery.wire import go_integer
-from ballast.model.objects import Container, Pod, Ref, Workload
+from ballast.model.objects import Container, Pod, Ref, Variable, Workload
 from ballast.model.placement import Algorithm
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import ArgoSettings
@@ -62,34 +62,33 @@ _CONSEQUENCES = {
 }
 
 
-def _from_configmap(name: str, key: str, configmaps: ConfigMaps) -> Reading | None:
-    configmap = configmaps.get(name, _EMPTY)
-    if configmap.defect:
-        return Reading(doubt=f"ConfigMap {name}: {configmap.defect.rstrip('.')}")
-    if key not in configmap.data:
-        return None
-    return Reading(configmap.data[key], edited_at=configmap.edited_at.get(key, 0))
+def _sources(container: Container, name: str) -> Iterator[Variable | None]:
+    """As the kubelet: the last entry wins, then earlier ones, then imports. None is a Secret."""
+    variable = container.env.get(name)
+    while variable:
+        yield variable
+        variable = variable.earlier
+    for configmap, prefix in reversed(container.env_from):
+        if name.startswith(prefix):
+            yield Variable(None, configmap, name.removeprefix(prefix)) if configmap else None
 
 
 def read_variable(container: Container, name: str, configmaps: ConfigMaps) -> Reading:
-    """As the kubelet: the last entry wins, but one whose optional key is missing is skipped."""
-    variable = container.env.get(name)
-    while variable:
-        if variable.value is not None:
-            return Reading(variable.value)
-        if variable.configmap is None:
-            return Reading(doubt="Ballast cannot read its source. Make it a literal")
-        if found := _from_configmap(variable.configmap, variable.key, configmaps):
-            return found
-        variable = variable.earlier
-    for configmap, prefix in reversed(container.env_from):
-        if not name.startswith(prefix):
-            continue
-        if configmap is None:
-            return Reading(doubt="a Secret in envFrom may set it. Give it a value in env")
-        if found := _from_configmap(configmap, name.removeprefix(prefix), configmaps):
-            return found
-    return Reading(unwired=name not in container.env)
+    doubt = ""
+    for source in _sources(container, name):
+        if source is None:
+            doubt = doubt or "a Secret in envFrom may set it. Give it a value in env"
+        elif source.value is not None:
+            return Reading(source.value, doubt)
+        elif source.configmap is None:
+            return Reading(None, doubt or "Ballast cannot read its source. Make it a literal")
+        elif source.key in (configmap := configmaps.get(source.configmap, _EMPTY)).data:
+            return Reading(
+                configmap.data[source.key], doubt, configmap.edited_at.get(source.key, 0)
+            )
+        elif configmap.defect:
+            doubt = doubt or f"the ConfigMap behind it cannot be read. {configmap.defect}"
+    return Reading(None, doubt, unwired=name not in container.env and not doubt)
 
 
 def _of_container(setting: _Setting, container: Container, configmaps: ConfigMaps) -> Reading:
@@ -139,24 +138,28 @@ def _seconds(reading: Reading, like_go: bool) -> float | None:
 def _explain(
     workload: Workload, setting: _Setting, reading: Reading, usable: bool, configmaps: ConfigMaps
 ) -> Iterator[Problem]:
-    if reading.doubt:
-        message = (
-            f"its {setting.variable} is unknown, so {_CONSEQUENCES[setting]}: {reading.doubt}."
-        )
-        yield Problem(Cause.ARGO_SETTING_UNKNOWN, workload.ref, message, advice=True)
-    elif reading.unwired and configmaps.get(setting.configmap, _EMPTY).data.get(setting.key):
+    if reading.unwired and configmaps.get(setting.configmap, _EMPTY).data.get(setting.key):
         message = (
             f"its {setting.key} does nothing, since {workload.ref} does not read it. Set "
             f"{setting.variable} there, or remove the key."
         )
         about = Ref("ConfigMap", setting.configmap)
         yield Problem(Cause.ARGO_SETTING_IGNORED, about, message, advice=True)
-    elif reading.text and not usable:
+    elif reading.text and not usable and not reading.doubt:
         message = (
             f"its {setting.variable} is {quoted(reading.text)}, which this Argo CD does not "
             f"accept, so it uses its default. Correct {setting.key} in {setting.configmap}."
         )
         yield Problem(Cause.ARGO_SETTING_IGNORED, workload.ref, message, advice=True)
+
+
+def _explain_doubts(workload: Workload, readings: Mapping[_Setting, Reading]) -> Iterator[Problem]:
+    for doubt in dict.fromkeys(each.doubt for each in readings.values() if each.doubt):
+        unknown = [setting for setting, each in readings.items() if each.doubt == doubt]
+        effects = "; ".join(dict.fromkeys(_CONSEQUENCES[each] for each in unknown))
+        variables = ", ".join(each.variable for each in unknown)
+        message = f"what its pods take for {variables} is unknown ({effects}): {doubt}."
+        yield Problem(Cause.ARGO_SETTING_UNKNOWN, workload.ref, message, advice=True)
 
 
 def read_settings(
@@ -188,10 +191,9 @@ def read_settings(
         local_lingers=not local and not since(3),
     )
     parsed = {_ALGORITHM: algorithm, _NAMESPACES: patterns, _TIMEOUT: timeout, _JITTER: jitter}
-    problems = [
-        problem
-        for setting, reading in readings.items()
-        if workload
-        for problem in _explain(workload, setting, reading, parsed[setting] is not None, configmaps)
-    ]
+    if workload is None:
+        return settings, []
+    problems = list(_explain_doubts(workload, readings))
+    for setting, reading in readings.items():
+        problems += _explain(workload, setting, reading, parsed[setting] is not None, configmaps)
     return settings, problems

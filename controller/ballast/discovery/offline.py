@@ -80,7 +80,8 @@ def _gaps(inventory: Inventory, heads: list[_Head]) -> Iterator[Problem]:
         for route, tally in inventory.apps.tallies().items()
         if route.namespace != home and not namespace_matches(route.namespace, patterns)
     }
-    if away:
+    told = inventory.configmaps.get(PARAMETERS)
+    if away and not patterns and (told is None or told.defect):
         message = (
             f"it has {counted(sum(away.values()), 'Application')} in "
             f"{some({route.namespace for route in away})} that do not count, since nothing in it "
@@ -126,6 +127,6 @@ def snapshot_of(objects: Iterable[dict[str, Any]], namespace: str | None) -> Sna
     if not inventory.configmaps:
         # A key that the file lacks may well be set in the cluster.
         for name in (GENERAL, PARAMETERS):
-            inventory.configmaps.put(name, ConfigMap(defect="it is not in the file"))
+            inventory.configmaps.put(name, ConfigMap(defect="Add the ConfigMaps to the file"))
     snapshot = inventory.detailed_snapshot()
     return replace(snapshot, problems=(*_gaps(inventory, heads), *snapshot.problems))

@@ -14,6 +14,8 @@ class Reason(StrEnum):
     NEW_CLUSTER = "NewCluster"
     SHARD_GONE = "ShardGone"
     INVALID_SHARD = "InvalidShard"
+    NO_OWNER = "NoOwner"
+    OWNER_UNKNOWN = "OwnerUnknown"
     SHARD_CRITICAL = "ShardCritical"
     DRAIN = "Drain"
     PIN = "Pin"

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, field
 
 from ballast.model.names import API_VERSION
-from ballast.model.placement import MAX_SHARDS, Algorithm
+from ballast.model.placement import MAX_SHARDS, Algorithm, Reason
 from ballast.model.policy import Record
 
 MAX_CLUSTERS = 100_000
@@ -24,6 +24,8 @@ class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
     apps: Count
     uid: str | None = None
     shard: int | None = None
+    # Without a shard: why, where that is not because it is new.
+    unplaced: Reason | None = None
     pin: ShardNumber | None = None
     load: Count | None = None
     # Ballast cannot write its shard. Without `shard`, Argo CD's algorithm decides where it runs.

@@ -61,6 +61,7 @@ class Cause(StrEnum):
     OWNER_UNKNOWN = "OwnerUnknown"
     QUARANTINED = "Quarantined"
     RELEASE_WITHHELD = "ReleaseWithheld"
+    SKIPPED = "Skipped"
     STALE_ERROR = "StaleError"
     STALLED = "Stalled"
     TWO_OWNERS = "TwoOwners"

@@ -25,6 +25,7 @@ class Wait(StrEnum):
     TARGET_UNREADY = "TargetUnready"
     COOLDOWN = "Cooldown"
     SYNCING = "Syncing"
+    ROOM = "Room"
     BUDGET = "Budget"
     RATE_LIMIT = "RateLimit"
 
@@ -98,6 +99,8 @@ class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
     claimed_by: tuple[int, ...] | None = None
     settings: Settings = Settings()
     problems: tuple[str, ...] = ()
+    # Which pod runs it cannot be told, and `applied` is only the likeliest.
+    guessed: bool = False
 
     @property
     def unconfirmed(self) -> bool:
@@ -156,5 +159,4 @@ class Report(Record, frozen=True):
     @property
     def peak(self) -> float:
         """The highest load of a shard, as a multiple of its part of an even split, by weight."""
-        shares = [(shard.load, shard.fair_share) for shard in self.shards if shard.fair_share]
-        return balance.peak(shares, sum(shard.load for shard in self.shards))
+        return balance.peak([(shard.load, shard.fair_share) for shard in self.shards])

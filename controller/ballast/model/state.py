@@ -9,12 +9,25 @@ from msgspec import field
 from msgspec.structs import replace
 
 from ballast.model.health import Health, PodSymptom
+from ballast.model.objects import Tally
 from ballast.model.placement import Reason
 from ballast.model.policy import Record
 from ballast.model.settings import Settings
 
 # So many restores within a short time make a cluster contested.
 MAX_RESTORES = 3
+# Replicas' clocks may differ by this much. No deadline is ever stored further ahead than that.
+SKEW_SECONDS = 60
+LONGEST_WAIT_SECONDS = 3600 + SKEW_SECONDS
+
+
+def _past(moment: float, now: float) -> float:
+    """The time of something that has happened. A clock that was ahead must not block for long."""
+    return now if moment > now + SKEW_SECONDS else moment
+
+
+def _deadline(moment: float, now: float) -> float:
+    return 0 if moment > now + LONGEST_WAIT_SECONDS else moment
 
 
 class Change(StrEnum):
@@ -41,6 +54,9 @@ class Intent(Record, frozen=True, omit_defaults=True):
     leaves_failing_shard: bool = field(default=False, name="flight")
     # The cluster's newest reconciliation before the write.
     reconciled_at: float = 0
+    # One end of it is a guess, so it may be a move even if both ends are the same.
+    guessed: bool = False
+    during_sync: bool = False
 
     @property
     def value(self) -> int | None:
@@ -49,7 +65,11 @@ class Intent(Record, frozen=True, omit_defaults=True):
 
     @property
     def paced(self) -> bool:
-        return self.change in (Change.MOVE, Change.RELEASE)
+        return self.change is Change.MOVE or (self.change is Change.RELEASE and not self.stays)
+
+    @property
+    def stays(self) -> bool:
+        return self.source == self.to and not self.guessed
 
     @property
     def moves(self) -> bool:
@@ -68,12 +88,25 @@ class Handover(Record, frozen=True, omit_defaults=True):
     after: float = 0
     confirmed: bool = False
     nudged: bool = False
+    # Further nudges, each for an error that the former owner left, and when the last one went.
+    renudges: int = 0
+    nudged_at: float = 0
+    # No Application could have confirmed it, so none was waited for.
+    unwitnessed: bool = False
+    during_sync: bool = False
 
     def as_confirmed(self) -> Self:
         return replace(self, confirmed=True)
 
-    def as_nudged(self) -> Self:
-        return replace(self, nudged=True)
+    def as_nudged(self, now: float) -> Self:
+        return replace(self, nudged=True, nudged_at=now, renudges=self.renudges + self.nudged)
+
+    def as_of(self, now: float) -> Self:
+        if max(self.at, self.nudged_at) <= now + SKEW_SECONDS:
+            return self
+        at, nudged_at = _past(self.at, now), _past(self.nudged_at, now)
+        after = self.after if at == self.at else math.ceil(now)
+        return replace(self, at=at, after=after, nudged_at=nudged_at)
 
 
 class Target(Record, frozen=True):
@@ -109,10 +142,22 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
     reconcile_seconds: float | None = None
     gone_at: float | None = None
 
+    def as_of(self, now: float) -> Self:
+        return replace(
+            self,
+            intent=self.intent and replace(self.intent, at=_past(self.intent.at, now)),
+            handover=self.handover and self.handover.as_of(now),
+            syncing_since=self.syncing_since and _past(self.syncing_since, now),
+            restores=tuple(_past(at, now) for at in self.restores),
+            contested_until=_deadline(self.contested_until, now),
+            quarantined_until=_deadline(self.quarantined_until, now),
+            misclaimed_since=self.misclaimed_since and _past(self.misclaimed_since, now),
+        )
+
     def intending(self, intent: Intent | None) -> Self:
         return replace(self, intent=intent)
 
-    def landed(self, intent: Intent, now: float, has_apps: bool) -> Self:
+    def landed(self, intent: Intent, now: float, tally: Tally) -> Self:
         record = replace(self, intent=None, arriving=False)
         if intent.change is not Change.ALIGN:
             record = record.owning(intent.value)
@@ -125,8 +170,11 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
                 reason=intent.reason,
                 source=intent.source,
                 left_failing_shard=intent.leaves_failing_shard,
-                after=max(intent.reconciled_at, math.floor(intent.at) - 1),
-                confirmed=not has_apps or intent.source == intent.to,
+                # Whatever came before the write was seen may be the old owner's work.
+                after=max(intent.reconciled_at, tally.reconciled_at, math.ceil(now)),
+                confirmed=not tally.witnesses or intent.stays,
+                unwitnessed=tally.apps > 0 and not tally.witnesses,
+                during_sync=intent.during_sync,
             )
             record = replace(record, handover=handover, target=None, syncing_since=None)
         return record
@@ -144,7 +192,7 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
         return replace(self, arriving=False)
 
     def departed(self, now: float) -> Self:
-        return self if self.gone_at else replace(self, gone_at=now, target=None)
+        return replace(self, gone_at=_past(self.gone_at or now, now), target=None)
 
     def returned(self) -> Self:
         return replace(self, gone_at=None)
@@ -197,6 +245,14 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
 
     def showing(self, symptom: PodSymptom, unready_since: float | None, multiplier: float) -> Self:
         return replace(self, symptom=symptom, unready_since=unready_since, multiplier=multiplier)
+
+    def as_of(self, now: float) -> Self:
+        return replace(
+            self,
+            since=_past(self.since, now),
+            unready_since=self.unready_since and _past(self.unready_since, now),
+            returned_at=_past(self.returned_at, now),
+        )
 
     def turned(self, health: Health, now: float, returned: bool) -> Self:
         returned_at = now if returned else self.returned_at
@@ -260,6 +316,21 @@ class State(Record, frozen=True, omit_defaults=True):
     layout: str = ""
     pending_resize: PendingResize | None = field(default=None, name="wish")
     resize: Resize | None = None
+
+    def as_of(self, now: float) -> Self:
+        """Without times from a clock that was ahead. Each cluster's record is mended when read."""
+        pending, resize = self.pending_resize, self.resize
+        return replace(
+            self,
+            shards={number: each.as_of(now) for number, each in self.shards.items()},
+            moves=tuple(_past(at, now) for at in self.moves),
+            next_record_at=_past(self.next_record_at, now),
+            count_since=_past(self.count_since, now),
+            departure_at=_past(self.departure_at, now),
+            rollout_since=_past(self.rollout_since, now),
+            pending_resize=pending and replace(pending, since=_past(pending.since, now)),
+            resize=resize and replace(resize, since=_past(resize.since, now)),
+        )
 
     def with_drains(self, drains: Iterable[int]) -> Self:
         return replace(self, drains=tuple(sorted(drains)))

@@ -6,6 +6,7 @@ import ipaddress
 import os
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import aiohttp
 from msgspec.structs import replace
@@ -22,6 +23,13 @@ MAX_PAGE_BYTES = 32 * 2**20
 # Many pods may be slow to answer at once, but each page is held whole while it is read.
 MAX_REQUESTS = 100
 MAX_PAGES = 4
+
+
+class _Fleet(NamedTuple):
+    """The cluster Secrets."""
+
+    uids: set[str]
+    shardless: set[str]
 
 
 class _Failed(Exception):
@@ -81,14 +89,17 @@ class Scraper:
         self._retuned = asyncio.Event()
         self._pages = asyncio.Semaphore(MAX_PAGES)
         self.scrapes: dict[str, Scrape] = {}
-        # The cluster Secrets' UIDs as they are, and as they were before the last whole round.
-        self._fleet: frozenset[str] | None = None
-        self._asked_about: frozenset[str] | None = None
+        # The fleet as it is, and as it was before the last whole round.
+        self._fleet: _Fleet | None = None
+        self._asked_about: _Fleet | None = None
 
     @property
     def claims_pending(self) -> bool:
         """A Secret that comes or goes can shift every cluster that has no shard."""
-        return self._fleet is None or (bool(self._pods) and self._fleet != self._asked_about)
+        now, then = self._fleet, self._asked_about
+        if now is None or then is None:
+            return now is None or bool(self._pods)
+        return now.uids != then.uids or not now.shardless <= then.shardless
 
     def aim(self, snapshot: Snapshot, asks_pods: bool = False) -> None:
         spec = snapshot.policy.spec if snapshot.policy else PolicySpec()
@@ -107,9 +118,11 @@ class Scraper:
         }
         self._spec, self._pods, self._fleet = spec, pods, None
         if asks_pods:
-            known = (*snapshot.clusters, *snapshot.unlisted)
-            self._fleet = frozenset(each.uid for cluster in known for each in cluster.secrets)
-        if not asks_pods or pods.keys() - self.scrapes.keys():
+            secrets = [s for each in (*snapshot.clusters, *snapshot.unlisted) for s in each.secrets]
+            self._fleet = _Fleet(
+                {s.uid for s in secrets}, {s.uid for s in secrets if s.shard is None}
+            )
+        if not asks_pods or not pods or pods.keys() - self.scrapes.keys():
             self._asked_about = None
         if asks_pods and self.claims_pending:
             self._retuned.set()

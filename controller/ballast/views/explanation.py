@@ -33,6 +33,8 @@ def _load(cluster: ClusterReport) -> str:
 def _confirmed(cluster: ClusterReport) -> str:
     if cluster.handover is None:
         return "nothing to confirm"
+    if cluster.handover.unwitnessed:
+        return "cannot be told: each of its Applications had an error of its own"
     if cluster.handover.confirmed:
         return "yes"
     return "no, and overdue" if cluster.overdue else "not yet: no Application reconciled since"
@@ -52,7 +54,11 @@ def _blocked(cluster: ClusterReport) -> str:
 
 def explanation(cluster: ClusterReport) -> str:
     decider = "its Secret says so" if cluster.explicit else "Argo CD puts it there"
-    stalled = {True: "stalled", False: "not stalled", None: "unknown: Argo CD's timeout is 0"}
+    applied = "no pod owns it" if cluster.applied is None else f"{cluster.applied} ({decider})"
+    if cluster.guessed:
+        applied = "unknown" + ("" if cluster.applied is None else f"; likeliest {cluster.applied}")
+    untold = "unknown: Argo CD's timeout is 0 or unknown, or each Application has an error"
+    stalled = {True: "stalled", False: "not stalled", None: untold}
     facts = [
         ["Cluster:", cluster.name],
         ["Server:", cluster.server],
@@ -62,10 +68,7 @@ def explanation(cluster: ClusterReport) -> str:
             "Target:",
             shard_number(cluster.target) + (f" ({cluster.reason})" if cluster.reason else ""),
         ],
-        [
-            "Applied:",
-            "no pod owns it" if cluster.applied is None else f"{cluster.applied} ({decider})",
-        ],
+        ["Applied:", applied],
         ["Confirmed:", _confirmed(cluster)],
         ["Last move:", _last_move(cluster)],
         ["Blocked by:", _blocked(cluster)],

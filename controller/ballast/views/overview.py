@@ -41,6 +41,7 @@ def notes(cluster: ClusterReport) -> str:
     marks = {
         f"group {cluster.settings.group}": cluster.settings.group,
         str(cluster.hold): cluster.hold,
+        "shard guessed": cluster.guessed,
         "oversized": cluster.oversized,
         "stalled": cluster.stalled,
         "unconfirmed": cluster.unconfirmed,

@@ -1,7 +1,9 @@
 """A Plan or a Fleet as text."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
+from ballast.model.placement import Reason
 from ballast.model.plan import Contender, Fleet, Plan, PlannedShard, Summary
 from ballast.model.words import counted
 from ballast.views.text import bar, printable, table
@@ -74,7 +76,13 @@ def _verdict(plan: Plan) -> str:
             f"{counted(summary.moved_clusters, 'move')}, with {summary.moved_apps:,} of "
             f"{counted(apps, 'Application')} ({summary.moved_apps / max(1, apps):.1%})."
         )
-    if first := sum(cluster.previous_shard is None for cluster in plan.clusters):
+    unplaced = Counter(each.reason for each in plan.clusters if each.previous_shard is None)
+    if unknown := unplaced.pop(Reason.OWNER_UNKNOWN, 0):
+        moved = moved if plan.moves else "Nothing else moves."
+        moved = f"{counted(unknown, 'cluster')} may move from an unknown shard. {moved}"
+    if orphans := unplaced.pop(Reason.NO_OWNER, 0):
+        moved = f"{counted(orphans, 'cluster')} without an owner would get one. {moved}"
+    if first := unplaced.total():
         moved = f"{counted(first, 'first placement')}. {moved}"
     if not summary.peak_percent:
         return moved

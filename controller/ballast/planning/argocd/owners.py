@@ -1,10 +1,52 @@
-"""Where stock Argo CD runs a cluster, with or without a shard in its Secret."""
+"""Where stock Argo CD runs a cluster, with or without a shard in its Secret, and how surely."""
 
 import functools
+from collections import defaultdict
+from enum import Enum, auto
 
+from msgspec import Struct
+
+from ballast.model.health import Scrape
+from ballast.model.names import LOCAL_SERVER
 from ballast.model.placement import Algorithm, Registration
 from ballast.model.snapshot import Cluster, Snapshot
 from ballast.planning.argocd.algorithms import assign
+
+# A pod has listed an Application by the time that it is this old.
+LISTED_SECONDS = 10
+
+
+class Basis(Enum):
+    # From the Secret, or from an algorithm whose every input is known.
+    CERTAIN = auto()
+    # From the pods' metrics, where they tell more than that.
+    CLAIMED = auto()
+    GUESSED = auto()
+
+
+class Owner(Struct, frozen=True, gc=False):
+    # None: no pod owns it or, if that is guessed, there is nothing to go by.
+    shard: int | None
+    basis: Basis
+
+    @property
+    def guessed(self) -> bool:
+        return self.basis is Basis.GUESSED
+
+
+def heard(snapshot: Snapshot) -> dict[int, Scrape]:
+    """By shard, each pod whose last scrape worked. One beyond the count may be a second shard 0."""
+    pods = snapshot.controller.pods if snapshot.controller else ()
+    scrapes = ((each.shard, snapshot.scrapes.get(each.pod.name)) for each in pods)
+    return {n: each for n, each in scrapes if n is not None and each and not each.failures}
+
+
+def claimants(snapshot: Snapshot) -> dict[str, list[int]]:
+    by_server = defaultdict(list)
+    for shard, scrape in heard(snapshot).items():
+        for server in scrape.sample.claimed:
+            by_server[server].append(shard)
+    return by_server
 
 
 def _registration(cluster: Cluster) -> Registration:
@@ -14,30 +56,88 @@ def _registration(cluster: Cluster) -> Registration:
     return Registration(cluster.server, uid, cluster.apps_by_url)
 
 
+def _has_one_uid(cluster: Cluster) -> bool:
+    return len(cluster.secrets) <= 1 and all(secret.uid for secret in cluster.secrets)
+
+
 class Owners:
     """Argo CD's view, for pods that believe in `believed` shards of which `count` exist."""
 
-    def __init__(self, snapshot: Snapshot, believed: int, count: int) -> None:
-        self._snapshot, self.believed, self.count = snapshot, believed, count
+    def __init__(self, snapshot: Snapshot, believed: int, count: int, agreed: bool = True) -> None:
+        self._snapshot, self._argo = snapshot, snapshot.argo
+        self.believed, self.count, self.agreed = believed, count, agreed
+
+    @functools.cached_property
+    def _registered(self) -> list[Cluster]:
+        known = (*self._snapshot.clusters, *self._snapshot.unlisted)
+        return [each for each in known if not self._lingers(each)]
 
     @functools.cached_property
     def _assigned(self) -> dict[str, int]:
-        known = (*self._snapshot.clusters, *self._snapshot.unlisted)
-        return assign(self._snapshot.argo.algorithm, [*map(_registration, known)], self.believed)
+        return assign(self._argo.algorithm, [*map(_registration, self._registered)], self.believed)
 
-    def by_default(self, cluster: Cluster) -> int | None:
-        """Its owner if its Secrets named no shard. None if that shard has no pod."""
-        if self._snapshot.argo.algorithm is Algorithm.LEGACY:
+    @functools.cached_property
+    def _ranks_are_known(self) -> bool:
+        return all(map(_has_one_uid, self._registered))
+
+    @functools.cached_property
+    def _claims(self) -> tuple[dict[int, Scrape], dict[str, list[int]]]:
+        snapshot = self._snapshot
+        return ({}, {}) if snapshot.claims_pending else (heard(snapshot), claimants(snapshot))
+
+    def _lingers(self, cluster: Cluster) -> bool:
+        return self._argo.local_lingers and cluster.server == LOCAL_SERVER
+
+    def _can_compute(self, cluster: Cluster) -> bool:
+        if not self._argo.algorithm_known:
+            return False
+        if not cluster.secrets:
+            # Every algorithm places the local cluster first.
+            return True
+        if self._argo.algorithm is Algorithm.ROUND_ROBIN:
+            return self._ranks_are_known
+        # Under consistent hashing each pod goes by its own, dated counts of Applications.
+        return self._argo.algorithm is Algorithm.LEGACY and _has_one_uid(cluster)
+
+    def by_default(self, cluster: Cluster) -> Owner:
+        """Its owner if its Secrets named no shard."""
+        if self.believed <= 1 or self._lingers(cluster):
+            return Owner(0, Basis.CERTAIN if self.agreed else Basis.GUESSED)
+        if cluster.secrets and not cluster.secrets[-1].uid:
+            return Owner(None, Basis.GUESSED)
+        if self._argo.algorithm is Algorithm.LEGACY:
             # The one algorithm that needs no look at the rest of the fleet.
-            assigned = assign(Algorithm.LEGACY, [_registration(cluster)], self.believed)
+            shard = assign(Algorithm.LEGACY, [_registration(cluster)], self.believed)[
+                cluster.server
+            ]
         else:
-            assigned = self._assigned
-        return shard if (shard := assigned[cluster.server]) < self.count else None
+            shard = self._assigned[cluster.server]
+        basis = Basis.CERTAIN if self.agreed and self._can_compute(cluster) else Basis.GUESSED
+        return Owner(shard if shard < self.count else None, basis)
 
-    def of(self, cluster: Cluster) -> int | None:
+    def _by_claims(self, cluster: Cluster, computed: Owner) -> Owner:
+        """What the pods say outranks what their settings suggest."""
+        scrapes, claims = self._claims
+        claiming = claims.get(cluster.server, [])
+        if len(claiming) == 1 and claiming[0] < self.count:
+            agrees = computed == Owner(claiming[0], Basis.CERTAIN)
+            return computed if agrees else Owner(claiming[0], Basis.CLAIMED)
+        if claiming:
+            return Owner(min(claiming) if min(claiming) < self.count else None, Basis.GUESSED)
+        listed_at = cluster.tally.created_at + LISTED_SECONDS
+        silent = {
+            n for n, each in scrapes.items() if cluster.tally.witnesses and each.at > listed_at
+        }
+        if claims and silent.issuperset(range(self.count)):
+            return Owner(None, Basis.CLAIMED)
+        return Owner(computed.shard, Basis.GUESSED) if computed.shard in silent else computed
+
+    def of(self, cluster: Cluster, ask: bool = True) -> Owner:
+        """`ask` is whether the running pods' word counts."""
         shard = cluster.secrets[-1].shard if cluster.secrets else None
         if shard is None:
-            return self.by_default(cluster)
+            computed = self.by_default(cluster)
+            return self._by_claims(cluster, computed) if ask else computed
         if shard >= self.believed:
-            return 0
-        return shard if 0 <= shard < self.count else None
+            return Owner(0, Basis.CERTAIN)
+        return Owner(shard if 0 <= shard < self.count else None, Basis.CERTAIN)

@@ -12,6 +12,7 @@ from ballast.planning.decide.clusters.assess import Cache, assess_clusters
 from ballast.planning.decide.clusters.claims import check_claims
 from ballast.planning.decide.clusters.handover import follow_handovers
 from ballast.planning.decide.clusters.load import weigh
+from ballast.planning.decide.clusters.stalls import find_stalls
 from ballast.planning.decide.inputs import Halt, Inputs, inputs_of
 from ballast.planning.decide.pacing import pace, unpaced
 from ballast.planning.decide.report import build_report, halted
@@ -56,7 +57,8 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
     shards = assess_shards(inputs, topology)
     clusters = assess_clusters(inputs, topology, shards, cache)
     loads = weigh(inputs, clusters)
-    handovers = follow_handovers(inputs, shards, clusters)
+    handovers = follow_handovers(inputs, clusters)
+    stalls = find_stalls(inputs, shards, clusters)
     claims = check_claims(inputs, shards, clusters)
     targets = plan(inputs, shards, clusters, loads)
     sizing = size_up(inputs, topology, loads)
@@ -66,15 +68,24 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
     else:
         paced = pace(inputs, topology, shards, clusters, loads, targets)
 
-    # Of two problems, the one from the earlier stage is listed first and names Degraded.
-    stages = (topology, shards, clusters, loads, handovers, claims, targets, resize, paced)
+    stages = (topology, shards, clusters, loads, handovers, stalls, claims, targets, resize, paced)
     findings = merged([Findings(inputs.snapshot.problems), *(each.findings for each in stages)])
     state = next_state(
         inputs, topology, shards, clusters, handovers, claims, targets, resize, paced
     )
     return Decision(
         report=build_report(
-            inputs, shards, clusters, loads, handovers, claims, targets, resize, paced, findings
+            inputs,
+            shards,
+            clusters,
+            loads,
+            handovers,
+            stalls,
+            claims,
+            targets,
+            resize,
+            paced,
+            findings,
         ),
         state=state if state != inputs.snapshot.state else None,
         writes=paced.writes,
@@ -85,4 +96,5 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
         handover_seconds=handovers.seconds,
         wake_at=inputs.now if resize.plan_is_stale or paced.batch_is_full else findings.wake_at,
         watched=frozenset(findings.watched),
+        asks_pods=clusters.asks_pods,
     )

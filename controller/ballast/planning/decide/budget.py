@@ -37,12 +37,16 @@ def in_window(inputs: Inputs, moves: Iterable[float]) -> tuple[float, ...]:
     return tuple(at for at in moves if inputs.now < at + inputs.spec.moves.interval_seconds)
 
 
+def held_until(inputs: Inputs, intent: Intent) -> float:
+    return intent.at + LANDING_SECONDS + inputs.spec.moves.interval_seconds
+
+
 def allowance(inputs: Inputs, moves: Iterable[float], intents: Mapping[str, Intent]) -> Allowance:
     policy = inputs.spec.moves
     unanswered = {
         server: intent.at + LANDING_SECONDS
         for server, intent in intents.items()
-        if intent.paced and inputs.now < intent.at + LANDING_SECONDS + policy.interval_seconds
+        if intent.paced and inputs.now < held_until(inputs, intent)
     }
     spent = [*in_window(inputs, moves), *unanswered.values()]
     grows_at = min(spent, default=inputs.now) + policy.interval_seconds

@@ -1,5 +1,6 @@
 """Which of the writes that a plan needs are sent now: required ones, then moves, then records."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -18,6 +19,7 @@ from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.clusters.departures import last_departure
 from ballast.planning.decide.clusters.load import Loads
 from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.room import Move, Room
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
 from ballast.planning.decide.targets import Targets
@@ -32,11 +34,13 @@ URGENCY = (
     Reason.SPREAD,
     Reason.OVERLOAD,
     Reason.FILL,
+    Reason.OWNER_UNKNOWN,
     Reason.OPT_OUT,
 )
 # Keeps one decision's writes short, so that the next is made from a fresh view.
 BATCH = 100
 BATCH_IS_FULL = delay(Wait.RATE_LIMIT, "other writes go first")
+NO_ROOM = delay(Wait.ROOM, "another cluster must leave its target first")
 
 
 class Paced(Struct, frozen=True):
@@ -62,9 +66,20 @@ class _Batch(Struct, frozen=True):
 class _Plan(Struct, frozen=True):
     inputs: Inputs
     shards: Shards
+    clusters: Clusters
+    loads: Loads
     targets: Targets
 
-    def intent(self, assessed: Assessed, change: Change, to: int, detail: str = "") -> Intent:
+    def move(self, assessed: Assessed) -> Move:
+        server = assessed.cluster.server
+        pin = self.targets.reasons[server] is Reason.PIN
+        pressing = pin or self.shards.frozen or waits.is_stranded(assessed, self.shards)
+        to = self.targets.placement.shards[server]
+        return Move(server, assessed.applied, to, self.loads.by_server[server], pressing)
+
+    def intent(
+        self, assessed: Assessed, change: Change, to: int, detail: str = "", syncing: bool = False
+    ) -> Intent:
         cluster, source, baseline = assessed.cluster, assessed.applied, assessed.baseline
         reason = self.targets.reasons.get(cluster.server)
         if change is Change.REPAIR and reason is Reason.SHARD_GONE:
@@ -79,6 +94,8 @@ class _Plan(Struct, frozen=True):
             leaves_failing_shard=baseline is not None
             and self.shards.each[baseline].record.health is not Health.PASSING,
             reconciled_at=cluster.tally.reconciled_at,
+            guessed=assessed.baseline_is_guessed,
+            during_sync=syncing,
         )
 
     def start_of(self, assessed: Assessed) -> int:
@@ -97,11 +114,16 @@ def _replaced(assessed: Assessed, shard: int | None) -> str:
 
 
 def _only_records(each: Assessed) -> bool:
-    return each.required_write is Change.RECORD and not _replaced(each, each.baseline)
+    """Its required write changes no owner, and so is in no hurry."""
+    if each.moves_when_written:
+        return False
+    # A record that is half written, or that replaces a value, does not wait its turn.
+    blank = all(secret.shard_text is None for secret in each.cluster.secrets)
+    return each.required_write is Change.RELEASE or (each.required_write is Change.RECORD and blank)
 
 
 def _is_urgent(each: Assessed) -> bool:
-    return each.required_write not in (None, Change.RELEASE) and not _only_records(each)
+    return bool(each.required_write) and not (each.moves_when_written or _only_records(each))
 
 
 def _required_writes(plan: _Plan, urgent: Sequence[Assessed]) -> _Batch:
@@ -117,45 +139,82 @@ def _required_writes(plan: _Plan, urgent: Sequence[Assessed]) -> _Batch:
     return _Batch(intents, {each.cluster.server: BATCH_IS_FULL for each in urgent[BATCH:]})
 
 
+def _room(plan: _Plan, moves: Mapping[str, Move]) -> Room:
+    """A cluster whose patches fail counts as staying, so that it holds up no other."""
+    settled = Counter[int]()
+    for server, shard in plan.targets.placement.shards.items():
+        if server not in moves:
+            baseline = plan.clusters.by_server[server].baseline
+            settled[shard if baseline is None else baseline] += plan.loads.by_server[server]
+    return Room(settled, moves.values(), plan.targets.placement.bound)
+
+
 def _moves(
-    plan: _Plan, climate: Climate, moving: Sequence[Assessed], allowed: Allowance, room: int
+    plan: _Plan, climate: Climate, moving: Sequence[Assessed], allowed: Allowance, space: int
 ) -> tuple[_Batch, dict[str, float]]:
     """Also gives the clusters that now start to wait for a sync."""
     inputs, policy, left = plan.inputs, plan.inputs.spec.moves, allowed.left
+    intents: dict[str, Intent] = {}
+    if not moving:
+        return _Batch(intents, {}), {}
+    moves = {each.cluster.server: plan.move(each) for each in moving}
+    delays, syncing, interrupted = {}, {}, set()
+    for each in moving:
+        server = each.cluster.server
+        reason, to = plan.targets.reasons[server], plan.shards.each[moves[server].to]
+        wait = waits.delay_of_move(inputs, climate, each, reason, to)
+        if wait is None and each.cluster.tally.busy and not waits.is_stranded(each, plan.shards):
+            if (since := each.record.syncing_since) is None:
+                since = syncing[server] = inputs.now
+            wait = waits.delay_for_sync(inputs, server, since)
+            interrupted.add(server)
+        if wait:
+            delays[server] = wait
+
+    room, delayed = _room(plan, moves), [moves[server] for server in delays]
+    ready, circle = [move for move in moves.values() if move.server not in delays], list[Move]()
+    while ready and len(intents) < space:
+        move = next(filter(room.fits, ready), None)
+        if move is None:
+            # An exchange starts only if the budget lets it end, or never would.
+            circle = room.exchange(ready, delayed)
+            move = (
+                circle[0] if circle and left >= min(len(circle), policy.max_per_interval) else None
+            )
+        if move is None or left < (cost := move.server not in allowed.unanswered):
+            break
+        each = plan.clusters.by_server[move.server]
+        change = Change.RELEASE if each.required_write is Change.RELEASE else Change.MOVE
+        intents[move.server] = plan.intent(
+            each, change, move.to, syncing=move.server in interrupted
+        )
+        room.take(move)
+        ready.remove(move)
+        left -= cost
     budget = (
         f"the budget is {counted(policy.max_per_interval, 'move')} in {policy.interval_seconds} s"
     )
     over_budget = delay(Wait.BUDGET, budget, wake_at(allowed.grows_at))
-    intents: dict[str, Intent] = {}
-    delays, syncing = {}, {}
-    for each in moving:
-        server = each.cluster.server
-        reason, to = plan.targets.reasons[server], plan.targets.placement.shards[server]
-        cost = server not in allowed.unanswered
-        wait = waits.delay_of_move(inputs, climate, each, reason, plan.shards.each[to])
-        if wait is None and waits.minds_syncs(each, reason):
-            if (since := each.record.syncing_since) is None:
-                since = syncing[server] = inputs.now
-            wait = waits.delay_for_sync(inputs, server, since)
-        if wait or left < cost or len(intents) >= room:
-            delays[server] = wait or (over_budget if left < cost else BATCH_IS_FULL)
-            continue
-        change = Change.RELEASE if each.required_write is Change.RELEASE else Change.MOVE
-        intents[server] = plan.intent(each, change, to)
-        left -= cost
+    for move in ready:
+        if len(intents) >= space and left > 0:
+            delays[move.server] = BATCH_IS_FULL
+        else:
+            delays[move.server] = over_budget if left <= 0 or move in circle else NO_ROOM
     return _Batch(intents, delays), syncing
 
 
-def _records(plan: _Plan, unrecorded: Sequence[Assessed], room: int) -> tuple[_Batch, float]:
+def _records(plan: _Plan, unrecorded: Sequence[Assessed], space: int) -> tuple[_Batch, float]:
     """Each Secret write wakes every ApplicationSet, so recording a whole fleet is spread out."""
     now, due = plan.inputs.now, plan.inputs.previous.next_record_at
     rate = plan.inputs.spec.moves.pins_per_second
-    sent = unrecorded[: min(rate, room) if now >= due else 0]
+    sent = unrecorded[: min(rate, space) if now >= due else 0]
     message = f"shards are recorded at {rate} a second"
     later = delay(Wait.RATE_LIMIT, message, wake_at(due) if now < due else NOTHING)
     batch = _Batch(
         {
-            each.cluster.server: plan.intent(each, Change.RECORD, plan.start_of(each))
+            each.cluster.server: plan.intent(
+                each, each.required_write or Change.RECORD, plan.start_of(each)
+            )
             for each in sent
         },
         {each.cluster.server: later for each in unrecorded[len(sent) :]},
@@ -163,14 +222,20 @@ def _records(plan: _Plan, unrecorded: Sequence[Assessed], room: int) -> tuple[_B
     return batch, now + len(sent) / rate if sent else due
 
 
-def _by_urgency(
-    moving: Sequence[Assessed], targets: Targets, loads: Loads, allowed: Allowance
-) -> list[Assessed]:
-    def urgency(each: Assessed) -> tuple[bool, int, int, str]:
+def _by_urgency(plan: _Plan, moving: Sequence[Assessed], allowed: Allowance) -> list[Assessed]:
+    targets, loads, refusals = plan.targets, plan.loads, plan.inputs.snapshot.refusals
+
+    def urgency(each: Assessed) -> tuple[bool, bool, int, int, str]:
         server = each.cluster.server
         reason = targets.reasons[server]
         rank = URGENCY.index(reason) if reason in URGENCY else 0
-        return server not in allowed.unanswered, rank, -loads.by_server[server], server
+        return (
+            server not in allowed.unanswered,
+            server in refusals,
+            rank,
+            -loads.by_server[server],
+            server,
+        )
 
     return sorted(moving, key=urgency)
 
@@ -194,30 +259,49 @@ def pace(
     loads: Loads,
     targets: Targets,
 ) -> Paced:
-    plan, by_server, reasons = _Plan(inputs, shards, targets), clusters.by_server, targets.reasons
+    plan, by_server, reasons = (
+        _Plan(inputs, shards, clusters, loads, targets),
+        clusters.by_server,
+        targets.reasons,
+    )
     wanting = {s: each for s, each in by_server.items() if each.required_write or s in reasons}
-    barred = {s: wait for s in wanting if (wait := waits.delay_of_any_write(inputs, s))}
+    barred = {
+        s: wait for s, each in wanting.items() if (wait := waits.delay_of_any_write(inputs, each))
+    }
     free = [each for server, each in wanting.items() if server not in barred]
-    required = _required_writes(plan, [each for each in free if _is_urgent(each)])
+    podless = {
+        each.cluster.server: wait
+        for each in free
+        if each.required_write and (wait := waits.delay_for_pod(shards.each[plan.start_of(each)]))
+    }
+    urgent = {
+        e.cluster.server: e for e in free if _is_urgent(e) and e.cluster.server not in podless
+    }
+    required = _required_writes(plan, list(urgent.values()))
 
     rolling = topology.rollout.active and not topology.rollout.stuck
     departure_at = last_departure(inputs, by_server.keys())
-    climate = Climate(shards.frozen, rolling, loads.measured, topology.count_since, departure_at)
+    climate = Climate(shards, rolling, loads.measured, topology.count_since, departure_at)
     landed_at = charged(inputs, clusters.landed)
     pending = {s: each.record.intent for s, each in by_server.items() if each.record.intent}
     allowed = allowance(inputs, landed_at, {**pending, **required.intents})
-    moving = [each for each in free if each.cluster.server in reasons and not _is_urgent(each)]
-    room = BATCH - len(required.intents)
-    moves, syncing = _moves(
-        plan, climate, _by_urgency(moving, targets, loads, allowed), allowed, room
-    )
+    moving = [
+        each
+        for each in free
+        if each.cluster.server in reasons
+        and each.cluster.server not in urgent
+        and each.required_write not in (Change.PLACE, Change.REPAIR)
+    ]
+    space = BATCH - len(required.intents)
+    moves, syncing = _moves(plan, climate, _by_urgency(plan, moving, allowed), allowed, space)
 
-    unrecorded = [e for e in free if _only_records(e) and e.cluster.server not in moves.intents]
-    records, next_record_at = _records(plan, unrecorded, room - len(moves.intents))
+    taken = moves.intents.keys() | podless.keys()
+    unrecorded = [each for each in free if _only_records(each) and each.cluster.server not in taken]
+    records, next_record_at = _records(plan, unrecorded, space - len(moves.intents))
 
     intents = {**required.intents, **moves.intents, **records.intents}
     # A cluster that waits for its move and to be recorded gives the move's reason.
-    delays = {**records.delays, **moves.delays, **required.delays, **barred}
+    delays = {**records.delays, **podless, **moves.delays, **required.delays, **barred}
     synced = [
         server
         for server, each in by_server.items()

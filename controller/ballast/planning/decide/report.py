@@ -17,7 +17,7 @@ from ballast.model.findings import Findings
 from ballast.model.objects import Container
 from ballast.model.placement import Placement
 from ballast.model.policy import Mode, PolicySpec
-from ballast.model.problems import Problem
+from ballast.model.problems import Cause, Problem
 from ballast.model.report import ClusterReport, Report, ShardReport
 from ballast.model.snapshot import Snapshot
 from ballast.model.words import counted, some
@@ -25,11 +25,22 @@ from ballast.planning.decide.clusters.assess import Clusters
 from ballast.planning.decide.clusters.claims import Claims
 from ballast.planning.decide.clusters.handover import Handovers
 from ballast.planning.decide.clusters.load import Loads
+from ballast.planning.decide.clusters.stalls import Stalls
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.pacing import Paced
 from ballast.planning.decide.scaling.resize import ResizeStep
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.targets import Targets
+
+# These mean that clusters go unreconciled, so they are listed first and name Degraded.
+GRAVEST = (
+    Cause.FROZEN,
+    Cause.SHARD_DOWN,
+    Cause.SHARD_CRASHED,
+    Cause.NO_OWNER,
+    Cause.UNCLAIMED,
+    Cause.TWO_OWNERS,
+)
 
 
 def halted(snapshot: Snapshot, halt: Problem) -> Report:
@@ -49,6 +60,7 @@ def _cluster_rows(
     clusters: Clusters,
     loads: Loads,
     handovers: Handovers,
+    stalls: Stalls,
     claims: Claims,
     targets: Targets,
     paced: Paced,
@@ -74,11 +86,12 @@ def _cluster_rows(
             each.restriction,
             handovers.advanced.get(server, each.record.handover),
             server in handovers.overdue,
-            handovers.stalled.get(server, False),
+            stalls.by_server.get(server, False),
             server in placement.giants,
             claims.claimed_by.get(server),
             each.settings,
             remarks.get(server, ()),
+            each.owner.guessed,
         )
 
 
@@ -92,6 +105,9 @@ def _shard_rows(
         target_load[cluster.target] += cluster.load
     in_use = {*members, *target_load, *(each.source for each in handovers.unconfirmed.values())}
     drained = {shard.number for shard in shards.each if shard.draining} - in_use
+    if drained and any(cluster.guessed and cluster.signals.applications for cluster in clusters):
+        # It may be on any of them.
+        drained = set()
     highest_needed = max((s.number for s in shards.each if s.number not in drained), default=-1)
     for shard in shards.each:
         number, pod, here = shard.number, shard.pod, members[shard.number]
@@ -116,9 +132,9 @@ def _shard_rows(
 
 
 def _balanced(
-    clusters: Sequence[ClusterReport], rows: Sequence[ShardReport], frozen: bool
+    clusters: Sequence[ClusterReport], rows: Sequence[ShardReport], shards: Shards
 ) -> Condition:
-    if frozen:
+    if shards.frozen:
         return condition(Balanced.FROZEN, "Half or more of the shards look critical.")
     if pending := [cluster for cluster in clusters if cluster.reason]:
         waits = Counter(cluster.waiting.reason for cluster in pending if cluster.waiting)
@@ -136,6 +152,11 @@ def _balanced(
             "`ballast split` shows how to divide a cluster."
         )
         return condition(Balanced.OVERSIZED_CLUSTER, message)
+    if unwell := [
+        f"shard {s.number} ({s.detail})" for s in shards.each if s.slot.intake is not None
+    ]:
+        message = f"{where}. Moves wait for {some(unwell)}, which takes little until it is well."
+        return condition(Balanced.WAITING_FOR_SHARD, message)
     if held := [f"{cluster.name} ({cluster.hold})" for cluster in there if cluster.hold]:
         message = f"{where}, with load that Ballast may not move: {some(held)}."
         return condition(Balanced.IMMOVABLE_LOAD, message)
@@ -160,6 +181,10 @@ def _degraded(problems: Sequence[Problem]) -> Condition:
     return degraded(faults[0], more)
 
 
+def _severity(problem: Problem) -> int:
+    return GRAVEST.index(problem.reason) if problem.reason in GRAVEST else len(GRAVEST)
+
+
 def _ranked(problems: Sequence[Problem]) -> tuple[Problem, ...]:
     """Problems of one kind take turns with the others, so that a short list shows every kind."""
     seen = Counter[str]()
@@ -168,7 +193,7 @@ def _ranked(problems: Sequence[Problem]) -> tuple[Problem, ...]:
         seen[problem.reason] += 1
         return seen[problem.reason], problem.advice
 
-    return tuple(sorted(problems, key=rank))
+    return tuple(sorted(sorted(problems, key=_severity), key=rank))
 
 
 def build_report(
@@ -177,6 +202,7 @@ def build_report(
     clusters: Clusters,
     loads: Loads,
     handovers: Handovers,
+    stalls: Stalls,
     claims: Claims,
     targets: Targets,
     resize: ResizeStep,
@@ -184,12 +210,14 @@ def build_report(
     findings: Findings,
 ) -> Report:
     spec, controller = inputs.spec, inputs.snapshot.controller
-    members = tuple(_cluster_rows(clusters, loads, handovers, claims, targets, paced, findings))
+    members = tuple(
+        _cluster_rows(clusters, loads, handovers, stalls, claims, targets, paced, findings)
+    )
     rows = tuple(_shard_rows(shards, members, handovers, targets.placement))
     problems = _ranked(findings.problems)
     conditions = (
         _ready(spec, len(rows)),
-        _balanced(members, rows, shards.frozen),
+        _balanced(members, rows, shards),
         _degraded(problems),
     )
     return Report(

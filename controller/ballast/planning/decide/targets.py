@@ -23,8 +23,14 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.placement import place
 
-# These follow from a cluster's own settings, and must end when the setting does.
-FROM_SETTINGS = (Reason.PIN, Reason.NOT_ALLOWED, Reason.SPREAD, Reason.OPT_OUT)
+# These follow from a cluster's own settings or Secret, and must end when those change.
+FROM_SETTINGS = (
+    Reason.PIN,
+    Reason.NOT_ALLOWED,
+    Reason.SPREAD,
+    Reason.OPT_OUT,
+    Reason.OWNER_UNKNOWN,
+)
 
 
 class Targets(Struct, frozen=True):
@@ -81,8 +87,10 @@ def _items(
             yield item
 
 
-def _repair_reason(inputs: Inputs, assessed: Assessed) -> Reason:
-    """A shard that is gone, or a number that never was a shard."""
+def repair_reason(inputs: Inputs, assessed: Assessed) -> Reason:
+    """No pod for Argo CD's own choice, a shard that is gone, or a number that never was one."""
+    if all(secret.shard is None for secret in assessed.cluster.secrets):
+        return Reason.NO_OWNER
     once_valid = all(
         secret.shard is None
         or is_ours(secret, assessed.record)
@@ -103,9 +111,12 @@ def _solve(
         if not each.required_write and placement.shards[server] == each.baseline:
             continue
         if each.required_write is Change.RELEASE:
-            reasons[server] = Reason.OPT_OUT
+            if each.moves_when_written:
+                reasons[server] = Reason.OPT_OUT
+        elif each.moves_when_written and each.baseline in (None, placement.shards[server]):
+            reasons[server] = Reason.OWNER_UNKNOWN
         elif each.required_write is Change.REPAIR:
-            reasons[server] = _repair_reason(inputs, each)
+            reasons[server] = repair_reason(inputs, each)
         elif placement.shards[server] != each.baseline:
             stored = each.record.target if resume else None
             forced = placement.reasons.get(server) in FROM_SETTINGS

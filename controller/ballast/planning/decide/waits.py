@@ -6,18 +6,23 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from ballast.model.findings import NOTHING, Findings, problem, wake_at, watch
+from ballast.model.health import Health
 from ballast.model.placement import Reason
 from ballast.model.policy import Mode
 from ballast.model.problems import Cause
 from ballast.model.report import Wait, Waiting
 from ballast.model.snapshot import Cluster
+from ballast.model.state import Change
 from ballast.model.words import timestamp
+from ballast.planning.decide.budget import held_until
 from ballast.planning.decide.clusters.assess import Assessed
 from ballast.planning.decide.inputs import Inputs
-from ballast.planning.decide.shards.health import Shard
+from ballast.planning.decide.shards.health import Shard, Shards
 from ballast.planning.decide.targets import cooldown_ends
 
 REBALANCING = (Reason.OVERLOAD, Reason.FILL)
+# After so many failures, a move that holds a place in the budget gives way to the others.
+PERSISTENT_ATTEMPTS = 3
 
 
 class Delay(Struct, frozen=True):
@@ -28,7 +33,7 @@ class Delay(Struct, frozen=True):
 class Climate(Struct, frozen=True):
     """What holds for every move of one decision."""
 
-    frozen: bool
+    shards: Shards
     rolling: bool
     measured: bool
     count_since: float
@@ -39,16 +44,26 @@ def delay(reason: Wait, message: str, findings: Findings = NOTHING) -> Delay:
     return Delay(Waiting(reason, message), findings)
 
 
-def delay_of_any_write(inputs: Inputs, server: str) -> Delay | None:
-    refusal = inputs.snapshot.refusals.get(server)
+def delay_of_any_write(inputs: Inputs, assessed: Assessed) -> Delay | None:
+    refusal, intent = inputs.snapshot.refusals.get(assessed.cluster.server), assessed.record.intent
     if inputs.spec.mode is Mode.OBSERVE:
         return delay(Wait.OBSERVE, "the policy is in Observe mode")
     if inputs.spec.suspend:
         return delay(Wait.SUSPENDED, "the policy is suspended")
-    if refusal and inputs.now < refusal.retry_at:
-        message = "the API server refused the last patch"
-        return delay(Wait.REFUSED, message, wake_at(refusal.retry_at))
+    if refusal:
+        retry_at = refusal.retry_at
+        if refusal.attempts >= PERSISTENT_ATTEMPTS and intent and intent.paced:
+            retry_at = max(retry_at, held_until(inputs, intent))
+        if inputs.now < retry_at:
+            return delay(Wait.REFUSED, "the API server refused the last patch", wake_at(retry_at))
+    if assessed.required_write is Change.RECORD and inputs.snapshot.claims_pending:
+        return delay(Wait.NO_DATA, "the pods are being asked which of them runs it")
     return None
+
+
+def delay_for_pod(to: Shard) -> Delay | None:
+    """No write of any kind names a shard that cannot run the cluster."""
+    return None if to.ready else delay(Wait.TARGET_UNREADY, f"shard {to.number} is not ready")
 
 
 def explain_refusals(inputs: Inputs, wanting: Iterable[Cluster]) -> Iterator[Findings]:
@@ -77,16 +92,15 @@ def delay_of_move(
     inputs: Inputs, climate: Climate, assessed: Assessed, reason: Reason, to: Shard
 ) -> Delay | None:
     """A running sync is asked about last, by `delay_for_sync`."""
-    if climate.frozen:
+    by_people = reason is Reason.PIN or (
+        reason is Reason.DRAIN and assessed.baseline in climate.shards.drains.by_people
+    )
+    if climate.shards.frozen and not by_people:
         return delay(Wait.FROZEN, "half or more of the shards look critical")
     if climate.rolling:
         return delay(Wait.ROLLOUT, "the application controller is rolling out")
-    if not to.ready:
-        return delay(Wait.TARGET_UNREADY, f"shard {to.number} is not ready")
-    if to.draining and reason is Reason.OPT_OUT:
-        return delay(Wait.TARGET_UNREADY, f"Argo CD would put it on drained shard {to.number}")
-    if reason in (Reason.SHARD_CRITICAL, Reason.PIN):
-        return None
+    if not to.ready or reason is Reason.PIN or is_stranded(assessed, climate.shards):
+        return delay_for_pod(to)
     changed_at = max(climate.count_since, to.record.returned_at)
     if reason in REBALANCING:
         changed_at = max(changed_at, climate.departure_at)
@@ -101,9 +115,10 @@ def delay_of_move(
     return None
 
 
-def minds_syncs(assessed: Assessed, reason: Reason) -> bool:
-    """Nothing works on a sync whose shard is dead."""
-    return assessed.cluster.tally.busy > 0 and reason is not Reason.SHARD_CRITICAL
+def is_stranded(assessed: Assessed, shards: Shards) -> bool:
+    """Nothing works on a cluster whose shard is dead, not even on its syncs."""
+    shard = None if assessed.owner.guessed else assessed.applied
+    return shard is not None and shards.each[shard].record.health is Health.CRITICAL
 
 
 def delay_for_sync(inputs: Inputs, server: str, since: float) -> Delay | None:

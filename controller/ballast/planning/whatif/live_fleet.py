@@ -18,6 +18,7 @@ def fleet_of(
     count, weight = len(seen.slots), seen.spec.weights.passing
     # While pods hash over shards that do not exist, the algorithm does not say who runs what.
     in_step = snapshot.controller is None or snapshot.controller.count == count
+    in_step &= not snapshot.argo.local_lingers
     clusters = sorted((_cluster(each, in_step) for each in seen.clusters), key=lambda c: c.server)
     settings = {
         each.shard: FleetShard(each.shard, _passing(each), drain=each.drain)
@@ -72,6 +73,7 @@ def _cluster(seen: Previewed, in_step: bool) -> FleetCluster:
         # A Secret that never was in a cluster has no UID yet.
         uid=(secret.uid or None) if secret else "",
         shard=None if hashed else item.shard,
+        unplaced=seen.unplaced if item.shard is None else None,
         pin=None if immovable else item.pin,
         load=None if item.load == max(1, apps) else item.load,
         immovable=immovable,

@@ -33,6 +33,10 @@ from ballast.planning.whatif.fleet_terms import hashed, items_of, slots_of
 
 # Reasons that only a Plan has, beside the planner's own.
 STAY, IMMOVABLE, HASH = "Stay", "Immovable", "Hash"
+_UNPLACED = {
+    Reason.NO_OWNER: "No pod owns these now: {}.",
+    Reason.OWNER_UNKNOWN: "Where these run now is unknown, so each may be a move: {}.",
+}
 _STATES = {None: "Active", Reason.DRAIN: "Draining", Reason.SHARD_CRITICAL: "Critical"}
 
 
@@ -58,6 +62,8 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
             return Reason.PIN
         if strategy is not Strategy.BALLAST:
             return HASH
+        if cluster.shard is None and cluster.unplaced:
+            return cluster.unplaced
         return placement.reasons.get(cluster.server, STAY)
 
     planned = tuple(
@@ -168,10 +174,7 @@ def _over_the_bound(rows: Sequence[PlannedShard], oversized: Sequence[PlannedClu
 
 
 def _summary(rows: Sequence[PlannedShard], moves: Sequence[Move], balanced: bool) -> Summary:
-    active = [row for row in rows if row.state == "Active" and row.weight]
-    ratio = peak(
-        [(row.after.load, row.weight) for row in active], sum(r.after.load for r in active)
-    )
+    ratio = peak([(row.after.load, row.weight if row.state == "Active" else 0) for row in rows])
     busiest = max(row.after.load for row in rows)
     return Summary(balanced, busiest, round(100 * ratio), len(moves), sum(m.apps for m in moves))
 
@@ -193,5 +196,8 @@ def _notes(
             f"Still over the bound: shard {some([str(shard) for shard in over])}. Pins, placement "
             "rules or the sizes of the clusters leave no move that is worth its cost."
         )
+    for why, note in _UNPLACED.items():
+        if names := [c.name for c in fleet.clusters if c.shard is None and c.unplaced is why]:
+            yield note.format(some(names))
     if pinned := [each.name for each in fleet.clusters if each.pin is not None]:
         yield f"Pinned: {some(pinned)}. --ignore-pins shows the plan without pins."

@@ -6,17 +6,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.model.errors import BadInput
-from ballast.model.placement import Item, Slot
+from ballast.model.names import SKIP_RECONCILE
+from ballast.model.placement import Item, Reason, Slot
 from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Restriction, Signals
 from ballast.model.snapshot import Cluster, Snapshot
+from ballast.model.state import Change
+from ballast.model.words import some
 from ballast.planning.decide.clusters.assess import Assessed, Cache, assess_clusters
 from ballast.planning.decide.clusters.load import weigh
 from ballast.planning.decide.inputs import Halt, Inputs, inputs_of
 from ballast.planning.decide.shards.health import assess_shards
 from ballast.planning.decide.shards.topology import assumed_topology, read_topology
-from ballast.planning.decide.targets import item_of
+from ballast.planning.decide.targets import item_of, repair_reason
 
 
 class Previewed(Struct, frozen=True):
@@ -27,6 +30,8 @@ class Previewed(Struct, frozen=True):
     restriction: Restriction | None
     # Application counts by destination namespace.
     namespaces: Mapping[str, int]
+    # Why it has no shard now, unless it is simply new.
+    unplaced: Reason | None
 
 
 class Preview(Struct, frozen=True):
@@ -48,28 +53,45 @@ def _item(inputs: Inputs, assessed: Assessed, load: int, count: int) -> Item:
     return item
 
 
+def _unplaced(inputs: Inputs, assessed: Assessed) -> Reason | None:
+    if assessed.required_write is Change.REPAIR:
+        return repair_reason(inputs, assessed)
+    return Reason.OWNER_UNKNOWN if assessed.baseline_is_guessed else None
+
+
 def preview(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -> Preview:
     """`assumed_shards` counts only where the shard count cannot be discovered."""
     inputs = inputs_of(snapshot, now)
-    problems = [*snapshot.problems, *filter(None, [snapshot.halt])]
+    problems = list(snapshot.problems)
     try:
+        if snapshot.halt and snapshot.halt.reason is Cause.AMBIGUOUS_WORKLOAD:
+            raise Halt(snapshot.halt.reason, snapshot.halt.about, snapshot.halt.message)
+        problems += filter(None, [snapshot.halt])
         topology = read_topology(inputs)
     except Halt as halt:
-        if halt.problem.reason == Cause.SHARDING_NOT_IN_EFFECT:
-            problems.append(halt.problem)
+        if halt.problem.reason is Cause.SHARDING_NOT_IN_EFFECT:
             assumed_shards = 1
-        elif assumed_shards is None:
+        elif snapshot.controller is None and assumed_shards is None:
             raise BadInput(
                 "the shard count is unknown: no running application controller was found in "
                 f"namespace {snapshot.namespace}. Name Argo CD's with -n, or give --shards."
             ) from halt
+        elif assumed_shards is None:
+            raise BadInput(f"{halt.problem} To plan all the same, give --shards.") from halt
+        if snapshot.controller:
+            problems.insert(0, halt.problem)
         inputs = inputs_of(replace(snapshot, controller=None), now)
         topology = assumed_topology(inputs, assumed_shards)
     shards = assess_shards(inputs, topology)
     clusters = assess_clusters(inputs, topology, shards, Cache())
     loads = weigh(inputs, clusters)
+    # A file without Pods says nothing of health.
+    judged = inputs.snapshot.controller is None or inputs.snapshot.controller.pods
     for stage in (topology, shards, clusters, loads):
-        problems += stage.findings.problems
+        problems += stage.findings.problems if judged or stage is not shards else ()
+    if skipped := [each.name for each in snapshot.unlisted if each.server and each.secrets]:
+        message = f"Argo CD skips {some(skipped)}, by the annotation {SKIP_RECONCILE}."
+        problems.append(Problem(Cause.SKIPPED, inputs.policy, message, advice=True))
     previewed = tuple(
         Previewed(
             each.cluster,
@@ -77,6 +99,7 @@ def preview(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -
             _item(inputs, each, loads.by_server[server], topology.count),
             each.restriction,
             snapshot.target_namespaces.get(server, {}),
+            _unplaced(inputs, each),
         )
         for server, each in clusters.by_server.items()
     )

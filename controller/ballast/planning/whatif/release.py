@@ -21,10 +21,12 @@ class Release(Record, frozen=True):
     apps: int
     to: int | None
     source: int | None = field(default=None, name="from")
+    # Where Argo CD then puts it cannot be told, and `to` is only the likeliest.
+    guessed: bool = False
 
     @property
     def moves(self) -> bool:
-        return self.source != self.to
+        return self.guessed or self.source != self.to
 
 
 def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> list[Release]:
@@ -49,6 +51,9 @@ def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> l
         written = [secret for secret in cluster.secrets if secret.shard is not None]
         # A copy of a hand-set pin stays with that pin, or the Secrets would disagree.
         if written and all(is_ours(each, record) and not each.immutable for each in written):
+            afterwards = owners.by_default(cluster)
+            # While Argo CD may choose a shard that has no pod, a guess may hide an orphan.
+            safe = not afterwards.guessed or owners.believed <= owners.count
             releases.append(
                 Release(
                     name=cluster.name,
@@ -56,8 +61,9 @@ def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> l
                     secrets=tuple(secret.name for secret in written),
                     values=tuple(secret.shard for secret in written),
                     apps=cluster.tally.apps,
-                    source=owners.of(cluster),
-                    to=owners.by_default(cluster),
+                    source=owners.of(cluster).shard,
+                    to=afterwards.shard if safe else None,
+                    guessed=afterwards.guessed,
                 )
             )
     return sorted(releases, key=lambda each: (each.moves, each.name, each.server))

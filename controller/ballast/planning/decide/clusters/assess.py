@@ -13,12 +13,17 @@ from ballast.model.report import Restriction, Signals
 from ballast.model.settings import Override, Settings
 from ballast.model.snapshot import Cluster
 from ballast.model.state import Change, ClusterRecord
-from ballast.planning.argocd.owners import Owners
+from ballast.planning.argocd.owners import Basis, Owner, Owners
 from ballast.planning.decide.clusters.departures import welcome_back
-from ballast.planning.decide.clusters.facts import ClusterFacts, FleetFacts
+from ballast.planning.decide.clusters.facts import ClusterFacts, FleetFacts, ShardFacts
 from ballast.planning.decide.clusters.ownership import has_our_shard, is_enabled, resolve_ownership
 from ballast.planning.decide.clusters.recovery import recover
-from ballast.planning.decide.clusters.restrictions import advise, restrict
+from ballast.planning.decide.clusters.restrictions import (
+    advise,
+    explain_false_pins,
+    explain_guesses,
+    restrict,
+)
 from ballast.planning.decide.clusters.signals import read_signals
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.shards.health import Shards
@@ -35,10 +40,11 @@ class Assessed(Struct, frozen=True, gc=False):
     settings: Settings
     signals: Signals
     # Where Argo CD runs it, and whether that is because its Secrets say so.
-    applied: int | None
+    owner: Owner
     explicit: bool
     # Where planning starts from. None: it must be given a shard.
     baseline: int | None
+    baseline_is_guessed: bool
     restriction: Restriction | None
     # What must be written even if it does not move.
     required_write: Change | None
@@ -47,11 +53,24 @@ class Assessed(Struct, frozen=True, gc=False):
     valid_from: float
     valid_until: float
 
+    @property
+    def applied(self) -> int | None:
+        return self.owner.shard
+
+    @property
+    def moves_when_written(self) -> bool:
+        """Even with no change of plan, its required write may give it another owner."""
+        if self.required_write is Change.RELEASE:
+            return self.baseline_is_guessed or self.baseline != self.applied
+        return self.required_write is Change.RECORD and self.baseline_is_guessed
+
 
 class Clusters(Struct, frozen=True):
     # In the snapshot's order.
     by_server: Mapping[str, Assessed]
     landed: tuple[Landed, ...]
+    # Only the pods can tell for sure where some of them run.
+    asks_pods: bool
     findings: Findings
 
     def __iter__(self) -> Iterator[Assessed]:
@@ -71,12 +90,12 @@ def _assess(
     facts: ClusterFacts, fleet: FleetFacts, entries: Entries, now: float, released: Owners | None
 ) -> Assessed:
     cluster, discovery = facts.cluster, fleet.spec.discovery
-    recovered = recover(facts, welcome_back(cluster, facts.record, fleet), now)
+    recovered = recover(facts, welcome_back(cluster, facts.record.as_of(now), fleet), now)
     record = recovered.record
 
     declared = resolve.read_declared(cluster, entries, discovery.parameters)
-    managed = has_our_shard(cluster, record)
-    accepted = resolve.accept(cluster, declared, record.settings, managed, fleet.desired)
+    written = has_our_shard(cluster, record)
+    accepted = resolve.accept(cluster, declared, record.settings, written, fleet.desired)
     record = record.accepting(accepted.last_good)
     settings, overridden = resolve.apply_overrides(
         cluster, accepted.settings, facts.overrides, discovery, now
@@ -94,10 +113,13 @@ def _assess(
     owned = restrict(cluster, owned, settings, fleet, now)
     signals, record = read_signals(facts, owned.record, fleet.spec.scrapes)
 
-    findings = merged((recovered.findings, accepted.findings, overridden, gone, owned.findings))
+    false_pins = explain_false_pins(cluster)
+    findings = merged(
+        (recovered.findings, accepted.findings, overridden, gone, false_pins, owned.findings)
+    )
     # A record that changes may be stamped with the time. An override's validity changes with no
     # deadline, and where a cluster that opts out would go depends on the other clusters.
-    opting_out = managed and not is_enabled(settings, fleet.spec)
+    opting_out = written and not is_enabled(settings, fleet.spec)
     lasts = record == facts.record and not facts.overrides and not opting_out
     return Assessed(
         cluster=cluster,
@@ -106,10 +128,11 @@ def _assess(
         landed=recovered.landed,
         settings=settings,
         signals=signals,
-        applied=facts.applied,
+        owner=facts.owner,
         explicit=bool(cluster.secrets)
-        and all(secret.shard == facts.applied is not None for secret in cluster.secrets),
+        and all(secret.shard == facts.owner.shard is not None for secret in cluster.secrets),
         baseline=owned.baseline,
+        baseline_is_guessed=owned.guessed,
         restriction=owned.restriction,
         required_write=owned.required_write,
         findings=findings,
@@ -145,8 +168,14 @@ def _facts(inputs: Inputs, owners: Owners) -> Iterator[ClusterFacts]:
 
 def assess_clusters(inputs: Inputs, topology: Topology, shards: Shards, cache: Cache) -> Clusters:
     snapshot, spec, now = inputs.snapshot, inputs.spec, inputs.now
-    fleet = FleetFacts(spec, shards.each, topology.desired)
-    owners = Owners(snapshot, topology.believed, topology.count)
+    states = tuple(
+        ShardFacts(
+            each.record, each.usable, each.draining, each.pod.crashed_at if each.pod else None
+        )
+        for each in shards.each
+    )
+    fleet = FleetFacts(spec, states, topology.desired, topology.believed <= topology.count)
+    owners = Owners(snapshot, topology.believed, topology.count, topology.agreed)
     entries = cache.entries.get(None, spec.discovery.clusters, Entries)
     memo = cache.clusters.get(None, fleet, lambda _: Memo())
     # Pods that disagree on the count would give a released cluster two owners, or none.
@@ -161,12 +190,17 @@ def assess_clusters(inputs: Inputs, topology: Topology, shards: Shards, cache: C
     memo.keep_only(by_server.keys())
 
     every = by_server.values()
-    restricted = [(each.cluster, each.restriction) for each in every if each.restriction]
+    restricted = [(e.cluster, e.restriction, e.owner) for e in every if e.restriction]
+    # A new cluster, and one whose shard is put back, get theirs wherever they are.
+    left = [e for e in every if not e.explicit and e.required_write in (None, Change.RECORD)]
+    guessed = [each.cluster.name for each in left if each.owner.guessed]
     findings = merged(
         [
             *[each.findings for each in every],
             advise(inputs.policy, restricted),
+            explain_guesses(inputs.policy, guessed),
             resolve.check_unused(inputs.policy, spec, snapshot.clusters, topology.desired),
         ]
     )
-    return Clusters(by_server, tuple(each.landed for each in every if each.landed), findings)
+    asks = any(each.required_write or each.owner.basis is not Basis.CERTAIN for each in left)
+    return Clusters(by_server, tuple(each.landed for each in every if each.landed), asks, findings)

@@ -16,7 +16,7 @@ def welcome_back(cluster: Cluster, record: ClusterRecord, fleet: FleetFacts) -> 
     """A Secret that is made again gets its old shard only if that shard takes work."""
     if record.gone_at is None:
         return record
-    usable = [shard.number for shard in fleet.shards if shard.usable]
+    usable = [number for number, shard in enumerate(fleet.shards) if shard.usable]
     blank = all(secret.shard_text is None for secret in cluster.secrets)
     if blank and record.shard not in usable:
         return record.returned().starting_over(arriving=fleet.spec.writes)

@@ -5,8 +5,16 @@ from msgspec import Struct
 from ballast.model.policy import PolicySpec
 from ballast.model.settings import Override
 from ballast.model.snapshot import Cluster, Refusal
-from ballast.model.state import ClusterRecord
-from ballast.planning.decide.shards.health import Shard
+from ballast.model.state import ClusterRecord, ShardRecord
+from ballast.planning.argocd.owners import Owner
+
+
+class ShardFacts(Struct, frozen=True):
+    record: ShardRecord
+    # A cluster that is put there now is reconciled, and may stay.
+    usable: bool
+    draining: bool
+    crashed_at: float | None
 
 
 class FleetFacts(Struct, frozen=True):
@@ -14,8 +22,10 @@ class FleetFacts(Struct, frozen=True):
 
     spec: PolicySpec
     # The shards that can be used now, and how many there will be once every pod has restarted.
-    shards: tuple[Shard, ...]
+    shards: tuple[ShardFacts, ...]
     desired: int
+    # Every shard that Argo CD's algorithms may choose has a pod.
+    whole: bool
 
     @property
     def count(self) -> int:
@@ -25,8 +35,8 @@ class FleetFacts(Struct, frozen=True):
 class ClusterFacts(Struct, frozen=True, gc=False):
     cluster: Cluster
     record: ClusterRecord
-    # Where Argo CD runs it. None: no pod owns it.
-    applied: int | None
+    # Where Argo CD runs it.
+    owner: Owner
     overrides: tuple[Override, ...]
     # The answer to its last patch, or the time of the intent that this process saw through.
     refusal: Refusal | None

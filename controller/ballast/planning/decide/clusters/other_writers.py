@@ -1,6 +1,9 @@
 """When another tool keeps undoing data.shard: backing off, and what to tell its user."""
 
+import re
+
 from ballast.model.findings import Findings, cluster_problem
+from ballast.model.names import RETRY
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Cluster
 from ballast.model.state import MAX_RESTORES, ClusterRecord
@@ -9,7 +12,7 @@ from ballast.model.words import timestamp
 RESTORE_WINDOW_SECONDS = 600
 BACK_OFF_SECONDS = 1800
 
-# The first entry whose marks are in the field manager's name applies.
+# The first entry with a pattern that is found in the field manager's name applies.
 REMEDIES = (
     (
         ("external-secrets", "externalsecret"),
@@ -29,13 +32,13 @@ REMEDIES = (
         "managementPolicies.",
     ),
     (
-        ("argocd-server",),
+        ("^argocd-server",),
         "A client of Argo CD's API rewrites it. For Terraform's argocd_cluster, add shard to "
         "lifecycle.ignore_changes; for Crossplane, remove shard and LateInitialize; for "
         "`argocd cluster add --upsert`, use `argocd cluster set`.",
     ),
     (
-        ("argocd", "kustomize-controller", "helm", "kubectl"),
+        ("^argocd-(application-)?controller", "^kustomize-controller", "^helm", "^kubectl"),
         "Remove the shard key from the manifest in Git or Helm's values, and do not sync it "
         "with Replace or force.",
     ),
@@ -44,16 +47,16 @@ REMEDIES = (
 
 def remedy(manager: str) -> str:
     for marks, advice in REMEDIES:
-        if any(mark in manager.lower() for mark in marks):
+        if any(re.search(mark, manager.lower()) for mark in marks):
             return advice
     return "Make that tool leave data.shard alone, or label the Secret ballast.dev/enabled=false."
 
 
 def note_contest(cluster: Cluster, record: ClusterRecord, writer: str, now: float) -> ClusterRecord:
     """For a cluster whose shard must be put back. After too many restores it backs off."""
-    uids = ",".join(secret.uid[:8] for secret in cluster.secrets)
+    uids = ",".join(secret.uid[:8] + secret.retry for secret in cluster.secrets)
     if uids != record.restored_on:
-        # A Secret that is new, or made again, has had no part in any fight.
+        # A Secret that is new, made again or marked for a retry starts with a clean slate.
         return record.on_new_secrets(uids)
     recent = [at for at in record.restores if now < at + RESTORE_WINDOW_SECONDS]
     if now >= record.contested_until and len(recent) >= MAX_RESTORES:
@@ -68,5 +71,6 @@ def explain_contest(cluster: Cluster, record: ClusterRecord) -> Findings:
         Cause.CONTESTED,
         cluster,
         f"{who} keeps undoing data.shard, so Ballast backs off until "
-        f"{timestamp(record.contested_until)}. {remedy(writer)}",
+        f"{timestamp(record.contested_until)}. {remedy(writer)} To end the wait: "
+        f"kubectl annotate --overwrite secret {cluster.ref.name} {RETRY}=$(date +%s)",
     )

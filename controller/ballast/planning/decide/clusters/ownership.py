@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.model.findings import NOTHING, Findings, cluster_problem, wake_at
+from ballast.model.health import Health
 from ballast.model.names import FIELD_MANAGER
 from ballast.model.objects import ClusterSecret
 from ballast.model.policy import Mode, PolicySpec
@@ -15,9 +16,12 @@ from ballast.model.settings import Settings
 from ballast.model.snapshot import Cluster
 from ballast.model.state import Change, ClusterRecord
 from ballast.model.words import some
+from ballast.planning.argocd.owners import Owner
 from ballast.planning.decide.clusters.facts import ClusterFacts, FleetFacts
 from ballast.planning.decide.clusters.other_writers import explain_contest, note_contest
 
+# A cluster that Ballast sees later than this has started to run somewhere, and is no arrival.
+ARRIVAL_SECONDS = 60
 NO_OWNER_REMEDIES = {
     Restriction.NO_SECRET: "Give it a cluster Secret.",
     Restriction.IMMUTABLE: "Recreate its Secret without immutable: true.",
@@ -33,6 +37,8 @@ class Ownership(Struct, frozen=True):
     # What must be written even if it does not move.
     required_write: Change | None
     findings: Findings
+    # The baseline is a guess at where Argo CD puts it.
+    guessed: bool = False
 
     def restricted(self, restriction: Restriction, first: Findings) -> "Ownership":
         """Unless a stronger restriction holds already."""
@@ -40,14 +46,15 @@ class Ownership(Struct, frozen=True):
         return replace(self, restriction=restriction, findings=first + self.findings)
 
 
-def is_ours(secret: ClusterSecret, record: ClusterRecord) -> bool:
+def is_ours(secret: ClusterSecret, record: ClusterRecord, adopting: bool = False) -> bool:
     """The state outlives a restore from backup, and the field manager outlives the state."""
-    if secret.shard is None:
+    if secret.shard is None or (secret.shard_declared and not adopting):
         return False
     intent = record.intent
     return (
         secret.shard == record.shard
-        or FIELD_MANAGER in secret.shard_managers
+        # Under a manifest's stringData, the field manager stays though the value has changed.
+        or (FIELD_MANAGER in secret.shard_managers and not secret.shard_declared)
         or (intent is not None and intent.change is not Change.ALIGN and secret.shard == intent.to)
     )
 
@@ -66,24 +73,24 @@ def resolve_ownership(
     settings: Settings,
     fleet: FleetFacts,
     now: float,
-    owner_if_released: Callable[[], int | None],
+    owner_if_released: Callable[[], Owner | None],
 ) -> Ownership:
     secrets, spec = facts.cluster.secrets, fleet.spec
     if spec.mode is Mode.OBSERVE and all(secret.shard_text is None for secret in secrets):
         # `ballast release` has been run.
         record = record.disowned()
-    ours, foreign = _values(facts.cluster, record, fleet.desired)
+    ours, foreign = _values(facts.cluster, record, fleet)
     usable = {shard for shard in ours if 0 <= shard < fleet.count}
-    managed = is_enabled(settings, spec)
+    enabled = is_enabled(settings, spec)
 
     if not secrets:
         owned = _leave(facts, record, Restriction.NO_SECRET)
     elif any(secret.immutable for secret in secrets):
         owned = _leave(facts, record, Restriction.IMMUTABLE)
-    elif not managed and (foreign or not ours):
+    elif not enabled and (foreign or not ours):
         owned = _leave(facts, record.disowned(), Restriction.UNMANAGED)
-    elif not managed and usable:
-        owned = _opt_out(facts, record, usable, owner_if_released(), now)
+    elif not enabled and usable:
+        owned = _opt_out(facts, record, usable, owner_if_released(), fleet, now)
     elif foreign and (not spec.adopt_existing or min(foreign) >= fleet.count):
         owned = _keep_hand_set(facts, record.disowned(), foreign, settings.pin, fleet.count, now)
     elif foreign:
@@ -91,20 +98,22 @@ def resolve_ownership(
     elif usable:
         owned = _keep_ours(facts, record, usable, now)
     else:
-        owned = _without_valid_value(facts, record, fleet.count, now)
+        owned = _without_valid_value(facts, record, fleet, now)
     if record.arriving and (owned.required_write is not Change.PLACE or not spec.writes):
         # It is already running somewhere, which is now its starting point.
         return replace(owned, record=owned.record.arrived())
     return owned
 
 
-def _values(cluster: Cluster, record: ClusterRecord, desired: int) -> tuple[set[int], set[int]]:
+def _values(
+    cluster: Cluster, record: ClusterRecord, fleet: FleetFacts
+) -> tuple[set[int], set[int]]:
     """The shards that Ballast wrote on the cluster's Secrets, and the valid ones of others."""
     ours, foreign = set(), set()
     for secret in cluster.secrets:
-        if secret.shard is not None and is_ours(secret, record):
+        if secret.shard is not None and is_ours(secret, record, fleet.spec.adopt_existing):
             ours.add(secret.shard)
-        elif secret.shard is not None and 0 <= secret.shard < desired:
+        elif secret.shard is not None and 0 <= secret.shard < fleet.desired:
             foreign.add(secret.shard)
     intent = record.intent
     if intent and intent.change is Change.MOVE and intent.to in ours:
@@ -116,11 +125,11 @@ def _values(cluster: Cluster, record: ClusterRecord, desired: int) -> tuple[set[
 def _leave(
     facts: ClusterFacts, record: ClusterRecord, why: Restriction, findings: Findings = NOTHING
 ) -> Ownership:
-    if facts.applied is None:
+    if facts.owner.shard is None and not facts.owner.guessed:
         remedy = NO_OWNER_REMEDIES.get(why, "Set a valid data.shard.")
         message = f"no pod owns {facts.cluster.name}, and Ballast may not give it one. {remedy}"
         findings += cluster_problem(Cause.NO_OWNER, facts.cluster, message)
-    return Ownership(record, facts.applied, why, None, findings)
+    return Ownership(record, facts.owner.shard, why, None, findings, facts.owner.guessed)
 
 
 def _settle_on(
@@ -186,27 +195,53 @@ def _keep_ours(
 
 
 def _without_valid_value(
-    facts: ClusterFacts, record: ClusterRecord, count: int, now: float
+    facts: ClusterFacts, record: ClusterRecord, fleet: FleetFacts, now: float
 ) -> Ownership:
-    if record.shard is not None and record.shard < count:
-        return _settle_on(facts, record, record.shard, Change.RESTORE, now)
-    if record.arriving:
+    cluster, owner = facts.cluster, facts.owner
+    if record.shard is not None and record.shard < fleet.count:
+        if fleet.shards[record.shard].record.health is not Health.CRITICAL:
+            return _settle_on(facts, record, record.shard, Change.RESTORE, now)
+        record = record.disowned()
+    late = any(0 < secret.created_at < now - ARRIVAL_SECONDS for secret in cluster.secrets)
+    if record.arriving and not (late and cluster.tally.apps):
         return Ownership(record, None, None, Change.PLACE, NOTHING)
-    if facts.applied is None or any(secret.shard is not None for secret in facts.cluster.secrets):
+    orphaned = owner.shard is None and not owner.guessed
+    if orphaned or any(secret.shard is not None for secret in cluster.secrets):
         return Ownership(record, None, None, Change.REPAIR, NOTHING)
-    return Ownership(record, facts.applied, None, Change.RECORD, NOTHING)
+    return Ownership(record, owner.shard, None, Change.RECORD, NOTHING, owner.guessed)
+
+
+def _why_not_released(afterwards: Owner | None, fleet: FleetFacts) -> str:
+    certain = afterwards is not None and not afterwards.guessed
+    if afterwards is None or afterwards.shard is None or not (certain or fleet.whole):
+        return (
+            "would not give it exactly one owner. Let the rollout finish, and make the replica "
+            "count and the variable agree"
+        )
+    for number in [afterwards.shard] if certain else range(fleet.count):
+        shard, would = fleet.shards[number], "would" if certain else "may"
+        if shard.draining or shard.record.health is Health.CRITICAL:
+            why = "is drained" if shard.draining else "is critical"
+            return (
+                f"{would} put it on shard {number}, which {why}. Wait for that to end, opt it "
+                "in again, or set its data.shard by hand"
+            )
+    return ""
 
 
 def _opt_out(
-    facts: ClusterFacts, record: ClusterRecord, usable: set[int], afterwards: int | None, now: float
+    facts: ClusterFacts,
+    record: ClusterRecord,
+    usable: set[int],
+    afterwards: Owner | None,
+    fleet: FleetFacts,
+    now: float,
 ) -> Ownership:
-    """Our value is ours to keep valid until Argo CD would give the cluster one owner without it."""
-    if afterwards is not None:
-        return Ownership(record, afterwards, Restriction.UNMANAGED, Change.RELEASE, NOTHING)
-    withheld = cluster_problem(
-        Cause.RELEASE_WITHHELD,
-        facts.cluster,
-        "it has opted out, but keeps its shard while Argo CD would not give it exactly one "
-        "owner. Let the rollout finish, and make the replica count and the variable agree.",
-    )
-    return _keep_ours(facts, record, usable, now).restricted(Restriction.UNMANAGED, withheld)
+    """Our value is ours to keep valid until Argo CD would give the cluster an owner without it."""
+    cause, restriction = _why_not_released(afterwards, fleet), Restriction.UNMANAGED
+    if afterwards and not cause:
+        shard, guessed = afterwards.shard, afterwards.guessed
+        return Ownership(record, shard, restriction, Change.RELEASE, NOTHING, guessed)
+    message = f"it has opted out, but keeps its shard while Argo CD {cause}."
+    withheld = cluster_problem(Cause.RELEASE_WITHHELD, facts.cluster, message)
+    return _keep_ours(facts, record, usable, now).restricted(restriction, withheld)

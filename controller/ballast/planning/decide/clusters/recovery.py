@@ -25,9 +25,10 @@ def recover(facts: ClusterFacts, record: ClusterRecord, now: float) -> Recovered
         return Recovered(record, None, NOTHING)
     hits = [secret.shard == intent.value for secret in cluster.secrets]
     if (hits and all(hits)) or facts.written_at == intent.at:
-        apps = cluster.tally.apps
-        landed = Landed(cluster.name, intent, apps)
-        return Recovered(record.landed(intent, now, apps > 0), landed, _announce(cluster, intent))
+        landed = Landed(cluster.name, intent, cluster.tally.apps)
+        return Recovered(
+            record.landed(intent, now, cluster.tally), landed, _announce(cluster, intent)
+        )
     if any(hits):
         return Recovered(record, None, NOTHING)
     refused = facts.refusal is not None and facts.refusal.definite
@@ -41,8 +42,17 @@ def _announce(cluster: Cluster, intent: Intent) -> Findings:
     detail = f"; {intent.detail}" if intent.detail else ""
     if intent.moves:
         source = "no shard" if intent.source is None else f"shard {intent.source}"
-        message = f"Moved {name} ({apps}) from {source} to shard {intent.to}: {intent.reason}"
-        return notice("Moved", message + detail)
+        target = f"shard {intent.to}"
+        if intent.guessed and intent.change is Change.RELEASE:
+            target = "the shard that Argo CD chooses"
+        elif intent.guessed:
+            source = "an unknown shard"
+        message = f"Moved {name} ({apps}) from {source} to {target}: {intent.reason}{detail}"
+        if intent.during_sync:
+            return notice("Moved", f"{message}; a sync was still running", warning=True)
+        return notice("Moved", message)
+    if intent.change is Change.RELEASE:
+        return notice("Released", f"Removed the shard of {name}, which stays on shard {intent.to}")
     if intent.change is Change.PLACE:
         return notice("Placed", f"Placed {name} ({apps}) on shard {intent.to}{detail}")
     if intent.change is Change.RECORD:

@@ -57,7 +57,13 @@ def cluster_obstacle(
         if _cannot_be_recorded(inputs, each):
             # Argo CD may go by any one of a server's Secrets.
             named = any(secret.shard in changing for secret in cluster.secrets)
-            if named or after.of(cluster) != each.applied:
+            afterwards = after.of(cluster, ask=False)
+            if (
+                named
+                or each.owner.guessed
+                or afterwards.guessed
+                or afterwards.shard != each.applied
+            ):
                 displaced.append(cluster.name)
         elif (each.restriction and targets.placement.shards.get(cluster.server) in departing) or (
             allowed and min(allowed) in departing

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from ballast.model.findings import NOTHING, Findings, merged, notice, problem, wake_at
 from ballast.model.health import Health, PodSymptom, Scrape
-from ballast.model.objects import Pod
+from ballast.model.objects import Pod, Ref
 from ballast.model.placement import Reason, Slot
 from ballast.model.policy import PolicySpec, ShardSetting
 from ballast.model.problems import Cause
@@ -84,6 +84,26 @@ def _fails_probe(scrape: Scrape | None, threshold: int, before: PodSymptom) -> b
     return scrape is not None and scrape.failures >= threshold
 
 
+def _lately_crashed(inputs: Inputs, pod: Pod) -> bool:
+    memory = inputs.spec.health.crash_memory_seconds
+    return bool(pod.crashed_at and inputs.now < pod.crashed_at + memory)
+
+
+def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
+    """At once, though nothing moves until the grace time is over."""
+    about, pod = Ref("Shard", str(shard.number)), shard.pod
+    if shard.record.health is not WARNING:
+        return NOTHING
+    if pod and _lately_crashed(inputs, pod):
+        remedy = f"See kubectl logs --previous {pod.name}"
+        remedy = "Raise its memory limit, or add shards" if pod.crash == "OOMKilled" else remedy
+        return problem(Cause.SHARD_CRASHED, about, f"{shard.detail}. {remedy}.")
+    if shard.ready or rolling:
+        return NOTHING
+    message = f"{shard.detail}. If that lasts, find out why with kubectl describe pod."
+    return problem(Cause.SHARD_UNREADY, about, message)
+
+
 def _observe(inputs: Inputs, pod: Pod | None, before: ShardRecord) -> _Seen:
     controller, policy, now = inputs.snapshot.controller, inputs.spec.health, inputs.now
     if controller is None or not controller.mapped:
@@ -91,10 +111,12 @@ def _observe(inputs: Inputs, pod: Pod | None, before: ShardRecord) -> _Seen:
     if pod is None or not pod.ready:
         since = _unready_since(pod, before.unready_since, now)
         detail = f"{pod.name} is not ready" if pod else "it has no pod"
+        detail += f" after a crash ({pod.crash})" if pod and _lately_crashed(inputs, pod) else ""
         if now < (down_at := since + policy.grace_seconds):
             return _Seen(PodSymptom.UNREADY, detail, since, wake_at(down_at))
         return _Seen(PodSymptom.DOWN, detail, since)
-    if pod.crashed_at and now < (forgotten_at := pod.crashed_at + policy.crash_memory_seconds):
+    if pod.crashed_at and _lately_crashed(inputs, pod):
+        forgotten_at = pod.crashed_at + policy.crash_memory_seconds
         detail = f"{pod.name} lately crashed ({pod.crash})"
         return _Seen(PodSymptom.CRASHED, detail, findings=wake_at(forgotten_at))
     scrape, probe = inputs.snapshot.scrapes.get(pod.name), policy.probe
@@ -154,7 +176,8 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
     drains = read_drains(inputs, topology)
 
     critical = sum(record.health is CRITICAL for record, _, _ in seen)
-    frozen = critical * 2 >= topology.count
+    # One dead pod is no sign of a wider fault, if another can take its clusters.
+    frozen = critical * 2 >= topology.count and (critical > 1 or topology.count == 1)
     if frozen:
         message = (
             f"moves are frozen: {critical} of {topology.count} shards look critical, and their "
@@ -169,9 +192,11 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
         findings.append(waiting)
         draining = number in drains.every
         if slot.emptying and frozen:
-            slot = Slot(number, 0)
+            asked = number in drains.by_people
+            slot = replace(slot, emptying=Reason.DRAIN) if asked else Slot(number, 0)
         elif draining and not slot.emptying:
             slot = replace(slot, emptying=Reason.DRAIN)
         pod = members[number].pod if number in members else None
         shards.append(Shard(number, record, detail, weight[record.health], slot, pod, draining))
+        findings.append(_explain_warning(inputs, shards[-1], topology.rollout.active))
     return Shards(tuple(shards), frozen, drains, merged([*findings, drains.findings]))

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from ballast.model.findings import NOTHING, Findings, merged, problem, wake_at
-from ballast.model.names import REPLICAS_VARIABLE
+from ballast.model.names import DYNAMIC_VARIABLE, REPLICAS_VARIABLE
 from ballast.model.objects import Ref
 from ballast.model.placement import MAX_SHARDS
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Controller, ControllerPod
 from ballast.model.words import counted, some
 from ballast.planning.decide.inputs import Halt, Inputs
+
+# In 2.10.0 every pod of a StatefulSet takes itself for shard 0.
+OLDEST_VERSION = (2, 10, 1)
 
 
 class Rollout(Struct, frozen=True):
@@ -79,6 +82,16 @@ def _template_count(inputs: Inputs, controller: Controller) -> int:
     if not workload.replicas:
         message = "it is scaled to 0. Ballast resumes with it."
         raise Halt(Cause.SCALED_TO_ZERO, workload.ref, message)
+    containers = (workload.container, *(member.pod.container for member in controller.pods))
+    oldest = min((each.version for each in containers if each.version), default=OLDEST_VERSION)
+    if oldest < OLDEST_VERSION:
+        raise Halt(
+            Cause.UNSUPPORTED_VERSION,
+            workload.ref,
+            f"its image is tagged Argo CD {'.'.join(map(str, oldest))}, whose pods do not reliably "
+            f"run the shard that a Secret names. Upgrade to {'.'.join(map(str, OLDEST_VERSION))} "
+            "or later.",
+        )
     if count is None:
         raise Halt(
             Cause.NO_SHARD_COUNT,
@@ -87,11 +100,13 @@ def _template_count(inputs: Inputs, controller: Controller) -> int:
             "spec.shards in the ShardPolicy to the same number.",
         )
     if controller.one_identity and (workload.replicas > 1 or count > 1):
+        remedy = "Remove ARGOCD_CONTROLLER_SHARD from its pod template"
+        if workload.ref.kind == "Deployment":
+            remedy = f"Set {DYNAMIC_VARIABLE}=true in its pod template, or use a StatefulSet"
         raise Halt(
             Cause.SHARDING_NOT_IN_EFFECT,
             workload.ref,
-            "sharding is not in effect: every pod takes itself for the same shard. Use a "
-            "StatefulSet without ARGOCD_CONTROLLER_SHARD, or dynamic cluster distribution.",
+            f"sharding is not in effect: every pod takes itself for the same shard. {remedy}.",
         )
     if count == 1 and workload.replicas > 1:
         raise Halt(
