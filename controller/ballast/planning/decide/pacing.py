@@ -97,7 +97,8 @@ def _replaced(assessed: Assessed, shard: int | None) -> str:
 
 
 def _only_records(each: Assessed) -> bool:
-    return each.required_write is Change.RECORD and not _replaced(each, each.baseline)
+    # One that is half written, or that replaces a value, does not wait its turn.
+    return each.required_write is Change.RECORD and each.cluster.secrets[0].shard_text is None
 
 
 def _is_urgent(each: Assessed) -> bool:
