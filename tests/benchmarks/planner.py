@@ -11,6 +11,7 @@ import sys
 import time
 from collections import Counter
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -22,6 +23,7 @@ from ballast.planning.placement import place
 from ballast.views.text import table
 
 SIZES = [(1_000, 10), (10_000, 100), (100_000, 1000)]
+RULED_SIZES = [(2_000, 100), (10_000, 100), (20_000, 100)]
 
 
 def cpu_ms(work, clock=time.process_time, runs=7):
@@ -33,13 +35,17 @@ def cpu_ms(work, clock=time.process_time, runs=7):
     return f"{min(once() for _ in range(runs)):,.0f} ms"
 
 
+def new_clusters(rng, count):
+    return [
+        Item(f"https://{rng.getrandbits(48):x}.example", 1 + int(rng.lognormvariate(3, 1)))
+        for _ in range(count)
+    ]
+
+
 def speed(clusters, shards):
     rng = random.Random(1)
     slots = [Slot(shard) for shard in range(shards)]
-    new = [
-        Item(f"https://{rng.getrandbits(48):x}.example", 1 + int(rng.lognormvariate(3, 1)))
-        for _ in range(clusters)
-    ]
+    new = new_clusters(rng, clusters)
     owner = place(new, slots).shards
     placed = [replace(item, shard=owner[item.key]) for item in new]
     drifted = [replace(i, load=1 + int(i.load * rng.lognormvariate(0, 0.3))) for i in placed]
@@ -53,6 +59,29 @@ def speed(clusters, shards):
     ]
     runs = 7 if clusters < 100_000 else 1
     return [f"{clusters:,}", shards, *(cpu_ms(partial(place, *each), runs=runs) for each in cases)]
+
+
+def speed_under_rules(clusters, shards):
+    """A third of the clusters allowed on a fifth of the shards, and then all in one group."""
+    rng = random.Random(1)
+    slots = [Slot(shard) for shard in range(shards)]
+    free = new_clusters(rng, clusters)
+    fifth = frozenset(range(shards // 5))
+    rules = {
+        "confined": [replace(i, allowed=None if n % 3 else fifth) for n, i in enumerate(free)],
+        "one group": [replace(item, group="prod") for item in free],
+    }
+    unruled = place(free, slots).shards
+    for rule, new in rules.items():
+        owner = place(new, slots).shards
+        placed = [replace(item, shard=owner[item.key]) for item in new]
+        cases = [
+            (new, slots),
+            (placed, slots),
+            ([replace(item, shard=unruled[item.key]) for item in new], slots),
+            (placed, [*slots, Slot(shards)]),
+        ]
+        yield [rule, f"{clusters:,}", shards, *(cpu_ms(partial(place, *c), runs=3) for c in cases)]
 
 
 def command_time():
@@ -122,6 +151,11 @@ def gaps(count=2000):
 def main():
     cases = ["PLACE", "REPLAN", "AFTER DRIFT", "SCALE OUT", "SCALE IN", "FROM ONE SHARD"]
     print(table(["CLUSTERS", "SHARDS", *cases], (speed(*size) for size in SIZES), right=cases))
+    cases = ["PLACE", "REPLAN", "RULE IS NEW", "SCALE OUT"]
+    rows = sorted(
+        (row for size in RULED_SIZES for row in speed_under_rules(*size)), key=itemgetter(0)
+    )
+    print(f"\n{table(['RULE', 'CLUSTERS', 'SHARDS', *cases], rows, right=cases)}")
     print(f"\n`ballast plan` on a small file, start-up included: {command_time()}")
     print("\nThe busiest shard's excess over the optimum, on 2,000 fleets of 5 to 12 clusters:")
     print(table(["BOUND", "START", "MEAN", "P99", "WORST"], gaps()))

@@ -1,7 +1,9 @@
 """What holds for every input, on seeded fleets that mix all of the planner's features."""
 
+import os
 import random
 from collections import Counter
+from fractions import Fraction
 
 import pytest
 from msgspec.structs import replace
@@ -9,7 +11,8 @@ from msgspec.structs import replace
 from ballast.model.placement import Item, Reason, Slot
 from ballast.planning.placement import place
 
-SEEDS = range(600)
+# PLACEMENT_SEEDS makes the run longer.
+SEEDS = range(int(os.environ.get("PLACEMENT_SEEDS", 600)))
 
 
 def awkward(seed):
@@ -36,6 +39,25 @@ def awkward(seed):
     return items, slots, rng.choice([100, 105, 110, 110, 150])
 
 
+def ruled(seed):
+    """Groups, allowed shards and weights all at once, with giants and some pins."""
+    rng = random.Random(seed)
+    count, spread = rng.randint(2, 6), rng.choice([0.3, 1, 2])
+    groups = rng.choice([["a"], ["a", "b", None], [*"abcdef", None]])
+    zones = [frozenset(rng.sample(range(count), rng.randint(1, count))) for _ in range(3)]
+    zones += [None] * rng.choice([1, 6])
+    starts = rng.choice([[None], [0], range(count), range(count - 1)])
+    items = [
+        Item(f"c{n}", load, rng.choice(starts), pin, rng.choice(zones), rng.choice(groups), busy)
+        for n in range(rng.randint(3, 30))
+        for load in [1 + int(rng.lognormvariate(3, spread))]
+        for pin in [rng.randrange(count) if rng.random() < 0.05 else None]
+        for busy in [rng.random() < 0.1]
+    ]
+    slots = [Slot(shard, rng.choice([5, 10, 10, 15, 40])) for shard in range(count)]
+    return items, slots, rng.choice([100, 110, 110, 150])
+
+
 def applied(items, placement):
     return [replace(item, shard=placement.shards[item.key]) for item in items]
 
@@ -49,7 +71,8 @@ def totals(items, placement):
 
 @pytest.fixture(scope="module")
 def cases():
-    return [(seed, *case, place(*case)) for seed in SEEDS for case in [awkward(seed)]]
+    fleets = {f"{kind.__name__} {seed}": kind(seed) for kind in (awkward, ruled) for seed in SEEDS}
+    return [(seed, *case, place(*case)) for seed, case in fleets.items()]
 
 
 def test_one_owner_each_and_a_reason_for_every_change(cases):
@@ -84,10 +107,61 @@ def test_no_group_member_could_go_where_fewer_of_its_group_are(cases):
         members = Counter((item.group, placement.shards[item.key]) for item in items)
         for item in items:
             here = placement.shards[item.key]
-            large = item.load >= placement.fair_share[here]
-            if item.group and item.pin is None and here in usable and not large:
+            if item.group and item.pin is None and here in usable:
                 for other in usable & (item.allowed or usable):
                     assert members[item.group, here] <= members[item.group, other] + 1, seed
+
+
+def moves_and_swaps(items, slots, shard):
+    """Each that takes a cluster off the shard within the rules, as the fleet that results."""
+    carrying = {s.shard for s in slots if s.weight and not s.emptying}
+    open_to = {s.shard for s in slots if s.shard in carrying and s.intake != 0}
+    healthy = {s.shard for s in slots if s.shard in open_to and (s.intake or s.weight) >= s.weight}
+
+    def may(item, to):
+        return item.pin is None and to in open_to and to in (item.allowed or open_to)
+
+    def crowding(fleet, group):
+        return sum(n * n for n in Counter(i.shard for i in fleet if i.group == group).values())
+
+    for one in (item for item in items if item.shard == shard):
+        for to in (to for to in healthy - {shard} if may(one, to)):
+            for other in [None, *(i for i in items if i.shard == to and may(i, shard))]:
+                goes = {one: to, other: shard}
+                after = [replace(i, shard=goes[i]) if i in goes else i for i in items]
+                groups = {item.group for item in goes if item} - {None}
+                if all(crowding(after, group) <= crowding(items, group) for group in groups):
+                    yield to, after
+
+
+def test_no_move_or_swap_is_left_that_takes_a_tenth_off_a_shard_over_its_bound(cases):
+    def pressure(fleet, slot):
+        return Fraction(sum(item.load for item in fleet if item.shard == slot.shard), slot.weight)
+
+    tried = 0
+    for seed, items, slots, _, placement in cases:
+        fleet, load = applied(items, placement), totals(items, placement)
+        for slot in slots:
+            if slot.weight and not slot.emptying and load[slot.shard] > placement.bound[slot.shard]:
+                for to, after in moves_and_swaps(fleet, slots, slot.shard):
+                    tried += 1
+                    peak = max(pressure(after, slot), pressure(after, slots[to]))
+                    assert peak > Fraction(9, 10) * pressure(fleet, slot), seed
+    assert tried > 1000
+
+
+def test_syncs_add_at_most_half_of_the_load_that_they_keep_in_place(cases):
+    steered = 0
+    for seed, items, slots, percent, placement in cases:
+        if any(item.reluctant for item in items):
+            idle = place([replace(item, reluctant=False) for item in items], slots, percent)
+            extra = sum(
+                i.load * ((i.key in placement.reasons) - (i.key in idle.reasons)) for i in items
+            )
+            spared = idle.reasons.keys() - placement.reasons.keys()
+            assert extra <= sum(i.load for i in items if i.reluctant and i.key in spared) / 2, seed
+            steered += placement != idle
+    assert steered > 10
 
 
 def test_the_order_of_the_input_changes_nothing(cases):

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ballast.model.placement import Item, Slot
 from ballast.planning.placement.shares import Shares, takes
@@ -12,7 +12,6 @@ SHED_TARGET = 0.75
 NEARLY_EMPTY = 0.5
 
 # Clusters are known by their position in `items`, so a sorted list of them is sorted by load.
-Eligible = Callable[[int], bool]
 Step = tuple[int, int]  # a cluster, and where it goes
 
 
@@ -22,7 +21,7 @@ class Assignment:
     ) -> None:
         self.items = items
         self.loads = [item.load for item in items]
-        self.any_costly = any(item.reluctant for item in items)
+        self.shares = shares
         self.fair = shares.fair
         self.bound = shares.bound
         self.weight = {slot.shard: slot.weight for slot in slots}
@@ -31,23 +30,28 @@ class Assignment:
         )
         self.total = dict.fromkeys(self.weight, 0)
         self.movable: dict[int, list[int]] = {shard: [] for shard in self.fair}
+        self.giants: dict[int, list[int]] = {shard: [] for shard in self.fair}
         self.members: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        fixed = dict.fromkeys(self.weight, 0)
-        for index, shard in sorted(self.at.items()):
+        # The movable load on each shard, by the shards that it is allowed.
+        self._confined: defaultdict[int, Counter[frozenset[int]]] = defaultdict(Counter)
+        self._pinned = dict.fromkeys(self.weight, 0)
+        for index, shard in self.at.items():
             item = items[index]
             self.total[shard] += item.load
-            if item.pin is None and shard in self.fair and index not in shares.dedicated:
-                self.movable[shard].append(index)
+            if item.pin is not None or shard not in self.fair:
+                self._pinned[shard] += item.load
+            elif index in shares.dedicated:
+                self.giants[shard].append(index)
             else:
-                fixed[shard] += item.load
+                self.movable[shard].append(index)
+                if item.allowed is not None:
+                    self._confined[shard][item.allowed] += item.load
             if item.group is not None:
                 self.members[item.group][shard] += 1
-        # What a shard may keep, and what it sheds down to. Neither is under what cannot leave.
-        self.limit = {shard: max(bound, fixed[shard]) for shard, bound in self.bound.items()}
-        self.shed_target = {
-            shard: max(share + SHED_TARGET * (self.bound[shard] - share), fixed[shard])
-            for shard, share in self.fair.items()
-        }
+        self.limit: dict[int, float] = {}
+        self.shed_target: dict[int, float] = {}
+        for shard in self.fair:
+            self._set_limits(shard)
         # The part of its weight that each shard offers to new work. Absent: it takes none.
         self.intake = {
             slot.shard: min(1.0, (slot.intake or slot.weight) / slot.weight)
@@ -56,6 +60,9 @@ class Assignment:
         }
         self._by_room = sorted((-self.room(shard), shard) for shard in self.intake)
         self._journal: list[tuple[int, int, int]] = []
+
+    def positions(self) -> list[int | None]:
+        return [self.at[index] for index in range(len(self.items))]
 
     def room(self, shard: int) -> float:
         return self.bound[shard] * self.intake[shard] - self.total[shard]
@@ -67,6 +74,12 @@ class Assignment:
     def pressure(self, shard: int, extra: float = 0) -> float:
         return (self.total[shard] + extra) / self.weight[shard]
 
+    def movable_load(self, shard: int) -> int:
+        return self.total[shard] - self._fixed_load(shard)
+
+    def confined_load(self, shard: int) -> int:
+        return self._confined[shard].total()
+
     def overloaded(self, shard: int) -> bool:
         return self.total[shard] > self.limit[shard]
 
@@ -77,8 +90,12 @@ class Assignment:
         """Whether this plan moves it anyway, so that sending it elsewhere costs nothing."""
         return self.at[index] != self.items[index].shard
 
-    def cheap_to_move(self, index: int) -> bool:
-        return not self.items[index].reluctant
+    def disruption(self, steps: Sequence[Step]) -> int:
+        """The load that steps add to the plan. What moves anyway is free, and going back a gain."""
+        return sum(
+            self.loads[index] * ((to != self.items[index].shard) - self.has_moved(index))
+            for index, to in dict(steps).items()
+        )
 
     def peers(self, index: int, shard: int) -> int:
         group = self.items[index].group
@@ -88,6 +105,15 @@ class Assignment:
         allowed = self.items[index].allowed
         return allowed is None or shard in allowed
 
+    def allowed_sets(self, shard: int) -> Iterator[frozenset[int] | None]:
+        """Each value of `allowed` among the shard's movable clusters."""
+        if self.confined_load(shard) < self.movable_load(shard):
+            yield None
+        yield from (allowed for allowed, load in self._confined[shard].items() if load)
+
+    def may_go_anywhere(self, index: int) -> bool:
+        return self.items[index].allowed is None
+
     def may_go(self, index: int, shard: int) -> bool:
         """Whether a placed cluster's own rules let it move there. Room is not considered."""
         item, here = self.items[index], self.at[index]
@@ -95,21 +121,45 @@ class Assignment:
             return False
         return item.group is None or self.peers(index, shard) < self.peers(index, here)
 
-    def up_from(self, shard: int, load: float) -> Iterator[int]:
-        """The shard's movable clusters of at least this load, lightest first."""
-        there = self.movable[shard]
-        start = bisect_left(there, bisect_left(self.loads, load))
-        return (there[position] for position in range(start, len(there)))
+    def may_swap(self, one: int, other: int) -> bool:
+        """Two members of one group may trade places where neither could go alone."""
+        group = self.items[one].group
+        may = self.allows if group is not None and group == self.items[other].group else self.may_go
+        return may(one, self.at[other]) and may(other, self.at[one])
 
-    def down_from(self, shard: int, load: float) -> Iterator[int]:
-        """The shard's movable clusters of at most this load, heaviest first."""
-        there = self.movable[shard]
-        end = bisect_left(there, bisect_right(self.loads, load))
-        return (there[position] for position in reversed(range(end)))
+    def least_bad(self, index: int, shards: Iterable[int]) -> int:
+        """The best of these shards for a cluster that has to go to one of them."""
+        load = self.loads[index]
+
+        def drawback(shard: int) -> tuple[int, bool, bool, float]:
+            after = self.total[shard] + load
+            return (
+                self.peers(index, shard),
+                after > self.bound[shard],
+                load > self.room(shard),
+                after / self.weight[shard] / self.intake[shard],
+            )
+
+        return min(shards, key=drawback)
+
+    def unpinned(self, shard: int) -> list[int]:
+        """The shard's movable clusters and its giants, lightest first."""
+        giants = self.giants[shard]
+        return sorted(self.movable[shard] + giants) if giants else self.movable[shard]
+
+    def up_from(self, clusters: Sequence[int], load: float) -> Iterator[int]:
+        """Those of the sorted clusters that have at least this load, lightest first."""
+        start = bisect_left(clusters, bisect_left(self.loads, load))
+        return (clusters[position] for position in range(start, len(clusters)))
+
+    def down_from(self, clusters: Sequence[int], load: float) -> Iterator[int]:
+        """Those of the sorted clusters that have at most this load, heaviest first."""
+        end = bisect_left(clusters, bisect_right(self.loads, load))
+        return (clusters[position] for position in reversed(range(end)))
 
     def put(self, index: int, shard: int) -> None:
         self.at[index] = shard
-        insort(self.movable[shard], index)
+        insort(self._lists_for(index)[shard], index)
         self._book(index, shard, 1)
 
     def move(self, index: int, shard: int) -> None:
@@ -138,8 +188,22 @@ class Assignment:
 
     def _lift(self, index: int) -> None:
         shard = self.at[index]
-        del self.movable[shard][bisect_left(self.movable[shard], index)]
+        there = self._lists_for(index)[shard]
+        del there[bisect_left(there, index)]
         self._book(index, shard, -1)
+
+    def _lists_for(self, index: int) -> dict[int, list[int]]:
+        return self.giants if index in self.shares.dedicated else self.movable
+
+    def _fixed_load(self, shard: int) -> int:
+        return self._pinned[shard] + sum(self.loads[index] for index in self.giants[shard])
+
+    def _set_limits(self, shard: int) -> None:
+        """What a shard may keep, and what it sheds down to. Neither is under what must stay."""
+        fixed = self._fixed_load(shard)
+        share, bound = self.fair[shard], self.bound[shard]
+        self.limit[shard] = max(bound, fixed)
+        self.shed_target[shard] = max(share + SHED_TARGET * (bound - share), fixed)
 
     def _book(self, index: int, shard: int, sign: int) -> None:
         item = self.items[index]
@@ -150,3 +214,7 @@ class Assignment:
             insort(self._by_room, (-self.room(shard), shard))
         if item.group is not None:
             self.members[item.group][shard] += sign
+        if index in self.shares.dedicated:
+            self._set_limits(shard)
+        elif item.allowed is not None:
+            self._confined[shard][item.allowed] += sign * item.load

@@ -1,6 +1,7 @@
 """Each shard's fair share and bound, once the load that cannot be spread is set aside."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -25,18 +26,24 @@ def takes(slot: Slot) -> bool:
 
 
 def divide(
-    items: Sequence[Item], at: Sequence[int | None], slots: Sequence[Slot], percent: int
+    items: Sequence[Item],
+    at: Sequence[int | None],
+    slots: Sequence[Slot],
+    percent: int,
+    reseat: bool = True,
 ) -> Shares:
     """Pour the load over the shards like water. `items` run from light to heavy.
 
     A shard that pins or an oversized cluster fill past the bound stands out of the water: it and
     its load leave the sum, which lowers the level for the others, and may uncover another.
+    Without `reseat`, an oversized cluster that has a shard is given no other.
     """
     weight = {slot.shard: slot.weight for slot in slots if carries(slot)}
     takers = {slot.shard for slot in slots if takes(slot)}
     resting = {slot.shard for slot in slots} - weight.keys()
     pinned = dict.fromkeys(weight, 0)
     present = dict.fromkeys(weight, 0)
+    confined: Counter[frozenset[int]] = Counter()
     movable = []
     for index, (item, shard) in enumerate(zip(items, at, strict=True)):
         if shard in resting:
@@ -47,6 +54,8 @@ def divide(
             pinned[shard] += item.load
         else:
             movable.append(index)
+            if item.allowed:
+                confined[item.allowed] += item.load
 
     def bound_of(share: float) -> float:
         # Loads are whole numbers, so a bound under the next one could not be met.
@@ -54,10 +63,13 @@ def divide(
 
     def dedicated_shard(index: int) -> int | None:
         item, here = items[index], at[index]
+        if here is not None and not reseat:
+            return here if here in pool else None
+        stuck = _stuck(confined, {s: level * each for s, each in pool.items()})
         choices = [s for s in pool if s in takers and (item.allowed is None or s in item.allowed)]
 
         def strain(shard: int) -> float:
-            return (pinned[shard] + item.load) / weight[shard]
+            return (pinned[shard] + stuck[shard] + item.load) / weight[shard]
 
         best = min(choices, key=lambda s: (strain(s), present[s], s), default=None)
         if here in pool and (best is None or strain(here) <= strain(best) * percent / 100):
@@ -76,6 +88,8 @@ def divide(
             if not movable or items[movable[-1]].load <= bound_of(level * max(pool.values())):
                 break
             largest = movable.pop()
+            if allowed := items[largest].allowed:
+                confined[allowed] -= items[largest].load
             if (shard := dedicated_shard(largest)) is None:
                 continue
             dedicated[largest] = shard
@@ -89,3 +103,14 @@ def divide(
         del pool[shard]
     fair = {shard: level * each for shard, each in weight.items()}
     return Shares(fair, {shard: bound_of(share) for shard, share in fair.items()}, dedicated)
+
+
+def _stuck(confined: Mapping[frozenset[int], int], share: Mapping[int, float]) -> dict[int, float]:
+    """The load on each shard that has no room on the other shards that it is allowed."""
+    stuck = dict.fromkeys(share, 0.0)
+    for allowed, load in confined.items():
+        shards = sorted(allowed & share.keys())
+        beyond = load - sum(share[shard] for shard in shards)
+        for shard in shards:
+            stuck[shard] += max(0, beyond + share[shard])
+    return stuck

@@ -1,22 +1,28 @@
 """Where every cluster belongs. docs/algorithm.md gives the reasoning and the guarantees."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from operator import attrgetter
 
 from msgspec.structs import replace
 
 from ballast.model.placement import Item, Placement, Reason, Slot
 from ballast.planning.placement.assignment import Assignment
-from ballast.planning.placement.fill import fill_new, top_up
-from ballast.planning.placement.rebalance import rebalance
+from ballast.planning.placement.fill import fill_new, new_shards, top_up
+from ballast.planning.placement.peaks import cut_peaks
+from ballast.planning.placement.rebalance import relieve_overloaded
 from ballast.planning.placement.ring import Ring
 from ballast.planning.placement.shares import Shares, divide, takes
+from ballast.planning.placement.spread import spread_groups
 
 RING_CHOICES = 4
 # Dedicating a shard to an oversized cluster changes the shares again. Two rounds are usual.
 MOST_ROUNDS = 8
+# A giant changes shards only if that leaves its shard with at most this part of the load.
+RESEAT_BELOW = 0.95
+# Moving a syncing or lately moved cluster counts as moving this many times its load.
+RELUCTANCE = 1.5
 
 _ring = lru_cache(maxsize=2)(Ring)
 
@@ -35,23 +41,75 @@ def place(items: Sequence[Item], slots: Sequence[Slot], max_load_percent: int = 
 
 
 def _place(items: Sequence[Item], slots: Sequence[Slot], percent: int) -> Placement:
+    """Plan as if nothing were syncing, and go around what is only if that costs little more."""
+    direct = _solve(items, slots, percent)
+    if not direct.reasons or not any(i.reluctant and i.key in direct.reasons for i in items):
+        return direct
+
+    def cost(placement: Placement) -> float:
+        moved = (item for item in items if item.key in placement.reasons)
+        return sum(item.load * (RELUCTANCE if item.reluctant else 1) for item in moved)
+
+    return min(_solve(items, slots, percent, sparing=True), direct, key=cost)
+
+
+def _solve(
+    items: Sequence[Item], slots: Sequence[Slot], percent: int, sparing: bool = False
+) -> Placement:
     at, reasons = _start(items, slots)
     shares = divide(items, at, slots, percent)
+    if sparing:
+        held = [
+            replace(item, pin=shard) if item.reluctant and shard is not None else item
+            for item, shard in zip(items, at, strict=True)
+        ]
+        staying = divide(items, at, slots, percent, reseat=False)
+        at = _balance(Assignment(held, at, slots, staying), reasons).positions()
+        shares = divide(items, at, slots, percent)
     for _ in range(MOST_ROUNDS):
-        assignment = Assignment(items, at, slots, shares)
-        for index in shares.dedicated:
-            reasons.setdefault(index, Reason.OVERLOAD)
-        _place_unplaced(
-            assignment, [index for index in range(len(items)) if index not in assignment.at]
-        )
-        _settle(assignment, reasons)
-        if _recall(assignment, reasons):
-            _settle(assignment, reasons)
-        before, at = at, [assignment.at[index] for index in range(len(items))]
-        if at == before or (again := divide(items, at, slots, percent)) == shares:
+        tried = dict(reasons)
+        assignment = _balance(Assignment(items, at, slots, shares), tried)
+        if _reseated_in_vain(assignment, at):
+            tried, shares = reasons, divide(items, at, slots, percent, reseat=False)
+            assignment = _balance(Assignment(items, at, slots, shares), tried)
+        before, at, reasons = at, assignment.positions(), tried
+        if at == before:
             break
-        shares = again
-    return _outcome(assignment, slots, shares, reasons, percent)
+        shares = divide(items, at, slots, percent)
+        if shares == assignment.shares and not _reseated(shares, at):
+            break
+    return _outcome(assignment, slots, reasons, percent)
+
+
+def _reseated(shares: Shares, at: Sequence[int | None]) -> dict[int, int]:
+    """The giants that these shares take off a shard, each with that shard."""
+    return {
+        index: here
+        for index, seat in shares.dedicated.items()
+        if (here := at[index]) is not None and here != seat
+    }
+
+
+def _reseated_in_vain(assignment: Assignment, before: Sequence[int | None]) -> bool:
+    """A giant's seat is chosen on the hope that others make way, which their rules may forbid."""
+    if not (left := _reseated(assignment.shares, before)):
+        return False
+    total: Counter[int | None] = Counter()
+    for load, shard in zip(assignment.loads, before, strict=True):
+        total[shard] += load
+    was = max(total[shard] / assignment.weight[shard] for shard in left.values())
+    return max(assignment.pressure(assignment.at[index]) for index in left) > RESEAT_BELOW * was
+
+
+def _balance(assignment: Assignment, reasons: dict[int, Reason]) -> Assignment:
+    """Carry out every step under one set of shares, and add the reason for each move."""
+    for index in assignment.shares.dedicated:
+        reasons.setdefault(index, Reason.OVERLOAD)
+    _place_unplaced(assignment)
+    _settle(assignment, reasons)
+    if _recall(assignment, reasons):
+        _settle(assignment, reasons)
+    return assignment
 
 
 def _start(
@@ -98,8 +156,9 @@ def _place_anywhere(items: Sequence[Item], at: list[int | None], slots: Sequence
             total[at[index]] += items[index].load
 
 
-def _place_unplaced(assignment: Assignment, unplaced: Sequence[int]) -> None:
+def _place_unplaced(assignment: Assignment) -> None:
     """Heaviest first, each to the least loaded of its first few shards on the ring."""
+    unplaced = [index for index in range(len(assignment.items)) if index not in assignment.at]
     if not unplaced:
         return
     ring = _ring(tuple(assignment.weight))
@@ -118,35 +177,20 @@ def _place_unplaced(assignment: Assignment, unplaced: Sequence[int]) -> None:
             shard = min(near, key=assignment.pressure)
         else:
             allowed = [shard for shard in assignment.intake if assignment.allows(index, shard)]
-            shard = _least_bad(assignment, index, allowed or assignment.intake)
+            shard = assignment.least_bad(index, allowed or assignment.intake)
         assignment.put(index, shard)
         if not assignment.nearly_empty(shard):
             nearly_empty.discard(shard)
 
 
-def _least_bad(assignment: Assignment, index: int, shards: Iterable[int]) -> int:
-    load = assignment.loads[index]
-
-    def drawback(shard: int) -> tuple[int, bool, bool, float]:
-        after = assignment.total[shard] + load
-        return (
-            assignment.peers(index, shard),
-            after > assignment.bound[shard],
-            load > assignment.room(shard),
-            after / assignment.weight[shard] / assignment.intake[shard],
-        )
-
-    return min(shards, key=drawback)
-
-
 def _settle(assignment: Assignment, reasons: dict[int, Reason]) -> None:
     """Repair until a whole pass finds nothing to do, which is why a plan of a plan is empty."""
     while True:
-        start = assignment.mark()
+        start, new = assignment.mark(), new_shards(assignment)
         for repair, reason in (
-            (_spread_groups, Reason.SPREAD),
-            (fill_new, Reason.FILL),
-            (_rebalance_shards, Reason.OVERLOAD),
+            (partial(spread_groups, new=new), Reason.SPREAD),
+            (partial(fill_new, new=new), Reason.FILL),
+            (relieve_overloaded, Reason.OVERLOAD),
             (top_up, Reason.FILL),
         ):
             mark = assignment.mark()
@@ -154,35 +198,11 @@ def _settle(assignment: Assignment, reasons: dict[int, Reason]) -> None:
             for index, _ in assignment.since(mark):
                 reasons.setdefault(index, reason)
         if assignment.mark() == start:
+            cut_peaks(assignment)
+            for index, _ in assignment.since(start):
+                reasons.setdefault(index, Reason.OVERLOAD)
+        if assignment.mark() == start:
             return
-
-
-def _spread_groups(assignment: Assignment) -> None:
-    if not assignment.members:
-        return
-    crowded = [
-        index
-        for shard, clusters in assignment.movable.items()
-        for index in clusters
-        if assignment.peers(index, shard) > 1
-    ]
-    for index in sorted(
-        crowded, key=lambda i: (not assignment.has_moved(i), not assignment.cheap_to_move(i), i)
-    ):
-        others = assignment.peers(index, assignment.at[index]) - 1
-        better = [
-            shard
-            for shard in assignment.intake
-            if assignment.peers(index, shard) < others and assignment.allows(index, shard)
-        ]
-        if better:
-            assignment.move(index, _least_bad(assignment, index, better))
-
-
-def _rebalance_shards(assignment: Assignment) -> None:
-    for shard in sorted(assignment.fair, key=assignment.pressure, reverse=True):
-        if assignment.overloaded(shard):
-            rebalance(assignment, shard)
 
 
 def _recall(assignment: Assignment, reasons: Mapping[int, Reason]) -> bool:
@@ -207,13 +227,9 @@ def _recall(assignment: Assignment, reasons: Mapping[int, Reason]) -> bool:
 
 
 def _outcome(
-    assignment: Assignment,
-    slots: Sequence[Slot],
-    shares: Shares,
-    reasons: Mapping[int, Reason],
-    percent: int,
+    assignment: Assignment, slots: Sequence[Slot], reasons: Mapping[int, Reason], percent: int
 ) -> Placement:
-    items = assignment.items
+    items, shares = assignment.items, assignment.shares
     # A shard of weight 0 keeps what it has, so whatever it has is within its bound.
     kept = {
         slot.shard: 0.0 if slot.emptying else float(assignment.total[slot.shard]) for slot in slots
@@ -233,7 +249,7 @@ def _outcome(
     widest = max((*shares.bound.values(), *even.values()), default=float("inf"))
     oversized = {item.key for item in items if item.load > widest}
     oversized.update(
-        items[i].key for i, shard in shares.dedicated.items() if items[i].load > bound[shard]
+        items[i].key for i in shares.dedicated if items[i].load > bound[assignment.at[i]]
     )
     return Placement(
         shards={item.key: assignment.at[index] for index, item in enumerate(items)},

@@ -1,0 +1,43 @@
+"""The last resort for a shard over its bound: every single move and swap, giants included.
+
+Relief samples, and so can miss. This search cannot, and it is quick all the same, because at most
+ten clusters of a shard are large enough to take a tenth off it.
+"""
+
+from collections.abc import Iterator
+
+from ballast.planning.placement.assignment import Assignment, Step
+
+# The part of its load that a shard must lose, with the other shard ending no higher.
+CUT = 0.1
+ROUNDING = 1e-9
+
+
+def cut_peaks(assignment: Assignment) -> None:
+    over = [shard for shard, bound in assignment.bound.items() if assignment.total[shard] > bound]
+    for shard in sorted(over, key=assignment.pressure, reverse=True):
+        if assignment.total[shard] > assignment.bound[shard]:
+            assignment.play(min(_cuts(assignment, shard), key=assignment.disruption, default=[]))
+
+
+def _cuts(assignment: Assignment, shard: int) -> Iterator[list[Step]]:
+    least = CUT * assignment.total[shard] - ROUNDING
+    large = list(assignment.up_from(assignment.unpinned(shard), least))
+    ceiling = (1 - CUT) * assignment.pressure(shard) + ROUNDING
+    for partner in assignment.roomiest() if large else ():
+        capacity = assignment.weight[partner] * assignment.intake[partner]
+        most = ceiling * capacity - assignment.total[partner]
+        if most < least:
+            continue
+        there = assignment.unpinned(partner)
+        for index in large:
+            load = assignment.loads[index]
+            if load <= most and assignment.may_go(index, partner):
+                yield [(index, partner)]
+            elif assignment.allows(index, partner) and shard in assignment.intake:
+                for other in assignment.up_from(there, load - most):
+                    if load - assignment.loads[other] < least:
+                        break
+                    if assignment.may_swap(index, other):
+                        yield [(index, partner), (other, shard)]
+                        break

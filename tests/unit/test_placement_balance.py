@@ -1,0 +1,166 @@
+"""Rules, syncs and noise do not switch balance off."""
+
+from pathlib import Path
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from ballast.files.contents import read
+from ballast.model.placement import Item, Reason, Slot
+from ballast.planning.placement import place
+from ballast.planning.whatif.fleet_terms import items_of, slots_of
+from tests.support.scraping import ScrapedWorld
+from tests.support.world import World
+from tests.unit.test_placement_rules import applied, running, slots, totals
+
+CASES = Path(__file__).parents[1] / "data/cases"
+
+
+def case(name):
+    fleet = read((CASES / f"{name}.yaml").read_bytes())
+    return items_of(fleet, fleet.shards), slots_of(fleet, fleet.shards)
+
+
+def moved(items, placement):
+    return sum(item.load for item in items if item.key in placement.reasons)
+
+
+def grouped(seed, groups):
+    """300 clusters on 10 shards, evenly by count and not by load."""
+    rng = Random(seed)
+    return [
+        Item(f"c{n}", 1 + int(rng.lognormvariate(3, 1)), n % 10, group=f"g{n // 10 % groups}")
+        for n in range(300)
+    ]
+
+
+def is_spread(items, placement):
+    owners = [(item.group, placement.shards[item.key]) for item in items]
+    counts = [[owners.count((g, s)) for s in placement.bound] for g in {i.group for i in items}]
+    return all(max(each) - min(each) <= 1 for each in counts)
+
+
+def within_bounds(items, placement):
+    return all(load <= placement.bound[s] for s, load in enumerate(totals(items, placement)))
+
+
+def test_members_of_a_group_trade_places():
+    items, shards = case("group-never-swaps")
+    assert totals(items, place(items, shards)) == [101, 101]
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_fleet_that_is_all_in_groups_is_balanced_and_a_new_shard_gets_its_share(seed, groups):
+    items = grouped(seed, groups)
+    placement = place(items, slots(10))
+    assert is_spread(items, placement) and within_bounds(items, placement)
+
+    items = applied(items, placement)
+    grown = place(items, slots(11))
+    assert is_spread(items, grown) and within_bounds(items, grown)
+    assert totals(items, grown)[10] >= 0.8 * grown.fair_share[10]
+    assert moved(items, grown) <= 1.15 * grown.fair_share[10]
+
+
+def test_one_group_follows_weights_by_load_and_is_spread_by_count():
+    items = grouped(1, 1)
+    placement = place(items, [Slot(shard, 1 + shard % 2) for shard in range(10)])
+    assert is_spread(items, placement) and within_bounds(items, placement)
+
+
+def test_a_shard_with_only_the_small_members_of_a_group_is_topped_up():
+    items = [replace(i, group="prod") for i in running(*[[10] * 10] * 11, [1] * 10)]
+    placement = place(items, slots(12))
+    assert set(placement.reasons.values()) == {Reason.FILL}
+    assert is_spread(items, placement)
+    assert totals(items, placement)[11] >= placement.fair_share[11] / 2
+
+
+def test_a_giant_leaves_a_pinned_member_of_its_group():
+    items = [Item("giant", 900, 0, group="eu"), Item("pinned", 1, 0, pin=0, group="eu")]
+    items += running([], [10] * 5, [10] * 5)
+    assert place(items, slots(3)).shards["giant"] != 0
+
+
+def test_a_giant_leaves_a_shard_that_others_are_confined_to():
+    items, shards = case("giant-on-confined-shard")
+    assert totals(items, place(items, shards)) == [300, 500, 40]
+
+
+def test_others_make_way_for_a_giant_that_no_single_move_would_help():
+    items = [replace(i, allowed=frozenset({0, 1})) for i in running([50] * 6, [50] * 6)]
+    items += [Item("giant", 600, 0), *running([], [], [50] * 7, [50] * 7, [50] * 7)]
+    assert max(totals(items, place(items, slots(5)))) == 600
+
+
+def test_a_giant_does_not_try_a_larger_shard_that_its_group_would_drive_it_off():
+    items = [Item("giant", 900, 2, group="eu"), Item("pinned", 1, 0, pin=0, group="eu")]
+    items += running([10] * 6, [10] * 4)
+    assert place(items, [Slot(0, 15), Slot(1, 10), Slot(2, 10)]).reasons == {}
+
+
+def test_free_clusters_leave_the_shards_that_confined_ones_overfill():
+    two = frozenset({0, 1})
+    items = [Item(f"c{n}", 10, n % 10, allowed=None if n % 3 else two) for n in range(300)]
+    placement = place(items, slots(10))
+    assert totals(items, placement)[:2] == [500, 500]
+    assert max(totals(items, placement)[2:]) <= placement.bound[2]
+
+
+def test_a_sync_does_not_choose_much_costlier_moves():
+    items, shards = case("sync-changes-the-plan")
+    assert sum(item.reluctant for item in items) == 1
+    placement = place(items, shards)
+    assert placement == place([replace(item, reluctant=False) for item in items], shards)
+    assert moved(items, placement) == 21
+
+
+def test_large_clusters_move_for_a_clear_gain_and_not_for_a_slight_one():
+    assert place(running([92, 20], [88]), slots(2)).reasons == {}
+    assert set(place(running([100, 20], [80]), slots(2)).reasons) == {"0.1"}
+
+
+def test_a_shard_that_the_plan_changes_anyway_is_brought_within_the_bound():
+    items = [Item("pinned", 20, 1, pin=0), *running([50, 42], [48, 40])]
+    assert within_bounds(items, place(items, slots(2)))
+
+
+def steady_loads(rng):
+    return {f"c{n}": 1 + int(rng.lognormvariate(4, 0.5)) for n in range(16)}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_two_clusters_to_a_shard_settle_under_steady_noise(seed):
+    rng, world = Random(seed), World(shards=8)
+    loads = steady_loads(rng)
+    for name in loads:
+        world.add(name, apps=1, settings={"load": loads[name]})
+
+    def writes_in(hours):
+        before = len(world.writes)
+        for _ in range(4 * hours):
+            for name, load in loads.items():
+                world.annotate(name, {"load": round(load * rng.uniform(0.95, 1.05))})
+            world.run(900, reconciling=False)
+            world.reconcile()
+        return len(world.writes) - before
+
+    assert writes_in(hours=24) >= len(loads)
+    assert writes_in(hours=24) == 0
+
+
+def test_two_clusters_to_a_shard_settle_under_noisy_scrapes():
+    rng = Random(2)
+    world = ScrapedWorld(8, load={"applications": 0, "cachedObjects": 0.1})
+    world.noise = lambda: rng.uniform(0.95, 1.05)
+    for name, load in steady_loads(rng).items():
+        world.add(name, apps=1)
+        world.objects[name], world.rates[name] = 50 * load, 1
+    world.run()
+    world.scrape(20)
+    settled = len(world.writes)
+    assert all(cluster.load_parts for cluster in world.report.clusters)
+    world.scrape(100)
+    assert len(world.writes) == settled
