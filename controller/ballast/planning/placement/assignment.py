@@ -25,9 +25,8 @@ class Assignment:
         self.fair = shares.fair
         self.bound = shares.bound
         self.weight = {slot.shard: slot.weight for slot in slots}
-        self.at = {i: shard for i, shard in enumerate(at) if shard is not None} | dict(
-            shares.dedicated
-        )
+        self.at = {index: shard for index, shard in enumerate(at) if shard is not None}
+        self.at.update(shares.seats)
         self.total = dict.fromkeys(self.weight, 0)
         self.movable: dict[int, list[int]] = {shard: [] for shard in self.fair}
         self.giants: dict[int, list[int]] = {shard: [] for shard in self.fair}
@@ -40,7 +39,7 @@ class Assignment:
             self.total[shard] += item.load
             if item.pin is not None or shard not in self.fair:
                 self._pinned[shard] += item.load
-            elif index in shares.dedicated:
+            elif index in shares.seats:
                 self.giants[shard].append(index)
             else:
                 self.movable[shard].append(index)
@@ -72,7 +71,15 @@ class Assignment:
         return (shard for _, shard in self._by_room)
 
     def pressure(self, shard: int, extra: float = 0) -> float:
+        """Load for each unit of weight."""
         return (self.total[shard] + extra) / self.weight[shard]
+
+    def peak_over_bound(self) -> float:
+        """The highest pressure on a shard that is over its bound, or 0."""
+        return max(map(self.pressure, self.over_bound()), default=0)
+
+    def over_bound(self) -> list[int]:
+        return [shard for shard, bound in self.bound.items() if self.total[shard] > bound]
 
     def movable_load(self, shard: int) -> int:
         return self.total[shard] - self._fixed_load(shard)
@@ -81,7 +88,12 @@ class Assignment:
         return self._confined[shard].total()
 
     def overloaded(self, shard: int) -> bool:
+        """Over its bound, with something on it that relief may move."""
         return self.total[shard] > self.limit[shard]
+
+    def confined_overload(self, shard: int) -> bool:
+        """Whether the clusters with allowed shards overload it by themselves."""
+        return self.confined_load(shard) > self.limit[shard]
 
     def nearly_empty(self, shard: int) -> bool:
         return self.total[shard] < NEARLY_EMPTY * self.fair[shard] * self.intake.get(shard, 0)
@@ -193,7 +205,7 @@ class Assignment:
         self._book(index, shard, -1)
 
     def _lists_for(self, index: int) -> dict[int, list[int]]:
-        return self.giants if index in self.shares.dedicated else self.movable
+        return self.giants if index in self.shares.seats else self.movable
 
     def _fixed_load(self, shard: int) -> int:
         return self._pinned[shard] + sum(self.loads[index] for index in self.giants[shard])
@@ -214,7 +226,7 @@ class Assignment:
             insort(self._by_room, (-self.room(shard), shard))
         if item.group is not None:
             self.members[item.group][shard] += sign
-        if index in self.shares.dedicated:
+        if index in self.shares.seats:
             self._set_limits(shard)
         elif item.allowed is not None:
             self._confined[shard][item.allowed] += sign * item.load

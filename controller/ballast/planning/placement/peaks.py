@@ -1,7 +1,7 @@
 """The last resort for a shard over its bound: every single move and swap, giants included.
 
-Relief samples, and so can miss. This search cannot, and it is quick all the same, because at most
-ten clusters of a shard are large enough to take a tenth off it.
+Relief tries only a sample. This search tries all, and is still quick, because at most ten clusters
+of a shard are large enough to take a tenth off it.
 """
 
 from collections.abc import Iterator
@@ -14,8 +14,7 @@ ROUNDING = 1e-9
 
 
 def cut_peaks(assignment: Assignment) -> None:
-    over = [shard for shard, bound in assignment.bound.items() if assignment.total[shard] > bound]
-    for shard in sorted(over, key=assignment.pressure, reverse=True):
+    for shard in sorted(assignment.over_bound(), key=assignment.pressure, reverse=True):
         if assignment.total[shard] > assignment.bound[shard]:
             assignment.play(min(_cuts(assignment, shard), key=assignment.disruption, default=[]))
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from ballast.planning.placement.assignment import Assignment, Step
 from ballast.planning.placement.shed import Eligible, can_shed, shed
@@ -13,8 +13,8 @@ SAMPLE = 12
 # Moves that cannot reach the bound must gain this much of a fair share, and of the load moved.
 LEAST_GAIN = 0.02
 LEAST_RETURN = 0.10
-# With fewer clusters than this to a share, their noise alone takes shards over the bound and back.
-# Moves must then gain this much of the slack between a share and its bound.
+# Noise alone would keep clusters moving where a share holds fewer than this many, or where allowed
+# shards put the bound out of reach. There, moves must gain most of the slack above the share.
 FEW_CLUSTERS = 4
 CLEAR_GAIN = 0.9
 
@@ -23,7 +23,7 @@ def relieve_overloaded(assignment: Assignment) -> None:
     fullest = sorted(assignment.fair, key=assignment.pressure, reverse=True)
     # Confined clusters can only go round the same few shards, so the others clear out first.
     for shard in fullest:
-        if assignment.confined_load(shard) > assignment.limit[shard]:
+        if assignment.confined_overload(shard):
             shed(assignment, shard, assignment.may_go_anywhere)
     for shard in fullest:
         if assignment.overloaded(shard):
@@ -31,7 +31,7 @@ def relieve_overloaded(assignment: Assignment) -> None:
 
 
 def _relief(assignment: Assignment, shard: int) -> list[Step]:
-    """Try the clusters that move anyway, and then all."""
+    """A cure if there is one, or else what helps. Clusters that move anyway are tried first."""
     pools: list[Eligible] = [lambda _: True]
     if any(map(assignment.has_moved, assignment.movable[shard])):
         pools.insert(0, assignment.has_moved)
@@ -42,15 +42,7 @@ def _relief(assignment: Assignment, shard: int) -> list[Step]:
         if cures and (cure := _cheapest_cure(assignment, shard, steps, eligible)):
             return cure
         if steps and not partial:
-            free = eligible == assignment.has_moved and _gain(assignment, shard, steps) > 0
-            if free or _worthwhile(assignment, shard, steps):
-                partial = steps
-            else:
-                # What helps most costs too much, but something cheaper may still be worth it.
-                exchanges = _exchanges(assignment, shard, eligible)
-                partial = _best(
-                    assignment, (s for s in exchanges if _worthwhile(assignment, shard, s))
-                )
+            partial = _worthwhile_help(assignment, shard, steps, eligible)
     return partial
 
 
@@ -80,25 +72,35 @@ def _cheapest_cure(
     return min(cures, key=assignment.disruption, default=[])
 
 
+def _worthwhile_help(
+    assignment: Assignment, shard: int, steps: list[Step], eligible: Eligible
+) -> list[Step]:
+    """These steps if they repay their cost, or else the best single exchange that does."""
+    free = eligible == assignment.has_moved and _gain(assignment, shard, steps) > 0
+    if free or _worthwhile(assignment, shard, steps):
+        return steps
+    exchanges = _exchanges(assignment, shard, eligible)
+    return _best(assignment, (each for each in exchanges if _worthwhile(assignment, shard, each)))
+
+
 def _worthwhile(assignment: Assignment, shard: int, steps: Sequence[Step]) -> bool:
     least = max(LEAST_GAIN * assignment.fair[shard], LEAST_RETURN * _cost(assignment, steps))
     return _gain(assignment, shard, steps) > least and not _chases_noise(assignment, shard, steps)
 
 
 def _chases_noise(assignment: Assignment, shard: int, steps: Sequence[Step]) -> bool:
-    """Whether the steps shift large clusters for a gain that the next reading could reverse."""
+    """Whether the next reading of the loads could reverse what the steps gain."""
     slack = assignment.bound[shard] - assignment.fair[shard]
-    if assignment.disruption(steps) <= slack:
-        return False
-    involved = _change(assignment, steps)
-    mean = sum(map(assignment.movable_load, involved)) / sum(
-        len(assignment.movable[each]) for each in involved
-    )
+    involved = [assignment.movable[each] for each in _change(assignment, steps)]
+    load = sum(map(assignment.movable_load, _change(assignment, steps)))
+    large = max(assignment.fair[shard] / FEW_CLUSTERS, slack)
+    coarse = assignment.disruption(steps) > slack and load > large * sum(map(len, involved))
+    hemmed_in = assignment.confined_overload(shard) and bool(_still_over(assignment, shard, steps))
     return (
-        mean > max(assignment.fair[shard] / FEW_CLUSTERS, slack)
+        (coarse or hemmed_in)
         and _gain(assignment, shard, steps) < CLEAR_GAIN * slack
         # What this plan has put on a shard is no noise.
-        and not any(assignment.has_moved(i) for each in involved for i in assignment.movable[each])
+        and not any(map(assignment.has_moved, chain(*involved)))
     )
 
 

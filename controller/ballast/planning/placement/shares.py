@@ -13,16 +13,16 @@ class Shares(Struct, frozen=True):
     # Both for the shards that carry load: those with a weight that are not being emptied.
     fair: Mapping[int, float]
     bound: Mapping[int, float]
-    # The shard that each movable oversized cluster gets to itself, by its position.
-    dedicated: Mapping[int, int]
+    # The shard that each unpinned giant gets to itself, by the giant's position.
+    seats: Mapping[int, int]
 
 
-def carries(slot: Slot) -> bool:
+def _carries(slot: Slot) -> bool:
     return slot.weight > 0 and slot.emptying is None
 
 
 def takes(slot: Slot) -> bool:
-    return carries(slot) and slot.intake != 0
+    return _carries(slot) and slot.intake != 0
 
 
 def divide(
@@ -34,11 +34,11 @@ def divide(
 ) -> Shares:
     """Pour the load over the shards like water. `items` run from light to heavy.
 
-    A shard that pins or an oversized cluster fill past the bound stands out of the water: it and
+    A shard that pins or a giant fill past the bound stands out of the water: it and
     its load leave the sum, which lowers the level for the others, and may uncover another.
-    Without `reseat`, an oversized cluster that has a shard is given no other.
+    Without `reseat`, a giant that has a shard is given no other.
     """
-    weight = {slot.shard: slot.weight for slot in slots if carries(slot)}
+    weight = {slot.shard: slot.weight for slot in slots if _carries(slot)}
     takers = {slot.shard for slot in slots if takes(slot)}
     resting = {slot.shard for slot in slots} - weight.keys()
     pinned = dict.fromkeys(weight, 0)
@@ -61,15 +61,15 @@ def divide(
         # Loads are whole numbers, so a bound under the next one could not be met.
         return max(round(share * percent / 100, 6), math.ceil(round(share, 6)))
 
-    def dedicated_shard(index: int) -> int | None:
+    def seat_for(index: int) -> int | None:
         item, here = items[index], at[index]
         if here is not None and not reseat:
             return here if here in pool else None
-        stuck = _stuck(confined, {s: level * each for s, each in pool.items()})
+        trapped = _trapped_load(confined, {s: level * each for s, each in pool.items()})
         choices = [s for s in pool if s in takers and (item.allowed is None or s in item.allowed)]
 
         def strain(shard: int) -> float:
-            return (pinned[shard] + stuck[shard] + item.load) / weight[shard]
+            return (pinned[shard] + trapped[shard] + item.load) / weight[shard]
 
         best = min(choices, key=lambda s: (strain(s), present[s], s), default=None)
         if here in pool and (best is None or strain(here) <= strain(best) * percent / 100):
@@ -78,7 +78,7 @@ def divide(
 
     pool = dict(weight)
     left = sum(pinned.values()) + sum(items[index].load for index in movable)
-    dedicated = {}
+    seats = {}
     level = 0.0
     while pool:
         level = left / sum(pool.values())
@@ -90,9 +90,9 @@ def divide(
             largest = movable.pop()
             if allowed := items[largest].allowed:
                 confined[allowed] -= items[largest].load
-            if (shard := dedicated_shard(largest)) is None:
+            if (shard := seat_for(largest)) is None:
                 continue
-            dedicated[largest] = shard
+            seats[largest] = shard
             load = pinned[shard] + items[largest].load
         if load == left:
             # More shards than there is work for: the last cluster sets the share. Pins that
@@ -102,15 +102,17 @@ def divide(
         left -= load
         del pool[shard]
     fair = {shard: level * each for shard, each in weight.items()}
-    return Shares(fair, {shard: bound_of(share) for shard, share in fair.items()}, dedicated)
+    return Shares(fair, {shard: bound_of(share) for shard, share in fair.items()}, seats)
 
 
-def _stuck(confined: Mapping[frozenset[int], int], share: Mapping[int, float]) -> dict[int, float]:
+def _trapped_load(
+    confined: Mapping[frozenset[int], int], share: Mapping[int, float]
+) -> dict[int, float]:
     """The load on each shard that has no room on the other shards that it is allowed."""
-    stuck = dict.fromkeys(share, 0.0)
+    trapped = dict.fromkeys(share, 0.0)
     for allowed, load in confined.items():
         shards = sorted(allowed & share.keys())
         beyond = load - sum(share[shard] for shard in shards)
         for shard in shards:
-            stuck[shard] += max(0, beyond + share[shard])
-    return stuck
+            trapped[shard] += max(0, beyond + share[shard])
+    return trapped

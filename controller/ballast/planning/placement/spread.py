@@ -34,7 +34,7 @@ def spread_groups(assignment: Assignment, new: Collection[int]) -> None:
         for index in assignment.unpinned(shard):
             group = assignment.items[index].group
             if group is not None and assignment.members[group][shard] > 1:
-                free = assignment.has_moved(index) and index not in assignment.shares.dedicated
+                free = assignment.has_moved(index) and index not in assignment.shares.seats
                 crowd = groups[group][shard]
                 (crowd.moving_anyway if free else crowd.others).append(index)
     due = Counter({shard: _members_due(assignment, groups, shard) for shard in new})

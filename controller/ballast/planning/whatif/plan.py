@@ -8,13 +8,7 @@ from msgspec.structs import replace
 
 from ballast.model.balance import over_the_bound, peak
 from ballast.model.names import API_VERSION, LOCAL_SERVER
-from ballast.model.placement import (
-    MAX_SHARDS,
-    Algorithm,
-    Placement,
-    Reason,
-    Slot,
-)
+from ballast.model.placement import MAX_SHARDS, Algorithm, Placement, Reason, Slot
 from ballast.model.plan import (
     Carried,
     Contender,
@@ -137,8 +131,8 @@ def _shard_rows(
         if cluster.previous_shard is not None:
             before[cluster.previous_shard].append(cluster)
 
-    def carried(some: Sequence[PlannedCluster]) -> Carried:
-        return Carried(len(some), sum(c.apps for c in some), sum(c.load for c in some))
+    def carried(held: Sequence[PlannedCluster]) -> Carried:
+        return Carried(len(held), sum(c.apps for c in held), sum(c.load for c in held))
 
     rows = [
         PlannedShard(

@@ -1,0 +1,85 @@
+"""Finds the clusters that have no shard or must leave theirs, and gives each one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+
+from ballast.model.placement import Item, Reason, Slot
+from ballast.planning.placement.assignment import Assignment
+from ballast.planning.placement.ring import Ring
+from ballast.planning.placement.shares import takes
+
+RING_CHOICES = 4
+
+_ring = lru_cache(maxsize=2)(Ring)
+
+
+def obey_rules(
+    items: Sequence[Item], slots: Sequence[Slot]
+) -> tuple[list[int | None], dict[int, Reason]]:
+    """Where each cluster is once pins are obeyed, or None if it needs a shard, and why."""
+    emptying = {slot.shard: slot.emptying for slot in slots}
+    takers = {slot.shard for slot in slots if takes(slot)}
+    at: list[int | None] = []
+    reasons = {}
+    for index, item in enumerate(items):
+        reason = None
+        if item.pin is not None:
+            reason = Reason.PIN
+        elif item.shard is None:
+            reason = Reason.NEW_CLUSTER
+        elif item.shard not in emptying:
+            reason = Reason.SHARD_GONE if item.shard >= 0 else Reason.INVALID_SHARD
+        elif item.allowed is None:
+            reason = emptying[item.shard] if takers else None
+        elif item.allowed & takers:
+            barred = item.shard not in item.allowed
+            reason = emptying[item.shard] or (Reason.NOT_ALLOWED if barred else None)
+        at.append(item.pin if reason else item.shard)
+        if reason:
+            reasons[index] = reason
+    if not takers:
+        _place_anywhere(items, at, slots)
+    return at, reasons
+
+
+def _place_anywhere(items: Sequence[Item], at: list[int | None], slots: Sequence[Slot]) -> None:
+    """No shard wants work, but a cluster without an owner is worse than one on a poor shard."""
+    total: Counter[int | None] = Counter()
+    for item, shard in zip(items, at, strict=True):
+        total[shard] += item.load
+
+    def drawback(slot: Slot) -> tuple[bool, bool, int]:
+        return slot.emptying is Reason.SHARD_CRITICAL, bool(slot.emptying), total[slot.shard]
+
+    for index in reversed(range(len(items))):
+        if at[index] is None:
+            at[index] = min(slots, key=drawback).shard
+            total[at[index]] += items[index].load
+
+
+def place_unplaced(assignment: Assignment) -> None:
+    """Heaviest first, each to the least loaded of its first few shards on the ring."""
+    unplaced = [index for index in range(len(assignment.items)) if index not in assignment.at]
+    if not unplaced:
+        return
+    ring = _ring(tuple(assignment.weight))
+    nearly_empty = set(filter(assignment.nearly_empty, assignment.intake))
+    for index in reversed(unplaced):
+        load = assignment.loads[index]
+        near = [
+            shard
+            for shard in ring.nearest(assignment.items[index].key, RING_CHOICES)
+            if shard in (nearly_empty or assignment.intake)
+            and assignment.total[shard] + load <= assignment.fair[shard] * assignment.intake[shard]
+            and assignment.allows(index, shard)
+            and not assignment.peers(index, shard)
+        ]
+        if near:
+            shard = min(near, key=assignment.pressure)
+        else:
+            allowed = [shard for shard in assignment.intake if assignment.allows(index, shard)]
+            shard = assignment.least_bad(index, allowed or assignment.intake)
+        assignment.put(index, shard)
+        if not assignment.nearly_empty(shard):
+            nearly_empty.discard(shard)
