@@ -1,15 +1,14 @@
 """Rules, syncs and noise do not switch balance off."""
 
+from cProfile import Profile
 from pathlib import Path
 from random import Random
 
 import pytest
 from msgspec.structs import replace
 
-from ballast.files.contents import read
 from ballast.model.placement import Item, Reason, Slot
 from ballast.planning.placement import place
-from ballast.planning.whatif.fleet_terms import items_of, slots_of
 from tests.support.scraping import ScrapedWorld
 from tests.support.world import World
 from tests.unit.test_placement_rules import applied, running, slots, totals
@@ -17,9 +16,17 @@ from tests.unit.test_placement_rules import applied, running, slots, totals
 CASES = Path(__file__).parents[1] / "data/cases"
 
 
+@pytest.fixture
+def plan(ballast):
+    return lambda text: ballast("plan", "-", "-o", "json", stdin=text).json()
+
+
 def case(name):
-    fleet = read((CASES / f"{name}.yaml").read_bytes())
-    return items_of(fleet, fleet.shards), slots_of(fleet, fleet.shards)
+    return (CASES / f"{name}.yaml").read_text()
+
+
+def loads_after(plan):
+    return [row["after"]["load"] for row in plan["shards"]]
 
 
 def moved(items, placement):
@@ -45,9 +52,8 @@ def within_bounds(items, placement):
     return all(load <= placement.bound[s] for s, load in enumerate(totals(items, placement)))
 
 
-def test_members_of_a_group_trade_places():
-    items, shards = case("group-never-swaps")
-    assert totals(items, place(items, shards)) == [101, 101]
+def test_members_of_a_group_trade_places(plan):
+    assert loads_after(plan(case("group-never-swaps"))) == [101, 101]
 
 
 @pytest.mark.parametrize("groups", [1, 3])
@@ -84,9 +90,8 @@ def test_a_giant_leaves_a_pinned_member_of_its_group():
     assert place(items, slots(3)).shards["giant"] != 0
 
 
-def test_a_giant_leaves_a_shard_that_others_are_confined_to():
-    items, shards = case("giant-on-confined-shard")
-    assert totals(items, place(items, shards)) == [300, 500, 40]
+def test_a_giant_leaves_a_shard_that_others_are_confined_to(plan):
+    assert loads_after(plan(case("giant-on-confined-shard"))) == [300, 500, 40]
 
 
 def test_others_make_way_for_a_giant_that_no_single_move_would_help():
@@ -101,6 +106,13 @@ def test_a_giant_does_not_try_a_larger_shard_that_its_group_would_drive_it_off()
     assert place(items, [Slot(0, 15), Slot(1, 10), Slot(2, 10)]).reasons == {}
 
 
+def test_with_more_shards_than_clusters_a_large_shard_takes_two():
+    items, shards = running([21], [16], [26]), [Slot(0, 4), Slot(1, 1), Slot(2, 4), Slot(3, 1)]
+    placement = place(items, shards)
+    assert totals(items, placement) == [37, 0, 26, 0]
+    assert place(applied(items, placement), shards).reasons == {}
+
+
 def test_free_clusters_leave_the_shards_that_confined_ones_overfill():
     two = frozenset({0, 1})
     items = [Item(f"c{n}", 10, n % 10, allowed=None if n % 3 else two) for n in range(300)]
@@ -109,12 +121,27 @@ def test_free_clusters_leave_the_shards_that_confined_ones_overfill():
     assert max(totals(items, placement)[2:]) <= placement.bound[2]
 
 
-def test_a_sync_does_not_choose_much_costlier_moves():
-    items, shards = case("sync-changes-the-plan")
-    assert sum(item.reluctant for item in items) == 1
-    placement = place(items, shards)
-    assert placement == place([replace(item, reluctant=False) for item in items], shards)
-    assert moved(items, placement) == 21
+@pytest.mark.parametrize("count", [2_000, 10_000])
+def test_the_work_for_each_cluster_stays_small_when_a_third_is_confined_to_a_fifth(count):
+    """Work is counted in function calls, which do not depend on the machine."""
+    rng, fifth = Random(1), frozenset(range(20))
+    items = [
+        Item(f"c{n}", load, rng.randrange(100), allowed=None if n % 3 else fifth)
+        for n in range(count)
+        for load in [1 + int(rng.lognormvariate(3, 1))]
+    ]
+    with Profile() as profile:
+        place(items, slots(100))
+    assert sum(entry.callcount for entry in profile.getstats()) < 1000 * count
+
+
+def test_a_sync_does_not_choose_much_costlier_moves(plan):
+    syncing = case("sync-changes-the-plan")
+    idle = syncing.replace("busy: true", "busy: false")
+    assert idle != syncing
+    moves = plan(syncing)["moves"]
+    assert moves == plan(idle)["moves"]
+    assert sum(move["apps"] for move in moves) == 21
 
 
 def test_large_clusters_move_for_a_clear_gain_and_not_for_a_slight_one():
@@ -149,6 +176,20 @@ def test_two_clusters_to_a_shard_settle_under_steady_noise(seed):
 
     assert writes_in(hours=24) >= len(loads)
     assert writes_in(hours=24) == 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_shards_that_allowed_shards_keep_over_the_bound_are_level_and_settle_under_noise(seed):
+    rng, six = Random(seed), frozenset(range(6))
+    items = [Item(f"c{n}", 1 + int(rng.lognormvariate(4, 0.5)), 0, allowed=six) for n in range(40)]
+    moves = []
+    for _ in range(60):
+        read = [replace(i, load=round(i.load * rng.uniform(0.95, 1.05))) for i in items]
+        placement = place(read, slots(8))
+        assert max(totals(read, placement)) <= 1.1 * sum(item.load for item in read) / 6
+        items = applied(items, placement)
+        moves.append(len(placement.reasons))
+    assert sum(moves[20:]) == 0
 
 
 def test_two_clusters_to_a_shard_settle_under_noisy_scrapes():

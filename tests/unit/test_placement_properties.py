@@ -4,6 +4,7 @@ import os
 import random
 from collections import Counter
 from fractions import Fraction
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -58,6 +59,12 @@ def ruled(seed):
     return items, slots, rng.choice([100, 110, 110, 150])
 
 
+def sparse(seed):
+    """The same rules with about as many shards as clusters, so that most clusters are giants."""
+    items, slots, percent = ruled(seed)
+    return [replace(item, load=10 * item.load) for item in items[: 2 + seed % 5]], slots, percent
+
+
 def applied(items, placement):
     return [replace(item, shard=placement.shards[item.key]) for item in items]
 
@@ -71,7 +78,8 @@ def totals(items, placement):
 
 @pytest.fixture(scope="module")
 def cases():
-    fleets = {f"{kind.__name__} {seed}": kind(seed) for kind in (awkward, ruled) for seed in SEEDS}
+    kinds = awkward, ruled, sparse
+    fleets = {f"{kind.__name__} {seed}": kind(seed) for kind in kinds for seed in SEEDS}
     return [(seed, *case, place(*case)) for seed, case in fleets.items()]
 
 
@@ -134,10 +142,11 @@ def moves_and_swaps(items, slots, shard):
                     yield to, after
 
 
-def test_no_move_or_swap_is_left_that_takes_a_tenth_off_a_shard_over_its_bound(cases):
-    def pressure(fleet, slot):
-        return Fraction(sum(item.load for item in fleet if item.shard == slot.shard), slot.weight)
+def pressure(fleet, slot):
+    return Fraction(sum(item.load for item in fleet if item.shard == slot.shard), slot.weight)
 
+
+def test_no_move_or_swap_is_left_that_takes_a_tenth_off_a_shard_over_its_bound(cases):
     tried = 0
     for seed, items, slots, _, placement in cases:
         fleet, load = applied(items, placement), totals(items, placement)
@@ -148,6 +157,32 @@ def test_no_move_or_swap_is_left_that_takes_a_tenth_off_a_shard_over_its_bound(c
                     peak = max(pressure(after, slot), pressure(after, slots[to]))
                     assert peak > Fraction(9, 10) * pressure(fleet, slot), seed
     assert tried > 1000
+
+
+def test_no_move_or_swap_is_left_that_lowers_the_peak_by_a_tenth(cases):
+    """This one does not take the planner's word for the bounds."""
+    tried = 0
+    for seed, items, slots, percent, placement in cases:
+        if not seed.startswith("awkward") and percent <= 110:
+            fleet = applied(items, placement)
+            busiest = max(slots, key=partial(pressure, fleet))
+            for _, after in moves_and_swaps(fleet, slots, busiest.shard):
+                tried += 1
+                peak = max(pressure(after, slot) for slot in slots)
+                assert peak > Fraction(9, 10) * pressure(fleet, busiest), seed
+    assert tried > 1000
+
+
+def test_syncs_never_leave_a_higher_peak_over_the_bound(cases):
+    def peak(items, slots, placement):
+        load = totals(items, placement)
+        over = [s for s in slots if load[s.shard] > placement.bound[s.shard]]
+        return max((load[slot.shard] / slot.weight for slot in over), default=0)
+
+    for seed, items, slots, percent, placement in cases:
+        if not seed.startswith("awkward") and any(item.reluctant for item in items):
+            idle = place([replace(item, reluctant=False) for item in items], slots, percent)
+            assert peak(items, slots, placement) <= peak(items, slots, idle), seed
 
 
 def test_syncs_add_at_most_half_of_the_load_that_they_keep_in_place(cases):

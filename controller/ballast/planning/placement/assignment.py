@@ -76,10 +76,8 @@ class Assignment:
 
     def peak_over_bound(self) -> float:
         """The highest pressure on a shard that is over its bound, or 0."""
-        return max(map(self.pressure, self.over_bound()), default=0)
-
-    def over_bound(self) -> list[int]:
-        return [shard for shard, bound in self.bound.items() if self.total[shard] > bound]
+        over = (shard for shard, bound in self.bound.items() if self.total[shard] > bound)
+        return max(map(self.pressure, over), default=0)
 
     def movable_load(self, shard: int) -> int:
         return self.total[shard] - self._fixed_load(shard)

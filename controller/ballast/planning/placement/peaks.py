@@ -14,8 +14,11 @@ ROUNDING = 1e-9
 
 
 def cut_peaks(assignment: Assignment) -> None:
-    for shard in sorted(assignment.over_bound(), key=assignment.pressure, reverse=True):
-        if assignment.total[shard] > assignment.bound[shard]:
+    fullest = sorted(assignment.bound, key=assignment.pressure, reverse=True)
+    for shard in fullest:
+        # With more shards than work, a giant sets its own bound, which then proves nothing.
+        giant_is_peak = shard == fullest[0] and assignment.giants[shard]
+        if giant_is_peak or assignment.total[shard] > assignment.bound[shard]:
             assignment.play(min(_cuts(assignment, shard), key=assignment.disruption, default=[]))
 
 
