@@ -25,6 +25,7 @@ class Assignment:
         self.fair = shares.fair
         self.bound = shares.bound
         self.weight = {slot.shard: slot.weight for slot in slots}
+        self.top_weight = max(self.weight.values())
         self.at = {index: shard for index, shard in enumerate(at) if shard is not None}
         self.at.update(shares.seats)
         self.total = dict.fromkeys(self.weight, 0)

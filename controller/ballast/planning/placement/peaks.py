@@ -24,8 +24,13 @@ def cut_peaks(assignment: Assignment) -> None:
 
 def _cuts(assignment: Assignment, shard: int) -> Iterator[list[Step]]:
     least = CUT * assignment.total[shard] - ROUNDING
-    large = list(assignment.up_from(assignment.unpinned(shard), least))
     ceiling = (1 - CUT) * assignment.pressure(shard) + ROUNDING
+    fits_alone = ceiling * assignment.top_weight
+    large = [
+        index
+        for index in assignment.up_from(assignment.unpinned(shard), least)
+        if assignment.loads[index] <= fits_alone
+    ]
     for partner in assignment.roomiest() if large else ():
         capacity = assignment.weight[partner] * assignment.intake[partner]
         most = ceiling * capacity - assignment.total[partner]
