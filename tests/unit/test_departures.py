@@ -53,3 +53,15 @@ def test_a_cluster_whose_shard_was_set_by_hand_is_forgotten_at_once():
     world.remove("a")
     world.run()
     assert remembered(world) == set()
+
+
+def test_a_secret_that_is_made_again_gets_its_old_shard_whichever_that_was():
+    for shard in range(3):
+        world = World(3)
+        world.add("a", apps=1, shard=shard, ours=True)
+        world.run()
+        world.remove("a")
+        world.run(60)
+        world.add("a", apps=1)
+        world.run()
+        assert world.shards() == {"a": shard}

@@ -1,0 +1,110 @@
+"""Where a cluster is aimed while a plan takes many decisions, or while a pod is unready."""
+
+import pytest
+
+from tests.support.world import UNPACED, World
+
+
+def targets(world):
+    return {each.name: each.target for each in world.report.clusters}
+
+
+def filling():
+    """A fifth shard has come, and the budget has let one cluster go to it."""
+    world = World(4, moves={"maxPerInterval": 1, "settleSeconds": 0})
+    world.add_all({f"c{n}": 1 for n in range(48)}, {f"c{n}": n % 4 for n in range(48)})
+    world.run()
+    world.scale(5)
+    world.run()
+    assert len(world.moves()) == 1
+    return world
+
+
+def test_a_fill_ends_where_it_was_first_planned_to():
+    world = filling()
+    planned = targets(world)
+    for _ in range(12):
+        world.run(60)
+        assert targets(world) == planned
+    assert world.shards() == planned
+    assert not any(record.target for record in world.state.clusters.values())
+
+
+def test_a_plan_is_stored_only_once_it_has_begun():
+    world = World(2, moves={"maxPerInterval": 0})
+    world.add_all({f"c{n}": 1 for n in range(8)}, shard=0)
+    world.run()
+    assert any(each.reason for each in world.report.clusters)
+    assert not any(record.target for record in world.state.clusters.values())
+
+
+def test_a_failover_under_way_keeps_its_targets():
+    world = World(4, moves={"maxPerInterval": 1})
+    world.add_all({f"c{n}": 1 + n % 3 for n in range(24)}, {f"c{n}": n % 4 for n in range(24)})
+    world.set_pod(3, ready=False)
+    world.run(300)
+    planned = targets(world)
+    world.set_apps("c0", 2)
+    world.run(600)
+    assert world.shards() == planned
+
+
+@pytest.mark.parametrize("unready", range(3))
+@pytest.mark.parametrize("settings", [{}, {"pin": 0}, {"allowed-shards": "0-1"}])
+def test_a_new_cluster_starts_on_a_ready_shard_and_as_its_owner_asks_if_it_can(settings, unready):
+    world = World(3, moves=UNPACED)
+    world.run()
+    world.set_pod(unready, ready=False)
+    for n in range(6):
+        world.add(f"c{n}", apps=1, settings=settings)
+    first = {write.shard for write in world.step().writes}
+    ready = {0, 1, 2} - {unready}
+    asked = {0} if "pin" in settings else {0, 1} if settings else ready
+    assert first == (asked & ready or ready)
+
+
+def test_a_new_cluster_whose_only_allowed_shard_is_unready_is_not_put_elsewhere():
+    world = World(3, moves=UNPACED)
+    world.run()
+    world.set_pod(2, ready=False)
+    for n in range(6):
+        world.add(f"c{n}", apps=1, settings={"allowed-shards": "2"})
+    assert {write.shard for write in world.step().writes} == {2}
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"), [(2, "ShardGone"), (3, "InvalidShard"), (-1, "InvalidShard")]
+)
+def test_a_repair_tells_a_shard_that_went_from_one_that_never_was(value, reason):
+    world = World(3)
+    world.run()
+    world.add("a", apps=1, shard=2)
+    world.run()
+    world.set_shard("a", value)
+    world.scale(2)
+    world.run()
+    (move,) = world.moves()
+    assert move.reason == reason
+    assert (move.source == 2) is (reason == "ShardGone")
+
+
+def test_a_drain_by_command_is_forgotten_with_its_shard():
+    world = World(3)
+    world.run()
+    world.save(world.state.with_drains([2]))
+    assert world.run().shards[2].draining
+    world.scale(2)
+    world.run()
+    world.scale(3)
+    assert not world.run().shards[2].draining
+
+
+def test_a_fill_is_not_cut_short_because_no_shard_is_over_its_bound():
+    world = World(9, moves={"maxPerInterval": 1, "settleSeconds": 0}, maxLoadPercent=150)
+    world.add_all({f"c{n}": 1 for n in range(54)}, {f"c{n}": n % 9 for n in range(54)})
+    world.run()
+    world.scale(10)
+    world.run()
+    planned = targets(world)
+    world.run(600)
+    assert world.shards() == planned and len(world.moves()) > 1
