@@ -1,5 +1,6 @@
 """Whatever waits for a time wakes the loop then. Nothing else wakes it in these tests."""
 
+from tests.support.resizing import AutoWorld
 from tests.support.world import START, World, server_of
 
 HOUR = 3600
@@ -133,3 +134,31 @@ def test_writes_that_do_not_fit_in_one_decision_follow_at_once():
     decision = world.step()
     assert len(decision.writes) == 100 and decision.wake_at == world.now
     assert {each.waiting.reason for each in world.report.clusters if each.waiting} == {"RateLimit"}
+
+
+def test_a_handover_turns_overdue_at_its_deadline():
+    world = draining(1, confirmSeconds=77)
+    world.edit_apps("c0", reconciled_at=START - 10)
+    assert first_time(world, lambda: world.cluster("c0").overdue) == 77
+
+
+def test_a_contested_shard_is_restored_when_the_back_off_ends():
+    world = World(1)
+    world.add("a", shard=0, ours=True)
+    for _ in range(4):
+        world.run()
+        world.set_shard("a", None)
+    assert quietly(world) == [1800]
+
+
+def test_a_resize_goes_when_its_need_has_held_and_the_wait_for_syncs_is_over():
+    world = AutoWorld(2, apps=3, scaling={"upStabilizationSeconds": 77})
+    world.set_policy(moves={"syncWaitSeconds": 33})
+    world.edit_apps("c0", busy=True)
+    assert first_time(world, lambda: world.scales) == 77 + 33
+
+
+def test_a_resize_whose_pods_never_come_is_called_stuck_at_its_deadline():
+    world = AutoWorld(2, apps=3, moves={"rolloutWaitSeconds": 77})
+    assert first_time(world, lambda: world.problems("ResizeStuck")) == 77
+    assert "pods do not become ready" in world.problems("ResizeStuck")[0]

@@ -23,6 +23,12 @@ def hidden_count(world):
     world.inventory.statefulsets.put(CONTROLLER, replace(world.workload, container=container))
 
 
+def one_shard_for_every_pod(world):
+    container = world.workload.container
+    container = replace(container, env={**container.env, "ARGOCD_CONTROLLER_SHARD": Variable("0")})
+    world.inventory.statefulsets.put(CONTROLLER, replace(world.workload, container=container))
+
+
 def too_many_shards(world):
     world.edit_workload(MAX_SHARDS + 1, MAX_SHARDS + 1)
 
@@ -39,6 +45,7 @@ def orphaned(**spec):
         (no_policy, "NoPolicy"),
         (no_workload, "NoShardCount"),
         (hidden_count, "NoShardCount"),
+        (one_shard_for_every_pod, "ShardingNotInEffect"),
         (too_many_shards, "TooManyShards"),
     ],
 )
@@ -95,3 +102,13 @@ def test_a_pod_that_read_another_count_from_a_configmap_is_told_to_restart():
     world.run()
     world.configure("counts", {"shards": "3"})
     assert len(world.run().shards) == 2 and world.problems("RestartNeeded")
+
+
+@pytest.mark.parametrize("stop", [{"suspend": True}, {"mode": "Observe"}])
+def test_a_policy_that_writes_nothing_nudges_nothing(stop):
+    world = orphaned(moves={"nudge": True})
+    world.edit_apps("orphan", reconciled_at=world.now - 10)
+    world.run()
+    world.set_policy(**stop)
+    world.run(30)
+    assert world.cluster("orphan").unconfirmed and not world.nudges

@@ -99,12 +99,43 @@ def test_a_drain_by_command_is_forgotten_with_its_shard():
     assert not world.run().shards[2].draining
 
 
-def test_a_fill_is_not_cut_short_because_no_shard_is_over_its_bound():
-    world = World(9, moves={"maxPerInterval": 1, "settleSeconds": 0}, maxLoadPercent=150)
-    world.add_all({f"c{n}": 1 for n in range(54)}, {f"c{n}": n % 9 for n in range(54)})
+def test_a_pod_that_is_unready_for_a_moment_does_not_change_the_plan():
+    world = filling()
+    world.run(240)
+    planned = targets(world)
+    world.set_pod(4, ready=False)
+    world.run(120)
+    world.set_pod(4)
+    world.run(900)
+    assert world.shards() == planned
+
+
+def test_a_suspended_policy_shows_a_fresh_plan_and_stores_none():
+    world = filling()
+    world.set_policy(suspend=True)
     world.run()
-    world.scale(10)
+    assert not any(record.target for record in world.state.clusters.values())
+
+
+def test_the_rest_of_a_plan_is_kept_while_its_overload_lasts():
+    world = World(3, moves={"maxPerInterval": 1})
+    world.add_all({f"c{n}": 2 for n in range(30)}, {f"c{n}": n % 3 for n in range(30)})
+    world.run()
+    world.set_apps("c0", 14)
     world.run()
     planned = targets(world)
+    world.run(30)
+    pending = {each.server for each in world.report.clusters if each.reason == "Overload"}
+    assert pending == {s for s, record in world.state.clusters.items() if record.target} != set()
+    assert world.report.condition("Balanced").reason == "MovesPending"
     world.run(600)
-    assert world.shards() == planned and len(world.moves()) > 1
+    assert world.shards() == planned
+
+
+def test_a_cluster_that_is_bound_elsewhere_is_first_recorded_where_it_runs():
+    world = World(2, mode="Observe", shardSettings=[{"shard": 1, "drain": True}])
+    world.add_all({f"c{n}": 1 for n in range(8)}, ours=False)
+    running = {each.name: each.applied for each in world.run().clusters}
+    world.set_policy(mode="Apply", moves={"maxPerInterval": 0})
+    world.run(10)
+    assert world.shards() == running and 1 in running.values()

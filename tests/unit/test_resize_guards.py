@@ -4,7 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.model.objects import ArgoResource, Ref
+from ballast.model.snapshot import RESIZE, Refusal
 from tests.support.resizing import AutoWorld
+from tests.support.world import START
 
 
 def test_allowed_shards_that_include_a_remaining_one_do_not_block_a_scale_down():
@@ -86,3 +88,50 @@ def test_a_reverted_resize_is_tried_again_after_a_day_though_nothing_else_happen
     assert world.scales == [3] and world.decision.wake_at == world.now + 1
     world.run(1)
     assert world.scales == [3, 3]
+
+
+@pytest.mark.parametrize(("definite", "draining"), [(False, True), (True, False)])
+def test_a_patch_that_failed_with_no_clear_answer_may_yet_land(definite, draining):
+    world = AutoWorld(5, apps=3)
+    while not world.decide().scale:
+        world.step()
+        world.now += 1
+        world.reconcile()
+        assert world.now < START + 60
+    world.step(crash_after=0)
+    world.refusals = {RESIZE: Refusal("an error", world.now + 600, definite)}
+    world.run(10)
+    world.set_policy(suspend=True)
+    assert world.run(10).shards[4].draining is draining
+    assert (world.decision.wake_at == world.now + 40) is draining
+    assert not world.run(40).shards[4].draining
+
+
+def test_a_resize_waits_for_a_move_that_may_yet_land():
+    world = AutoWorld(2, apps=2)
+    world.run()
+    world.annotate("c0", {"pin": 1 - world.shards()["c0"]})
+    assert world.step(crash_after=0).writes
+    world.annotate("c0", {"pin": world.shards()["c0"]})
+    world.need(3)
+    world.run(599)
+    assert not world.scales
+    world.run(1)
+    assert world.scales == [3]
+
+
+def test_the_time_that_fewer_shards_sufficed_does_not_count_towards_more():
+    world = AutoWorld(3, apps=2, scaling={"upStabilizationSeconds": 300})
+    world.run(600)
+    world.need(4)
+    world.run(299)
+    assert not world.scales
+    world.run(1)
+    assert world.scales == [4]
+
+
+def test_shards_that_a_scale_down_removed_take_work_when_they_are_back():
+    world = AutoWorld(5, apps=3)
+    world.play()
+    world.scale(5)
+    assert world.scales == [3] and not any(shard.draining for shard in world.step().report.shards)

@@ -112,3 +112,44 @@ def test_a_replaced_pod_that_starts_and_is_marked_unready_does_not_restart_the_g
     world.now += 2
     world.set_pod(1, ready=False)
     assert world.run(98).shards[1].health == "critical"
+
+
+def test_an_orphan_that_may_not_be_written_is_a_problem():
+    world = World(2)
+    world.add("a", apps=1, shard=-1, immutable=True)
+    world.run()
+    assert world.problems("NoOwner") and not world.writes
+
+
+def test_a_move_is_announced_with_both_of_its_shards():
+    world = World(2, shardSettings=[{"shard": 1, "drain": True}])
+    world.add("a", apps=1, shard=1, ours=True)
+    world.run()
+    (said,) = world.said("Moved")
+    assert "from shard 1 to shard 0" in said
+
+
+def test_a_reverted_move_is_not_restored_to_a_shard_that_has_gone():
+    world = World(3, adoptExisting=True)
+    world.add("a", apps=1, shard=0, settings={"pin": 2})
+    world.run()
+    assert world.shards() == {"a": 2}
+    world.annotate("a", {})
+    world.set_shard("a", 0)
+    world.scale(2)
+    world.run(60)
+    assert world.shards() == {"a": 0} and len(world.writes) == 1
+
+
+def test_one_cluster_that_needs_a_missing_signal_holds_the_rebalance():
+    world = World(2, load={"cachedObjects": 1})
+    world.add_all({"a": 5, "b": 5, "unused": 0}, shard=0)
+    world.run(60)
+    assert world.problems("NoLoadData") and not world.writes
+
+
+def test_a_failing_probe_is_no_problem_of_a_load_that_is_not_scraped():
+    world = ScrapedWorld(2, health=PROBING)
+    for _ in range(3):
+        world.show(0, None)
+    assert world.run().shards[0].health == "warning" and not world.problems("ScrapeFailing")
