@@ -162,3 +162,10 @@ def test_a_resize_whose_pods_never_come_is_called_stuck_at_its_deadline():
     world = AutoWorld(2, apps=3, moves={"rolloutWaitSeconds": 77})
     assert first_time(world, lambda: world.problems("ResizeStuck")) == 77
     assert "pods do not become ready" in world.problems("ResizeStuck")[0]
+
+
+def test_first_placements_too_are_sent_a_hundred_at_a_time():
+    world = World(2)
+    world.run()
+    world.add_all({f"c{n}": 0 for n in range(120)})
+    assert [len(world.step().writes) for _ in range(3)] == [100, 20, 0]

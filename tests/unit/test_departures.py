@@ -65,3 +65,27 @@ def test_a_secret_that_is_made_again_gets_its_old_shard_whichever_that_was():
         world.add("a", apps=1)
         world.run()
         assert world.shards() == {"a": shard}
+
+
+def test_a_secret_that_comes_back_from_a_backup_with_our_shard_is_no_pin():
+    world = World(3)
+    world.add("a", apps=1, shard=2, ours=True)
+    world.run()
+    world.remove("a")
+    world.set_policy(shardSettings=[{"shard": 2, "drain": True}])
+    world.run(60)
+    world.add("a", apps=1, shard=2)
+    world.run()
+    assert [move.reason for move in world.moves()] == ["Drain"]
+
+
+def test_a_cluster_that_leaves_with_its_first_write_unanswered_is_remembered():
+    world = World(3)
+    world.run()
+    world.add("a", apps=1)
+    (write,) = world.step(crash_after=0).writes
+    world.remove("a")
+    world.run(10)
+    world.add("a", apps=1, shard=write.shard)
+    world.run()
+    assert world.cluster("a").hold is None
