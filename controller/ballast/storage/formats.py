@@ -16,6 +16,14 @@ from ballast.model.state import State
 
 T = TypeVar("T")
 
+# A ConfigMap's megabyte can inflate to a gigabyte. The largest fleet needs a tenth of this.
+MAX_INFLATED_BYTES = 48 * 2**20
+# Only a document that holds a ShardRanges has this version, so most still open in version 1.
+WITH_RANGES = "1.1"
+_RANGES = b'"allowedShards":{'
+_DAMAGE = (KeyError, ValueError, EOFError, RecursionError, zlib.error, msgspec.DecodeError)
+_GZIP = 16 + zlib.MAX_WBITS
+
 
 class Format(Generic[T]):
     """One JSON document in a ConfigMap, gzipped where a large fleet would not fit in 1 MiB."""
@@ -30,12 +38,25 @@ class Format(Generic[T]):
         text = msgspec.json.encode(value)
         if not self.zipped:
             return {"data": {"version": self.version, self.key: msgspec.json.format(text).decode()}}
-        packed = base64.b64encode(gzip.compress(text, compresslevel=3, mtime=0)).decode()
-        return {"data": {"version": self.version}, "binaryData": {self.key: packed}}
+        # What would not open again must not fit either.
+        level = 3 if len(text) <= MAX_INFLATED_BYTES else 0
+        packed = base64.b64encode(gzip.compress(text, compresslevel=level, mtime=0)).decode()
+        version = WITH_RANGES if _RANGES in text else self.version
+        return {"data": {"version": version}, "binaryData": {self.key: packed}}
+
+    def _inflated(self, packed: bytes) -> bytes:
+        stream = zlib.decompressobj(_GZIP)
+        text = stream.decompress(packed, MAX_INFLATED_BYTES + 1)
+        if len(text) > MAX_INFLATED_BYTES:
+            limit = f"{MAX_INFLATED_BYTES // 2**20} MiB"
+            raise BallastError(f"its {self.key} inflates to more than {limit}. {self.remedy}")
+        if not stream.eof:
+            raise EOFError
+        return text
 
     def decode(self, entries: Mapping[str, str]) -> T:
         """From the ConfigMap's data and binaryData together."""
-        if (version := entries.get("version")) not in (None, self.version):
+        if (version := entries.get("version")) not in (None, self.version, WITH_RANGES):
             raise BallastError(
                 f"it has format version {version!r}, and this release reads {self.version}. "
                 "Use the release of Ballast that wrote it, or a later one."
@@ -43,9 +64,9 @@ class Format(Generic[T]):
         try:
             text = entries[self.key].encode()
             if self.zipped:
-                text = gzip.decompress(base64.b64decode(text))
+                text = self._inflated(base64.b64decode(text))
             return msgspec.json.decode(text, type=self.kind)
-        except (KeyError, ValueError, OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
+        except _DAMAGE as error:
             raise BallastError(f"its {self.key} is missing or damaged. {self.remedy}") from error
 
 

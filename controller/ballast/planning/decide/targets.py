@@ -48,7 +48,7 @@ def item_of(inputs: Inputs, assessed: Assessed, load: int) -> Item:
     pin = None
     if restriction:
         pin = settings.pin if restriction is Restriction.PINNED else assessed.baseline
-    allowed = frozenset(settings.allowed_shards) if settings.allowed_shards else None
+    allowed = settings.allowed
     costly = cluster.tally.busy > 0 or inputs.now < cooldown_ends(inputs, assessed)
     return Item(cluster.server, load, assessed.baseline, pin, allowed, settings.group, costly)
 

@@ -1,6 +1,7 @@
 """One setting's text, as a person typed it, to its value or to the reason why it has none."""
 
 import difflib
+import functools
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
@@ -44,6 +45,7 @@ def _shard(text: str, advice: str = "write one shard's number, such as 2") -> in
     return int(text)
 
 
+@functools.lru_cache(maxsize=256)
 def _shards(text: str) -> tuple[int, ...]:
     advice = "write shard numbers and rising ranges with commas between them, such as 0,2-4"
     shards: set[int] = set()
