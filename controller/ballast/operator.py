@@ -42,6 +42,7 @@ async def _run_kopf(
 ) -> None:
     registry, stop = kopf.OperatorRegistry(), asyncio.Event()
     running: list[asyncio.Task[None]] = []
+    ours = asyncio.all_tasks()
 
     @kopf.on.startup(registry=registry)
     async def start(**_: Any) -> None:
@@ -63,6 +64,9 @@ async def _run_kopf(
         await reconciler.leave()
         # Or kopf waits five seconds for the tasks of idle connections.
         await sockets.aclose()
+        # And as long for its own, which wait for a login.
+        for task in asyncio.all_tasks() - ours - {asyncio.current_task()}:
+            task.cancel()
 
     await kopf.operator(
         registry=registry,
