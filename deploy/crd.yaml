@@ -21,7 +21,7 @@ spec:
     additionalPrinterColumns:
     - name: Mode
       type: string
-      jsonPath: .spec.mode
+      jsonPath: .status.mode
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
@@ -252,8 +252,12 @@ spec:
                     description: A Node label whose number multiplies the weight of
                       the shard on that Node.
                     type: string
-                    pattern: ^([a-z0-9.-]+/)?[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?$
+                    pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?([.][a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$
                     maxLength: 317
+                x-kubernetes-validations:
+                - rule: '!has(self.nodeLabel) || self.nodeLabel.indexOf(''/'') <=
+                    253'
+                  message: the prefix of nodeLabel must not exceed 253 characters
                 default: {}
               shardSettings:
                 description: Settings for single shards.
@@ -557,3 +561,6 @@ spec:
                 type: array
                 items:
                   type: string
+              mode:
+                description: Apply, Observe, or Suspended while spec.suspend is on.
+                type: string

@@ -8,6 +8,9 @@ from msgspec import Meta, Struct
 from ballast.model.placement import MAX_SHARDS
 
 YEAR = 365 * 24 * 3600
+_DNS_LABEL = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_LABEL_NAME = "[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = f"^({_DNS_LABEL}([.]{_DNS_LABEL})*/)?{_LABEL_NAME}$"
 
 
 def doc(description: str, **limits: Any) -> Meta:
@@ -112,7 +115,7 @@ class Weights(Record, frozen=True):
             str,
             doc(
                 "A Node label whose number multiplies the weight of the shard on that Node.",
-                pattern=r"^([a-z0-9.-]+/)?[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?$",
+                pattern=_LABEL_KEY,
                 max_length=317,
             ),
         ]

@@ -45,3 +45,6 @@ class PolicyStatus(Record, frozen=True):
     shard_loads: Annotated[tuple[ShardStatus, ...], doc("Each shard.")] = ()
     waiting: Annotated[tuple[str, ...], doc("What waits, and why.")] = ()
     problems: Annotated[tuple[str, ...], doc("The first problems, each with its remedy.")] = ()
+    mode: Annotated[str | None, doc("Apply, Observe, or Suspended while spec.suspend is on.")] = (
+        None
+    )

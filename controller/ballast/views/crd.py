@@ -8,7 +8,7 @@ import msgspec
 from msgspec import inspect
 
 from ballast.model.names import GROUP, VERSION
-from ballast.model.policy import ClusterEntry, LoadBlend, PolicySpec, Probe, Scaling
+from ballast.model.policy import ClusterEntry, LoadBlend, PolicySpec, Probe, Scaling, Weights
 from ballast.model.status import PolicyStatus
 
 Schema = dict[str, Any]
@@ -27,6 +27,10 @@ RULES: dict[type, tuple[str, str]] = {
         "!has(self.applications) || self.applications > 0.0 || self.perCluster > 0.0 || "
         "self.resources > 0.0 || self.cachedObjects > 0.0 || self.reconcileSeconds > 0.0",
         "give at least one part of the load a factor above 0",
+    ),
+    Weights: (
+        "!has(self.nodeLabel) || self.nodeLabel.indexOf('/') <= 253",
+        "the prefix of nodeLabel must not exceed 253 characters",
     ),
     Probe: (
         "!has(self.path) || !self.path.contains('healthz')",
@@ -48,7 +52,7 @@ SCALARS: dict[type, str] = {
     inspect.BoolType: "boolean",
 }
 COLUMNS = (
-    ("Mode", "string", ".spec.mode", 0),
+    ("Mode", "string", ".status.mode", 0),
     ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status', 0),
     ("Balanced", "string", '.status.conditions[?(@.type=="Balanced")].status', 0),
     ("Degraded", "string", '.status.conditions[?(@.type=="Degraded")].status', 0),

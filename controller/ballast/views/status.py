@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from ballast.model.conditions import Condition, degraded, not_ready
+from ballast.model.conditions import Condition, Ready, degraded, not_ready
 from ballast.model.objects import Policy
+from ballast.model.policy import Mode
 from ballast.model.problems import Problem
 from ballast.model.report import Report, Restriction
 from ballast.model.status import ConditionStatus, PolicyStatus, ShardStatus
@@ -52,10 +53,19 @@ def waiting_lines(report: Report) -> tuple[str, ...]:
     )
 
 
+def _mode(policy: Policy) -> str | None:
+    spec = policy.spec
+    if policy.defect:
+        return None
+    return Ready.SUSPENDED.value if spec.suspend and spec.mode is Mode.APPLY else spec.mode.value
+
+
 def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
     conditions = _conditions(policy, report.conditions, report.generation, now)
     if not report.shards:
-        return PolicyStatus(report.generation, conditions, problems=problem_lines(report))
+        return PolicyStatus(
+            report.generation, conditions, problems=problem_lines(report), mode=_mode(policy)
+        )
     clusters = report.clusters
     return PolicyStatus(
         observed_generation=report.generation,
@@ -85,6 +95,7 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
         ),
         waiting=waiting_lines(report),
         problems=problem_lines(report),
+        mode=_mode(policy),
     )
 
 
@@ -92,4 +103,4 @@ def duplicate_status(policy: Policy, problem: Problem, now: float) -> PolicyStat
     conditions = _conditions(
         policy, [not_ready(problem), degraded(problem)], policy.generation, now
     )
-    return PolicyStatus(policy.generation, conditions, problems=(str(problem),))
+    return PolicyStatus(policy.generation, conditions, problems=(str(problem),), mode=_mode(policy))
