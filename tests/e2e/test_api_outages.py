@@ -183,7 +183,7 @@ def test_writes_that_fail_one_kind_at_a_time(plane, argocd, proxy, start_operato
     events.lift()
     eventually(lambda: argocd.events("Moved"))
 
-    too_large = proxy.fail(422, "PUT", STATE)
+    too_large = proxy.fail(413, "PUT", STATE)
     argocd.add_cluster("new")
     eventually(lambda: argocd.condition("Ready")["reason"] == "StateTooLarge")
     assert argocd.shards()["new"] is None

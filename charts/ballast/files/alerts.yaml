@@ -132,7 +132,8 @@ groups:
       - alert: BallastWritesRefused
         expr: >-
           sum by (namespace)
-          (ballast_problems{namespace="argocd", reason=~"WriteRefused|ResizeRefused"}) > 0
+          (ballast_problems{namespace="argocd", reason=~
+          "WriteRefused|ResizeRefused|PublishRefused|NudgeRefused"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

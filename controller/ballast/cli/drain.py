@@ -11,6 +11,7 @@ from ballast.model.words import counted, some
 
 if TYPE_CHECKING:
     from ballast.kube.api import Api
+    from ballast.kube.lease import LeaseRecord
 
 POLL_SECONDS = 0.5
 
@@ -43,30 +44,53 @@ def _check_movable(report: Report, shard: int) -> None:
         raise BallastError(f"shard {shard} cannot be emptied of {names}. See `ballast explain`.")
 
 
-async def _wait(api: "Api", shard: int, seconds: int) -> None:
+def _vouches(lease: "LeaseRecord | None", first: "LeaseRecord | None", drained_at: str) -> bool:
+    """A leader that was alive after the drain says that its report has seen the drain."""
+    from ballast.kube.lease import REPORT_STATE
+
+    if lease is None or lease == first:
+        return False
+    # The first release's operator does not say.
+    seen = lease.metadata.annotations.get(REPORT_STATE, drained_at)
+    return seen.isdecimal() and int(seen) >= int(drained_at)
+
+
+def _verdict(report: Report, shard: int) -> str:
+    if shard >= len(report.shards) or report.shards[shard].safe_to_remove:
+        return f"Shard {shard} is empty and safe to remove."
+    if report.shards[shard].drained:
+        first = max(each.shard for each in report.shards if not each.drained)
+        return (
+            f"Shard {shard} is empty. Do not scale down yet: that removes the "
+            f"highest shards, and shard {first} is not drained."
+        )
+    return ""
+
+
+async def _wait(api: "Api", shard: int, seconds: int, drained_at: str) -> None:
+    """`drained_at` is the resourceVersion of the state that has the drain."""
     import asyncio
 
     from ballast.cli import live
+    from ballast.kube.lease import read_lease
 
     told = ""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
+            first = await live.patiently(lambda: read_lease(api))
             while True:
-                report = await live.patiently(lambda: live.read_plan(api))
-                # With no operator, Argo CD may have put a new cluster there since.
-                if not report.stale:
-                    if shard >= len(report.shards) or report.shards[shard].safe_to_remove:
-                        return print(f"Shard {shard} is empty and safe to remove.")
-                    if report.shards[shard].drained:
-                        first = max(each.shard for each in report.shards if not each.drained)
-                        return print(
-                            f"Shard {shard} is empty. Do not scale down yet: that removes the "
-                            f"highest shards, and shard {first} is not drained."
-                        )
+                report, lease = await live.patiently(lambda: live.read_report_and_lease(api))
+                news = told
+                if report.stale:
+                    news = f"nothing is known, since {report.staleness}"
+                elif _vouches(lease, first, drained_at):
+                    if verdict := _verdict(live.with_plan(report), shard):
+                        return print(verdict)
                     if report.shards[shard].draining:
                         _check_movable(report, shard)
-                        if told != (told := _progress(report, shard)):
-                            tell(f"Shard {shard}: {told}")
+                        news = _progress(report, shard)
+                if told != (told := news):
+                    tell(f"Shard {shard}: {told}")
                 await asyncio.sleep(POLL_SECONDS)
     raise BallastError(f"shard {shard} is not drained after {seconds} s. See `ballast status`.")
 
@@ -106,7 +130,7 @@ def drain(
     async def work(api: "Api") -> None:
         report = (await live.read_report(api))[0] if undo else await live.read_plan(api)
         spec = await live.read_spec(api)
-        await access.update(api, STATE, lambda state: change(state, report))
+        version = await access.update(api, STATE, lambda state: change(state, report))
         if undo and any(each.shard == shard and each.drain for each in spec.shard_settings):
             raise BallastError(f"the ShardPolicy drains shard {shard}. Edit spec.shardSettings.")
         if undo and not undone[-1]:
@@ -115,9 +139,11 @@ def drain(
         if not undo and (names := _staying(report, shard)):
             tell(f"warning: Ballast may not move {names}, so shard {shard} will not be empty.")
         print(f"Shard {shard} " + ("takes clusters again." if undo else "is draining."), flush=True)
-        if report.stale or not spec.writes:
+        if report.stale_cause:
+            tell(f"warning: {report.staleness}")
+        elif report.stale or not spec.writes:
             tell("warning: nothing moves while Ballast is stopped, suspended or in Observe mode.")
         if wait:
-            await _wait(api, shard, timeout)
+            await _wait(api, shard, timeout, version)
 
     live.with_api(kubeconfig, context, namespace, work)

@@ -20,5 +20,5 @@ def explain(
     report = live.with_api(kubeconfig, context, namespace, live.read_plan)
     found = live.find_cluster(report, cluster)
     if report.stale:
-        tell("warning: no operator holds the Lease, so this is the last that one published.")
+        tell(f"warning: {report.staleness}")
     show(output, cluster_document(found), lambda: explanation(found))

@@ -1,8 +1,11 @@
 """What the commands that reach a cluster share. Slow to import, so they import it late."""
 
 import asyncio
+import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -12,8 +15,8 @@ from ballast.discovery.inventory import POLICY
 from ballast.discovery.policies import in_force
 from ballast.kube.api import Api, ApiError
 from ballast.kube.config import Access
-from ballast.kube.lease import read_lease
-from ballast.kube.reflector import Source, read_page
+from ballast.kube.lease import RENEW_EVERY, REPORT_AS_OF, REPORT_BEHIND, LeaseRecord, read_lease
+from ballast.kube.lists import Source, pages, read_page
 from ballast.kube.watches import read_once
 from ballast.model.errors import BallastError
 from ballast.model.lookup import the_one_named
@@ -25,6 +28,13 @@ from ballast.storage import access
 from ballast.storage.formats import REPORT
 
 T = TypeVar("T")
+
+# A report that its leader has not brought up to date for this long is stale, whatever the cause.
+MAX_LAG_SECONDS = 60
+# A policy that has had no status for longer is not waiting for a pod to start.
+START_SECONDS = 300
+MAX_RENEWAL_WAIT_SECONDS = 10
+POLL_SECONDS = 0.25
 
 
 def with_api(
@@ -62,43 +72,115 @@ def read_snapshot(kubeconfig: str | None, context: str | None, namespace: str | 
     return with_api(kubeconfig, context, namespace, read_once).detailed_snapshot()
 
 
-async def leader(api: Api) -> str | None:
-    lease = await read_lease(api)
+def _holder(lease: LeaseRecord | None) -> str | None:
     return (lease and lease.running_holder(time.time())) or None
+
+
+async def leader(api: Api) -> str | None:
+    return _holder(await read_lease(api))
+
+
+def _lag(lease: LeaseRecord) -> float:
+    """Both times are the leader's, so this machine's clock has no say."""
+    as_of, renewed = lease.metadata.annotations.get(REPORT_AS_OF), lease.spec.renew_time
+    with contextlib.suppress(ValueError, TypeError):
+        if as_of and renewed:
+            return (datetime.fromisoformat(renewed) - datetime.fromisoformat(as_of)).total_seconds()
+    return 0
+
+
+def _dated(report: Report, lease: LeaseRecord | None, holder: str | None) -> Report:
+    notes = lease.metadata.annotations if lease else {}
+    cause = notes.get(REPORT_BEHIND, "") if holder else ""
+    if lease and holder and not cause and _lag(lease) > MAX_LAG_SECONDS:
+        cause = f"The leader, {holder}, has published none since. Read its log."
+    if holder and not cause:
+        return replace(report, stale=False)
+    return replace(report, stale=True, stale_cause=cause, as_of=notes.get(REPORT_AS_OF))
+
+
+async def _renewed(api: Api, lease: LeaseRecord) -> LeaseRecord | None:
+    """An uninstall can take the leader's rights before it has freed the Lease."""
+    patience = 2 * RENEW_EVERY * lease.spec.lease_duration_seconds
+    if patience > MAX_RENEWAL_WAIT_SECONDS:
+        return lease
+    ends_at = time.monotonic() + patience
+    while time.monotonic() < ends_at:
+        if (now := await read_lease(api)) != lease:
+            return now if now and now.spec.holder_identity else None
+        await asyncio.sleep(POLL_SECONDS)
+    return None
+
+
+async def _why_no_report(api: Api, lease: LeaseRecord | None, running: bool) -> str:
+    nothing = f"has published nothing in namespace {api.namespace}"
+    if lease and running:
+        cause = lease.metadata.annotations.get(REPORT_BEHIND) or (
+            "Check that there is a ShardPolicy, and read its status and the operator's log."
+        )
+        return f"Ballast {nothing} so far. {cause}"
+    policy = None
+    # Reading a report takes no right to list these.
+    with contextlib.suppress(ApiError):
+        policy = await read_policy(api)
+    pods = f"`kubectl get pods -n {api.namespace} -l app.kubernetes.io/name=ballast`"
+    if policy and not policy.status.conditions and time.time() < policy.created_at + START_SECONDS:
+        return f"Ballast is starting, and {nothing} so far. If this lasts, see {pods}."
+    if policy or lease:
+        return (
+            f"Ballast is not running in namespace {api.namespace}, and has left no report. If it "
+            f"should be, see {pods}. `ballast plan` needs no install."
+        )
+    return (
+        f"Ballast {nothing}. Name Argo CD's namespace with -n, or use `ballast plan`, which "
+        "needs no install."
+    )
+
+
+async def read_report_and_lease(api: Api) -> tuple[Report, LeaseRecord | None]:
+    """The Lease is read first, so the report is at least as new as the Lease says."""
+    lease = await read_lease(api)
+    report, _ = await access.read(api, REPORT)
+    running = bool(_holder(lease))
+    if report is None and lease and running:
+        renewed = await _renewed(api, lease)
+        lease, running = renewed or lease, renewed is not None
+        report, _ = await access.read(api, REPORT)
+    if report is None:
+        raise BallastError(await _why_no_report(api, lease, running))
+    return _dated(report, lease, _holder(lease) if running else None), lease
 
 
 async def read_report(api: Api) -> tuple[Report, str | None]:
     """The operator's own report, and who leads. It takes no right to read Secrets."""
-    (report, _), holder = await access.read(api, REPORT), await leader(api)
-    if report is None and holder:
-        raise BallastError(
-            f"Ballast runs in namespace {api.namespace} but has published nothing. Check that "
-            "there is a ShardPolicy, and read its status and the operator's log."
-        )
-    if report is None:
-        raise BallastError(
-            f"Ballast has published nothing in namespace {api.namespace}. Name Argo CD's "
-            "namespace with -n, or use `ballast plan`, which needs no install."
-        )
-    return replace(report, stale=holder is None), holder
+    report, lease = await read_report_and_lease(api)
+    return report, _holder(lease)
 
 
-async def read_plan(api: Api) -> Report:
-    report, _ = await read_report(api)
+def with_plan(report: Report) -> Report:
     if not report.shards:
         raise BallastError(f"Ballast is not Ready. {report.conditions[0].message}")
     return report
 
 
+async def read_plan(api: Api) -> Report:
+    return with_plan((await read_report(api))[0])
+
+
 async def read_policy(api: Api) -> Policy | None:
+    policies = []
     try:
-        page = await read_page(api, Source(POLICY, api.namespace), "")
+        async for page in pages(functools.partial(read_page, api, Source(POLICY, api.namespace))):
+            for identity, policy, flaw in page.read(POLICY):
+                if flaw and not flaw.harmless:
+                    raise BallastError(f"{POLICY.name} {identity.name}: {flaw.message}")
+                policies.append(policy)
     except ApiError as error:
         # The CRD has been removed.
         if error.code == 404:
             return None
         raise
-    return in_force(POLICY.decode(raw)[1] for raw in page.items or ())[0]
+    return in_force(policies)[0]
 
 
 async def read_spec(api: Api) -> PolicySpec:

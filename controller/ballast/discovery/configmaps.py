@@ -102,3 +102,5 @@ def decode_configmap(raw: bytes) -> tuple[Identity, ConfigMap]:
         return wire.metadata, _trimmed(wire.metadata, (wire.data or {}) | (wire.binary_data or {}))
     except (BallastError, msgspec.DecodeError) as error:
         return wire.metadata, ConfigMap(defect=str(error))
+    except RecursionError:
+        return wire.metadata, ConfigMap(defect="its data is nested too deeply")

@@ -1,10 +1,12 @@
 """The trimmed records of every kind that Ballast reads, and the snapshot made from them."""
 
 import functools
+import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -18,10 +20,11 @@ from ballast.discovery.controller import (
     node_multipliers,
     pods_of,
 )
+from ballast.discovery.nesting import CUT, MAX_DEPTH, at_any_depth, shallow
 from ballast.discovery.policies import decode_policy, in_force
 from ballast.discovery.routing import Router
 from ballast.discovery.secrets import decode_secret
-from ballast.discovery.wire import Identity
+from ballast.discovery.wire import Identity, Wire
 from ballast.model import names
 from ballast.model.objects import ArgoResource, ClusterSecret, Pod, Policy, Ref, Route, Workload
 from ballast.model.policy import PolicySpec
@@ -30,12 +33,53 @@ from ballast.model.snapshot import ArgoSettings, Snapshot
 
 T = TypeVar("T")
 
+# Of each kind. Anyone who may create an Application can make more.
+MAX_NAMED_FLAWS = 20
+
+
+class Flaw(Struct, frozen=True):
+    """What is wrong with an object's form."""
+
+    message: str
+    # All that Ballast needs of it was read all the same.
+    harmless: bool = False
+
+
+_TOO_DEEP = Flaw(
+    f"it is nested more than {MAX_DEPTH} levels deep. Ballast has no use for that part and skips "
+    "it, but other tools may fail on it.",
+    harmless=True,
+)
+
+
+class _Named(Wire):
+    metadata: Identity
+
+
+_decode_name = msgspec.json.Decoder(_Named).decode
+
 
 class Kind(Struct, frozen=True):
     name: str
     api_version: str
     plural: str
-    decode: Callable[[bytes], tuple[Identity, Any]]
+    trim: Callable[[bytes], tuple[Identity, Any]]
+
+    def decode(self, raw: bytes) -> tuple[Identity, Any]:
+        return at_any_depth(self.trim, raw)
+
+    def read(self, raw: bytes, cut: bool = False) -> tuple[Identity, Any, Flaw | None]:
+        """Fails only where not even a name can be read. `cut`: it is part of a `shallow` answer."""
+        try:
+            identity, record = self.trim(raw)
+        except Exception as error:
+            if isinstance(error, RecursionError) and not cut:
+                return self.read(shallow(raw), cut=True)
+            # Only these are known to quote nothing of the object.
+            cause = error if isinstance(error, msgspec.ValidationError) else type(error).__name__
+            flaw = Flaw(f"it cannot be read ({cause}). Correct it, or delete it.")
+            return at_any_depth(_decode_name, raw).metadata, None, flaw
+        return identity, record, _TOO_DEEP if cut and CUT in bytes(raw) else None
 
     def key(self, identity: Identity) -> str:
         """Applications alone can come from several namespaces."""
@@ -99,7 +143,35 @@ class Inventory:
             PROJECT: self.projects,
             ARGO_RESOURCE: self.argo_resources,
         }
-        self._router = Router(namespace, {}, ArgoSettings())
+        self.flaws = {kind: Records[Flaw]() for kind in self.stores}
+        self.start_routing_afresh()
+
+    def start_routing_afresh(self) -> None:
+        self._router = Router(self.namespace, {}, ArgoSettings())
+
+    def put(self, kind: Kind, key: str, record: Any, flaw: Flaw | None = None) -> None:
+        """An object that cannot be read is not an absent one, so its last record stays."""
+        self.flaws[kind].put(key, flaw)
+        if flaw is None or flaw.harmless:
+            self.stores[kind].put(key, record)
+        elif kind is CONFIGMAP:
+            self.configmaps.put(key, ConfigMap(defect=flaw.message))
+
+    def _flaw_problems(self) -> Iterator[Problem]:
+        for kind, flaws in self.flaws.items():
+            first = heapq.nsmallest(MAX_NAMED_FLAWS, flaws.items(), lambda f: (f[1].harmless, f[0]))
+            for key, flaw in first:
+                about = Ref(kind.name, key)
+                yield Problem(Cause.UNREADABLE_OBJECT, about, flaw.message, flaw.harmless)
+
+    def _blind_spot(self, workload: Workload | None) -> Problem | None:
+        """An unreadable object without which any plan would be a guess."""
+        for kind in (POLICY, SECRET, STATEFULSET, DEPLOYMENT, POD):
+            for key, flaw in sorted(self.flaws[kind].items()):
+                ours = workload is None or key.startswith(workload.ref.name)
+                if not flaw.harmless and (ours or kind in (POLICY, SECRET)):
+                    return Problem(Cause.UNREADABLE_OBJECT, Ref(kind.name, key), flaw.message)
+        return None
 
     @property
     def server_of(self) -> Mapping[Route, str]:
@@ -148,6 +220,8 @@ class Inventory:
             halt = Problem(Cause.UNREADABLE_STATE, about, stored.defect)
         if policy and policy.defect:
             halt = Problem(Cause.INVALID_POLICY, policy.ref, policy.defect)
+        halt = self._blind_spot(workload) or halt
+        flaws = [each for each in self._flaw_problems() if each != halt]
         return Snapshot(
             namespace=self.namespace,
             policy=policy,
@@ -161,7 +235,7 @@ class Inventory:
             ),
             state=stored.state,
             overrides=overrides.overrides,
-            problems=(*problems, *argo_problems, *routed.problems, *node_problems),
+            problems=(*problems, *argo_problems, *flaws, *routed.problems, *node_problems),
             halt=halt,
         )
 

@@ -117,6 +117,8 @@ def snapshot_of(objects: Iterable[dict[str, Any]], namespace: str | None) -> Sna
         except (msgspec.ValidationError, TypeError) as error:
             quote = ". Quote numbers there" if "annotations[" in str(error) else ""
             raise BadInput(f"{kind.name} {head.metadata.name}: {error}{quote}") from error
+        except RecursionError:
+            raise BadInput(f"{kind.name} {head.metadata.name}: is nested too deeply") from None
         except UnicodeEncodeError:
             cause = "holds half of a Unicode surrogate pair"
             raise BadInput(f"{kind.name} {head.metadata.name}: {cause}") from None

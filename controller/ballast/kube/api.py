@@ -49,6 +49,11 @@ class ApiError(BallastError):
         """It says nothing about the request, and may well be gone in a moment."""
         return self.code in (0, 401, 408, 429) or self.code >= 500
 
+    @property
+    def refusal(self) -> bool:
+        """The same request will get the same answer, even from a fresh view."""
+        return self.code >= 400 and not self.transient and self.code not in (404, 409, 410)
+
 
 def resource_path(api_version: str, plural: str, namespace: str | None, name: str = "") -> str:
     root = f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"

@@ -2,21 +2,23 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct
 
-from ballast.discovery.inventory import APPLICATION, NODE, Kind, Store
+from ballast.discovery.inventory import APPLICATION, Flaw, Inventory, Kind
+from ballast.discovery.nesting import shallow
 from ballast.discovery.wire import Identity
-from ballast.kube.api import Api, ApiError, Status, resource_path
+from ballast.kube.api import Api, ApiError, Status
+from ballast.kube.lists import PAGE_PAUSE_SECONDS, PAGE_SIZE, Page, Source, pages, read_page
 from ballast.kube.streams import GATHER_BYTES, chunks, lines
+
+__all__ = ["EVENT_PAUSE_SECONDS", "PAGE_PAUSE_SECONDS", "PAGE_SIZE", "Reflector", "Source"]
 
 T = TypeVar("T")
 
-PAGE_SIZE = 500
-PAGE_SECONDS = 70
 # The server ends each watch after this long, so one that lasts much longer has hung.
 WATCH_SECONDS = 30
 # A resumed watch first replays what was missed, and nothing marks the end of that.
@@ -24,42 +26,9 @@ WATCH_SECONDS = 30
 CATCH_UP_SECONDS = 0.5
 MAX_CATCH_UP_SECONDS = 15
 MAX_BACKOFF_SECONDS = 8
-# Between two reads of a page, and of a watch. The loop waits longer than that before it decides,
-# so a change of another kind does not overtake an Application's.
-PAGE_PAUSE_SECONDS = 0.02
+# Between two reads of a watch. The loop waits longer than that before it decides, so a change of
+# another kind does not overtake an Application's.
 EVENT_PAUSE_SECONDS = 0.04
-_METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
-
-
-class Source(Struct, frozen=True):
-    kind: Kind
-    # None: all namespaces.
-    namespace: str | None
-    selector: str = ""
-
-    @property
-    def path(self) -> str:
-        return resource_path(self.kind.api_version, self.kind.plural, self.namespace)
-
-    def query(self, **more: str) -> dict[str, str]:
-        return {key: text for key, text in {"labelSelector": self.selector, **more}.items() if text}
-
-    def headers(self, suffix: str) -> dict[str, str]:
-        return {"Accept": _METADATA_ONLY.format(suffix)} if self.kind is NODE else {}
-
-    def pause(self, seconds: float) -> float:
-        """Only Applications are read in batches: they are many, and no placement waits for one."""
-        return seconds if self.kind is APPLICATION else 0
-
-
-class _ListMetadata(Struct, rename="camel"):
-    resource_version: str = ""
-    token: str = field(default="", name="continue")
-
-
-class Page(Struct):
-    metadata: _ListMetadata
-    items: list[Raw] | None = None
 
 
 class _Event(Struct, gc=False):
@@ -75,42 +44,17 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 _UNREADABLE = Status(message="the API server's answer could not be read")
 
 
-async def read_page(api: Api, source: Source, token: str) -> Page:
-    query = source.query(limit=str(PAGE_SIZE), **{"continue": token})
-    try:
-        async with api.open(
-            "GET", source.path, query, headers=source.headers("List"), deadline=PAGE_SECONDS
-        ) as response:
-            parts = chunks(response, source.pause(PAGE_PAUSE_SECONDS))
-            return msgspec.json.decode(b"".join([part async for part in parts]), type=Page)
-    except ApiError as error:
-        # An expired token comes with one that goes on from the same key in newer data.
-        if error.code == 410 and error.status.metadata.token not in ("", token):
-            return await read_page(api, source, error.status.metadata.token)
-        raise
-
-
-async def pages(read: Callable[[str], Awaitable[Page]]) -> AsyncIterator[Page]:
-    """`read` gives the page for a continue token. Each is emptied before the next is read."""
-    token = ""
-    while True:
-        page = await read(token)
-        yield page
-        token, page.items = page.metadata.token, None
-        if not token:
-            return
-
-
 class Reflector:
     def __init__(
         self,
         api: Api,
         source: Source,
-        store: Store,
+        inventory: Inventory,
         on_record: Callable[[Kind, Any, Any], None],
         on_standing: Callable[[], None],
     ) -> None:
-        self._api, self.source, self._store = api, source, store
+        self._api, self.source, self._inventory = api, source, inventory
+        self._store, self._flaws = inventory.stores[source.kind], inventory.flaws[source.kind]
         self._on_record, self._on_standing = on_record, on_standing
         self.listed = False
         self._errors: dict[str, ApiError] = {}
@@ -133,27 +77,43 @@ class Reflector:
         if (before and before.code) != (error and error.code):
             self._on_standing()
 
-    def _put(self, key: str, version: str | None, record: Any, quietly: bool = False) -> None:
+    def _put(
+        self,
+        key: str,
+        version: str | None,
+        record: Any,
+        flaw: Flaw | None = None,
+        quietly: bool = False,
+    ) -> None:
         if version is None:
             self.versions.pop(key, None)
         elif self.source.kind is not APPLICATION:
             self.versions[key] = version
         before = self._store.get(key)
-        self._store.put(key, record)
+        if flaw or key in self._flaws:
+            if flaw != self._flaws.get(key):
+                self._on_standing()
+            self._inventory.put(self.source.kind, key, record, flaw)
+        else:
+            self._store.put(key, record)
         if self.listed and not quietly and (after := self._store.get(key)) != before:
             self._on_record(self.source.kind, before, after)
 
     def assume(self, raw: bytes) -> None:
         """Take in the answer to our own write, so that the next decision cannot miss it."""
-        identity, record = self.source.kind.decode(raw)
+        identity, record, flaw = self.source.kind.read(raw)
         key, version = self.source.kind.key(identity), int(identity.resource_version)
         if version > max(int(self.versions.get(key, 0)), int(self._version or 0)):
             self._ahead[key] = version
-            self._put(key, identity.resource_version, record, quietly=True)
+            self._put(key, identity.resource_version, record, flaw, quietly=True)
             if self._overtaken is not None:
                 self._overtaken.add(key)
 
-    def _take(self, event: _Event) -> None:
+    def _take(self, line: bytes) -> None:
+        try:
+            event, cut = _decode_event(line), False
+        except RecursionError:
+            event, cut = _decode_event(shallow(line)), True
         if event.type == "ERROR":
             raise ApiError(msgspec.json.decode(event.object, type=Status))
         if event.type == "BOOKMARK":
@@ -161,7 +121,7 @@ class Reflector:
                 event.object, type=_Bookmark
             ).metadata.resource_version
             return
-        identity, record = self.source.kind.decode(event.object)
+        identity, record, flaw = self.source.kind.read(event.object, cut)
         key = self.source.kind.key(identity)
         self._version = identity.resource_version
         if self._overtaken is not None:
@@ -173,7 +133,7 @@ class Reflector:
         if event.type == "DELETED":
             self._put(key, None, None)
         else:
-            self._put(key, self._version, record)
+            self._put(key, self._version, record, flaw)
 
     async def _watch(self) -> None:
         query = self.source.query(
@@ -191,7 +151,7 @@ class Reflector:
             try:
                 async for batch in lines(chunks(response, self.source.pause(EVENT_PAUSE_SECONDS))):
                     for line in batch:
-                        self._take(_decode_event(line))
+                        self._take(line)
                     backlog = self._errors and sum(map(len, batch)) >= GATHER_BYTES // 2
                     if backlog and loop.time() < opened + MAX_CATCH_UP_SECONDS:
                         recovery.cancel()
@@ -220,8 +180,8 @@ class Reflector:
         while True:
             await self._persist("watch", self._watch)
 
-    async def _page(self, token: str) -> Page:
-        return await self._persist("list", lambda: read_page(self._api, self.source, token))
+    async def _page(self, token: str, limit: int) -> Page:
+        return await self._persist("list", lambda: read_page(self._api, self.source, token, limit))
 
     def _start_from(self, version: str, overtaken: set[str]) -> None:
         self._version = version
@@ -242,12 +202,12 @@ class Reflector:
         async for page in pages(self._page):
             if unseen is None:
                 self._start_from(page.metadata.resource_version, overtaken)
-                unseen = set(self._store)
+                unseen = {*self._store, *self._flaws}
                 tasks.create_task(self._follow())
-            for identity, record in map(kind.decode, page.items or ()):
+            for identity, record, flaw in page.read(kind):
                 unseen.discard(key := kind.key(identity))
                 if key not in overtaken:
-                    self._put(key, identity.resource_version, record)
+                    self._put(key, identity.resource_version, record, flaw)
         for key in (unseen or set()) - overtaken:
             self._put(key, None, None)
         self._overtaken, self.listed = None, True

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from socket import SO_RCVLOWAT, SOL_SOCKET
 
 import aiohttp
@@ -19,7 +19,7 @@ def _wake_at(transport: asyncio.Transport | None, size: int) -> None:
             transport.get_extra_info("socket").setsockopt(SOL_SOCKET, SO_RCVLOWAT, size)
 
 
-async def chunks(response: aiohttp.ClientResponse, pause: float) -> AsyncIterator[bytes]:
+async def chunks(response: aiohttp.ClientResponse, pause: float) -> AsyncGenerator[bytes, None]:
     """After each, lets more gather for `pause` seconds. The first after a silence comes at once."""
     async for chunk in response.content.iter_any():
         yield chunk

@@ -8,7 +8,8 @@ from typing import Any
 from ballast.discovery import inventory as kinds
 from ballast.discovery.inventory import Inventory, Kind
 from ballast.kube.api import Api, ApiError
-from ballast.kube.reflector import Reflector, Source, pages, read_page
+from ballast.kube.lists import Source, pages, read_page
+from ballast.kube.reflector import Reflector
 from ballast.model.errors import BallastError
 from ballast.model.names import SECRET_TYPE_LABEL
 from ballast.model.objects import Ref
@@ -57,6 +58,10 @@ def unreadable(source: Source, error: ApiError) -> Problem:
         name = f"{kind.plural}.{kind.api_version.partition('/')[0]}"
         about = Ref("CustomResourceDefinition", name)
         return Problem(Cause.MISSING_CRD, about, f"it is not installed. Install {remedy}.")
+    if error.refusal:
+        suspect = "spec.weights.nodeLabel" if kind is kinds.NODE else "any proxy on the way"
+        message = f"listing {kind.plural} is refused ({error}). Check {suspect}."
+        return Problem(Cause.REQUEST_REFUSED, about, message)
     return Problem(Cause.API_UNAVAILABLE, about, f"{kind.plural} cannot be read: {error}")
 
 
@@ -68,8 +73,8 @@ async def read_once(api: Api) -> Inventory:
         kind = source.kind
         try:
             async for page in pages(functools.partial(read_page, api, source)):
-                for identity, record in map(kind.decode, page.items or ()):
-                    inventory.stores[kind].put(kind.key(identity), record)
+                for identity, record, flaw in page.read(kind):
+                    inventory.put(kind, kind.key(identity), record, flaw)
         except ApiError as error:
             if kind not in OPTIONAL and (kind, error.code) != (kinds.POLICY, 404):
                 raise BallastError(str(unreadable(source, error))) from None
@@ -115,15 +120,21 @@ class Watches:
             if self._rewound or reflector.source not in wanted:
                 task.cancel()
                 del self._running[kind]
+                self.inventory.flaws[kind].clear()
                 if kind is kinds.ARGO_RESOURCE:
                     # A decision does not wait for this kind, so it must not find an old record.
                     self.inventory.argo_resources.clear()
         self._rewound = False
         for source in wanted:
             if source.kind not in self._running:
-                store = self.inventory.stores[source.kind]
-                reflector = Reflector(self._api, source, store, self._on_record, self._on_standing)
+                reflector = Reflector(
+                    self._api, source, self.inventory, self._on_record, self._on_standing
+                )
                 self._running[source.kind] = reflector, tasks.create_task(reflector.run())
+
+    def failing(self) -> bool:
+        trouble = self.trouble()
+        return trouble is not None and trouble.reason is not Cause.LISTING
 
     def trouble(self) -> Problem | None:
         """Why the view is not whole. A lasting cause comes before a transient one."""

@@ -5,7 +5,10 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+import msgspec
+
 from ballast.discovery import inventory as kinds
+from ballast.discovery.nesting import at_any_depth
 from ballast.kube.api import JSON_PATCH, Api, ApiError, Status, resource_path
 from ballast.model import names
 from ballast.model.decision import Notice, Scale
@@ -24,6 +27,14 @@ class NotAllowed(ApiError):
         super().__init__(Status(message=why))
 
 
+class Undone(ApiError):
+    """The API server said yes, and its answer shows another value than the one that was sent."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(Status(422))
+        self.args = (f"it was accepted, but a mutating webhook or policy overwrote {what}",)
+
+
 class Writer:
     """`send` is the API's own for the CLI, and one that checks the Lease for the operator."""
 
@@ -34,7 +45,7 @@ class Writer:
         value = None if shard is None else base64.b64encode(str(shard).encode()).decode()
         patch = {"metadata": {"resourceVersion": version}, "data": {"shard": value}}
         try:
-            return await self._send("PATCH", self._api.path(kinds.SECRET, secret), patch, None)
+            raw = await self._send("PATCH", self._api.path(kinds.SECRET, secret), patch, None)
         except ApiError as error:
             if not error.code:
                 raise
@@ -42,6 +53,10 @@ class Writer:
             sender = _ADMISSION.search(error.status.message)
             status = Status(error.code, error.status.reason, f"by {sender[0]}" if sender else "")
             raise ApiError(status, error.retry_after) from None
+        stored = kinds.SECRET.read(raw)[1]
+        if stored and stored.shard != shard:
+            raise Undone("data.shard")
+        return raw
 
     async def configmap(
         self,
@@ -59,7 +74,11 @@ class Writer:
             metadata["resourceVersion"] = version
         path = self._api.path(kinds.CONFIGMAP, name if version else "")
         body = {"metadata": metadata, **content}
-        return await self._send("PUT" if version else "POST", path, body, None)
+        raw = await self._send("PUT" if version else "POST", path, body, None)
+        stored = at_any_depth(msgspec.json.decode, raw)
+        if not all(sent.items() <= stored.get(part, {}).items() for part, sent in content.items()):
+            raise Undone("its data")
+        return raw
 
     async def delete_configmap(self, name: str, version: str) -> None:
         body = {"preconditions": {"resourceVersion": version}}
@@ -85,7 +104,10 @@ class Writer:
                 "spec": {"controller": {"sharding": sharding}},
             }
             path = self._api.path(kinds.ARGO_RESOURCE, resource.ref.name)
-            return await self._send("PATCH", path, patch, None)
+            raw = await self._send("PATCH", path, patch, None)
+            if kinds.ARGO_RESOURCE.decode(raw)[1].shards != scale.shards:
+                raise Undone("spec.controller.sharding")
+            return raw
         container = workload.container
         env = f"/spec/template/spec/containers/{container.position}/env"
         entry = {"name": names.REPLICAS_VARIABLE, "value": str(scale.shards)}
@@ -102,7 +124,13 @@ class Writer:
             change,
         ]
         path = self._api.path(kinds.STATEFULSET, workload.ref.name)
-        return await self._send("PATCH", path, operations, JSON_PATCH)
+        raw = await self._send("PATCH", path, operations, JSON_PATCH)
+        stored = kinds.STATEFULSET.decode(raw)[1]
+        variable = stored.container.env.get(names.REPLICAS_VARIABLE)
+        # Where only one of the two stuck, the workload did change, and reports its own mismatch.
+        if stored.replicas != scale.shards and not (variable and variable.value == entry["value"]):
+            raise Undone("the shard count")
+        return raw
 
     async def event(self, notice: Notice, about: Ref, at: float, name: str) -> None:
         namespace = self._api.namespace

@@ -14,16 +14,19 @@ class Cause(StrEnum):
     API_UNAVAILABLE = "ApiUnavailable"
     DUPLICATE_POLICY = "DuplicatePolicy"
     FORBIDDEN = "Forbidden"
+    INTERNAL_ERROR = "InternalError"
     INVALID_POLICY = "InvalidPolicy"
     LISTING = "Listing"
     MISSING_CRD = "MissingCRD"
     NO_POLICY = "NoPolicy"
     NO_SHARD_COUNT = "NoShardCount"
+    REQUEST_REFUSED = "RequestRefused"
     SCALED_TO_ZERO = "ScaledToZero"
     SHARDING_NOT_IN_EFFECT = "ShardingNotInEffect"
     STATE_TOO_LARGE = "StateTooLarge"
     TOO_MANY_CLUSTERS = "TooManyClusters"
     TOO_MANY_SHARDS = "TooManyShards"
+    UNREADABLE_OBJECT = "UnreadableObject"
     UNREADABLE_OVERRIDES = "UnreadableOverrides"
     UNREADABLE_STATE = "UnreadableState"
     UNSUPPORTED_VERSION = "UnsupportedVersion"
@@ -72,7 +75,9 @@ class Cause(StrEnum):
     HAND_SET_PINS = "HandSetPins"
     INCOMPLETE_FILE = "IncompleteFile"
     NO_LOAD_DATA = "NoLoadData"
+    NUDGE_REFUSED = "NudgeRefused"
     OUTDATED_CRD = "OutdatedCRD"
+    PUBLISH_REFUSED = "PublishRefused"
     REPORT_SHORTENED = "ReportShortened"
     RESIZE_BLOCKED = "ResizeBlocked"
     RESIZE_REFUSED = "ResizeRefused"
@@ -91,7 +96,13 @@ class Cause(StrEnum):
     @property
     def lasting(self) -> bool:
         """Of those that keep Ballast from seeing or saving: waiting will not help."""
-        return self in (Cause.FORBIDDEN, Cause.MISSING_CRD, Cause.STATE_TOO_LARGE)
+        return self in (
+            Cause.FORBIDDEN,
+            Cause.INTERNAL_ERROR,
+            Cause.MISSING_CRD,
+            Cause.REQUEST_REFUSED,
+            Cause.STATE_TOO_LARGE,
+        )
 
 
 class Problem(Record, frozen=True):

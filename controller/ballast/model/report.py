@@ -138,6 +138,21 @@ class Report(Record, frozen=True):
     max_load_percent: int = 110
     # The API server is out of reach, and this is the last that was known.
     stale: bool = False
+    # A reader fills these in for a stale report: why, and when it was last known to be current.
+    stale_cause: str = ""
+    as_of: str | None = None
+
+    @property
+    def suspended(self) -> bool:
+        ready = self.condition("Ready")
+        return ready is not None and ready.reason == "Suspended"
+
+    @property
+    def staleness(self) -> str:
+        """A sentence about a stale report."""
+        when = f"is as of {self.as_of}" if self.as_of else "is the last that was published"
+        cause = self.stale_cause or "Ballast is not running: no operator holds the Lease."
+        return f"the report {when}. {cause}"
 
     def condition(self, kind: str) -> Condition | None:
         return next((each for each in self.conditions if each.type == kind), None)

@@ -1,6 +1,5 @@
 """Carries out a decision, and keeps the answers that the next decision must know."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Mapping
@@ -10,11 +9,11 @@ from ballast.kube.api import ApiError
 from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model.decision import Decision, Scale, Write
+from ballast.model.objects import Ref
+from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import RESIZE, Refusal
 from ballast.serve.metrics import Metrics
 from ballast.storage.formats import STATE
-
-log = logging.getLogger(__name__)
 
 FIRST_RETRY_SECONDS = 1
 MAX_RETRY_SECONDS = 60
@@ -26,6 +25,10 @@ GUARDED = (kinds.SECRET, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.ARGO_RESOURCE
 Versions = Mapping[kinds.Kind, Mapping[str, str]]
 
 
+def back_off(attempts: int) -> float:
+    return min(MAX_RETRY_SECONDS, FIRST_RETRY_SECONDS * 2.0 ** min(attempts - 1, 10))
+
+
 class Applier:
     def __init__(self, watches: Watches, writer: Writer, metrics: Metrics) -> None:
         self._watches, self._writer, self._metrics = watches, writer, metrics
@@ -33,6 +36,10 @@ class Applier:
         self.written: dict[str, float] = {}
         # The state already calls these nudged, so no later decision asks for them again.
         self._nudges: deque[str] = deque()
+        # The last one that was refused. It is tried again, to see when the cause has gone.
+        self.nudge_problem: Problem | None = None
+        self.nudge_again_at = 0.0
+        self._nudge_refusals = 0
 
     def versions(self) -> Versions:
         """Taken with the snapshot, so that a write is refused if its object has changed."""
@@ -75,8 +82,7 @@ class Applier:
             if isinstance(error, NotAllowed):
                 raise
             attempts = self.refusals[key].attempts + 1 if key in self.refusals else 1
-            wait = min(MAX_RETRY_SECONDS, FIRST_RETRY_SECONDS * 2 ** min(attempts - 1, 10))
-            retry_at = time.time() + max(wait, error.retry_after)
+            retry_at = time.time() + max(back_off(attempts), error.retry_after)
             self.refusals[key] = Refusal(str(error), retry_at, not error.transient, attempts)
             self._metrics.write_errors.inc()
             if error.transient:
@@ -86,12 +92,14 @@ class Applier:
             self.written[key] = decided_at
         return True
 
-    async def write(self, decision: Decision, versions: Versions, decided_at: float) -> bool:
+    async def write(
+        self, decision: Decision, versions: Versions, decided_at: float, intended_at: float
+    ) -> bool:
         """Whether every write was made against the newest version of its object."""
         current, ends_at = True, time.monotonic() + BATCH_SECONDS
         for write in decision.writes:
             current &= await self._attempt(
-                write.server, decided_at, self._set_shard(write, versions)
+                write.server, intended_at, self._set_shard(write, versions)
             )
             if time.monotonic() > ends_at:
                 break
@@ -101,6 +109,10 @@ class Applier:
 
     async def nudge(self, allowed: bool) -> None:
         """One that meets a transient error goes to the back of the queue."""
+        if not allowed:
+            self.nudge_problem, self._nudge_refusals = None, 0
+        elif self.nudge_problem and not self._nudges and time.time() >= self.nudge_again_at:
+            self._nudges.append(self.nudge_problem.about.name)
         while allowed and self._nudges:
             application = self._nudges.popleft()
             try:
@@ -109,9 +121,19 @@ class Applier:
                 if error.transient:
                     self._nudges.append(application)
                     raise
-                log.warning(
-                    "Cannot nudge Application %s: %s. Check Ballast's right to patch it.",
-                    application,
-                    error,
-                )
+                if error.refusal:
+                    self._nudge_refused(application, error)
+                    continue
+            if self.nudge_problem and self.nudge_problem.about.name == application:
+                self.nudge_problem, self._nudge_refusals = None, 0
         self._nudges.clear()
+
+    def _nudge_refused(self, application: str, error: ApiError) -> None:
+        message = (
+            f"it cannot be nudged ({error}), so handovers wait for Argo CD's timer. Check any "
+            "admission policy, and Ballast's right to patch Applications: the chart grants it "
+            "with policy.spec.moves.nudge=true."
+        )
+        self.nudge_problem = Problem(Cause.NUDGE_REFUSED, Ref("Application", application), message)
+        self._nudge_refusals += 1
+        self.nudge_again_at = time.time() + back_off(self._nudge_refusals)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from ballast.discovery.inventory import Kind
 from ballast.discovery.policies import in_force
 from ballast.kube.api import DEADLINE_SECONDS, Api, ApiError
 from ballast.kube.lease import Lease
+from ballast.kube.threads import in_thread
 from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
@@ -25,8 +27,10 @@ from ballast.model.state import Change
 from ballast.model.words import some
 from ballast.planning.decide import Cache, decide
 from ballast.planning.decide.report import halted
-from ballast.reconciler.applier import Applier
+from ballast.reconciler import meanwhile, troubles
+from ballast.reconciler.applier import Applier, Versions
 from ballast.reconciler.crd_check import CrdCheck
+from ballast.reconciler.freshness import STARTING, Basis, Freshness
 from ballast.reconciler.publisher import Publisher
 from ballast.reconciler.wakeup import Wakeup
 from ballast.scrape.scraper import Scraper
@@ -45,6 +49,10 @@ WATCHED_SECONDS = 0.5
 PUBLISH_SECONDS = 2
 # How long a clean stop waits for the writes under way.
 FINISH_SECONDS = 5
+# After so many overtaken decisions in a row, the next goes ahead without its doubtful writes.
+MAX_DROPPED = 2
+# The intents of a decision that took longer get the time of their saving.
+SLOW_SECONDS = 1
 
 
 class Reconciler:
@@ -54,17 +62,28 @@ class Reconciler:
         self._api, self._latest, self._metrics = api, latest, metrics
         self._wakeup = Wakeup()
         wake = self._wakeup.within
-        self._watches = Watches(api, self._on_record, wake)
-        self._lease = Lease(api, identity, lease, wake, self._watches.rewound)
+        self._watches = watches = Watches(api, self._on_record, wake)
+        self._freshness = fresh = Freshness(self._state_version)
+        self._lease = Lease(
+            api, identity, lease, wake, watches.rewound, watches.failing, fresh.annotations
+        )
+        fresh.on_news = self._lease.renew_now
         self._scraper = Scraper(wake)
         self._crd = CrdCheck(api, wake)
-        self._publisher = Publisher(self._watches, Writer(api, self._send_as_leader))
+        self._publisher = Publisher(
+            watches, Writer(api, self._send_as_leader), fresh, wake, self._on_bug
+        )
         self._applier = Applier(self._watches, Writer(api, self._send_from_whole_view), metrics)
         self._cache = Cache()
         self._policy: tuple[Ref, int] | None = None
         self._watched: frozenset[str] = frozenset()
         # While a decision is made: the servers whose Applications' status it has missed.
         self._touched: set[str] | None = None
+        self._syncs = Counter[str]()
+        self._dropped = 0
+        # Until a report has been rendered, and again after a failure, nothing is written.
+        self._renders = False
+        self._bug: Problem | None = None
         self._weighs_resources = self._asks_pods = False
         self._told: set[Problem | str] = set()
         self._standing_for = ""
@@ -80,10 +99,33 @@ class Reconciler:
             # Published ConfigMaps change in runs, mostly by Ballast's own hand, and decide nothing.
             self._wakeup.after_lull()
         else:
+            self._freshness.note_change()
             self._wakeup.within()
+
+    def _state_version(self) -> str:
+        versions = (
+            self._watches[kinds.CONFIGMAP].versions if kinds.CONFIGMAP in self._watches else {}
+        )
+        return versions.get(names.STATE_CONFIGMAP, "")
+
+    def _on_bug(self, error: Exception) -> None:
+        """The process lives on, since a restart would meet the same input."""
+        before, bug = self._bug, troubles.of_bug(error, self._api.namespace)
+        self._bug, self._renders = bug, False
+        # They may be half changed.
+        self._cache = Cache()
+        self._watches.inventory.start_routing_afresh()
+        self._wakeup.within(HEARTBEAT_SECONDS)
+        if before is None:
+            log.error("%s", bug, exc_info=error, extra={"reason": bug.reason})
+            self._stand_still(bug)
 
     def _on_application(self, before: App | None, after: App | None) -> None:
         """A change of status alone wakes the loop only if a decision is waiting for one."""
+        if self._touched is not None:
+            for app, change in ((before, -1), (after, 1)):
+                if app and app.busy:
+                    self._syncs[self._watches.inventory.server_of.get(app.route, "")] += change
         if before is None or after is None or before.route != after.route:
             return self._wakeup.after_lull()
         server = self._watches.inventory.server_of.get(after.route, "")
@@ -102,7 +144,7 @@ class Reconciler:
         trouble = self._trouble()
         if not (remaining := self._lease.remaining):
             raise NotAllowed("the Lease is not held")
-        if trouble and not trouble.reason.lasting:
+        if trouble and not trouble.reason.lasting and not self._lease.blind:
             raise NotAllowed(str(trouble))
         self._latest.beat()
         return await self._api.send(method, path, body, form, min(remaining, DEADLINE_SECONDS))
@@ -110,7 +152,7 @@ class Reconciler:
     async def _send_from_whole_view(
         self, method: str, path: str, body: object, form: str | None
     ) -> bytes:
-        if trouble := self._trouble():
+        if trouble := self._trouble() or self._bug:
             raise NotAllowed(str(trouble))
         return await self._send_as_leader(method, path, body, form)
 
@@ -118,12 +160,7 @@ class Reconciler:
         trouble, error = self._watches.trouble(), self._lease.error
         if error is None or (trouble and trouble.reason.lasting):
             return trouble
-        about = Ref("Lease", names.LEASE)
-        if error.code == 403:
-            return Problem(
-                Cause.FORBIDDEN, about, "it is forbidden. Grant get, create and update on it."
-            )
-        return Problem(Cause.API_UNAVAILABLE, about, str(error))
+        return troubles.of_lease(error)
 
     def _tell(self, notice: Notice) -> None:
         level = logging.WARNING if notice.warning else logging.INFO
@@ -150,8 +187,15 @@ class Reconciler:
         self._publisher.withdraw()
         if lasting and self._lease.remaining:
             self._tell_problems(halt)
-            self._publisher.offer(replace(halt, stale=True))
-        elif trouble.reason not in (Cause.LISTING, self._standing_for):
+            self._publisher.offer(replace(halt, stale=True), self._freshness.basis())
+            return
+        if not self._lease.remaining:
+            self._publisher.step_down()
+        elif self._lease.blind:
+            self._publisher.offer(halt, None)
+        starting = trouble.reason is Cause.LISTING and not latest.fleet
+        self._freshness.behind(STARTING if starting else str(trouble))
+        if trouble.reason not in (Cause.LISTING, self._standing_for):
             self._standing_for = trouble.reason
             log.warning("Nothing is written: %s", trouble, extra={"reason": trouble.reason})
 
@@ -171,9 +215,10 @@ class Reconciler:
             log.info("%s is at generation %d", *self._policy)
             self._crd.again.set()
         self._weighs_resources = bool(policy and policy.spec.load.resources)
+        nudge = filter(None, [self._applier.nudge_problem])
         return replace(
             snapshot,
-            problems=(*self._crd.problems, *snapshot.problems),
+            problems=(*self._crd.problems, *self._publisher.problems, *nudge, *snapshot.problems),
             scrapes=dict(self._scraper.scrapes),
             claims_pending=self._scraper.claims_pending,
             refusals=dict(self._applier.refusals),
@@ -183,13 +228,17 @@ class Reconciler:
     async def _decide(self, snapshot: Snapshot, now: float) -> Decision:
         """In a thread, so that the Lease, the watches and the probes go on meanwhile."""
         self._touched = touched = set[str]()
+        self._syncs, cache = Counter(), self._cache
         with self._metrics.loop_seconds.time():
-            deciding = asyncio.create_task(asyncio.to_thread(decide, snapshot, now, self._cache))
+            deciding = in_thread(lambda: decide(snapshot, now, cache))
             hung_at = time.monotonic() + LONGEST_DECISION_SECONDS
             while not (await asyncio.wait([deciding], timeout=HEARTBEAT_SECONDS))[0]:
                 if time.monotonic() < hung_at:
                     self._latest.beat()
         decision = deciding.result()
+        if not self._renders:
+            await self._publisher.rehearse(decision.report, snapshot.policy)
+            self._renders, self._bug = True, None
         self._touched, self._watched = None, decision.watched
         if not touched.isdisjoint(decision.watched):
             self._wakeup.within(WATCHED_SECONDS)
@@ -198,13 +247,19 @@ class Reconciler:
         self._asks_pods = decision.asks_pods
         return decision
 
-    def _overtaken(self, snapshot: Snapshot) -> bool:
-        """While it was deciding, someone changed what Ballast may do or how many shards exist."""
+    def _unless_overtaken(self, snapshot: Snapshot, decision: Decision) -> Decision | None:
         inventory = self._watches.inventory
-        workload = snapshot.controller.workload if snapshot.controller else None
-        spec = snapshot.policy.spec if snapshot.policy else None
-        policy, _ = in_force(inventory.policies.values())
-        return (policy and policy.spec, inventory.workload()[0]) != (spec, workload)
+        if meanwhile.rules_changed(snapshot, inventory):
+            return None
+        doubts = meanwhile.doubts(snapshot, decision, inventory, self._syncs)
+        if doubts is not None and self._dropped < MAX_DROPPED:
+            self._dropped += 1
+            return None
+        self._dropped = 0
+        if not doubts:
+            return decision
+        self._wakeup.within(0)
+        return meanwhile.without(decision, snapshot, doubts)
 
     def _record(self, decision: Decision) -> None:
         self._metrics.count(decision)
@@ -217,52 +272,62 @@ class Reconciler:
     async def _turn(self) -> None:
         if trouble := self._trouble():
             return self._stand_still(trouble)
-        now, snapshot, versions = time.time(), self._snapshot(), self._applier.versions()
-        decision = await self._decide(snapshot, now)
+        basis, snapshot, versions = (
+            self._freshness.basis(),
+            self._snapshot(),
+            self._applier.versions(),
+        )
+        decided = await self._decide(snapshot, basis.at)
         if trouble := self._trouble():
             return self._stand_still(trouble)
-        if self._overtaken(snapshot):
+        if (decision := self._unless_overtaken(snapshot, decided)) is None:
             return self._wakeup.within(0)
         leading = self._lease.remaining > 0
         self._wakeup.within(max(decision.wake_at - time.time(), 0 if leading else RETRY_SECONDS))
         if not leading:
-            self._publisher.withdraw()
+            self._publisher.step_down()
             return self._show(decision.report)
+        async with self._turning:
+            return await self._carry_out(decision, versions, basis)
+
+    async def _carry_out(self, decision: Decision, versions: Versions, basis: Basis) -> None:
+        decided_at = intended_at = basis.at
+        if (now := time.time()) > decided_at + SLOW_SECONDS:
+            decision, intended_at = meanwhile.restamped(decision, now), now
+        applier = self._applier
         try:
-            await self._applier.save(decision, versions, now)
+            await applier.save(decision, versions, decided_at)
         except ApiError as error:
             return self._not_saved(error)
         self._record(decision)
         self._show(decision.report)
         acts = bool(decision.writes or decision.scale)
         if not acts or time.monotonic() > self._offered_at + PUBLISH_SECONDS:
-            self._publisher.offer(decision.report)
+            self._publisher.offer(decision.report, basis)
             self._offered_at = time.monotonic()
         try:
-            current = await self._applier.write(decision, versions, now)
+            current = await applier.write(decision, versions, decided_at, intended_at)
             if acts:
                 self._wakeup.within(0 if current else RETRY_SECONDS)
-            spec = self._watches.inventory.spec()
-            await self._applier.nudge(allowed=spec.writes and spec.moves.nudge)
+            await self._nudge()
         except ApiError as error:
             log.debug("Writing stopped: %s", error)
             self._wakeup.within(max(RETRY_SECONDS, error.retry_after))
         return None
 
+    async def _nudge(self) -> None:
+        spec, applier = self._watches.inventory.spec(), self._applier
+        before = applier.nudge_problem
+        await applier.nudge(allowed=spec.writes and spec.moves.nudge)
+        if applier.nudge_problem != before:
+            self._wakeup.within()
+        elif applier.nudge_problem:
+            self._wakeup.within(applier.nudge_again_at - time.time())
+
     def _not_saved(self, error: ApiError) -> None:
-        about, cause = Ref("ConfigMap", names.STATE_CONFIGMAP), f"it cannot be saved ({error})."
-        wait: float = HEARTBEAT_SECONDS
-        if error.transient:
-            wait = max(RETRY_SECONDS, error.retry_after)
-            self._stand_still(Problem(Cause.API_UNAVAILABLE, about, str(error)))
-        elif error.code in (404, 409):
-            wait = RETRY_SECONDS
-        elif error.code in (413, 422):
-            remedy = "A ConfigMap holds 1 MiB: use fewer clusters, or shorter server URLs."
-            self._stand_still(Problem(Cause.STATE_TOO_LARGE, about, f"{cause} {remedy}"))
-        else:
-            remedy = "Check Ballast's RBAC and any quota."
-            self._stand_still(Problem(Cause.FORBIDDEN, about, f"{cause} {remedy}"))
+        if self._bug or error.code not in (404, 409):
+            self._stand_still(self._bug or troubles.of_save(error))
+        wait = HEARTBEAT_SECONDS if error.refusal else max(RETRY_SECONDS, error.retry_after)
         self._wakeup.within(wait)
 
     async def run(self) -> None:
@@ -273,12 +338,16 @@ class Reconciler:
             while True:
                 self._latest.beat()
                 if await self._wakeup.rings(HEARTBEAT_SECONDS):
-                    self._watches.adjust(tasks)
-                    async with self._turning:
+                    try:
+                        self._watches.adjust(tasks)
                         await self._turn()
+                    except Exception as error:
+                        self._on_bug(error)
+                        self._touched = None
+                        self._stand_still(troubles.of_bug(error, self._api.namespace))
 
     async def pause(self) -> None:
-        """Starts no more turns. Stopping in one could leave a server's Secrets disagreeing."""
+        """Starts no more writes. Stopping among them could leave a server's Secrets disagreeing."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(FINISH_SECONDS):
                 await self._turning.acquire()

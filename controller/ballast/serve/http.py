@@ -73,6 +73,10 @@ def _application(latest: LatestReport, registry: CollectorRegistry) -> web.Appli
         ready = latest.report and latest.report.condition("Ready")
         return ready.message if ready else "Ballast is still reading the fleet."
 
+    def answer(body: dict[str, object]) -> web.Response:
+        age = {"Age": str(round(latest.stale_seconds))}
+        return web.json_response({**body, "stale": latest.stale}, headers=age)
+
     def error(status: int, message: str) -> web.Response:
         return web.json_response({"error": message}, status=status)
 
@@ -102,7 +106,7 @@ def _application(latest: LatestReport, registry: CollectorRegistry) -> web.Appli
             {**{key: getattr(shard, key) for key in keys}, "detail": shard.detail}
             for shard in report.shards
         ]
-        return web.json_response({"shards": rows, "stale": report.stale})
+        return answer({"shards": rows})
 
     @routes.get("/v1/clusters/{name:.+}")
     async def cluster(request: web.Request) -> web.Response:
@@ -114,7 +118,7 @@ def _application(latest: LatestReport, registry: CollectorRegistry) -> web.Appli
             case [found]:
                 where = {"shard": found.applied, "target": found.target}
                 named = {"name": found.name, "server": found.server}
-                return web.json_response({**named, **where, "stale": report.stale})
+                return answer({**named, **where})
         servers = some([each.server for each in candidates])
         return error(409, f"Several clusters have that name. Use a server: {servers}")
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from ballast.discovery.inventory import CONFIGMAP
+from ballast.discovery.nesting import at_any_depth
 from ballast.kube.api import Api, ApiError
 from ballast.kube.writes import Writer
 from ballast.model.errors import BallastError
@@ -20,7 +21,7 @@ async def read(api: Api, stored: Format[T]) -> tuple[T | None, str | None]:
     raw = await api.find(api.path(CONFIGMAP, stored.configmap))
     if raw is None:
         return None, None
-    document = msgspec.json.decode(raw)
+    document = at_any_depth(msgspec.json.decode, raw)
     try:
         value = stored.decode(document.get("data", {}) | document.get("binaryData", {}))
     except BallastError as error:
@@ -28,14 +29,16 @@ async def read(api: Api, stored: Format[T]) -> tuple[T | None, str | None]:
     return value, document["metadata"]["resourceVersion"]
 
 
-async def update(api: Api, stored: Format[T], change: Callable[[T | None], T]) -> None:
+async def update(api: Api, stored: Format[T], change: Callable[[T | None], T]) -> str:
+    """Gives the resourceVersion of the result."""
     for _ in range(ATTEMPTS):
         before, version = await read(api, stored)
         try:
-            await Writer(api).configmap(stored.configmap, version, stored.encode(change(before)))
+            content = stored.encode(change(before))
+            raw = await Writer(api).configmap(stored.configmap, version, content)
         except ApiError as error:
             if error.code != 409:
                 raise
         else:
-            return
+            return CONFIGMAP.decode(raw)[0].resource_version
     raise BallastError(f"ConfigMap {stored.configmap} keeps changing. Try again.")

@@ -32,4 +32,5 @@ def cluster_document(cluster: ClusterReport) -> dict[str, Any]:
 def report_document(report: Report, leader: str | None) -> dict[str, Any]:
     head = {"apiVersion": API_VERSION, "kind": "Report", "leader": leader}
     body: dict[str, Any] = msgspec.to_builtins(report)
+    body["suspended"] = report.suspended
     return head | body | {"clusters": [_cluster(each) for each in report.clusters]}

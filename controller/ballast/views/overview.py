@@ -120,9 +120,9 @@ def _shards_table(report: Report) -> str:
 
 
 def overview(report: Report, leader: str | None) -> str:
-    stale = "STALE: no operator holds the Lease, so this is the last that one published."
-    lines = [stale, ""] if report.stale else []
-    facts = [["Mode:", report.mode], ["Leader:", leader or "none"]]
+    lines = [printable(f"STALE: {report.staleness}"), ""] if report.stale else []
+    mode = "Suspended" if report.suspended else report.mode
+    facts = [["Mode:", mode], ["Leader:", leader or "none"]]
     if numbers := {shard.shard for shard in report.shards}:
         # From the shards, whose totals stay whole when a stored report is shortened.
         unowned = [c.signals.applications for c in report.clusters if c.applied not in numbers]

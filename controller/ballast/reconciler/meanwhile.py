@@ -1,0 +1,107 @@
+"""A decision takes time. What has happened since its snapshot, and what that means for it."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from ballast.discovery.controller import pods_of
+from ballast.discovery.inventory import Inventory
+from ballast.discovery.policies import in_force
+from ballast.model import names
+from ballast.model.decision import Decision
+from ballast.model.placement import Reason
+from ballast.model.snapshot import RESIZE, Snapshot
+from ballast.model.state import Intent
+
+
+def rules_changed(snapshot: Snapshot, inventory: Inventory) -> bool:
+    """Someone changed what Ballast may do, or how many shards exist."""
+    workload = snapshot.controller.workload if snapshot.controller else None
+    spec = snapshot.policy.spec if snapshot.policy else None
+    policy, _ = in_force(inventory.policies.values())
+    return (policy and policy.spec, inventory.workload()[0]) != (spec, workload)
+
+
+def _intents(decision: Decision) -> dict[str, Intent]:
+    records = decision.state.clusters if decision.state else {}
+    found = {each.server: records.get(each.server) for each in decision.writes}
+    return {server: record.intent for server, record in found.items() if record and record.intent}
+
+
+def _overridden(snapshot: Snapshot, inventory: Inventory) -> set[str]:
+    stored = inventory.configmaps.get(names.OVERRIDES_CONFIGMAP)
+    overrides = stored.overrides if stored else ()
+    if overrides is snapshot.overrides:
+        return set()
+    return {each.server for each in set(overrides) ^ set(snapshot.overrides)}
+
+
+def _flipped(snapshot: Snapshot, inventory: Inventory) -> set[int | None]:
+    """The shards whose pod has become ready or unready. None stands for a new pod."""
+    if (controller := snapshot.controller) is None:
+        return set()
+    shard_of = {each.pod.name: each.shard for each in controller.pods}
+    before = {each.pod.name for each in controller.pods if each.pod.ready}
+    now = {pod.name for pod in pods_of(controller.workload, inventory.pods.values()) if pod.ready}
+    return {shard_of.get(name) for name in before ^ now}
+
+
+def _interrupting(snapshot: Snapshot, intents: Mapping[str, Intent], began: set[str]) -> set[str]:
+    """The moves that were chosen for an idle cluster, which no longer is."""
+    moving = {
+        server
+        for server, intent in intents.items()
+        if server in began and intent.paced and intent.reason is not Reason.SHARD_CRITICAL
+    }
+    if not moving:
+        return moving
+    return {c.server for c in snapshot.clusters if c.server in moving and not c.tally.busy}
+
+
+def doubts(
+    snapshot: Snapshot, decision: Decision, inventory: Inventory, syncs: Counter[str]
+) -> set[str] | None:
+    """None if the decision stands. Otherwise the writes that a change bears on directly.
+
+    `syncs` has the change in each server's number of running syncs.
+    """
+    if not decision.writes and not decision.scale:
+        return None
+    intents, began = _intents(decision), set(+syncs)
+    overridden, flipped = _overridden(snapshot, inventory), _flipped(snapshot, inventory)
+    direct = _interrupting(snapshot, intents, began)
+    if not (direct or overridden or flipped or (decision.scale and began)):
+        return None
+    shards = flipped - {None}
+    direct |= {s for s, i in intents.items() if s in overridden or {i.source, i.to} & shards}
+    return direct | {RESIZE} if decision.scale and flipped else direct
+
+
+def without(decision: Decision, snapshot: Snapshot, keys: set[str]) -> Decision:
+    """The same but for these writes, which leave no intent behind."""
+    state = decision.state
+    if state:
+        records, earlier = dict(state.clusters), snapshot.state.clusters if snapshot.state else {}
+        for server in keys - {RESIZE}:
+            before = earlier.get(server)
+            landed = before and any(each.intent == before.intent for each in decision.landed)
+            intent = before.intent if before and not landed else None
+            records[server] = records[server].intending(intent)
+        state = replace(state, clusters=records)
+    return replace(
+        decision,
+        state=state,
+        writes=tuple(each for each in decision.writes if each.server not in keys),
+        scale=None if RESIZE in keys else decision.scale,
+    )
+
+
+def restamped(decision: Decision, now: float) -> Decision:
+    """The budget counts on a write to land soon after its intent's time."""
+    if not decision.state or not (intents := _intents(decision)):
+        return decision
+    records = dict(decision.state.clusters)
+    for server, intent in intents.items():
+        records[server] = records[server].intending(replace(intent, at=now))
+    return replace(decision, state=replace(decision.state, clusters=records))

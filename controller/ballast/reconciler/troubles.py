@@ -1,0 +1,54 @@
+"""The problem that a failure of the operator's own work amounts to."""
+
+import traceback
+from pathlib import Path
+
+from ballast.kube.api import ApiError
+from ballast.model import names
+from ballast.model.objects import Ref
+from ballast.model.problems import Cause, Problem
+from ballast.views.text import clipped
+
+
+def of_lease(error: ApiError) -> Problem:
+    about = Ref("Lease", names.LEASE)
+    if error.code == 403:
+        message = f"it is forbidden ({error}). Grant get, create and update on it."
+        return Problem(Cause.FORBIDDEN, about, message)
+    if error.refusal:
+        message = f"it cannot be written ({error}). Check any admission policy."
+        return Problem(Cause.REQUEST_REFUSED, about, message)
+    return Problem(Cause.API_UNAVAILABLE, about, str(error))
+
+
+def remedy(error: ApiError) -> str:
+    """For a write of one of Ballast's own objects."""
+    if "exceeded quota" in error.status.message:
+        return "Raise the ResourceQuota."
+    if "`immutable` is set" in error.status.message:
+        return "Recreate it without immutable: true."
+    if error.code == 403:
+        return "Check Ballast's RBAC and any admission policy."
+    return "Check any admission policy or webhook."
+
+
+def of_save(error: ApiError) -> Problem:
+    about, cause = Ref("ConfigMap", names.STATE_CONFIGMAP), f"it cannot be saved ({error})."
+    if error.transient:
+        return Problem(Cause.API_UNAVAILABLE, about, str(error))
+    if error.code == 413 or (error.code == 422 and "Too long" in error.status.message):
+        advice = "A ConfigMap holds 1 MiB: use fewer clusters, or shorter server URLs."
+        return Problem(Cause.STATE_TOO_LARGE, about, f"{cause} {advice}")
+    reason = Cause.FORBIDDEN if error.code == 403 else Cause.REQUEST_REFUSED
+    return Problem(reason, about, f"{cause} {remedy(error)}")
+
+
+def of_bug(error: Exception, namespace: str) -> Problem:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{Path(frame.filename).name}:{frame.lineno}"
+    message = (
+        f"Ballast failed with {type(error).__name__} at {where} ({clipped(str(error), 200)}), and "
+        "writes nothing until that passes. Undo the last change, and report this with the "
+        "traceback in the log."
+    )
+    return Problem(Cause.INTERNAL_ERROR, Ref("Namespace", namespace), message)
