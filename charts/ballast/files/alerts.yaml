@@ -139,8 +139,8 @@ groups:
         annotations:
           summary: The API server refuses Ballast's writes.
           description: >-
-            In {{ $labels.namespace }}, a patch of a cluster Secret or of the controller keeps
-            being refused, most likely by RBAC or an admission policy.
+            In {{ $labels.namespace }}, one of Ballast's writes keeps being refused, most
+            likely by RBAC, a quota or an admission policy.
 
       - alert: BallastResizeStuck
         expr: max by (namespace) (ballast_resize_info{namespace="argocd", reason="RolloutStuck"})
