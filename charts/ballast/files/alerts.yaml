@@ -132,14 +132,15 @@ groups:
       - alert: BallastWritesRefused
         expr: >-
           sum by (namespace)
-          (ballast_problems{namespace="argocd", reason=~"WriteRefused|ResizeRefused"}) > 0
+          (ballast_problems{namespace="argocd", reason=~
+          "WriteRefused|ResizeRefused|PublishRefused|NudgeRefused"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: The API server refuses Ballast's writes.
           description: >-
-            In {{ $labels.namespace }}, a patch of a cluster Secret or of the controller keeps
-            being refused, most likely by RBAC or an admission policy.
+            In {{ $labels.namespace }}, one of Ballast's writes keeps being refused, most
+            likely by RBAC, a quota or an admission policy.
 
       - alert: BallastResizeStuck
         expr: max by (namespace) (ballast_resize_info{namespace="argocd", reason="RolloutStuck"})
