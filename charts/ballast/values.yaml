@@ -99,7 +99,7 @@ networkPolicy:
   apiServerPeers: []
   # The API server's ports.
   apiServerPorts: [443, 6443]
-  # The controller pods' metrics. Opened only with the probe or a scraped load.
+  # The controller pods' metrics.
   controllerMetricsPort: 8082
   # More egress rules.
   extraEgress: []

@@ -54,9 +54,9 @@ def owning(argocd, secret):
         thread.join()
 
 
-def test_it_does_not_fight_a_tool_that_strips_the_shard(argocd, proxy, start_operator):
+def test_it_does_not_fight_a_tool_that_strips_the_shard(argocd, proxy, start_operator, ballast):
     argocd.install(shards=3)
-    argocd.set_policy()
+    argocd.set_policy(discovery={"allowOverrides": True})
     declared = {
         "metadata": {"name": "prod", "labels": {CLUSTER_LABEL: "cluster"}},
         "data": encoded(cluster_data("prod")),
@@ -77,3 +77,4 @@ def test_it_does_not_fight_a_tool_that_strips_the_shard(argocd, proxy, start_ope
     assert operator.metric("ballast_restores_total") == 3
     assert operator.metric("ballast_reassignments_total") == 0
     assert operator.metric("ballast_clusters_contested") == 1
+    eventually(lambda: "will not move prod" in ballast("override", "prod", "pin=1").err)

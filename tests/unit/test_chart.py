@@ -92,21 +92,9 @@ def test_a_mistyped_value_is_refused_by_name(values, named):
     assert done.returncode and "schema" in done.stderr and named in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("spec", "ports"),
-    [
-        ({}, [443, 6443]),
-        ({"load": {"resources": 1}}, [443, 6443]),
-        ({"health": {"probe": {"enabled": True}}}, [443, 6443, 8082]),
-        ({"load": {"cachedObjects": 0.01}}, [443, 6443, 8082]),
-        ({"load": {"cachedObjects": "0.01"}}, [443, 6443, 8082]),
-        ({"load": {"cachedObjects": "0.0"}}, [443, 6443]),
-        ({"load": {"reconcileSeconds": 2}}, [443, 6443, 8082]),
-    ],
-)
-def test_the_network_policy_opens_the_controller_only_for_a_scrape(spec, ports):
-    egress = rendered(policy(**spec) | {"networkPolicy": {"enabled": True}})["NetworkPolicy"]
-    assert [each["port"] for rule in egress["spec"]["egress"] for each in rule["ports"]] == ports
+def test_the_network_policy_opens_the_api_server_and_the_controllers_metrics():
+    egress = rendered({"networkPolicy": {"enabled": True}})["NetworkPolicy"]["spec"]["egress"]
+    assert [each["port"] for rule in egress for each in rule["ports"]] == [443, 6443, 8082]
 
 
 def test_the_usual_knobs_reach_the_pod_and_cannot_break_its_selector():

@@ -4,10 +4,11 @@ import msgspec
 import pytest
 
 from ballast.discovery.applications import decode_application
+from ballast.model.snapshot import Refusal
 from ballast.storage.formats import REPORT
 from ballast.views.explanation import explanation
 from tests.support.objects import app
-from tests.support.world import START, UNPACED, World, even
+from tests.support.world import START, UNPACED, World, even, server_of
 
 DISOWNED = {"comparison_failed": True, "disowned": True}
 DAY = 24 * 3600
@@ -177,3 +178,11 @@ def test_the_report_of_a_later_operator_with_a_new_problem_can_be_read():
     world.set_pod(1, ready=False)
     text = msgspec.json.encode(world.run()).replace(b"ShardUnready", b"SomethingNew")
     assert msgspec.json.decode(text, type=REPORT.kind).problems[0].reason == "SomethingNew"
+
+
+@pytest.mark.parametrize(("ahead", "shard"), [(60, 1), (30 * DAY, 0)])
+def test_a_refusal_from_a_clock_that_was_ahead_is_retried_at_once(ahead, shard):
+    world = draining()
+    world.refusals[server_of("a")] = Refusal("denied", START + ahead)
+    world.run()
+    assert world.shards() == {"a": shard}

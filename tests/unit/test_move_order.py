@@ -78,7 +78,7 @@ def test_for_one_reason_the_largest_cluster_goes_first():
 
 
 def test_a_move_with_no_answer_is_sent_again_ahead_of_a_more_pressing_one():
-    world = World(3, moves={"maxPerInterval": 1})
+    world = World(3, moves={"maxPerInterval": 1}, maxLoadPercent=1000)
     world.add_all({"drained": 1, "pinned": 1}, {"drained": 2, "pinned": 0})
     drain(world, 2)
     world.step(crash_after=0)

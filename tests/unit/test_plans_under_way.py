@@ -69,6 +69,8 @@ def test_a_new_cluster_whose_only_allowed_shard_is_unready_is_not_put_elsewhere(
     world.set_pod(2, ready=False)
     for n in range(6):
         world.add(f"c{n}", apps=1, settings={"allowed-shards": "2"})
+    assert not world.step().writes
+    world.set_pod(2)
     assert {write.shard for write in world.step().writes} == {2}
 
 

@@ -1,8 +1,12 @@
 """When a cluster is suspected of bringing shards down, and when it is not."""
 
+from collections import Counter
+
 import pytest
 
-from tests.support.world import World
+from ballast.model.health import Scrape
+from ballast.model.report import Restriction
+from tests.support.world import World, server_of
 
 GRACE = 300
 
@@ -66,3 +70,62 @@ def test_a_quarantine_ends_after_an_hour():
     critical_at = world.now + GRACE
     world.run(3 * 3600, reconciling=False)
     assert [at for at, _, _ in world.writes[1:]] == [critical_at + 3600]
+
+
+def run_with_poison(world, seconds):
+    """Whichever pod has the cluster "poison" is killed for memory, and the others recover."""
+    for _ in range(seconds // 30):
+        for shard in world.ordinals():
+            if shard == world.shards()["poison"]:
+                world.set_pod(shard, ready=False, crash="OOMKilled")
+            else:
+                world.set_pod(shard)
+        world.run(30)
+
+
+def poisoned(**spec):
+    world = World(5, **spec)
+    world.add_all({f"c{n}": 2 for n in range(20)}, {f"c{n}": n % 5 for n in range(20)})
+    world.run(3600)
+    world.add("poison", apps=2, shard=0, ours=True)
+    return world
+
+
+def journeys(world):
+    return Counter(server for _, server, _ in world.writes)[server_of("poison")]
+
+
+def test_a_cluster_that_brings_down_each_shard_is_held():
+    world = poisoned()
+    run_with_poison(world, 3000)
+    assert journeys(world) == 1 and world.cluster("poison").hold is Restriction.QUARANTINED
+    assert any("poison" in problem for problem in world.problems("Quarantined"))
+    assert Counter(each.health for each in world.report.shards) == {"passing": 4, "critical": 1}
+
+
+def test_a_pin_frees_a_quarantined_cluster():
+    world = poisoned()
+    run_with_poison(world, 900)
+    assert world.cluster("poison").hold is Restriction.QUARANTINED
+    world.annotate("poison", {"pin": 0})
+    world.run(60)
+    assert world.shards()["poison"] == 0
+
+
+def test_a_quarantine_expires():
+    world = poisoned()
+    run_with_poison(world, 4800)
+    assert journeys(world) == 2
+
+
+def test_a_cluster_is_held_even_if_the_shard_that_it_brings_down_was_already_warning():
+    world = poisoned(health={"probe": {"enabled": True}, "graceSeconds": 3600})
+    for shard in range(1, 5):
+        world.scrapes[world.pod(shard).name] = Scrape(failures=3, error="HTTP 503")
+    world.delete_pod(0)
+    world.run(3660)
+    refuge = world.shards()["poison"]
+    assert refuge != 0
+    world.set_pod(refuge, crash="OOMKilled")
+    world.run(10)
+    assert world.cluster("poison").hold is Restriction.QUARANTINED

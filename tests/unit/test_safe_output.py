@@ -8,6 +8,7 @@ import yaml
 from ballast.discovery.wire import cluster_name, server_url
 from ballast.model.names import API_VERSION
 from ballast.views.text import table
+from tests.support.objects import app, read, secret
 
 LEAKY = [
     "https://admin:{}@a.invalid",
@@ -109,3 +110,10 @@ def test_output_is_utf_8_in_any_locale(ballast):
     text, env = as_fleet([("zürich", "https://a.invalid")]), {"PYTHONIOENCODING": "ascii"}
     assert "name: zürich" in ballast("snapshot", "-", stdin=text, env=env).out
     assert "█" in ballast("plan", "-", stdin=text, env=env).out
+
+
+def test_an_application_finds_its_cluster_by_a_name_that_holds_a_credential():
+    url = "https://admin:hunter2@a.invalid"
+    snapshot = read(secret("a", name=url), app("found", name=url), app("lost", name=f"{url}/x"))
+    assert [each.tally.apps for each in snapshot.clusters if each.secrets] == [1]
+    assert "hunter2" not in repr(snapshot)

@@ -1,14 +1,12 @@
 """Health, weights and what follows from them, on a simulated clock."""
 
-from collections import Counter
-
 import pytest
 
 from ballast.model.health import Health, PodSymptom, Scrape
 from ballast.model.placement import Reason
-from ballast.model.report import Restriction, Wait
+from ballast.model.report import Wait
 from ballast.planning.decide.shards.health import TRANSITIONS
-from tests.support.world import UNPACED, World, server_of
+from tests.support.world import UNPACED, World
 
 
 def fleet(shards=3, each=10, **spec):
@@ -301,60 +299,3 @@ def test_a_freeze_still_places_new_clusters_and_ends_by_itself():
     world.set_pod(1)
     world.run(60)
     assert not world.problems("Frozen") and counts(world)[0] == 0
-
-
-def run_with_poison(world, seconds):
-    """Whichever pod has the cluster "poison" is killed for memory, and the others recover."""
-    for _ in range(seconds // 30):
-        for shard in world.ordinals():
-            if shard == world.shards()["poison"]:
-                world.set_pod(shard, ready=False, crash="OOMKilled")
-            else:
-                world.set_pod(shard)
-        world.run(30)
-
-
-def poisoned(**spec):
-    world = fleet(5, each=4, **spec)
-    world.add("poison", apps=2, shard=0, ours=True)
-    return world
-
-
-def journeys(world):
-    return Counter(server for _, server, _ in world.writes)[server_of("poison")]
-
-
-def test_a_cluster_that_brings_down_each_shard_is_held():
-    world = poisoned()
-    run_with_poison(world, 3000)
-    assert journeys(world) == 1 and world.cluster("poison").hold is Restriction.QUARANTINED
-    assert any("poison" in problem for problem in world.problems("Quarantined"))
-    assert Counter(healths(world)) == {"passing": 4, "critical": 1}
-
-
-def test_a_pin_frees_a_quarantined_cluster():
-    world = poisoned()
-    run_with_poison(world, 900)
-    assert world.cluster("poison").hold is Restriction.QUARANTINED
-    world.annotate("poison", {"pin": 0})
-    world.run(60)
-    assert world.shards()["poison"] == 0
-
-
-def test_a_quarantine_expires():
-    world = poisoned()
-    run_with_poison(world, 4800)
-    assert journeys(world) == 2
-
-
-def test_a_cluster_is_held_even_if_the_shard_that_it_brings_down_was_already_warning():
-    world = poisoned(health={"probe": {"enabled": True}, "graceSeconds": 3600})
-    for shard in range(1, 5):
-        fail_probe(world, shard)
-    world.delete_pod(0)
-    world.run(3660)
-    refuge = world.shards()["poison"]
-    assert refuge != 0
-    world.set_pod(refuge, crash="OOMKilled")
-    world.run(10)
-    assert world.cluster("poison").hold is Restriction.QUARANTINED

@@ -47,7 +47,7 @@ labels: {{- include "ballast.labels" . | nindent 2 }}
 {{- toYaml $spec }}
 {{- end }}
 
-{{/* What the policy asks for, as YAML. Rights, the NetworkPolicy and the notes follow it. */}}
+{{/* What the policy asks for, as YAML. Rights and the notes follow it. */}}
 {{- define "ballast.features" -}}
 {{- $spec := include "ballast.spec" . | fromYaml }}
 {{- $writes := ne (dig "mode" "Apply" $spec) "Observe" }}
@@ -55,10 +55,6 @@ writes: {{ $writes }}
 nudges: {{ and $writes (dig "moves" "nudge" false $spec) }}
 auto: {{ eq (dig "scaling" "mode" "Recommend" $spec) "Auto" }}
 readsNodes: {{ not (empty (dig "weights" "nodeLabel" "" $spec)) }}
-scrapes: {{ not (empty (or
-  (dig "health" "probe" "enabled" false $spec)
-  (dig "load" "cachedObjects" 0 $spec)
-  (dig "load" "reconcileSeconds" 0 $spec))) }}
 shards: {{ max .Values.rbac.maxShards (dig "shards" 0 $spec) (dig "scaling" "maxShards" 0 $spec) }}
 {{- end }}
 

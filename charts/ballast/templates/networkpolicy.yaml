@@ -1,5 +1,4 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- $features := include "ballast.features" . | fromYaml }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "ballast.metadata" . | nindent 2 }}
@@ -26,13 +25,11 @@ spec:
       {{- with .Values.networkPolicy.apiServerPeers }}
       to: {{- toYaml . | nindent 8 }}
       {{- end }}
-    {{- if $features.scrapes }}
     # Any pod of this namespace, since each way to install Argo CD labels the controller differently.
     - ports:
         - {port: {{ .Values.networkPolicy.controllerMetricsPort }}, protocol: TCP}
       to:
         - podSelector: {}
-    {{- end }}
     {{- with .Values.networkPolicy.extraEgress }}
     {{- toYaml . | nindent 4 }}
     {{- end }}

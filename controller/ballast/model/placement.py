@@ -38,7 +38,7 @@ class Item(Struct, frozen=True, gc=False):
     allowed: frozenset[int] | None = None
     # Members of one group are kept on different shards, as far as there are shards.
     group: str | None = None
-    # Syncing or lately moved: it goes only where moving others would not do.
+    # Syncing or lately moved: others move first, if that costs little more.
     reluctant: bool = False
 
 

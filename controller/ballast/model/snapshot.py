@@ -69,6 +69,9 @@ class ArgoSettings(Struct, frozen=True):
     local_lingers: bool = False
 
 
+LONGEST_RETRY_SECONDS = 600
+
+
 class Refusal(Struct, frozen=True):
     """A write that the API server turned down, and when to try it again."""
 
@@ -77,6 +80,10 @@ class Refusal(Struct, frozen=True):
     # False after a timeout or a 5xx, when the write may have happened all the same.
     definite: bool = True
     attempts: int = 1
+
+    def due(self, now: float) -> float:
+        """A longer wait than any that is given comes from a clock that was ahead."""
+        return now if self.retry_at > now + LONGEST_RETRY_SECONDS + 1 else self.retry_at
 
 
 class Snapshot(Struct, frozen=True):

@@ -11,7 +11,7 @@ from ballast.kube.writes import NotAllowed, Writer
 from ballast.model.decision import Decision, Scale, Write
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem
-from ballast.model.snapshot import RESIZE, Refusal
+from ballast.model.snapshot import LONGEST_RETRY_SECONDS, RESIZE, Refusal
 from ballast.serve.metrics import Metrics
 from ballast.storage.formats import STATE
 
@@ -82,7 +82,8 @@ class Applier:
             if isinstance(error, NotAllowed):
                 raise
             attempts = self.refusals[key].attempts + 1 if key in self.refusals else 1
-            retry_at = time.time() + max(back_off(attempts), error.retry_after)
+            asked = min(error.retry_after, LONGEST_RETRY_SECONDS)
+            retry_at = time.time() + max(back_off(attempts), asked)
             self.refusals[key] = Refusal(str(error), retry_at, not error.transient, attempts)
             self._metrics.write_errors.inc()
             if error.transient:
@@ -111,7 +112,7 @@ class Applier:
         """One that meets a transient error goes to the back of the queue."""
         if not allowed:
             self.nudge_problem, self._nudge_refusals = None, 0
-        elif self.nudge_problem and not self._nudges and time.time() >= self.nudge_again_at:
+        elif self.nudge_problem and not self._nudges and time.monotonic() >= self.nudge_again_at:
             self._nudges.append(self.nudge_problem.about.name)
         while allowed and self._nudges:
             application = self._nudges.popleft()
@@ -136,4 +137,4 @@ class Applier:
         )
         self.nudge_problem = Problem(Cause.NUDGE_REFUSED, Ref("Application", application), message)
         self._nudge_refusals += 1
-        self.nudge_again_at = time.time() + back_off(self._nudge_refusals)
+        self.nudge_again_at = time.monotonic() + back_off(self._nudge_refusals)

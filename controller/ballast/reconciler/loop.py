@@ -18,13 +18,11 @@ from ballast.kube.threads import in_thread
 from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
-from ballast.model.decision import Decision, Notice
+from ballast.model.decision import Decision
 from ballast.model.objects import App, Ref
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
-from ballast.model.state import Change
-from ballast.model.words import some
 from ballast.planning.decide import Cache, decide
 from ballast.planning.decide.report import halted
 from ballast.reconciler import meanwhile, troubles
@@ -32,6 +30,7 @@ from ballast.reconciler.applier import Applier, Versions
 from ballast.reconciler.crd_check import CrdCheck
 from ballast.reconciler.freshness import STARTING, Basis, Freshness
 from ballast.reconciler.publisher import Publisher
+from ballast.reconciler.teller import Teller
 from ballast.reconciler.wakeup import Wakeup
 from ballast.scrape.scraper import Scraper
 from ballast.serve.latest import LatestReport
@@ -85,7 +84,7 @@ class Reconciler:
         self._renders = False
         self._bug: Problem | None = None
         self._weighs_resources = self._asks_pods = False
-        self._told: set[Problem | str] = set()
+        self._teller = Teller(self._publisher.announce)
         self._standing_for = ""
         self._offered_at = 0.0
         self._turning = asyncio.Lock()
@@ -162,19 +161,6 @@ class Reconciler:
             return trouble
         return troubles.of_lease(error)
 
-    def _tell(self, notice: Notice) -> None:
-        level = logging.WARNING if notice.warning else logging.INFO
-        log.log(level, "%s", notice.message, extra={"reason": notice.reason})
-        self._publisher.announce(notice)
-
-    def _tell_problems(self, report: Report) -> None:
-        """Each once, for as long as it lasts. Advice is not repeated when its figures change."""
-        current = {f"{p.reason} {p.about}" if p.advice else p: p for p in report.problems}
-        for key, problem in current.items():
-            if key not in self._told:
-                self._tell(Notice(problem.reason, str(problem), problem.about, not problem.advice))
-        self._told = set(current)
-
     def _stand_still(self, trouble: Problem) -> None:
         """No decision can be made. The last report stays up, marked stale."""
         latest, lasting = self._latest, trouble.reason.lasting
@@ -186,7 +172,7 @@ class Reconciler:
         latest.show(replace(last if last and last.shards else halt, stale=True))
         self._publisher.withdraw()
         if lasting and self._lease.remaining:
-            self._tell_problems(halt)
+            self._teller.problems(halt)
             self._publisher.offer(replace(halt, stale=True), self._freshness.basis())
             return
         if not self._lease.remaining:
@@ -261,14 +247,6 @@ class Reconciler:
         self._wakeup.within(0)
         return meanwhile.without(decision, snapshot, doubts)
 
-    def _record(self, decision: Decision) -> None:
-        self._metrics.count(decision)
-        for notice in decision.notices:
-            self._tell(notice)
-        if which := [each.name for each in decision.landed if each.intent.change is Change.RECORD]:
-            log.info("Recorded the present shard of %s", some(which), extra={"reason": "Pinned"})
-        self._tell_problems(decision.report)
-
     async def _turn(self) -> None:
         if trouble := self._trouble():
             return self._stand_still(trouble)
@@ -299,7 +277,8 @@ class Reconciler:
             await applier.save(decision, versions, decided_at)
         except ApiError as error:
             return self._not_saved(error)
-        self._record(decision)
+        self._metrics.count(decision)
+        self._teller.decision(decision)
         self._show(decision.report)
         acts = bool(decision.writes or decision.scale)
         if not acts or time.monotonic() > self._offered_at + PUBLISH_SECONDS:
@@ -322,7 +301,7 @@ class Reconciler:
         if applier.nudge_problem != before:
             self._wakeup.within()
         elif applier.nudge_problem:
-            self._wakeup.within(applier.nudge_again_at - time.time())
+            self._wakeup.within(applier.nudge_again_at - time.monotonic())
 
     def _not_saved(self, error: ApiError) -> None:
         if self._bug or error.code not in (404, 409):

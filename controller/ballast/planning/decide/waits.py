@@ -51,7 +51,7 @@ def delay_of_any_write(inputs: Inputs, assessed: Assessed) -> Delay | None:
     if inputs.spec.suspend:
         return delay(Wait.SUSPENDED, "the policy is suspended")
     if refusal:
-        retry_at = refusal.retry_at
+        retry_at = refusal.due(inputs.now)
         if refusal.attempts >= PERSISTENT_ATTEMPTS and intent and intent.paced:
             retry_at = max(retry_at, held_until(inputs, intent))
         if inputs.now < retry_at:

@@ -194,7 +194,7 @@ def _patch_when_safe(
             message += " Check any admission policy, and that Ballast may patch it."
         step = step.finding(problem(Cause.RESIZE_REFUSED, patched.ref, message))
         step = step.saying(Resizing.REFUSED, f"{patched.ref}: {message}")
-        if inputs.now < refusal.retry_at:
+        if inputs.now < refusal.due(inputs.now):
             return step.finding(wake_at(refusal.retry_at))
     if _rolling(scene, controller):
         return step.saying(Resizing.PREPARING, f"Before {shards}: another rollout must end.")
