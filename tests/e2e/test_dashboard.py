@@ -117,7 +117,7 @@ def test_every_query_gives_the_expected_data(argocd, start_operator, start_prome
 
     argocd.set_policy(moves={"maxPerInterval": 2})
     eventually(lambda: argocd.holds("Balanced"))
-    argocd.mark_reconciled()
+    argocd.mark_reconciled(seconds_ago=-5)
     eventually(lambda: argocd.status()["unconfirmedMoves"] == 0)
     on_first = next(name for name, shard in argocd.shards().items() if shard == 0)
     argocd.edit_cluster(on_first, annotations={"ballast.dev/pin": "0"})

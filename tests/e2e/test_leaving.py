@@ -10,8 +10,7 @@ OURS = [f"c{number}" for number in range(6)]
 
 def pinned_fleet(argocd, start_operator):
     """Ballast moves each of OURS but c0 away from where round-robin would run it."""
-    argocd.install(shards=3)
-    argocd.configure("argocd-cmd-params-cm", {"controller.sharding.algorithm": "round-robin"})
+    argocd.install(shards=3, env={"ARGOCD_CONTROLLER_SHARDING_ALGORITHM": "round-robin"})
     argocd.add_cluster("by-hand", apps=1, shard=2)
     argocd.add_clusters(dict.fromkeys(OURS, 1))
     # The local cluster has rank 0.

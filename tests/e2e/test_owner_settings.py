@@ -53,9 +53,13 @@ def test_a_rollout_one_cluster_at_a_time_and_back(argocd, start_operator, kubect
     operator = start_operator(wait="/readyz")
     kubectl("label", "secret", "a", "ballast.dev/enabled=True")
     eventually(lambda: argocd.shards()["a"] is not None)
+    elsewhere = 1 - argocd.shards()["a"]
+    argocd.set_policy(moves={"maxPerInterval": 1, "intervalSeconds": 3600})
+    kubectl("annotate", "secret", "a", f"ballast.dev/pin={elsewhere}")
+    eventually(lambda: argocd.shards()["a"] == elsewhere)
     kubectl("label", "secret", "a", "ballast.dev/enabled-")
     eventually(lambda: published(argocd, "a")["waiting"] == "Budget")
-    assert argocd.shards()["a"] is not None
+    assert argocd.shards()["a"] == elsewhere
     argocd.set_policy(moves=UNPACED)
     eventually(lambda: operator.metric("ballast_reassignments_total", reason="OptOut") == 1)
     assert argocd.shards() == {"a": None, "b": None} and argocd.versions()["b"] == untouched

@@ -101,7 +101,7 @@ def test_two_to_five_to_three(plane, argocd, kubelet, proxy, start_operator, kil
         until(lambda: "must be confirmed" in resizing(argocd)["message"])
         assert argocd.controller.workload()["spec"]["replicas"] == 5
         kubelet.held.add(f"{argocd.controller.name}-1")
-        argocd.mark_reconciled(seconds_ago=-1)
+        argocd.mark_reconciled(seconds_ago=-5)
         until(lambda: resizing(argocd)["reason"] == "RollingOut")
         kubelet.held.clear()
         until(lambda: runs_on(argocd, 3))

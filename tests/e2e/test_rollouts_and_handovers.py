@@ -66,6 +66,10 @@ def test_a_move_is_nudged_and_confirmed_and_a_stall_is_noticed(argocd, proxy, st
     # Nothing wakes the operator here but its own clock.
     timing = {"timeout.reconciliation": "1s", "timeout.reconciliation.jitter": "0s"}
     argocd.configure("argocd-cm", timing)
+    eventually(lambda: "edited after the pods started" in str(argocd.status()["problems"]))
+    assert argocd.status()["stalledClusters"] == 0
+    for shard in argocd.controller.pods():
+        argocd.controller.set_pod(shard, seconds_ago=-2)
     eventually(lambda: argocd.status()["stalledClusters"] == 3)
     assert operator.metric("ballast_clusters_stalled") == 3
     assert operator.metric("ballast_stalled_cluster_info", name=moved) == 1
