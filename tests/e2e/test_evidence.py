@@ -1,5 +1,7 @@
 """What is said to be fine is so, and a report that is not current says that it is not."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from ballast.kube.lease import REPORT_AS_OF, REPORT_BEHIND, REPORT_STATE
@@ -214,3 +216,58 @@ def test_status_says_starting_after_an_install_and_not_running_after_an_uninstal
     fleet.delete("shardpolicies", "default")
     fleet.delete("configmaps", "ballast-report")
     assert "Ballast is not running" in ballast("status", code=1).err
+
+
+def test_a_state_that_keeps_meeting_5xx_turns_ready_false(fleet, proxy, start_operator):
+    start_operator(*SHORT_LEASE, kubeconfig=proxy.kubeconfig)
+    eventually(lambda: fleet.holds("Balanced"))
+    failing = proxy.fail(500, "PUT", "/ballast-state")
+    fleet.add_cluster("new")
+    eventually(lambda: fleet.condition("Ready")["reason"] == "RequestRefused")
+    assert "webhook" in fleet.condition("Ready")["message"]
+    failing.lift()
+    eventually(lambda: fleet.holds("Ready") and fleet.shards()["new"] in range(2))
+
+
+def test_a_nudge_that_keeps_meeting_5xx_shows_in_status(argocd, proxy, start_operator):
+    lopsided(argocd, clusters=3, budget=2, interval=1, copies=False, nudge=True)
+    failing = proxy.fail(500, "PATCH", "/applications/")
+    start_operator(kubeconfig=proxy.kubeconfig)
+    eventually(lambda: argocd.condition("Degraded")["reason"] == "NudgeRefused")
+    failing.lift()
+    eventually(lambda: argocd.condition("Degraded")["reason"] == "NoProblems")
+
+
+def test_the_commands_own_clock_has_no_say_in_whether_ballast_runs(
+    fleet, start_operator, ballast, tmp_path
+):
+    start_operator()
+    eventually(lambda: is_current(fleet))
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time\nreal = time.time\ntime.time = lambda: real() + 3600\n"
+    )
+    assert not ballast("status", env={"PYTHONPATH": str(tmp_path)}).out.startswith("STALE")
+
+
+def test_a_count_that_is_lowered_under_a_drain_does_not_make_it_safe(
+    argocd, start_operator, ballast
+):
+    argocd.install(shards=3)
+    argocd.add_cluster("a", apps=1, shard=2)
+    argocd.set_policy(suspend=True, adoptExisting=True)
+    start_operator()
+    eventually(lambda: argocd.holds("Ready"))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(ballast, "drain", 2, "--wait", "--timeout", 10, code=1)
+        eventually(lambda: argocd.status()["shardLoads"][2]["draining"])
+        argocd.controller.edit(env={"ARGOCD_CONTROLLER_REPLICAS": "2"})
+        assert "was lowered before a had left" in waiting.result().err
+
+
+def test_a_drain_names_the_moves_that_nothing_could_confirm(fleet, start_operator, ballast):
+    failed = {"conditions": [{"type": "ComparisonError", "message": "no repository"}]}
+    fleet.patch_apps("b", {"status": failed})
+    fleet.set_policy(adoptExisting=True)
+    start_operator()
+    eventually(lambda: fleet.holds("Ready"))
+    assert "a new owner works on b" in ballast("drain", 1, "--wait").err

@@ -72,6 +72,10 @@ def test_uninstalling_moves_nothing_and_release_works_afterwards(argocd, start_o
     assert operator.stop() == 0
     assert argocd.versions() == versions
     assert not argocd.items("shardpolicies")
+    for ready in (False, True):
+        for shard in range(3):
+            argocd.controller.set_pod(shard, ready)
+        assert ready or "a pod that is not ready" in ballast("release", code=1).err
     assert "ownerReferences" not in argocd.get("configmaps", "ballast-state")["metadata"]
 
     # With a pod missing, Argo CD's algorithm would leave some clusters with no owner.

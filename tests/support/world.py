@@ -54,13 +54,13 @@ def _container(count):
     """Wired to Argo CD's ConfigMaps as the stock manifests are."""
     env = {} if count is None else {REPLICAS_VARIABLE: Variable(str(count))}
     env |= {name: Variable(None, *source) for name, source in STOCK_SETTINGS.items()}
-    return Container(env=env, has_env=True)
+    return Container(env=env, has_env=True, version=(3, 5, 1))
 
 
 class World:
     def __init__(self, shards=3, **spec):
         self.now = START
-        self.inventory = Inventory("argocd")
+        self.inventory = Inventory("argocd", lambda: self.now)
         self.scrapes, self.refusals, self.overrides, self.written = {}, {}, (), {}
         # Everything so far: (time, cluster's server, value), Landed records and Notices.
         self.writes, self.landed, self.notices, self.nudges = [], [], [], []

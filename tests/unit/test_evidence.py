@@ -186,3 +186,30 @@ def test_a_refusal_from_a_clock_that_was_ahead_is_retried_at_once(ahead, shard):
     world.refusals[server_of("a")] = Refusal("denied", START + ahead)
     world.run()
     assert world.shards() == {"a": shard}
+
+
+def test_an_application_that_is_dated_far_ahead_hides_no_confirmation():
+    world = draining()
+    world.edit_apps("a", 1, reconciled_at=START + 30 * DAY)
+    world.run(5, reconciling=False)
+    assert world.cluster("a").unconfirmed
+    world.reconcile()
+    assert world.run().shards[1].safe_to_remove
+
+
+def test_a_drain_that_blocks_a_failover_is_named():
+    world = World(2, shardSettings=[{"shard": 0, "drain": True}])
+    world.add("a", apps=1, shard=1, ours=True)
+    world.set_pod(1, ready=False)
+    world.run(400)
+    assert "undo the drain of shard 0" in world.problems("ShardDown")[0]
+    assert world.report.condition("Balanced").reason == "WaitingForShard"
+    assert "shard 1 is critical" in explanation(world.cluster("a"))
+
+
+def test_the_first_nudge_goes_to_the_applications_that_a_former_owner_spoilt():
+    world = draining(nudge=True)
+    world.run(1, reconciling=False)
+    world.edit_apps("a", 2, **DISOWNED)
+    world.run(3, reconciling=False)
+    assert sorted(world.nudges) == sorted(world.snapshot().clusters[0].tally.disowned)

@@ -156,3 +156,47 @@ def test_an_opt_out_beside_an_automatic_scale_down_names_the_cluster():
     world.set_policy(scaling=scaling)
     world.run(900)
     assert name in world.problems("ResizeBlocked")[0]
+
+
+def declaring(world, text):
+    world.set_shard("h", text, "helm")
+    world.edit("h", shard_declared=True)
+    world.run(10)
+
+
+@pytest.mark.parametrize("text", ["", "7"])
+def test_a_manifest_that_declares_no_valid_shard_pins_nothing(text):
+    world = even(3, moves=UNPACED)
+    world.add("h", apps=5)
+    declaring(world, text)
+    first = world.shards()["h"]
+    world.set_pod(first, ready=False)
+    world.run(600)
+    assert world.shards()["h"] not in (first, None) and not world.cluster("h").hold
+
+    chosen = 3 - first - world.shards()["h"]
+    declaring(world, str(chosen))
+    assert (world.cluster("h").hold, world.shards()["h"]) == (Restriction.HAND_SET, chosen)
+
+
+def test_a_manifest_that_keeps_declaring_no_valid_shard_is_not_fought():
+    world = even(3, moves=UNPACED)
+    world.add("h", apps=5)
+    for _ in range(20):
+        declaring(world, "")
+    assert sum(server == server_of("h") for _, server, _ in world.writes) == 4
+    assert world.problems("Contested")
+
+
+@pytest.mark.parametrize(
+    ("applied", "declared"),
+    [
+        ('{"stringData":{"shard":"1"}}', True),
+        ('{"data":{"shard":"MQ=="}}', True),
+        ('{"stringData":{"shard":"0"}}', False),
+        ('{"stringData":{"shard":', False),
+    ],
+)
+def test_a_client_side_apply_declares_the_shard_that_is_there(applied, declared):
+    document = secret("a", {"kubectl.kubernetes.io/last-applied-configuration": applied}, shard=1)
+    assert read(document).clusters[0].secrets[0].shard_declared is declared

@@ -133,7 +133,7 @@ def test_conflicting_pins_block_if_either_is_on_a_departing_shard():
 
 def test_a_refused_pin_blocks():
     world = AutoWorld(2, apps=5)
-    world.refusals = {server_of(name): Refusal("403", START + DAY) for name in world.names}
+    world.refusing = {server_of(name): lambda now: Refusal("403", now + 60) for name in world.names}
     assert_only_recommends(world, 5, "cannot be recorded")
 
 

@@ -117,3 +117,20 @@ def test_a_long_list_of_version_1_opens_as_the_same_settings():
     spelt_out = {"allowedShards": list(range(1, 1000)), "sources": {"allowed-shards": "label"}}
     stored = {"clusters": {f"https://{n}": {"settings": spelt_out} for n in range(200)}}
     assert STATE.decode(zipped(STATE, json.dumps(stored).encode())) == state_of(allowing("1-999"))
+
+
+@pytest.mark.parametrize("item", [b"1,", b"{},"])
+def test_a_small_state_of_millions_of_values_is_refused_before_it_is_decoded(item):
+    text = b'{"moves":[' + item * 3_000_000 + b"1]}"
+    with pytest.raises(BallastError, match="more values than a fleet can"):
+        STATE.decode({STATE.key: base64.b64encode(gzip.compress(text, 1)).decode()})
+
+
+@pytest.mark.parametrize("depth", [150, 5000])
+def test_a_file_that_is_nested_too_deeply_names_the_object(ballast, depth):
+    items = [
+        {"kind": "Secret", "metadata": {"name": "fine"}},
+        {"kind": "Application", "status": "?", "metadata": {"name": "deep"}},
+    ]
+    text = json.dumps({"kind": "List", "items": items}).replace('"?"', "[" * depth + "]" * depth)
+    assert "'deep' is nested more than" in ballast("plan", "-", stdin=text, code=2).err

@@ -5,7 +5,10 @@ import typer
 
 from ballast.cli.options import Context, Kubeconfig, Namespace, tell
 from ballast.model.errors import BadInput, BallastError
-from ballast.model.report import Report
+from ballast.model.health import Health
+from ballast.model.placement import Reason
+from ballast.model.problems import Cause
+from ballast.model.report import ClusterReport, Report
 from ballast.model.state import State
 from ballast.model.words import counted, some
 
@@ -55,8 +58,39 @@ def _vouches(lease: "LeaseRecord | None", first: "LeaseRecord | None", drained_a
     return seen.isdecimal() and int(seen) >= int(drained_at)
 
 
+def _left(report: Report, shard: int) -> list[ClusterReport]:
+    return [c for c in report.clusters if c.handover and c.handover.may_be_from((shard,))]
+
+
+def _still_in_use(report: Report, shard: int) -> str:
+    """Of a shard that a lower count has left out."""
+    unsettled = (
+        Cause.REPLICA_MISMATCH,
+        Cause.ROLLING_OUT,
+        Cause.ROLLOUT_STUCK,
+        Cause.RESTART_NEEDED,
+    )
+    if names := [
+        c.name for c in report.clusters if c.reason in (Reason.SHARD_GONE, Reason.INVALID_SHARD)
+    ]:
+        return f"the shard count was lowered before {some(names)} had left"
+    if names := [cluster.name for cluster in _left(report, shard) if cluster.unconfirmed]:
+        return f"the shard count was lowered, and the move of {some(names)} is unconfirmed"
+    return next((str(each) for each in report.problems if each.reason in unsettled), "")
+
+
+def _warn_of_unwitnessed(report: Report, shard: int) -> None:
+    if names := [c.name for c in _left(report, shard) if c.handover and c.handover.unwitnessed]:
+        tell(
+            f"warning: nothing shows that a new owner works on {some(names)}, since every "
+            "Application there has an error of its own."
+        )
+
+
 def _verdict(report: Report, shard: int) -> str:
-    if shard >= len(report.shards) or report.shards[shard].safe_to_remove:
+    if shard >= len(report.shards):
+        return "" if _still_in_use(report, shard) else f"Shard {shard} is gone, and was emptied."
+    if report.shards[shard].safe_to_remove:
         return f"Shard {shard} is empty and safe to remove."
     if report.shards[shard].drained:
         first = max(each.shard for each in report.shards if not each.drained)
@@ -85,8 +119,11 @@ async def _wait(api: "Api", shard: int, seconds: int, drained_at: str) -> None:
                     news = f"nothing is known, since {report.staleness}"
                 elif _vouches(lease, first, drained_at):
                     if verdict := _verdict(live.with_plan(report), shard):
+                        _warn_of_unwitnessed(report, shard)
                         return print(verdict)
-                    if report.shards[shard].draining:
+                    if shard >= len(report.shards):
+                        news = _still_in_use(report, shard)
+                    elif report.shards[shard].draining:
                         _check_movable(report, shard)
                         news = _progress(report, shard)
                 if told != (told := news):
@@ -138,6 +175,9 @@ def drain(
             return
         if not undo and (names := _staying(report, shard)):
             tell(f"warning: Ballast may not move {names}, so shard {shard} will not be empty.")
+        others = [each for each in report.shards if each.shard != shard and not each.draining]
+        if not undo and all(each.health is not Health.PASSING for each in others):
+            tell("warning: no other shard is passing, and a draining one takes no failover.")
         print(f"Shard {shard} " + ("takes clusters again." if undo else "is draining."), flush=True)
         if report.stale_cause:
             tell(f"warning: {report.staleness}")

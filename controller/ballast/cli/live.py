@@ -72,12 +72,12 @@ def read_snapshot(kubeconfig: str | None, context: str | None, namespace: str | 
     return with_api(kubeconfig, context, namespace, read_once).detailed_snapshot()
 
 
-def _holder(lease: LeaseRecord | None) -> str | None:
-    return (lease and lease.running_holder(time.time())) or None
+def _holder(api: Api, lease: LeaseRecord | None) -> str | None:
+    return (lease and lease.running_holder(api.last_answered_at())) or None
 
 
 async def leader(api: Api) -> str | None:
-    return _holder(await read_lease(api))
+    return _holder(api, await read_lease(api))
 
 
 def _lag(lease: LeaseRecord) -> float:
@@ -124,7 +124,11 @@ async def _why_no_report(api: Api, lease: LeaseRecord | None, running: bool) -> 
     with contextlib.suppress(ApiError):
         policy = await read_policy(api)
     pods = f"`kubectl get pods -n {api.namespace} -l app.kubernetes.io/name=ballast`"
-    if policy and not policy.status.conditions and time.time() < policy.created_at + START_SECONDS:
+    if (
+        policy
+        and not policy.status.conditions
+        and api.last_answered_at() < policy.created_at + START_SECONDS
+    ):
         return f"Ballast is starting, and {nothing} so far. If this lasts, see {pods}."
     if policy or lease:
         return (
@@ -141,20 +145,20 @@ async def read_report_and_lease(api: Api) -> tuple[Report, LeaseRecord | None]:
     """The Lease is read first, so the report is at least as new as the Lease says."""
     lease = await read_lease(api)
     report, _ = await access.read(api, REPORT)
-    running = bool(_holder(lease))
+    running = bool(_holder(api, lease))
     if report is None and lease and running:
         renewed = await _renewed(api, lease)
         lease, running = renewed or lease, renewed is not None
         report, _ = await access.read(api, REPORT)
     if report is None:
         raise BallastError(await _why_no_report(api, lease, running))
-    return _dated(report, lease, _holder(lease) if running else None), lease
+    return _dated(report, lease, _holder(api, lease) if running else None), lease
 
 
 async def read_report(api: Api) -> tuple[Report, str | None]:
     """The operator's own report, and who leads. It takes no right to read Secrets."""
     report, lease = await read_report_and_lease(api)
-    return report, _holder(lease)
+    return report, _holder(api, lease)
 
 
 def with_plan(report: Report) -> Report:

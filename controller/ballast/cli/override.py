@@ -99,6 +99,7 @@ def override(
 ) -> None:
     """Override a cluster's settings for a while, without editing its Secret."""
     from ballast.cli import live
+    from ballast.discovery.configmaps import rekeyed
     from ballast.planning.settings.resolve import is_too_long
     from ballast.storage import access
     from ballast.storage.formats import OVERRIDES
@@ -111,7 +112,9 @@ def override(
     end = round(now + seconds_of(duration))
 
     def in_force(overrides: Sequence[Override] | None) -> list[Override]:
-        return [o for o in overrides or () if o.expires_at > now and not is_too_long(o, now)]
+        return [
+            o for o in rekeyed(overrides or ()) if o.expires_at > now and not is_too_long(o, now)
+        ]
 
     async def work(api: "Api") -> list[Override]:
         spec, server = await live.read_spec(api), None

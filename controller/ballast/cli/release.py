@@ -149,6 +149,11 @@ def release(
             f"Argo CD would put {some(orphans)} on a pod that does not exist. First make "
             "the controller's replicas and ARGOCD_CONTROLLER_REPLICAS agree."
         )
+    if stranded := [each.name for each in releases if each.to_unready]:
+        raise BallastError(
+            f"Argo CD could put {some(stranded)} on a pod that is not ready. First bring the "
+            "controller's pods back."
+        )
     # Asked outside the event loop, where Ctrl-C still interrupts it.
     if sys.stdin.isatty() and not yes:
         typer.confirm("Remove these values?", abort=True, err=True)

@@ -1,8 +1,9 @@
 """Applications, trimmed to a few fields and summed by route, and AppProjects."""
 
 import functools
+import math
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import datetime
 from itertools import compress
 from operator import attrgetter, not_, or_
@@ -15,6 +16,7 @@ from ballast.discovery.wire import Identity, Wire, cluster_name, go_true, second
 from ballast.model.names import SKIP_RECONCILE
 from ballast.model.objects import App, Route, Tally
 
+FAR_AHEAD = 3600
 EXAMPLES = 3
 # What a pod says when it is handed an Application of a cluster that is no longer its own.
 _DISOWNED = "controller is configured to ignore cluster"
@@ -162,8 +164,8 @@ def combined(tallies: Collection[Tally]) -> Tally:
 class AppIndex:
     """Applications by namespace/name. A sum is made again only for routes that changed."""
 
-    def __init__(self, home: str) -> None:
-        self._home = home
+    def __init__(self, home: str, clock: Callable[[], float] = lambda: math.inf) -> None:
+        self._home, self._clock = home, clock
         self._routes: dict[str, Route] = {}
         self._apps: dict[Route, dict[str, App]] = {}
         self._tallies: dict[Route, Tally] = {}
@@ -183,7 +185,9 @@ class AppIndex:
             route = _route(route.namespace, "", route.server, route.cluster_name)
         # A failed comparison empties status.resources.
         resources = app.resources or (before.resources if before and app.comparison_failed else 0)
-        return replace(app, route=route, resources=resources)
+        # A time from a clock that was far ahead would hide every later one of the cluster.
+        reconciled_at = app.reconciled_at if app.reconciled_at < self._clock() + FAR_AHEAD else 0
+        return replace(app, route=route, resources=resources, reconciled_at=reconciled_at)
 
     def put(self, key: str, app: App | None) -> None:
         before = self.get(key)

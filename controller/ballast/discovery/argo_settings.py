@@ -118,7 +118,11 @@ def _read(
         return Reading(text, doubt)
     if any(each.text != first.text for each in others):
         return Reading(text, "the pods disagree on it. Let the rollout finish")
-    if any(0 < pod.started_at < first.edited_at for pod in pods):
+    edited_at = first.edited_at
+    if setting is _ALGORITHM and first.text is None and not first.unwired:
+        # A removed key leaves no time of its own, so any edit may have removed it.
+        edited_at = max(configmaps.get(setting.configmap, _EMPTY).edited_at.values(), default=0)
+    if any(0 < pod.started_at < edited_at for pod in pods):
         restart = f"kubectl rollout restart {workload.ref.kind.lower()}/{workload.ref.name}"
         return Reading(text, f"its ConfigMap was edited after the pods started. Run {restart}")
     return first
@@ -189,6 +193,7 @@ def read_settings(
         period_known=not (readings[_TIMEOUT].doubt or readings[_JITTER].doubt),
         skips_clusters=since(3, 4),
         local_lingers=not local and not since(3),
+        shows_named_servers=version is not None and not (3, 0, 0) <= version < (3, 0, 6),
     )
     parsed = {_ALGORITHM: algorithm, _NAMESPACES: patterns, _TIMEOUT: timeout, _JITTER: jitter}
     if workload is None:

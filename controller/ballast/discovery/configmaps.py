@@ -1,15 +1,16 @@
 """The namespace's ConfigMaps: Argo CD's settings, and what Ballast stored or published."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
 import mmh3
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from ballast.discovery.wire import Identity, Metadata, Wire, seconds
+from ballast.discovery.wire import Identity, Metadata, Wire, seconds, server_url
 from ballast.model import names
 from ballast.model.errors import BallastError
 from ballast.model.settings import Override
@@ -65,7 +66,17 @@ def digest(entries: Mapping[str, str]) -> bytes:
 @functools.lru_cache(maxsize=1)
 def _state(entries: tuple[tuple[str, str], ...]) -> State:
     """Cached, since each save comes back twice: as its answer, and through the watch."""
-    return STATE.decode(dict(entries))
+    state = STATE.decode(dict(entries))
+    return replace(state, clusters={_rekeyed(key): each for key, each in state.clusters.items()})
+
+
+def _rekeyed(server: str) -> str:
+    """The first release left some credentials in a server's URL."""
+    return server_url(server) if "=" in server or "@" in server else server
+
+
+def rekeyed(overrides: Iterable[Override]) -> tuple[Override, ...]:
+    return tuple(replace(each, server=_rekeyed(each.server)) for each in overrides)
 
 
 def _edited_at(metadata: _Metadata) -> dict[str, float]:
@@ -83,7 +94,7 @@ def _trimmed(metadata: _Metadata, entries: dict[str, str]) -> ConfigMap:
     if name == STATE.configmap:
         return ConfigMap(state=_state(tuple(entries.items())))
     if name == OVERRIDES.configmap:
-        return ConfigMap(overrides=OVERRIDES.decode(entries))
+        return ConfigMap(overrides=rekeyed(OVERRIDES.decode(entries)))
     if name == names.REPORT_CONFIGMAP or (
         shard.isdecimal() and name == names.shard_configmap(int(shard))
     ):

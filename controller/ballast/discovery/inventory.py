@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Protocol, TypeVar
@@ -119,7 +120,7 @@ class Records(dict[str, T], Generic[T]):
 
 
 class Inventory:
-    def __init__(self, namespace: str) -> None:
+    def __init__(self, namespace: str, clock: Callable[[], float] = lambda: math.inf) -> None:
         self.namespace = namespace
         self.policies = Records[Policy]()
         self.secrets = Records[ClusterSecret]()
@@ -128,7 +129,7 @@ class Inventory:
         self.nodes = Records[Mapping[str, str]]()
         self.statefulsets = Records[Workload]()
         self.deployments = Records[Workload]()
-        self.apps = applications.AppIndex(namespace)
+        self.apps = applications.AppIndex(namespace, clock)
         self.projects = Records[tuple[str, ...]]()
         self.argo_resources = Records[ArgoResource]()
         self.stores: dict[Kind, Store] = {

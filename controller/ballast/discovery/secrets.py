@@ -19,6 +19,8 @@ from ballast.discovery.wire import (
 from ballast.model.names import FALSE_PIN, FIELD_MANAGER, PREFIX, RETRY, SKIP_RECONCILE
 from ballast.model.objects import ClusterSecret
 
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
 
 class _ManagedData(Wire):
     keys: dict[str, Any] | None = field(default=None, name="f:data")
@@ -49,6 +51,19 @@ class _Secret(Wire):
     metadata: _Metadata
     data: _Data | None = None
     immutable: bool | None = None
+
+
+class _Typed(Wire):
+    shard: str | None = None
+
+
+class _Encoded(Wire):
+    shard: bytes | None = None
+
+
+class _Applied(Wire):
+    data: _Encoded | None = None
+    string_data: _Typed | None = None
 
 
 class _Tls(Wire):
@@ -104,6 +119,18 @@ def _owns_shard(manager: _Manager) -> bool:
     return "f:shard" in (fields.keys or ()) or "f:shard" in (fields.typed_keys or ())
 
 
+def _last_applied_shard(annotations: dict[str, str]) -> bytes | None:
+    """A client-side apply of the value that is there already leaves no field manager."""
+    if '"shard"' not in (text := annotations.get(LAST_APPLIED, "")):
+        return None
+    try:
+        applied = msgspec.json.decode(text, type=_Applied)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    typed = applied.string_data and applied.string_data.shard
+    return typed.encode() if typed else applied.data.shard if applied.data else None
+
+
 def _other_writer(metadata: _Metadata) -> str:
     """The likeliest one: a removal leaves no trace of its own."""
     others = [
@@ -154,7 +181,8 @@ def decode_secret(raw: bytes) -> tuple[Identity, ClusterSecret]:
         labels=labels,
         annotations={key: value for key, value in annotations.items() if key.startswith(PREFIX)},
         created_at=seconds(metadata.creation_timestamp),
-        shard_declared=any(each.operation == "Apply" for each in owners),
+        shard_declared=any(each.operation == "Apply" for each in owners)
+        or (data.shard is not None and data.shard == _last_applied_shard(annotations)),
         false_pin=FALSE_PIN in annotations or FALSE_PIN in labels,
         retry=retry[-40:],
     )

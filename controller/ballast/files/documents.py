@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from ballast.discovery.nesting import shallow
 from ballast.discovery.wire import cluster_name
 from ballast.files.values import MAX_DEPTH, MAX_VALUES, SMALLER, TOO_DEEP, TOO_MANY, number_or_text
 from ballast.model.errors import BadInput
@@ -64,11 +65,35 @@ def _json_documents(text: str) -> list[Any]:
         try:
             document, at = decoder.raw_decode(text, start.start())
         except RecursionError:
-            raise BadInput(TOO_DEEP) from None
+            raise BadInput(f"{_culprit(_cut_short(text[start.start() :]))}{TOO_DEEP}") from None
         documents.append(document)
         if len(documents) > MAX_VALUES:
             raise BadInput(TOO_MANY)
-    level = documents
+    if _too_deep(documents):
+        raise BadInput(f"{_culprit(documents)}{TOO_DEEP}")
+    return [document for document in documents if document is not None]
+
+
+def _cut_short(text: str) -> list[Any]:
+    """As much as can be parsed of a document that is too deep."""
+    try:
+        return [json.JSONDecoder().raw_decode(shallow(text.encode()).decode())[0]]
+    except ValueError:
+        return []
+
+
+def _culprit(documents: list[Any]) -> str:
+    """The Kubernetes object that is too deep, so that it can be left out."""
+    for document in documents:
+        items = document.get("items") if isinstance(document, dict) else None
+        for each in items if isinstance(items, list) else [document]:
+            match each:
+                case {"kind": str(kind), "metadata": {"name": str(name)}} if _too_deep([[[each]]]):
+                    return f"{quoted(kind)} {quoted(name)} is "
+    return ""
+
+
+def _too_deep(level: list[Any]) -> bool:
     for _ in range(MAX_DEPTH):
         level = [
             child
@@ -77,9 +102,7 @@ def _json_documents(text: str) -> list[Any]:
             for child in (parent.values() if isinstance(parent, dict) else parent)
             if isinstance(child, dict | list)
         ]
-    if level:
-        raise BadInput(TOO_DEEP)
-    return [document for document in documents if document is not None]
+    return bool(level)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

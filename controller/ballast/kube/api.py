@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping
+from email.utils import parsedate_to_datetime
 from typing import Self
 from urllib.parse import quote, urlencode
 
@@ -108,6 +110,14 @@ class Api:
         self._reading: set[aiohttp.ClientResponse] = set()
         self._host = "the API server"
         self.namespace = ""
+        self._last_date = ""
+
+    def last_answered_at(self) -> float:
+        """By the API server's clock, which a laptop's may be far from."""
+        try:
+            return parsedate_to_datetime(self._last_date).timestamp()
+        except ValueError:
+            return time.time()
 
     async def __aenter__(self) -> Self:
         await self.transport()
@@ -189,6 +199,7 @@ class Api:
                 if rest is not self._rest:
                     raise aiohttp.ClientConnectionError(_DROPPED)
                 self._reading.add(response)
+                self._last_date = response.headers.get("Date", "")
                 try:
                     if refusal := await _refusal(response):
                         if refusal.code == 401 and rest is self._rest:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -94,7 +95,7 @@ class Watches:
         on_standing: Callable[[], None],
     ) -> None:
         self._api, self._on_record, self._on_standing = api, on_record, on_standing
-        self.inventory = Inventory(api.namespace)
+        self.inventory = Inventory(api.namespace, time.time)
         self._running: dict[Kind, tuple[Reflector, asyncio.Task[None]]] = {}
         self._rewound = False
 

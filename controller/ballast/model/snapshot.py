@@ -67,6 +67,12 @@ class ArgoSettings(Struct, frozen=True):
     skips_clusters: bool = True
     # Though the local cluster is disabled, shard 0 still runs its Applications.
     local_lingers: bool = False
+    # A pod's metrics name the server of an Application that goes by its cluster's name.
+    shows_named_servers: bool = True
+
+    def would_show(self, cluster: Cluster) -> bool:
+        """The metrics of a pod that runs this cluster would say so."""
+        return bool(cluster.tally.witnesses and (self.shows_named_servers or cluster.apps_by_url))
 
 
 LONGEST_RETRY_SECONDS = 600

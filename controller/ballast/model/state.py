@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ballast.model.health import Health, PodSymptom
 from ballast.model.objects import Tally
-from ballast.model.placement import Reason
+from ballast.model.placement import Algorithm, Reason
 from ballast.model.policy import Record
 from ballast.model.settings import Settings
 
@@ -93,7 +93,12 @@ class Handover(Record, frozen=True, omit_defaults=True):
     nudged_at: float = 0
     # No Application could have confirmed it, so none was waited for.
     unwitnessed: bool = False
+    # It may have come from any shard.
+    guessed: bool = False
     during_sync: bool = False
+
+    def may_be_from(self, shards: Container[int | None]) -> bool:
+        return self.guessed or self.source in shards
 
     def as_confirmed(self) -> Self:
         return replace(self, confirmed=True)
@@ -141,6 +146,8 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
     cached_objects: float | None = None
     reconcile_seconds: float | None = None
     gone_at: float | None = None
+    # Another tool's manifest has the key, but with no valid shard, so it is no pin.
+    overrules_manifest: bool = False
 
     def as_of(self, now: float) -> Self:
         return replace(
@@ -174,6 +181,7 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
                 after=max(intent.reconciled_at, tally.reconciled_at, math.ceil(now)),
                 confirmed=not tally.witnesses or intent.stays,
                 unwitnessed=tally.apps > 0 and not tally.witnesses,
+                guessed=intent.guessed,
                 during_sync=intent.during_sync,
             )
             record = replace(record, handover=handover, target=None, syncing_since=None)
@@ -183,7 +191,10 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
         return replace(self, shard=shard)
 
     def disowned(self) -> Self:
-        return self.owning(None)
+        return replace(self, shard=None, overrules_manifest=False)
+
+    def overruling_manifest(self) -> Self:
+        return replace(self, overrules_manifest=True)
 
     def released(self) -> Self:
         return replace(self, shard=None, intent=None, target=None)
@@ -316,6 +327,8 @@ class State(Record, frozen=True, omit_defaults=True):
     layout: str = ""
     pending_resize: PendingResize | None = field(default=None, name="wish")
     resize: Resize | None = None
+    # The pods' settings showed this algorithm, and their metrics showed that they run another.
+    disproved: Algorithm | None = None
 
     def as_of(self, now: float) -> Self:
         """Without times from a clock that was ahead. Each cluster's record is mended when read."""

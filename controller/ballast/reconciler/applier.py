@@ -1,7 +1,7 @@
 """Carries out a decision, and keeps the answers that the next decision must know."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Mapping
 
 from ballast.discovery import inventory as kinds
@@ -11,12 +11,14 @@ from ballast.kube.writes import NotAllowed, Writer
 from ballast.model.decision import Decision, Scale, Write
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem
-from ballast.model.snapshot import LONGEST_RETRY_SECONDS, RESIZE, Refusal
+from ballast.model.snapshot import RESIZE, Refusal
 from ballast.serve.metrics import Metrics
 from ballast.storage.formats import STATE
 
 FIRST_RETRY_SECONDS = 1
 MAX_RETRY_SECONDS = 60
+# A nudge that fails this often with a passing error counts as refused.
+NUDGE_TRIES = 3
 # On a slow API server the rest of a batch is decided again, in case it is no longer wanted.
 BATCH_SECONDS = 2
 GUARDED = (kinds.SECRET, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.ARGO_RESOURCE)
@@ -40,6 +42,7 @@ class Applier:
         self.nudge_problem: Problem | None = None
         self.nudge_again_at = 0.0
         self._nudge_refusals = 0
+        self._nudge_failures = Counter[str]()
 
     def versions(self) -> Versions:
         """Taken with the snapshot, so that a write is refused if its object has changed."""
@@ -82,8 +85,7 @@ class Applier:
             if isinstance(error, NotAllowed):
                 raise
             attempts = self.refusals[key].attempts + 1 if key in self.refusals else 1
-            asked = min(error.retry_after, LONGEST_RETRY_SECONDS)
-            retry_at = time.time() + max(back_off(attempts), asked)
+            retry_at = time.time() + max(back_off(attempts), error.retry_after)
             self.refusals[key] = Refusal(str(error), retry_at, not error.transient, attempts)
             self._metrics.write_errors.inc()
             if error.transient:
@@ -119,15 +121,18 @@ class Applier:
             try:
                 await self._writer.nudge(application)
             except ApiError as error:
-                if error.transient:
+                self._nudge_failures[application] += not isinstance(error, NotAllowed)
+                if error.transient and self._nudge_failures[application] < NUDGE_TRIES:
                     self._nudges.append(application)
                     raise
-                if error.refusal:
+                if error.refusal or error.transient:
                     self._nudge_refused(application, error)
                     continue
             if self.nudge_problem and self.nudge_problem.about.name == application:
                 self.nudge_problem, self._nudge_refusals = None, 0
         self._nudges.clear()
+        if not self.nudge_problem:
+            self._nudge_failures.clear()
 
     def _nudge_refused(self, application: str, error: ApiError) -> None:
         message = (

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections import Counter
 from typing import Any
@@ -87,6 +88,7 @@ class Reconciler:
         self._teller = Teller(self._publisher.announce)
         self._standing_for = ""
         self._offered_at = 0.0
+        self._lease_seconds, self._unsaved_since = lease, math.inf
         self._turning = asyncio.Lock()
         latest.leading = lambda: self._lease.remaining > 0
         latest.last_leader = lambda: self._lease.last_holder
@@ -249,6 +251,7 @@ class Reconciler:
 
     async def _turn(self) -> None:
         if trouble := self._trouble():
+            self._unsaved_since = math.inf
             return self._stand_still(trouble)
         basis, snapshot, versions = (
             self._freshness.basis(),
@@ -277,6 +280,7 @@ class Reconciler:
             await applier.save(decision, versions, decided_at)
         except ApiError as error:
             return self._not_saved(error)
+        self._unsaved_since = math.inf
         self._metrics.count(decision)
         self._teller.decision(decision)
         self._show(decision.report)
@@ -304,8 +308,11 @@ class Reconciler:
             self._wakeup.within(applier.nudge_again_at - time.monotonic())
 
     def _not_saved(self, error: ApiError) -> None:
+        now = time.monotonic()
+        self._unsaved_since = math.inf if self._trouble() else min(self._unsaved_since, now)
         if self._bug or error.code not in (404, 409):
-            self._stand_still(self._bug or troubles.of_save(error))
+            lasting = now > self._unsaved_since + self._lease_seconds
+            self._stand_still(self._bug or troubles.of_save(error, lasting))
         wait = HEARTBEAT_SECONDS if error.refusal else max(RETRY_SECONDS, error.retry_after)
         self._wakeup.within(wait)
 

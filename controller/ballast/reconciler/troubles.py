@@ -32,9 +32,10 @@ def remedy(error: ApiError) -> str:
     return "Check any admission policy or webhook."
 
 
-def of_save(error: ApiError) -> Problem:
+def of_save(error: ApiError, lasting: bool = False) -> Problem:
+    """`lasting`: it has kept failing while other requests work, which no outage explains."""
     about, cause = Ref("ConfigMap", names.STATE_CONFIGMAP), f"it cannot be saved ({error})."
-    if error.transient:
+    if error.transient and not lasting:
         return Problem(Cause.API_UNAVAILABLE, about, str(error))
     if error.code == 413 or (error.code == 422 and "Too long" in error.status.message):
         advice = "A ConfigMap holds 1 MiB: use fewer clusters, or shorter server URLs."

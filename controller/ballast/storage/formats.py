@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Generic, TypeVar
@@ -23,6 +24,31 @@ WITH_RANGES = "1.1"
 _RANGES = b'"allowedShards":{'
 _DAMAGE = (KeyError, ValueError, EOFError, RecursionError, zlib.error, msgspec.DecodeError)
 _GZIP = 16 + zlib.MAX_WBITS
+# Decoded, each takes many times its bytes. The largest fleet has a third as many.
+MAX_OBJECTS, MAX_VALUES = 300_000, 2_000_000
+# The first release spelt these out, however long.
+_SHARD_LIST = re.compile(rb'"allowedShards":\[[0-9,]*')
+
+# The first release takes a reason that it does not know for damage, and a rollback would halt.
+# So a later one is stored under "laterReason", beside the nearest that it knows.
+LATER_REASONS = {
+    b"NoOwner": b"InvalidShard",
+    b"OwnerUnknown": b"NewCluster",
+    b"Room": b"Budget",
+}
+# A problem's reason, which the first release reads as any text, comes before "about".
+_LATER = re.compile(rb'"reason":"(%b)"(?!,"about")' % b"|".join(LATER_REASONS))
+_STOOD_IN = re.compile(rb'"reason":"\w+","laterReason"')
+
+
+def _with_stand_in(later: re.Match[bytes]) -> bytes:
+    return b'"reason":"%b","laterReason":"%b"' % (LATER_REASONS[later[1]], later[1])
+
+
+def _too_large(text: bytes) -> bool:
+    if len(text) > MAX_INFLATED_BYTES or text.count(b"{") > MAX_OBJECTS:
+        return True
+    return text.count(b",") > MAX_VALUES and _SHARD_LIST.sub(b"", text).count(b",") > MAX_VALUES
 
 
 class Format(Generic[T]):
@@ -39,7 +65,8 @@ class Format(Generic[T]):
         if not self.zipped:
             return {"data": {"version": self.version, self.key: msgspec.json.format(text).decode()}}
         # What would not open again must not fit either.
-        level = 3 if len(text) <= MAX_INFLATED_BYTES else 0
+        text = _LATER.sub(_with_stand_in, text)
+        level = 0 if _too_large(text) else 3
         packed = base64.b64encode(gzip.compress(text, compresslevel=level, mtime=0)).decode()
         version = WITH_RANGES if _RANGES in text else self.version
         return {"data": {"version": version}, "binaryData": {self.key: packed}}
@@ -47,12 +74,12 @@ class Format(Generic[T]):
     def _inflated(self, packed: bytes) -> bytes:
         stream = zlib.decompressobj(_GZIP)
         text = stream.decompress(packed, MAX_INFLATED_BYTES + 1)
-        if len(text) > MAX_INFLATED_BYTES:
-            limit = f"{MAX_INFLATED_BYTES // 2**20} MiB"
+        if _too_large(text):
+            limit = f"{MAX_INFLATED_BYTES // 2**20} MiB, or holds more values than a fleet can"
             raise BallastError(f"its {self.key} inflates to more than {limit}. {self.remedy}")
         if not stream.eof:
             raise EOFError
-        return text
+        return _STOOD_IN.sub(b'"reason"', text)
 
     def decode(self, entries: Mapping[str, str]) -> T:
         """From the ConfigMap's data and binaryData together."""

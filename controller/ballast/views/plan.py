@@ -16,7 +16,8 @@ def plan_text(plan: Plan) -> str:
     oversized = {each.shard for each in plan.clusters if each.server in servers}
     parts = [shards_table(plan.shards, oversized), _changes(plan), _verdict(plan)]
     if plan.comparison:
-        parts.append(_comparison(plan.comparison))
+        known = all(each.reason != Reason.OWNER_UNKNOWN for each in plan.clusters)
+        parts.append(_comparison(plan.comparison, known))
     parts.append("\n".join(map(printable, plan.notes)))
     return "\n\n".join(filter(None, parts))
 
@@ -89,7 +90,7 @@ def _verdict(plan: Plan) -> str:
     return f"{moved} The busiest shard ends at {summary.peak_percent}% of an even split."
 
 
-def _comparison(contenders: Sequence[Contender]) -> str:
+def _comparison(contenders: Sequence[Contender], owners_known: bool) -> str:
     full = max(each.summary.busiest_load for each in contenders)
 
     def moved(summary: Summary | None) -> str:
@@ -103,7 +104,7 @@ def _comparison(contenders: Sequence[Contender]) -> str:
             f"{each.summary.busiest_load:,}",
             bar(each.summary.busiest_load, full, 12),
             f"{each.summary.peak_percent}%",
-            moved(each.summary),
+            moved(each.summary) if owners_known else "unknown",
             moved(each.one_more_shard),
         ]
         for each in contenders

@@ -28,6 +28,8 @@ class Owner(Struct, frozen=True, gc=False):
     # None: no pod owns it or, if that is guessed, there is nothing to go by.
     shard: int | None
     basis: Basis
+    # The pods run it elsewhere than Argo CD's algorithm, as Ballast sees it, would have to.
+    contradicts: bool = False
 
     @property
     def guessed(self) -> bool:
@@ -89,7 +91,8 @@ class Owners:
         return self._argo.local_lingers and cluster.server == LOCAL_SERVER
 
     def _can_compute(self, cluster: Cluster) -> bool:
-        if not self._argo.algorithm_known:
+        state = self._snapshot.state
+        if not self._argo.algorithm_known or (state and state.disproved is self._argo.algorithm):
             return False
         if not cluster.secrets:
             # Every algorithm places the local cluster first.
@@ -121,13 +124,12 @@ class Owners:
         claiming = claims.get(cluster.server, [])
         if len(claiming) == 1 and claiming[0] < self.count:
             agrees = computed == Owner(claiming[0], Basis.CERTAIN)
-            return computed if agrees else Owner(claiming[0], Basis.CLAIMED)
+            return computed if agrees else Owner(claiming[0], Basis.CLAIMED, not computed.guessed)
         if claiming:
             return Owner(min(claiming) if min(claiming) < self.count else None, Basis.GUESSED)
+        would_show = self._argo.would_show(cluster)
         listed_at = cluster.tally.created_at + LISTED_SECONDS
-        silent = {
-            n for n, each in scrapes.items() if cluster.tally.witnesses and each.at > listed_at
-        }
+        silent = {n for n, each in scrapes.items() if would_show and each.at > listed_at}
         if claims and silent.issuperset(range(self.count)):
             return Owner(None, Basis.CLAIMED)
         return Owner(computed.shard, Basis.GUESSED) if computed.shard in silent else computed
@@ -139,5 +141,6 @@ class Owners:
             computed = self.by_default(cluster)
             return self._by_claims(cluster, computed) if ask else computed
         if shard >= self.believed:
-            return Owner(0, Basis.CERTAIN)
+            # A pod that has yet to restart may still run it.
+            return Owner(0, Basis.CERTAIN if self.agreed else Basis.GUESSED)
         return Owner(shard if 0 <= shard < self.count else None, Basis.CERTAIN)

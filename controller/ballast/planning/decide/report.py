@@ -103,8 +103,9 @@ def _shard_rows(
     for cluster in clusters:
         members[cluster.applied].append(cluster)
         target_load[cluster.target] += cluster.load
-    in_use = {*members, *target_load, *(each.source for each in handovers.unconfirmed.values())}
-    drained = {shard.number for shard in shards.each if shard.draining} - in_use
+    empty = {shard.number for shard in shards.each if shard.draining} - {*members, *target_load}
+    pending = handovers.unconfirmed.values()
+    drained = {n for n in empty if not any(each.may_be_from((n,)) for each in pending)}
     if drained and any(cluster.guessed and cluster.signals.applications for cluster in clusters):
         # It may be on any of them.
         drained = set()
@@ -160,6 +161,9 @@ def _balanced(
     if held := [f"{cluster.name} ({cluster.hold})" for cluster in there if cluster.hold]:
         message = f"{where}, with load that Ballast may not move: {some(held)}."
         return condition(Balanced.IMMOVABLE_LOAD, message)
+    if any(shards.each[number].slot.emptying for number in over):
+        message = f"{where}, which is to be emptied, but no other shard can take its clusters."
+        return condition(Balanced.WAITING_FOR_SHARD, message)
     message = f"{where}, and no move would help. Raise spec.maxLoadPercent to accept that."
     return condition(Balanced.BOUND_OUT_OF_REACH, message)
 

@@ -51,4 +51,5 @@ def next_state(
         layout=targets.layout,
         pending_resize=resize.pending,
         resize=resize.resize,
+        disproved=clusters.disproved,
     )

@@ -147,11 +147,21 @@ def _explain(shards: Shards, clusters: Clusters, placement: Placement) -> Iterat
     staying = defaultdict(list)
     for each in clusters if critical else ():
         if each.applied == placement.shards.get(each.cluster.server):
-            staying[each.applied].append(each.cluster.name)
+            staying[each.applied].append(each.cluster)
+    drained = [shard.number for shard in shards.each if shard.ready and shard.draining]
     for shard in critical:
         message = f"it is critical: {shard.detail}. Find out why with kubectl describe pod."
         if left := staying[shard.number]:
-            message += f" Until then nobody reconciles {some(left)}, which cannot leave it."
+            names = some([cluster.name for cluster in left])
+            message += f" Until then nobody reconciles {names}, which cannot leave it."
+            if drained and not any(each.usable for each in shards.each):
+                message += (
+                    f" Every shard that works is drained: undo the drain of shard {drained[0]}."
+                )
+            remark = (
+                f"nobody reconciles it, since shard {shard.number} is critical: {shard.detail}."
+            )
+            yield Findings(remarks=tuple((cluster.server, remark) for cluster in left))
         yield problem(Cause.SHARD_DOWN, Ref("Shard", str(shard.number)), message)
 
 

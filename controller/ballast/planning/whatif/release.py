@@ -23,10 +23,19 @@ class Release(Record, frozen=True):
     source: int | None = field(default=None, name="from")
     # Where Argo CD then puts it cannot be told, and `to` is only the likeliest.
     guessed: bool = False
+    # The pod that it goes to, or may go to, is not ready.
+    to_unready: bool = False
 
     @property
     def moves(self) -> bool:
         return self.guessed or self.source != self.to
+
+
+def _unready(snapshot: Snapshot, count: int) -> set[int]:
+    controller = snapshot.controller
+    if controller is None or not controller.mapped:
+        return set()
+    return set(range(count)) - {each.shard for each in controller.pods if each.pod.ready}
 
 
 def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> list[Release]:
@@ -45,13 +54,13 @@ def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> l
         if halt.problem.reason != Cause.SHARDING_NOT_IN_EFFECT:
             raise
         owners = Owners(snapshot, 1, 1)
-    releases = []
+    unready, releases = _unready(snapshot, owners.count), []
     for cluster in (*snapshot.clusters, *snapshot.unlisted):
         record = inputs.previous.clusters.get(cluster.server, ClusterRecord())
         written = [secret for secret in cluster.secrets if secret.shard is not None]
         # A copy of a hand-set pin stays with that pin, or the Secrets would disagree.
         if written and all(is_ours(each, record) and not each.immutable for each in written):
-            afterwards = owners.by_default(cluster)
+            source, afterwards = owners.of(cluster).shard, owners.by_default(cluster)
             # While Argo CD may choose a shard that has no pod, a guess may hide an orphan.
             safe = not afterwards.guessed or owners.believed <= owners.count
             releases.append(
@@ -61,9 +70,12 @@ def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> l
                     secrets=tuple(secret.name for secret in written),
                     values=tuple(secret.shard for secret in written),
                     apps=cluster.tally.apps,
-                    source=owners.of(cluster).shard,
+                    source=source,
                     to=afterwards.shard if safe else None,
                     guessed=afterwards.guessed,
+                    to_unready=bool(unready)
+                    if afterwards.guessed
+                    else afterwards.shard in unready - {source},
                 )
             )
     return sorted(releases, key=lambda each: (each.moves, each.name, each.server))

@@ -8,6 +8,7 @@ from msgspec import Struct
 from ballast.model.decision import Landed
 from ballast.model.findings import Findings, merged
 from ballast.model.memo import Memo
+from ballast.model.placement import Algorithm
 from ballast.model.policy import ClusterEntry
 from ballast.model.report import Restriction, Signals
 from ballast.model.settings import Override, Settings
@@ -71,6 +72,7 @@ class Clusters(Struct, frozen=True):
     landed: tuple[Landed, ...]
     # Only the pods can tell for sure where some of them run.
     asks_pods: bool
+    disproved: Algorithm | None
     findings: Findings
 
     def __iter__(self) -> Iterator[Assessed]:
@@ -203,4 +205,7 @@ def assess_clusters(inputs: Inputs, topology: Topology, shards: Shards, cache: C
         ]
     )
     asks = any(each.required_write or each.owner.basis is not Basis.CERTAIN for each in left)
-    return Clusters(by_server, tuple(each.landed for each in every if each.landed), asks, findings)
+    contradicted = any(each.owner.contradicts for each in left)
+    disproved = snapshot.argo.algorithm if contradicted else inputs.previous.disproved
+    landed = tuple(each.landed for each in every if each.landed)
+    return Clusters(by_server, landed, asks, disproved, findings)

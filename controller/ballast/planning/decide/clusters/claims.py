@@ -42,7 +42,8 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     claimed_by, findings = {}, []
     for server, each in clusters.by_server.items():
         owners, since = claiming.get(server, ()), each.record.misclaimed_since
-        if not (len(owners) > 1 or (all_heard and not owners and each.cluster.tally.apps)):
+        unclaimed = all_heard and not owners and inputs.snapshot.argo.would_show(each.cluster)
+        if len(owners) <= 1 and not unclaimed:
             if since is not None:
                 changed[server] = None
             continue

@@ -48,7 +48,9 @@ class Ownership(Struct, frozen=True):
 
 def is_ours(secret: ClusterSecret, record: ClusterRecord, adopting: bool = False) -> bool:
     """The state outlives a restore from backup, and the field manager outlives the state."""
-    if secret.shard is None or (secret.shard_declared and not adopting):
+    if secret.shard is None or (
+        secret.shard_declared and not (adopting or record.overrules_manifest)
+    ):
         return False
     intent = record.intent
     return (
@@ -99,6 +101,8 @@ def resolve_ownership(
         owned = _keep_ours(facts, record, usable, now)
     else:
         owned = _without_valid_value(facts, record, fleet, now)
+        if any(secret.shard_declared for secret in secrets):
+            owned = replace(owned, record=owned.record.overruling_manifest())
     if record.arriving and (owned.required_write is not Change.PLACE or not spec.writes):
         # It is already running somewhere, which is now its starting point.
         return replace(owned, record=owned.record.arrived())

@@ -95,6 +95,6 @@ def unfinished(shards: Shards, clusters: Clusters, handovers: Handovers, to: int
     unconfirmed = [
         clusters.by_server[server].cluster.name
         for server, handover in handovers.unconfirmed.items()
-        if handover.source in range(to, len(shards.each))
+        if to < len(shards.each) and handover.may_be_from(range(to, len(shards.each)))
     ]
     return f"the handover of {some(unconfirmed)} must be confirmed" if unconfirmed else ""
