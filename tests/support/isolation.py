@@ -20,6 +20,16 @@ def assert_only_loopback():
     assert [link["ifname"] for link in links if link] == ["lo"], "not in an isolated namespace"
 
 
+def in_namespace(*command):
+    """The command line that runs this one where only loopback exists."""
+    unshare = [peer("unshare"), "--map-root-user", "--net"]
+    if (trial := subprocess.run([*unshare, "true"], capture_output=True, text=True)).returncode:
+        pytest.fail(f"needs a network namespace of its own: {trial.stderr}")
+    for program in ("etcd", "kube-apiserver"):
+        binary(program)  # Nothing can be fetched inside.
+    return [*unshare, "sh", "-c", '"$0" link set lo up && exec "$@"', peer("ip"), *command]
+
+
 def isolated(test):
     """Make the test run in a second pytest inside the namespace, with all of its fixtures.
 
@@ -29,16 +39,10 @@ def isolated(test):
         return test
 
     def outside(request, tmp_path, **_):
-        unshare = [peer("unshare"), "--map-root-user", "--net"]
-        if (trial := subprocess.run([*unshare, "true"], capture_output=True, text=True)).returncode:
-            pytest.fail(f"needs a network namespace of its own: {trial.stderr}")
-        for program in ("etcd", "kube-apiserver"):
-            binary(program)  # Nothing can be fetched inside.
-        command = [
-            *(*unshare, "sh", "-c", '"$0" link set lo up && exec "$@"', peer("ip")),
+        command = in_namespace(
             *(sys.executable, "-m", "pytest", "-qs", "--tb=short", "-p", "no:cacheprovider"),
             *(f"--basetemp={tmp_path / 'in'}", request.node.nodeid),
-        ]
+        )
         # With CI=true a missing peer fails inside, where a skip would pass for success.
         env = {**os.environ, _INSIDE: "1", "CI": "true", "PYTEST_ADDOPTS": ""}
         with Process(command, tmp_path / "pytest.log", env, request.config.rootpath) as inner:

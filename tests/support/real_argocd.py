@@ -17,6 +17,8 @@ from ballast.sandbox.processes import LOOPBACK, Process, answers, environment, f
 from tests.support.isolation import assert_only_loopback
 from tests.support.peers import peer
 
+COMPARED = ("Synced", "OutOfSync")
+
 
 class RealArgoCD(ExitStack):
     """Every cluster is the sandbox's own API server, under a URL with a query of its own."""
@@ -29,41 +31,47 @@ class RealArgoCD(ExitStack):
         self.controllers = {}
         self._metrics_ports = {}
         self._redis_port, self._repo_port = free_port(), free_port()
-        self._repository = self._commit_manifest()
+        example = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "example"}}
+        self._repository = self.commit({".": [example]})
         everywhere = [{"server": "*", "namespace": "*"}]
         argocd.set_project(sourceRepos=["*"], destinations=everywhere)
         argocd.configure("argocd-cm", {})
         secret = {"metadata": {"name": "argocd-secret"}, "stringData": {"server.secretkey": "test"}}
         argocd.create("secrets", secret)
 
-    def _commit_manifest(self):
+    def commit(self, folders):
+        """Each folder of the repository gets these manifests."""
         repository = self.folder / "repository"
-        repository.mkdir()
-        manifest = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "example"}}
-        (repository / "example.json").write_text(json.dumps(manifest))
+        for name, manifests in folders.items():
+            (repository / name).mkdir(parents=True, exist_ok=True)
+            for number, manifest in enumerate(manifests):
+                (repository / name / f"{number}.json").write_text(json.dumps(manifest))
         git = [peer("git"), "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         env = {"PATH": os.environ["PATH"], "HOME": str(self.folder)}
-        for step in (["init", "-qb", "main"], ["add", "."], ["commit", "-qm", "Add a ConfigMap"]):
-            subprocess.run([*git, *step], cwd=repository, env=env, check=True)
+        for step in (["init", "-qb", "main"], ["add", "."], ["commit", "-qm", "Add manifests"]):
+            subprocess.run([*git, *step], cwd=repository, env=env, check=True, capture_output=True)
         return repository.as_uri()
 
-    def server(self, cluster):
-        return f"{self.plane.url}?cluster={cluster}"
+    def server(self, cluster, plane=None):
+        return f"{(plane or self.plane).url}?cluster={cluster}"
 
-    def add_cluster(self, name, apps, shard=None):
-        authority = b64encode(self.plane.certificate.read_bytes()).decode()
-        config = {"bearerToken": self.plane.token, "tlsClientConfig": {"caData": authority}}
-        data = {"config": json.dumps(config), "namespaces": self.argocd.namespace}
-        self.argocd.add_cluster(name, shard=shard, server=self.server(name), data=data)
-        spec = {
-            "project": "default",
-            "source": {"repoURL": self._repository, "path": ".", "targetRevision": "main"},
-            "destination": {"server": self.server(name), "namespace": self.argocd.namespace},
-        }
+    def add_cluster(self, name, apps, shard=None, plane=None, namespace="", own_folders=False):
+        """With `own_folders`, each Application's source is the folder of its name."""
+        plane, namespace = plane or self.plane, namespace or self.argocd.namespace
+        server = self.server(name, plane)
+        authority = b64encode(plane.certificate.read_bytes()).decode()
+        config = {"bearerToken": plane.token, "tlsClientConfig": {"caData": authority}}
+        data = {"config": json.dumps(config), "namespaces": namespace}
+        self.argocd.add_cluster(name, shard=shard, server=server, data=data)
         kind = {"apiVersion": "argoproj.io/v1alpha1", "kind": "Application"}
-        for number in range(apps):
-            metadata = {"name": f"{name}-{number}"}
-            self.argocd.create("applications", {**kind, "metadata": metadata, "spec": spec})
+        for app in (f"{name}-{number}" for number in range(apps)):
+            path = app if own_folders else "."
+            spec = {
+                "project": "default",
+                "source": {"repoURL": self._repository, "path": path, "targetRevision": "main"},
+                "destination": {"server": server, "namespace": namespace},
+            }
+            self.argocd.create("applications", {**kind, "metadata": {"name": app}, "spec": spec})
 
     def start(self, shards, shown=True, reachable=True, **settings):
         """Start everything, with `settings` in the controllers' environment and in their Pods'.
@@ -86,18 +94,23 @@ class RealArgoCD(ExitStack):
         healthz = f"http://{LOOPBACK}:{metrics_port}/healthz"
         repo_server.wait_until(lambda: answers(healthz), "the repo-server")
 
-        workload = self.argocd.install(shards, env=settings if shown else {}, pods=False)
+        self.argocd.install(shards, env=settings if shown else {}, pods=False)
+        self.restart_controllers(shards, reachable, **settings)
+        repo_server.wait_until(self._all_compared, "every Application to be compared", 600)
+
+    def restart_controllers(self, shards, reachable=True, **settings):
+        for controller in self.controllers.values():
+            controller.kill()
         for shard in range(shards):
             self._start_controller(shard, settings | {REPLICAS_VARIABLE: str(shards)})
         for shard, controller in self.controllers.items():
             controller.wait_until(lambda n=shard: answers(self._url(n, "/healthz")), "a controller")
             port = self._metrics_ports[shard] if reachable else free_port()
-            workload.start_pod(shard, metrics_port=port, ip=LOOPBACK)
-        repo_server.wait_until(self._all_compared, "every Application to be compared")
+            self.argocd.controller.start_pod(shard, metrics_port=port, ip=LOOPBACK)
 
     def _all_compared(self):
         statuses = [app.get("status", {}) for app in self.argocd.items("applications")]
-        return all(status.get("sync", {}).get("status") == "OutOfSync" for status in statuses)
+        return all(each.get("sync", {}).get("status") in COMPARED for each in statuses)
 
     def _start_controller(self, shard, settings):
         self._metrics_ports[shard] = free_port()

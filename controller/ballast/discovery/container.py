@@ -6,6 +6,7 @@ import re
 from msgspec.structs import replace
 
 from ballast.discovery.wire import Wire, go_integer
+from ballast.model.memory import MIB
 from ballast.model.names import DYNAMIC_VARIABLE, REPLICAS_VARIABLE
 from ballast.model.objects import Container, Variable
 
@@ -29,6 +30,7 @@ FLAGS = frozenset(
 DYNAMIC_FLAG = "dynamic-cluster-distribution-enabled"
 # Other images, such as a vendor's or a team's own, often carry a version of their own.
 _IMAGE = re.compile(r"(?:^|/)argo-?cd:v?([0-9]{1,3})\.([0-9]{1,3})\.([0-9]{1,3})(?![0-9])")
+_QUANTITY = re.compile(r"\+?([0-9]{1,20}(?:\.[0-9]*)?(?:[eE]\+?[0-9]{1,2})?)(?:([mkKMGTPE])(i)?)?")
 
 
 class _Key(Wire):
@@ -56,6 +58,14 @@ class _Port(Wire):
     name: str = ""
 
 
+class _Limits(Wire):
+    memory: str | float = ""
+
+
+class _Resources(Wire):
+    limits: _Limits | None = None
+
+
 class _Container(Wire):
     name: str = ""
     image: str = ""
@@ -64,11 +74,13 @@ class _Container(Wire):
     env: list[_Variable] = []
     env_from: list[_Import] = []
     ports: list[_Port] = []
+    resources: _Resources | None = None
 
 
 class PodSpec(Wire):
     containers: list[_Container] = []
     node_name: str = ""
+    resources: _Resources | None = None
 
 
 def _flags(words: list[str]) -> dict[str, str]:
@@ -113,6 +125,17 @@ def _scripted(words: list[str]) -> bool:
     return not any(re.fullmatch(rf"(\S*/)?({PROGRAM}|argocd)", word) for word in words)
 
 
+def _limit_mib(resources: _Resources | None) -> int | None:
+    found = _QUANTITY.fullmatch(
+        str(resources.limits.memory if resources and resources.limits else "")
+    )
+    if not found:
+        return None
+    number, prefix, binary = found.groups()
+    power = -1 if prefix == "m" else " KMGTPE".index((prefix or " ").upper())
+    return int(float(number) * (1024 if binary else 1000) ** power / MIB) or None
+
+
 def controller_container(spec: PodSpec) -> Container:
     position = next((at for at, each in enumerate(spec.containers) if runs_controller(each)), 0)
     wire = spec.containers[position] if spec.containers else _Container()
@@ -133,4 +156,5 @@ def controller_container(spec: PodSpec) -> Container:
         metrics_port=go_integer(flags.get("metrics-port")) or named_port,
         version=_version(wire.image),
         scripted=_scripted(wire.command + wire.args),
+        memory_limit_mib=_limit_mib(wire.resources) or _limit_mib(spec.resources),
     )

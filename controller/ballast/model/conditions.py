@@ -18,6 +18,7 @@ class Balanced(StrEnum):
     OVERSIZED_CLUSTER = "OversizedCluster"
     IMMOVABLE_LOAD = "ImmovableLoad"
     BOUND_OUT_OF_REACH = "BoundOutOfReach"
+    BOUNDS_CONFLICT = "BoundsConflict"
     WAITING_FOR_SHARD = "WaitingForShard"
     FROZEN = "Frozen"
     NOT_READY = "NotReady"

@@ -30,6 +30,22 @@ class Sample(Struct, frozen=True):
     # The pod accepts these clusters' Applications now, and holds a synced cache of these.
     claimed: frozenset[str] = frozenset()
     cached: frozenset[str] = frozenset()
+    unreachable: frozenset[str] = frozenset()
+    kinds: Mapping[str, float] = {}
+    cache_ages: Mapping[str, float] = {}
+    # The process's resident memory, less what Go has freed and not yet given back.
+    memory_mib: float | None = None
+
+
+class Usage(Struct, frozen=True):
+    """What a pod's memory comes back to between bursts."""
+
+    # None until there are enough readings.
+    mib: float | None
+    outlasts_a_burst: bool
+    # The time of the container's first reading, and the recent ones with their times.
+    since: float
+    readings: tuple[tuple[float, float], ...]
 
 
 class Scrape(Struct, frozen=True):
@@ -42,3 +58,5 @@ class Scrape(Struct, frozen=True):
     # Smoothed over time and over moves, for the clusters that this pod claims.
     objects: Mapping[str, float] = {}
     reconcile_seconds: Mapping[str, float] = {}
+    # None if the page does not tell of memory.
+    usage: Usage | None = None

@@ -119,6 +119,7 @@ class Container(Struct, frozen=True):
     version: tuple[int, int, int] | None = None
     # A script starts the controller, with flags and variables that Ballast cannot see.
     scripted: bool = False
+    memory_limit_mib: int | None = None
 
 
 class Workload(Struct, frozen=True):

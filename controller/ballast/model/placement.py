@@ -24,6 +24,22 @@ class Reason(StrEnum):
     OVERLOAD = "Overload"
     FILL = "Fill"
     OPT_OUT = "OptOut"
+    MEMORY = "Memory"
+    OVER_CAPACITY = "OverCapacity"
+    OUT_OF_MEMORY = "OutOfMemory"
+
+    @property
+    def rebalances(self) -> bool:
+        """The move follows from the loads alone, so it waits until they are known and settled."""
+        return self in (Reason.OVERLOAD, Reason.FILL, Reason.MEMORY, Reason.OVER_CAPACITY)
+
+
+class Priority(StrEnum):
+    """Which of a shard's two bounds holds where both cannot."""
+
+    LOAD_ALONE = "LoadAlone"
+    LOAD_FIRST = "LoadFirst"
+    MEMORY_FIRST = "MemoryFirst"
 
 
 class Item(Struct, frozen=True, gc=False):
@@ -40,6 +56,8 @@ class Item(Struct, frozen=True, gc=False):
     group: str | None = None
     # Syncing or lately moved: others move first, if that costs little more.
     reluctant: bool = False
+    # The MiB that it adds to its pod.
+    memory: int = 0
 
 
 class Slot(Struct, frozen=True):
@@ -52,6 +70,16 @@ class Slot(Struct, frozen=True):
     intake: int | None = None
     # Set where every cluster that can leave must, and the reason that those moves carry.
     emptying: Reason | None = None
+    # The MiB that its pod has for clusters. None: it has no limit.
+    capacity: int | None = None
+    # Its pod was killed for memory, and the likeliest cause must not reach another.
+    keeps_largest: bool = False
+
+
+class Bounds(Struct, frozen=True):
+    fair_share: Mapping[int, float]
+    bound: Mapping[int, float]
+    giants: frozenset[str]
 
 
 class Placement(Struct, frozen=True):
@@ -62,6 +90,10 @@ class Placement(Struct, frozen=True):
     bound: Mapping[int, float]
     # Clusters too large for any shard's bound.
     giants: frozenset[str]
+    # The same three for memory, unless the load alone was planned.
+    memory: Bounds | None = None
+    # The clusters that should move and fit nowhere, each with the MiB that its best target lacks.
+    stranded: Mapping[str, int] = {}
 
 
 class Algorithm(StrEnum):

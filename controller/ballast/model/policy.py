@@ -178,6 +178,15 @@ class LoadBlend(Record, frozen=True):
         return bool(self.cached_objects or self.reconcile_seconds)
 
 
+class MemoryPolicy(Record, frozen=True):
+    enabled: Annotated[
+        bool, doc("Measure the pods' memory and bound it. With false, the load alone is balanced.")
+    ] = True
+    limit_percent: Annotated[
+        int, doc("A pod's capacity, as a percentage of its container's memory limit.", ge=1, le=100)
+    ] = 80
+
+
 class Scaling(Record, frozen=True):
     mode: Annotated[
         ScalingMode, doc("Recommend only publishes a shard count. Auto resizes the controller.")
@@ -227,6 +236,9 @@ class PolicySpec(Record, frozen=True):
         LoadBlend()
     )
     scaling: Annotated[Scaling, doc("How many shards there should be.")] = Scaling()
+    memory: Annotated[MemoryPolicy, doc("Memory as a second load, and the pods' capacity.")] = (
+        MemoryPolicy()
+    )
 
     @property
     def writes(self) -> bool:
@@ -234,4 +246,5 @@ class PolicySpec(Record, frozen=True):
 
     @property
     def scrapes(self) -> bool:
+        """For the probe or the load. Memory reads the same pages."""
         return self.health.probe.enabled or self.load.scraped

@@ -38,6 +38,7 @@ class Cause(StrEnum):
     CONTRADICTORY_SETTINGS = "ContradictorySettings"
     FROZEN = "Frozen"
     INVALID_NODE_LABEL = "InvalidNodeLabel"
+    OVER_CAPACITY = "OverCapacity"
     REPLICA_MISMATCH = "ReplicaMismatch"
     RESTART_NEEDED = "RestartNeeded"
     ROLLING_OUT = "RollingOut"
@@ -59,6 +60,7 @@ class Cause(StrEnum):
     LOCAL_CLUSTER = "LocalCluster"
     MOVED_DURING_SYNC = "MovedDuringSync"
     NO_OWNER = "NoOwner"
+    NO_ROOM = "NoRoom"
     OVERRIDE_IGNORED = "OverrideIgnored"
     OVERSIZED = "Oversized"
     OWNER_UNKNOWN = "OwnerUnknown"
@@ -75,6 +77,7 @@ class Cause(StrEnum):
     # Of the policy, a resize and the install.
     HAND_SET_PINS = "HandSetPins"
     INCOMPLETE_FILE = "IncompleteFile"
+    MEMORY_WORSENS = "MemoryWorsens"
     NO_LOAD_DATA = "NoLoadData"
     NUDGE_REFUSED = "NudgeRefused"
     OUTDATED_CRD = "OutdatedCRD"

@@ -2,9 +2,12 @@
 
 from enum import StrEnum
 
+from msgspec import field
+
 from ballast.model import balance, lookup
 from ballast.model.conditions import Condition
 from ballast.model.health import Health
+from ballast.model.memory import Outlook
 from ballast.model.placement import Reason
 from ballast.model.policy import Mode, Record
 from ballast.model.problems import Problem
@@ -101,10 +104,33 @@ class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
     problems: tuple[str, ...] = ()
     # Which pod runs it cannot be told, and `applied` is only the likeliest.
     guessed: bool = False
+    # What it adds to its pod. None where the policy turns memory off.
+    memory_mib: int | None = field(default=None, name="memoryMiB")
+    memory_measured: bool = False
 
     @property
     def unconfirmed(self) -> bool:
         return self.handover is not None and not self.handover.confirmed
+
+
+class ShardMemory(Record, frozen=True):
+    """Each figure is for the whole pod, with what it takes when it has no cluster."""
+
+    mib: int = field(name="nowMiB")
+    target_mib: int = field(name="targetMiB")
+    # None where the load alone is balanced.
+    bound_mib: int | None = field(name="boundMiB")
+    capacity_mib: int | None = field(name="capacityMiB")
+    limit_mib: int | None = field(name="limitMiB")
+    measured: bool
+
+    @property
+    def over_the_bound(self) -> bool:
+        return self.bound_mib is not None and self.mib > self.bound_mib
+
+    @property
+    def past_capacity(self) -> bool:
+        return self.capacity_mib is not None and self.mib > self.capacity_mib
 
 
 class ShardReport(Record, frozen=True):
@@ -126,6 +152,7 @@ class ShardReport(Record, frozen=True):
     drained: bool = False
     # So is every higher shard, which a scale-down would remove first.
     safe_to_remove: bool = False
+    memory: ShardMemory | None = None
 
 
 class Report(Record, frozen=True):
@@ -144,6 +171,9 @@ class Report(Record, frozen=True):
     # A reader fills these in for a stale report: why, and when it was last known to be current.
     stale_cause: str = ""
     as_of: str | None = None
+    memory: Outlook | None = None
+    # What the recommended count follows from.
+    recommendation_basis: str = ""
 
     @property
     def suspended(self) -> bool:

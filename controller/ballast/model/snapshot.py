@@ -110,6 +110,8 @@ class Snapshot(Struct, frozen=True):
     scrapes: Mapping[str, Scrape] = {}
     # The pods have not been asked which clusters they run since the fleet last changed.
     claims_pending: bool = False
+    # Some pod is about to be scraped for the first time.
+    pods_unasked: bool = False
     # By server URL; a refused resize is under RESIZE.
     refusals: Mapping[str, Refusal] = {}
     # The time of the last intent whose writes all succeeded, under the same keys. Another writer

@@ -9,6 +9,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from ballast.model.health import Health, PodSymptom
+from ballast.model.memory import Costs, Footprint
 from ballast.model.objects import Tally
 from ballast.model.placement import Algorithm, Reason
 from ballast.model.policy import Record
@@ -148,6 +149,7 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
     gone_at: float | None = None
     # Another tool's manifest has the key, but with no valid shard, so it is no pin.
     overrules_manifest: bool = False
+    footprint: Footprint | None = None
 
     def as_of(self, now: float) -> Self:
         return replace(
@@ -231,6 +233,9 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
     ) -> Self:
         return replace(self, resources=resources, cached_objects=objects, reconcile_seconds=seconds)
 
+    def sized(self, footprint: Footprint) -> Self:
+        return replace(self, footprint=footprint)
+
     def handed_over(self, handover: Handover) -> Self:
         return replace(self, handover=handover)
 
@@ -253,6 +258,8 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
     returned_at: float = 0
     # Kept while the pod is between Nodes, so that a restart changes no weight.
     multiplier: float = 1
+    # When its pod was killed for memory, for as long as that counts.
+    killed_at: float = 0
 
     def showing(self, symptom: PodSymptom, unready_since: float | None, multiplier: float) -> Self:
         return replace(self, symptom=symptom, unready_since=unready_since, multiplier=multiplier)
@@ -263,7 +270,11 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
             since=_past(self.since, now),
             unready_since=self.unready_since and _past(self.unready_since, now),
             returned_at=_past(self.returned_at, now),
+            killed_at=_past(self.killed_at, now),
         )
+
+    def killed(self, at: float) -> Self:
+        return replace(self, killed_at=at)
 
     def turned(self, health: Health, now: float, returned: bool) -> Self:
         returned_at = now if returned else self.returned_at
@@ -329,6 +340,7 @@ class State(Record, frozen=True, omit_defaults=True):
     resize: Resize | None = None
     # The pods' settings showed this algorithm, and their metrics showed that they run another.
     disproved: Algorithm | None = None
+    memory_costs: Costs = Costs()
 
     def as_of(self, now: float) -> Self:
         """Without times from a clock that was ahead. Each cluster's record is mended when read."""

@@ -209,6 +209,7 @@ class Reconciler:
             problems=(*self._crd.problems, *self._publisher.problems, *nudge, *snapshot.problems),
             scrapes=dict(self._scraper.scrapes),
             claims_pending=self._scraper.claims_pending,
+            pods_unasked=self._scraper.pods_unasked,
             refusals=dict(self._applier.refusals),
             written=dict(self._applier.written),
         )

@@ -1,15 +1,16 @@
-"""The few series of a controller pod's /metrics that tell of load and ownership."""
+"""The few series of a controller pod's /metrics that tell of load, memory and ownership."""
 
 import re
 from collections import defaultdict
 
 from ballast.discovery.wire import server_url
 from ballast.model.health import Sample
+from ballast.model.memory import MIB, Costs
 
 # No count or total is this large, and sums of larger ones could overflow.
 LARGEST = 1e15
 _NAME = (
-    rb"^argocd_(app_info|app_reconcile_sum|cluster_api_resource_objects"
+    rb"^argocd_(app_info|app_reconcile_sum|cluster_api_resource(?:_object)?s"
     rb"|cluster_cache_age_seconds|cluster_connection_status)\{"
 )
 # A page has a line for every Application. A general parser would build all their labels.
@@ -17,6 +18,12 @@ _NAME = (
 _SERIES = re.compile(
     _NAME + rb'(?:\w+="[^"\n]*",){0,100}?(?:dest_)?server="([^"\n]*)"[^\n]*\} (\S+)', re.MULTILINE
 )
+_PROCESS = re.compile(
+    rb"\n(process_resident_memory|go_gc_heap_live|go_memstats_(?:next_gc|heap_sys|heap_released))"
+    rb"_bytes ([0-9]+(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)(?!\S)"
+)
+# With GOGC off the heap grows to GOMEMLIMIT whatever is in it, which tells nothing of the clusters.
+MOST_GROWTH = 3
 _ANY_SERIES = re.compile(rb"^[a-z]+_[\w:]*(?:\{[^\n]*\})? (?:[-+0-9]|NaN)", re.MULTILINE)
 
 
@@ -39,6 +46,19 @@ def page_defect(page: bytes) -> str:
     return ""
 
 
+def _memory_mib(page: bytes) -> float | None:
+    """What lies above the heap's next goal is garbage that Go will give back."""
+    found = {name.decode(): float(text) for name, text in _PROCESS.findall(b"\n" + page)}
+    if not 0 < (resident := found.get("process_resident_memory", 0)) < LARGEST:
+        return None
+    goal = found.get("go_memstats_next_gc", 0)
+    if live := found.get("go_gc_heap_live"):
+        goal = min(goal or 2 * live, MOST_GROWTH * live)
+    held = found.get("go_memstats_heap_sys", 0) - found.get("go_memstats_heap_released", 0)
+    outside = resident - held if 0 < held < resident else Costs().base * MIB
+    return min(resident, outside + goal if goal else resident) / MIB
+
+
 def read_page(page: bytes) -> Sample:
     sums: dict[bytes, dict[bytes, float]] = defaultdict(lambda: defaultdict(float))
     for series in _SERIES.finditer(_masked(page)):
@@ -59,9 +79,14 @@ def read_page(page: bytes) -> Sample:
 
     # A cache that failed to fill has an age too, and only some of its objects.
     unreachable = {server for server, up in of(b"cluster_connection_status").items() if not up}
+    ages = of(b"cluster_cache_age_seconds")
     return Sample(
         objects=of(b"cluster_api_resource_objects"),
         reconcile_totals=of(b"app_reconcile_sum"),
         claimed=frozenset(of(b"app_info")),
-        cached=frozenset(of(b"cluster_cache_age_seconds").keys() - unreachable),
+        cached=frozenset(ages.keys() - unreachable),
+        unreachable=frozenset(unreachable),
+        kinds=of(b"cluster_api_resources"),
+        cache_ages=ages,
+        memory_mib=_memory_mib(page),
     )

@@ -1,4 +1,4 @@
-"""Reads each controller pod's metrics: the health probe, measured load and ownership in one."""
+"""Reads each controller pod's metrics: the health probe, load, memory and ownership in one."""
 
 import asyncio
 import contextlib
@@ -32,23 +32,23 @@ class _Fleet(NamedTuple):
     shardless: set[str]
 
 
-class _Failed(Exception):
+class ScrapeFailed(Exception):
     pass
 
 
-async def _body(response: aiohttp.ClientResponse) -> bytes:
+async def read_body(response: aiohttp.ClientResponse) -> bytes:
     page = bytearray()
     async for chunk in response.content.iter_any():
         page += chunk
         if len(page) > MAX_PAGE_BYTES:
-            raise _Failed(f"the page is over {MAX_PAGE_BYTES // 2**20} MiB")
+            raise ScrapeFailed(f"the page is over {MAX_PAGE_BYTES // 2**20} MiB")
     return bytes(page)
 
 
-def _read(page: bytes) -> Sample:
+def read_sample(page: bytes) -> Sample:
     sample = read_page(page)
     if sample == Sample() and (defect := page_defect(page)):
-        raise _Failed(defect)
+        raise ScrapeFailed(defect)
     return sample
 
 
@@ -66,18 +66,20 @@ async def _sample(
         left = deadline - time.monotonic()
         async with response:
             if response.status != 200:
-                raise _Failed(f"HTTP {response.status}")
+                raise ScrapeFailed(f"HTTP {response.status}")
             async with pages:
                 async with asyncio.timeout(left):
-                    page = await _body(response)
+                    page = await read_body(response)
                 # A large page must not hold up the Lease.
-                return await asyncio.to_thread(_read, page)
+                return await asyncio.to_thread(read_sample, page)
     except TimeoutError:
-        raise _Failed(f"timed out after {probe.timeout_seconds} s") from None
+        raise ScrapeFailed(f"timed out after {probe.timeout_seconds} s") from None
     except OSError as error:
-        raise _Failed(os.strerror(error.errno).lower() if error.errno else "no answer") from None
+        raise ScrapeFailed(
+            os.strerror(error.errno).lower() if error.errno else "no answer"
+        ) from None
     except (aiohttp.ClientError, ValueError):
-        raise _Failed("no whole HTTP answer") from None
+        raise ScrapeFailed("no whole HTTP answer") from None
 
 
 class Scraper:
@@ -101,14 +103,18 @@ class Scraper:
             return now is None or bool(self._pods)
         return now.uids != then.uids or not now.shardless <= then.shardless
 
+    @property
+    def pods_unasked(self) -> bool:
+        return bool(self._pods.keys() - self.scrapes.keys())
+
     def aim(self, snapshot: Snapshot, asks_pods: bool = False) -> None:
         spec = snapshot.policy.spec if snapshot.policy else PolicySpec()
-        wanted = spec.scrapes or asks_pods
+        wanted = spec.scrapes or spec.memory.enabled or asks_pods
         members = snapshot.controller.pods if snapshot.controller and wanted else ()
         pods = {
             each.pod.name: each.pod for each in members if each.pod.addresses and each.pod.ready
         }
-        if spec.health.probe != self._spec.health.probe or (pods and not self._pods):
+        if spec.health.probe != self._spec.health.probe or pods.keys() - self._pods.keys():
             self._retuned.set()
         # What an earlier container said is no evidence of this one.
         self.scrapes = {
@@ -138,7 +144,7 @@ class Scraper:
             sample = await _sample(session, pod, self._spec.health.probe, self._pages)
             half_life = self._spec.load.smoothing_seconds
             after = self._smoother.absorb(before, sample, time.time(), half_life)
-        except _Failed as error:
+        except ScrapeFailed as error:
             failures = before.failures + 1
             after = replace(
                 before, failures=failures, error=str(error), objects={}, reconcile_seconds={}
@@ -160,8 +166,11 @@ class Scraper:
                 if self._pods:
                     fleet = self._fleet
                     await asyncio.gather(*map(scrape, self._pods.values()))
-                    self._asked_about = fleet
-                    self._on_round()
+                    news, self._asked_about = self._asked_about is not fleet, fleet
+                    threshold = self._spec.health.probe.failure_threshold
+                    # Pods that stay out of reach give nothing to decide on.
+                    if news or any(s.failures <= threshold for s in self.scrapes.values()):
+                        self._on_round()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._spec.health.probe.interval_seconds):
                         await self._retuned.wait()

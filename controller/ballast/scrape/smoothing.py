@@ -5,6 +5,7 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from ballast.model.health import Sample, Scrape
+from ballast.scrape.meter import metered
 
 # A few readings are too noisy to plan from. At the default interval, ten also cover Argo CD's
 # reconciliation period, so a quiet minute is not taken for a quiet cluster.
@@ -67,6 +68,7 @@ class Smoother:
             at=now,
             objects=trusted(self._objects),
             reconcile_seconds=trusted(self._reconcile),
+            usage=metered(before.usage, before.sample, sample, now),
         )
 
     def keep_only(self, servers: Collection[str]) -> None:

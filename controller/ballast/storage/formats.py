@@ -34,6 +34,9 @@ _SHARD_LIST = re.compile(rb'"allowedShards":\[[0-9,]*')
 LATER_REASONS = {
     b"NoOwner": b"InvalidShard",
     b"OwnerUnknown": b"NewCluster",
+    b"Memory": b"Overload",
+    b"OverCapacity": b"Overload",
+    b"OutOfMemory": b"ShardCritical",
     b"Room": b"Budget",
 }
 # A problem's reason, which the first release reads as any text, comes before "about".

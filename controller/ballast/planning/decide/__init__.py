@@ -14,6 +14,8 @@ from ballast.planning.decide.clusters.handover import follow_handovers
 from ballast.planning.decide.clusters.load import weigh
 from ballast.planning.decide.clusters.stalls import find_stalls
 from ballast.planning.decide.inputs import Halt, Inputs, inputs_of
+from ballast.planning.decide.memory.prospects import look_ahead
+from ballast.planning.decide.memory.sizes import size_memory
 from ballast.planning.decide.pacing import pace, unpaced
 from ballast.planning.decide.report import build_report, halted
 from ballast.planning.decide.scaling.recommend import size_up
@@ -57,21 +59,24 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
     shards = assess_shards(inputs, topology)
     clusters = assess_clusters(inputs, topology, shards, cache)
     loads = weigh(inputs, clusters)
+    memory = size_memory(inputs, shards, clusters)
     handovers = follow_handovers(inputs, clusters)
     stalls = find_stalls(inputs, shards, clusters)
     claims = check_claims(inputs, shards, clusters)
-    targets = plan(inputs, shards, clusters, loads)
-    sizing = size_up(inputs, topology, loads)
+    targets = plan(inputs, shards, clusters, loads, memory)
+    prospects = look_ahead(inputs, shards, clusters, memory, targets)
+    sizing = size_up(inputs, topology, shards, loads, memory)
     resize = advance_resize(inputs, topology, shards, clusters, handovers, targets, sizing)
     if resize.plan_is_stale or resize.scale:
         paced = unpaced(inputs, clusters)
     else:
-        paced = pace(inputs, topology, shards, clusters, loads, targets)
+        paced = pace(inputs, topology, shards, clusters, loads, memory, targets)
 
-    stages = (topology, shards, clusters, loads, handovers, stalls, claims, targets, resize, paced)
+    seen = (topology, shards, clusters, loads, memory, handovers, stalls, claims)
+    stages = (*seen, targets, prospects, resize, paced)
     findings = merged([Findings(inputs.snapshot.problems), *(each.findings for each in stages)])
     state = next_state(
-        inputs, topology, shards, clusters, handovers, claims, targets, resize, paced
+        inputs, topology, shards, clusters, memory, handovers, claims, targets, resize, paced
     )
     return Decision(
         report=build_report(
@@ -79,10 +84,13 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
             shards,
             clusters,
             loads,
+            memory,
             handovers,
             stalls,
             claims,
             targets,
+            prospects,
+            sizing,
             resize,
             paced,
             findings,

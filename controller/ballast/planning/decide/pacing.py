@@ -19,6 +19,7 @@ from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.clusters.departures import last_departure
 from ballast.planning.decide.clusters.load import Loads
 from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.room import Move, Room
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
@@ -28,10 +29,13 @@ from ballast.planning.decide.waits import Climate, Delay, delay
 # The budget goes to the most pressing reason first.
 URGENCY = (
     Reason.SHARD_CRITICAL,
+    Reason.OUT_OF_MEMORY,
     Reason.PIN,
+    Reason.OVER_CAPACITY,
     Reason.DRAIN,
     Reason.NOT_ALLOWED,
     Reason.SPREAD,
+    Reason.MEMORY,
     Reason.OVERLOAD,
     Reason.FILL,
     Reason.OWNER_UNKNOWN,
@@ -68,14 +72,22 @@ class _Plan(Struct, frozen=True):
     shards: Shards
     clusters: Clusters
     loads: Loads
+    memory: Memory
     targets: Targets
 
     def move(self, assessed: Assessed) -> Move:
         server = assessed.cluster.server
-        pin = self.targets.reasons[server] is Reason.PIN
-        pressing = pin or self.shards.frozen or waits.is_stranded(assessed, self.shards)
+        urgent = self.targets.reasons[server] in (Reason.PIN, Reason.OUT_OF_MEMORY)
+        pressing = urgent or self.shards.frozen or waits.is_stranded(assessed, self.shards)
         to = self.targets.placement.shards[server]
-        return Move(server, assessed.applied, to, self.loads.by_server[server], pressing)
+        return Move(
+            server,
+            assessed.applied,
+            to,
+            self.loads.by_server[server],
+            pressing,
+            self.memory.sizes[server],
+        )
 
     def intent(
         self, assessed: Assessed, change: Change, to: int, detail: str = "", syncing: bool = False
@@ -141,12 +153,24 @@ def _required_writes(plan: _Plan, urgent: Sequence[Assessed]) -> _Batch:
 
 def _room(plan: _Plan, moves: Mapping[str, Move]) -> Room:
     """A cluster whose patches fail counts as staying, so that it holds up no other."""
-    settled = Counter[int]()
+    settled, used = Counter[int](), Counter[int | None]()
     for server, shard in plan.targets.placement.shards.items():
+        each = plan.clusters.by_server[server]
+        start = shard if each.baseline is None else each.baseline
         if server not in moves:
-            baseline = plan.clusters.by_server[server].baseline
-            settled[shard if baseline is None else baseline] += plan.loads.by_server[server]
-    return Room(settled, moves.values(), plan.targets.placement.bound)
+            settled[start] += plan.loads.by_server[server]
+        used[each.applied if each.moves_when_written else start] += plan.memory.sizes[server]
+        if (
+            (sent := each.record.intent)
+            and sent.paced
+            and not (server in moves and sent.to == shard)
+        ):
+            # A write with no answer may yet land.
+            used[sent.to] += plan.memory.sizes[server]
+    free = {
+        s.shard: s.capacity - used[s.shard] for s in plan.memory.slots if s.capacity is not None
+    }
+    return Room(settled, moves.values(), plan.targets.placement.bound, free)
 
 
 def _moves(
@@ -163,6 +187,8 @@ def _moves(
         server = each.cluster.server
         reason, to = plan.targets.reasons[server], plan.shards.each[moves[server].to]
         wait = waits.delay_of_move(inputs, climate, each, reason, to)
+        if lack := plan.targets.stranded.get(server):
+            wait = delay(Wait.ROOM, f"shard {to.number} lacks {lack:,} MiB for it")
         if wait is None and each.cluster.tally.busy and not waits.is_stranded(each, plan.shards):
             if (since := each.record.syncing_since) is None:
                 since = syncing[server] = inputs.now
@@ -257,10 +283,11 @@ def pace(
     shards: Shards,
     clusters: Clusters,
     loads: Loads,
+    memory: Memory,
     targets: Targets,
 ) -> Paced:
     plan, by_server, reasons = (
-        _Plan(inputs, shards, clusters, loads, targets),
+        _Plan(inputs, shards, clusters, loads, memory, targets),
         clusters.by_server,
         targets.reasons,
     )
@@ -281,7 +308,9 @@ def pace(
 
     rolling = topology.rollout.active and not topology.rollout.stuck
     departure_at = last_departure(inputs, by_server.keys())
-    climate = Climate(shards, rolling, loads.measured, topology.count_since, departure_at)
+    climate = Climate(
+        shards, rolling, loads.measured, memory.measuring, topology.count_since, departure_at
+    )
     landed_at = charged(inputs, clusters.landed)
     pending = {s: each.record.intent for s, each in by_server.items() if each.record.intent}
     allowed = allowance(inputs, landed_at, {**pending, **required.intents})

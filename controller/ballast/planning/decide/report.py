@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from ballast.model.balance import over_the_bound
 from ballast.model.conditions import (
     Balanced,
     Condition,
@@ -20,14 +19,18 @@ from ballast.model.policy import Mode, PolicySpec
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import ClusterReport, Report, ShardReport
 from ballast.model.snapshot import Snapshot
-from ballast.model.words import counted, some
+from ballast.model.words import counted
+from ballast.planning.decide.balance import balanced
 from ballast.planning.decide.clusters.assess import Clusters
 from ballast.planning.decide.clusters.claims import Claims
 from ballast.planning.decide.clusters.handover import Handovers
 from ballast.planning.decide.clusters.load import Loads
 from ballast.planning.decide.clusters.stalls import Stalls
 from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.memory.prospects import Prospects
+from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.pacing import Paced
+from ballast.planning.decide.scaling.recommend import Sizing
 from ballast.planning.decide.scaling.resize import ResizeStep
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.targets import Targets
@@ -37,9 +40,11 @@ GRAVEST = (
     Cause.FROZEN,
     Cause.SHARD_DOWN,
     Cause.SHARD_CRASHED,
+    Cause.NO_ROOM,
     Cause.NO_OWNER,
     Cause.UNCLAIMED,
     Cause.TWO_OWNERS,
+    Cause.OVER_CAPACITY,
 )
 
 
@@ -59,6 +64,7 @@ def halted(snapshot: Snapshot, halt: Problem) -> Report:
 def _cluster_rows(
     clusters: Clusters,
     loads: Loads,
+    memory: Memory,
     handovers: Handovers,
     stalls: Stalls,
     claims: Claims,
@@ -92,11 +98,17 @@ def _cluster_rows(
             each.settings,
             remarks.get(server, ()),
             each.owner.guessed,
+            memory.sizes[server] if memory.pods else None,
+            server in memory.measured and each.applied not in memory.silent,
         )
 
 
 def _shard_rows(
-    shards: Shards, clusters: Sequence[ClusterReport], handovers: Handovers, placement: Placement
+    shards: Shards,
+    clusters: Sequence[ClusterReport],
+    handovers: Handovers,
+    placement: Placement,
+    prospects: Prospects,
 ) -> Iterator[ShardReport]:
     members: dict[int | None, list[ClusterReport]] = defaultdict(list)
     target_load: dict[int | None, int] = defaultdict(int)
@@ -129,43 +141,8 @@ def _shard_rows(
             draining=shard.draining,
             drained=number in drained,
             safe_to_remove=number > highest_needed,
+            memory=prospects.by_shard.get(number),
         )
-
-
-def _balanced(
-    clusters: Sequence[ClusterReport], rows: Sequence[ShardReport], shards: Shards
-) -> Condition:
-    if shards.frozen:
-        return condition(Balanced.FROZEN, "Half or more of the shards look critical.")
-    if pending := [cluster for cluster in clusters if cluster.reason]:
-        waits = Counter(cluster.waiting.reason for cluster in pending if cluster.waiting)
-        detail = ", ".join(f"{number} on {wait}" for wait, number in sorted(waits.items()))
-        waiting = f", waiting: {detail}" if waits else ""
-        return condition(Balanced.MOVES_PENDING, f"{counted(len(pending), 'move')} to go{waiting}.")
-    over = {row.shard for row in rows if over_the_bound(row.load, row.bound)}
-    if not over:
-        return condition(Balanced.WITHIN_BOUND, "Every shard is within its bound.")
-    where = f"Over the bound: shard {some([str(shard) for shard in over])}"
-    there = [cluster for cluster in clusters if cluster.applied in over]
-    if oversized := [cluster.name for cluster in there if cluster.oversized]:
-        message = (
-            f"{where}. No shard has room for {some(oversized)}, so more shards cannot help. "
-            "`ballast split` shows how to divide a cluster."
-        )
-        return condition(Balanced.OVERSIZED_CLUSTER, message)
-    if unwell := [
-        f"shard {s.number} ({s.detail})" for s in shards.each if s.slot.intake is not None
-    ]:
-        message = f"{where}. Moves wait for {some(unwell)}, which takes little until it is well."
-        return condition(Balanced.WAITING_FOR_SHARD, message)
-    if held := [f"{cluster.name} ({cluster.hold})" for cluster in there if cluster.hold]:
-        message = f"{where}, with load that Ballast may not move: {some(held)}."
-        return condition(Balanced.IMMOVABLE_LOAD, message)
-    if any(shards.each[number].slot.emptying for number in over):
-        message = f"{where}, which is to be emptied, but no other shard can take its clusters."
-        return condition(Balanced.WAITING_FOR_SHARD, message)
-    message = f"{where}, and no move would help. Raise spec.maxLoadPercent to accept that."
-    return condition(Balanced.BOUND_OUT_OF_REACH, message)
 
 
 def _ready(spec: PolicySpec, count: int) -> Condition:
@@ -205,23 +182,26 @@ def build_report(
     shards: Shards,
     clusters: Clusters,
     loads: Loads,
+    memory: Memory,
     handovers: Handovers,
     stalls: Stalls,
     claims: Claims,
     targets: Targets,
+    prospects: Prospects,
+    sizing: Sizing,
     resize: ResizeStep,
     paced: Paced,
     findings: Findings,
 ) -> Report:
     spec, controller = inputs.spec, inputs.snapshot.controller
     members = tuple(
-        _cluster_rows(clusters, loads, handovers, stalls, claims, targets, paced, findings)
+        _cluster_rows(clusters, loads, memory, handovers, stalls, claims, targets, paced, findings)
     )
-    rows = tuple(_shard_rows(shards, members, handovers, targets.placement))
+    rows = tuple(_shard_rows(shards, members, handovers, targets.placement, prospects))
     problems = _ranked(findings.problems)
     conditions = (
         _ready(spec, len(rows)),
-        _balanced(members, rows, shards),
+        balanced(members, rows, shards, memory.priority, targets.placement),
         _degraded(problems),
     )
     return Report(
@@ -235,4 +215,6 @@ def build_report(
         problems=problems,
         recommended_shards=resize.recommended,
         max_load_percent=spec.max_load_percent,
+        memory=prospects.outlook,
+        recommendation_basis=sizing.basis,
     )

@@ -11,17 +11,26 @@ class Move(Struct, frozen=True, gc=False):
     source: int | None
     to: int
     load: int
-    # A failover or a pin does not wait for room.
+    # A failover or a pin waits for memory, but not for room under the bound.
     pressing: bool = False
+    mib: int = 0
 
 
 class Room:
     """Each shard's load while moves are taken one by one."""
 
     def __init__(
-        self, settled: Mapping[int, int], moves: Iterable[Move], bound: Mapping[int, float]
+        self,
+        settled: Mapping[int, int],
+        moves: Iterable[Move],
+        bound: Mapping[int, float],
+        free: Mapping[int, int],
     ) -> None:
-        """`settled` is the load of each shard that none of the moves concerns."""
+        """`settled` is the load of each shard that none of the moves concerns.
+
+        `free` is the MiB that each pod with a limit has left now.
+        """
+        self._free = dict[int | None, int](free.items())
         self._load, final = Counter[int | None](dict(settled.items())), Counter(settled)
         for move in moves:
             self._load[move.source] += move.load
@@ -32,12 +41,20 @@ class Room:
     def _strain(self, move: Move) -> float:
         return (self._load[move.to] + move.load) / self._limit[move.to]
 
+    def _holds(self, move: Move) -> bool:
+        return not move.mib or move.mib <= self._free.get(move.to, move.mib)
+
     def fits(self, move: Move) -> bool:
-        return move.pressing or move.source == move.to or self._strain(move) <= 1
+        if move.source == move.to:
+            return True
+        return self._holds(move) and (move.pressing or self._strain(move) <= 1)
 
     def take(self, move: Move) -> None:
         self._load[move.source] -= move.load
         self._load[move.to] += move.load
+        # Its source has the memory back only once the write has landed.
+        if move.to in self._free and move.source != move.to:
+            self._free[move.to] -= move.mib
 
     def exchange(self, blocked: Sequence[Move], delayed: Iterable[Move]) -> list[Move]:
         """Moves that each wait only for another of them, the least harmful first."""
@@ -51,4 +68,7 @@ class Room:
         while move and move.source not in path:
             path[move.source], move = move, leaving.get(move.to)
         circle = [*path.values()][[*path].index(move.source) :] if move else []
-        return sorted(circle, key=self._strain)
+        # No exchange may start past a capacity, so another move may have to make way for it.
+        if circle and not any(map(self._holds, circle)):
+            circle = list(filter(self._holds, blocked))[:1]
+        return sorted(circle, key=lambda each: (not self._holds(each), self._strain(each)))

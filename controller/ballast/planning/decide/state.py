@@ -6,6 +6,7 @@ from ballast.planning.decide.clusters.claims import Claims
 from ballast.planning.decide.clusters.departures import departed_records
 from ballast.planning.decide.clusters.handover import Handovers
 from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.pacing import Paced
 from ballast.planning.decide.scaling.resize import ResizeStep
 from ballast.planning.decide.shards.health import Shards
@@ -18,6 +19,7 @@ def next_state(
     topology: Topology,
     shards: Shards,
     clusters: Clusters,
+    memory: Memory,
     handovers: Handovers,
     claims: Claims,
     targets: Targets,
@@ -25,6 +27,8 @@ def next_state(
     paced: Paced,
 ) -> State:
     records = {server: each.record for server, each in clusters.by_server.items()}
+    for server, footprint in memory.footprints.items():
+        records[server] = records[server].sized(footprint)
     for server, handover in handovers.advanced.items():
         records[server] = records[server].handed_over(handover)
     for server, since in claims.misclaimed_since.items():
@@ -51,5 +55,6 @@ def next_state(
         layout=targets.layout,
         pending_resize=resize.pending,
         resize=resize.resize,
+        memory_costs=memory.costs,
         disproved=clusters.disproved,
     )

@@ -1,6 +1,6 @@
 """Asks the solver where each cluster should be, and holds to a plan that is under way."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import mmh3
@@ -11,7 +11,7 @@ from ballast.model.balance import over_the_bound
 from ballast.model.findings import Findings, cluster_problem, merged, problem
 from ballast.model.health import Health
 from ballast.model.objects import Ref
-from ballast.model.placement import Item, Placement, Reason
+from ballast.model.placement import Item, Placement, Priority, Reason
 from ballast.model.problems import Cause
 from ballast.model.report import Restriction
 from ballast.model.state import Change, Target
@@ -20,8 +20,10 @@ from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.clusters.load import Loads
 from ballast.planning.decide.clusters.ownership import is_ours
 from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.placement import place
+from ballast.planning.placement.capacity import unfitting
 
 # These follow from a cluster's own settings or Secret, and must end when those change.
 FROM_SETTINGS = (
@@ -41,6 +43,9 @@ class Targets(Struct, frozen=True):
     # Stands for the shards and the bound that the plan is made for.
     layout: str
     resumed: bool
+    items: Sequence[Item]
+    # The clusters that are to move and fit nowhere, each with the MiB that are missing.
+    stranded: Mapping[str, int]
     findings: Findings
 
 
@@ -49,14 +54,14 @@ def cooldown_ends(inputs: Inputs, assessed: Assessed) -> float:
     return handover.at + inputs.spec.moves.cooldown_seconds if handover else 0
 
 
-def item_of(inputs: Inputs, assessed: Assessed, load: int) -> Item:
+def item_of(inputs: Inputs, assessed: Assessed, load: int, mib: int = 0) -> Item:
     cluster, settings, restriction = assessed.cluster, assessed.settings, assessed.restriction
     pin = None
     if restriction:
         pin = settings.pin if restriction is Restriction.PINNED else assessed.baseline
     allowed = settings.allowed
     costly = cluster.tally.busy > 0 or inputs.now < cooldown_ends(inputs, assessed)
-    return Item(cluster.server, load, assessed.baseline, pin, allowed, settings.group, costly)
+    return Item(cluster.server, load, assessed.baseline, pin, allowed, settings.group, costly, mib)
 
 
 def _onto_usable_shards(item: Item, usable: frozenset[int]) -> Item:
@@ -67,16 +72,19 @@ def _onto_usable_shards(item: Item, usable: frozenset[int]) -> Item:
 
 
 def _items(
-    inputs: Inputs, shards: Shards, plannable: Sequence[Assessed], loads: Loads, resume: bool
+    inputs: Inputs,
+    shards: Shards,
+    plannable: Sequence[Assessed],
+    loads: Loads,
+    memory: Memory,
+    resume: bool,
 ) -> Iterator[Item]:
     usable = frozenset(shard.number for shard in shards.each if shard.usable)
     dead = {s.number for s in shards.each if s.slot.emptying is Reason.SHARD_CRITICAL}
     any_unready = not all(shard.ready for shard in shards.each)
     for each in plannable:
-        item, stored = (
-            item_of(inputs, each, loads.by_server[each.cluster.server]),
-            each.record.target,
-        )
+        server, stored = each.cluster.server, each.record.target
+        item = item_of(inputs, each, loads.by_server[server], memory.sizes[server])
         ownerless = each.baseline is None or (each.baseline in dead and not each.restriction)
         resumes = resume and not each.restriction and each.baseline is not None
         if resumes and stored and (not ownerless or stored.shard in usable):
@@ -101,10 +109,13 @@ def repair_reason(inputs: Inputs, assessed: Assessed) -> Reason:
 
 
 def _solve(
-    inputs: Inputs, shards: Shards, plannable: Sequence[Assessed], loads: Loads, resume: bool
+    inputs: Inputs,
+    plannable: Sequence[Assessed],
+    items: Sequence[Item],
+    memory: Memory,
+    resume: bool,
 ) -> tuple[Placement, dict[str, Reason]]:
-    items = list(_items(inputs, shards, plannable, loads, resume))
-    placement = place(items, [shard.slot for shard in shards.each], inputs.spec.max_load_percent)
+    placement = place(items, memory.slots, inputs.spec.max_load_percent, memory.priority)
     reasons = {}
     for each in plannable:
         server = each.cluster.server
@@ -124,16 +135,25 @@ def _solve(
     return placement, reasons
 
 
+def _as_they_run(plannable: Sequence[Assessed], items: Sequence[Item]) -> list[Item]:
+    """Where the clusters are, not where a plan under way or an opt-out has them."""
+    return [
+        replace(item, shard=each.applied if each.moves_when_written else each.baseline)
+        for each, item in zip(plannable, items, strict=True)
+    ]
+
+
 def _overload_is_gone(
-    plannable: Sequence[Assessed], loads: Loads, placement: Placement, reasons: Mapping[str, Reason]
+    running: Sequence[Item], placement: Placement, reasons: Mapping[str, Reason]
 ) -> bool:
-    if any(reason is not Reason.OVERLOAD for reason in reasons.values()):
+    if any(reason not in (Reason.OVERLOAD, Reason.MEMORY) for reason in reasons.values()):
         return False
-    totals = dict.fromkeys(placement.bound, 0)
-    for each in plannable:
-        if each.baseline is not None:
-            totals[each.baseline] += loads.by_server[each.cluster.server]
-    return not any(over_the_bound(load, placement.bound[shard]) for shard, load in totals.items())
+    loads, mib = Counter[int | None](), Counter[int | None]()
+    for item in running:
+        loads[item.shard] += item.load
+        mib[item.shard] += item.memory
+    pairs = [(loads, placement.bound), (mib, placement.memory.bound if placement.memory else {})]
+    return not any(over_the_bound(has[n], most[n]) for has, most in pairs for n in most)
 
 
 def _explain(shards: Shards, clusters: Clusters, placement: Placement) -> Iterator[Findings]:
@@ -165,7 +185,16 @@ def _explain(shards: Shards, clusters: Clusters, placement: Placement) -> Iterat
         yield problem(Cause.SHARD_DOWN, Ref("Shard", str(shard.number)), message)
 
 
-def plan(inputs: Inputs, shards: Shards, clusters: Clusters, loads: Loads) -> Targets:
+def _layout(inputs: Inputs, memory: Memory) -> str:
+    shape: list[object] = [(slot.weight, str(slot.emptying)) for slot in memory.slots]
+    if memory.priority is not Priority.LOAD_ALONE:
+        shape.append(str(memory.priority))
+    return mmh3.hash_bytes(repr((shape, inputs.spec.max_load_percent))).hex()[:16]
+
+
+def plan(
+    inputs: Inputs, shards: Shards, clusters: Clusters, loads: Loads, memory: Memory
+) -> Targets:
     """The budget spreads a plan over many decisions, so the rest of one is the starting point.
 
     Planning afresh from a half-done one could stop a fill early, or undo half of a swap.
@@ -175,19 +204,23 @@ def plan(inputs: Inputs, shards: Shards, clusters: Clusters, loads: Loads) -> Ta
         for each in clusters
         if each.baseline is not None or each.restriction in (None, Restriction.PINNED)
     ]
-    shape = [(shard.slot.weight, str(shard.slot.emptying)) for shard in shards.each]
-    layout = mmh3.hash_bytes(repr((shape, inputs.spec.max_load_percent))).hex()[:16]
-    resume = (
+    layout, limited = _layout(inputs, memory), bool(memory.pods and memory.pods.limits)
+    under_way = (
         inputs.spec.writes
         and layout == inputs.previous.layout
         and any(each.record.target for each in plannable)
     )
-    placement, reasons = _solve(inputs, shards, plannable, loads, resume)
-    if resume and _overload_is_gone(plannable, loads, placement, reasons):
-        resume = False
-        placement, reasons = _solve(inputs, shards, plannable, loads, resume)
+    for resume in (True, False) if under_way else (False,):
+        items = list(_items(inputs, shards, plannable, loads, memory, resume))
+        placement, reasons = _solve(inputs, plannable, items, memory, resume)
+        running = _as_they_run(plannable, items) if resume or (limited and reasons) else []
+        stuck = unfitting(running, memory.slots, placement.shards) if limited else {}
+        if not (resume and (stuck or _overload_is_gone(running, placement, reasons))):
+            break
     findings = merged(_explain(shards, clusters, placement))
-    return Targets(placement, reasons, layout, resume, findings)
+    return Targets(
+        placement, reasons, layout, resume, items, {**placement.stranded, **stuck}, findings
+    )
 
 
 def targets_to_store(clusters: Clusters, targets: Targets, moved: bool) -> dict[str, Target | None]:

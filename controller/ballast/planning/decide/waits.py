@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from ballast.model.findings import NOTHING, Findings, problem, wake_at, watch
-from ballast.model.health import Health
+from ballast.model.health import Health, PodSymptom
 from ballast.model.placement import Reason
 from ballast.model.policy import Mode
 from ballast.model.problems import Cause
@@ -20,7 +20,6 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.shards.health import Shard, Shards
 from ballast.planning.decide.targets import cooldown_ends
 
-REBALANCING = (Reason.OVERLOAD, Reason.FILL)
 # After so many failures, a move that holds a place in the budget gives way to the others.
 PERSISTENT_ATTEMPTS = 3
 
@@ -36,6 +35,7 @@ class Climate(Struct, frozen=True):
     shards: Shards
     rolling: bool
     measured: bool
+    measuring_memory: bool
     count_since: float
     departure_at: float
 
@@ -101,15 +101,21 @@ def delay_of_move(
         return delay(Wait.ROLLOUT, "the application controller is rolling out")
     if not to.ready or reason is Reason.PIN or is_stranded(assessed, climate.shards):
         return delay_for_pod(to)
+    if reason is Reason.OUT_OF_MEMORY:
+        return None
+    if to.record.symptom is PodSymptom.CRASHED and to.number != assessed.applied:
+        return delay(Wait.TARGET_UNREADY, f"shard {to.number} has lately crashed")
     changed_at = max(climate.count_since, to.record.returned_at)
-    if reason in REBALANCING:
+    if reason.rebalances:
         changed_at = max(changed_at, climate.departure_at)
     settled_at = changed_at + inputs.spec.moves.settle_seconds
     if changed_at and reason is not Reason.DRAIN and inputs.now < settled_at:
         message = f"the fleet settles until {timestamp(settled_at)}"
         return delay(Wait.SETTLING, message, wake_at(settled_at))
-    if not climate.measured and reason in REBALANCING:
+    if not climate.measured and reason.rebalances:
         return delay(Wait.NO_DATA, "a signal of spec.load has no data")
+    if climate.measuring_memory and (reason.rebalances or reason is Reason.SPREAD):
+        return delay(Wait.NO_DATA, "the pods' memory is being measured")
     if inputs.now < (cool_at := cooldown_ends(inputs, assessed)):
         return delay(Wait.COOLDOWN, f"it may move again at {timestamp(cool_at)}", wake_at(cool_at))
     return None
@@ -118,7 +124,10 @@ def delay_of_move(
 def is_stranded(assessed: Assessed, shards: Shards) -> bool:
     """Nothing works on a cluster whose shard is dead, not even on its syncs."""
     shard = None if assessed.owner.guessed else assessed.applied
-    return shard is not None and shards.each[shard].record.health is Health.CRITICAL
+    if shard is None:
+        return False
+    there = shards.each[shard]
+    return there.record.health is Health.CRITICAL or (there.killed and not there.ready)
 
 
 def delay_for_sync(inputs: Inputs, server: str, since: float) -> Delay | None:

@@ -1,5 +1,5 @@
 """The solver: clusters and shards in, a shard for each cluster out. It knows no Kubernetes."""
 
-from ballast.planning.placement.solver import place
+from ballast.planning.placement.priorities import place
 
 __all__ = ["place"]

@@ -65,6 +65,7 @@ def place_unplaced(assignment: Assignment) -> None:
         return
     ring = _ring(tuple(assignment.weight))
     nearly_empty = set(filter(assignment.nearly_empty, assignment.intake))
+    assignment.minds_second = True
     for index in reversed(unplaced):
         load = assignment.loads[index]
         near = [
@@ -74,6 +75,7 @@ def place_unplaced(assignment: Assignment) -> None:
             and assignment.total[shard] + load <= assignment.fair[shard] * assignment.intake[shard]
             and assignment.allows(index, shard)
             and not assignment.peers(index, shard)
+            and assignment.affords(index, shard)
         ]
         if near:
             shard = min(near, key=assignment.pressure)
@@ -83,3 +85,4 @@ def place_unplaced(assignment: Assignment) -> None:
         assignment.put(index, shard)
         if not assignment.nearly_empty(shard):
             nearly_empty.discard(shard)
+    assignment.minds_second = False

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ballast.model.placement import Item, Slot
+from ballast.planning.placement.ledgers import Capacity, Measure, Second
 from ballast.planning.placement.shares import Shares, takes
 
 # Shedding aims this far from the fair share towards the bound, so as not to trip again at once.
@@ -17,7 +18,12 @@ Step = tuple[int, int]  # a cluster, and where it goes
 
 class Assignment:
     def __init__(
-        self, items: Sequence[Item], at: Sequence[int | None], slots: Sequence[Slot], shares: Shares
+        self,
+        items: Sequence[Item],
+        at: Sequence[int | None],
+        slots: Sequence[Slot],
+        shares: Shares,
+        measure: Measure | None = None,
     ) -> None:
         self.items = items
         self.loads = [item.load for item in items]
@@ -60,6 +66,14 @@ class Assignment:
         }
         self._by_room = sorted((-self.room(shard), shard) for shard in self.intake)
         self._journal: list[tuple[int, int, int]] = []
+        self.second = (
+            Second(measure, self.at, slots, measure.shares(at, slots)) if measure else None
+        )
+        limited = any(slot.capacity is not None for slot in slots)
+        self.capacity = Capacity(items, self.at, slots) if limited else None
+        self._ledgers = [each for each in (self.second, self.capacity) if each]
+        # While this is set, no move may take a shard over its second bound.
+        self.minds_second = False
 
     def positions(self) -> list[int | None]:
         return [self.at[index] for index in range(len(self.items))]
@@ -125,8 +139,32 @@ class Assignment:
     def may_go_anywhere(self, index: int) -> bool:
         return self.items[index].allowed is None
 
+    def affords(self, index: int, shard: int) -> bool:
+        """Whether the shard can take it in all but the first measure."""
+        capacity, second = self.capacity, self.minds_second and self.second
+        return (not capacity or capacity.spares(shard, capacity.sizes[index])) and (
+            not second or second.holds(shard, second.sizes[index])
+        )
+
+    def affords_swap(self, one: int, other: int) -> bool:
+        """One of the two goes first, so a pod must hold both for a while."""
+        capacity, second = self.capacity, self.minds_second and self.second
+        ways = ((one, other, self.at[other]), (other, one, self.at[one]))
+        if second and not all(
+            second.holds(to, second.sizes[comes] - second.sizes[goes]) for comes, goes, to in ways
+        ):
+            return False
+        return not capacity or (
+            all(capacity.spares(to, capacity.sizes[c] - capacity.sizes[g]) for c, g, to in ways)
+            and any(capacity.holds(to, capacity.sizes[comes]) for comes, _, to in ways)
+        )
+
     def may_go(self, index: int, shard: int) -> bool:
-        """Whether a placed cluster's own rules let it move there. Room is not considered."""
+        """Room under the first bound is not considered."""
+        return self.rules_allow(index, shard) and (not self._ledgers or self.affords(index, shard))
+
+    def rules_allow(self, index: int, shard: int) -> bool:
+        """Whether a placed cluster's own rules let it move there."""
         item, here = self.items[index], self.at[index]
         if shard == here or not self.allows(index, shard):
             return False
@@ -135,19 +173,26 @@ class Assignment:
     def may_swap(self, one: int, other: int) -> bool:
         """Two members of one group may trade places where neither could go alone."""
         group = self.items[one].group
-        may = self.allows if group is not None and group == self.items[other].group else self.may_go
-        return may(one, self.at[other]) and may(other, self.at[one])
+        alike = group is not None and group == self.items[other].group
+        may = self.allows if alike else self.rules_allow
+        allowed = may(one, self.at[other]) and may(other, self.at[one])
+        return allowed and (not self._ledgers or self.affords_swap(one, other))
 
     def least_bad(self, index: int, shards: Iterable[int]) -> int:
         """The best of these shards for a cluster that has to go to one of them."""
-        load = self.loads[index]
+        load, capacity, second = self.loads[index], self.capacity, self.second
+        if capacity:
+            size, choices = capacity.sizes[index], list(shards)
+            fitting = [shard for shard in choices if capacity.holds(shard, size)]
+            shards = fitting or [max(choices, key=capacity.room)]
 
-        def drawback(shard: int) -> tuple[int, bool, bool, float]:
+        def drawback(shard: int) -> tuple[int, bool, bool, bool, float]:
             after = self.total[shard] + load
             return (
                 self.peers(index, shard),
                 after > self.bound[shard],
                 load > self.room(shard),
+                second is not None and not second.holds(shard, second.sizes[index]),
                 after / self.weight[shard] / self.intake[shard],
             )
 
@@ -223,6 +268,8 @@ class Assignment:
         self.total[shard] += sign * item.load
         if shard in self.intake:
             insort(self._by_room, (-self.room(shard), shard))
+        for ledger in self._ledgers:
+            ledger.total[shard] += sign * ledger.sizes[index]
         if item.group is not None:
             self.members[item.group][shard] += sign
         if index in self.shares.seats:

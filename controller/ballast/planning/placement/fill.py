@@ -97,6 +97,7 @@ def _trade(
         and gain >= LEAST_RETURN * (items[index].load + items[back].load)
         and _evens_out(assignment, donor, shard, gain)
         and assignment.allows(index, shard)
+        and assignment.affords_swap(index, back)
     ]
     if not trades:
         return []

@@ -31,13 +31,15 @@ def divide(
     slots: Sequence[Slot],
     percent: int,
     reseat: bool = True,
+    loads: Sequence[int] | None = None,
 ) -> Shares:
     """Pour the load over the shards like water. `items` run from light to heavy.
 
     A shard that pins or a giant fill past the bound stands out of the water: it and
     its load leave the sum, which lowers the level for the others, and may uncover another.
-    Without `reseat`, a giant that has a shard is given no other.
+    Without `reseat`, a giant that has a shard is given no other. `loads` replace the items' own.
     """
+    sizes = [item.load for item in items] if loads is None else loads
     weight = {slot.shard: slot.weight for slot in slots if _carries(slot)}
     takers = {slot.shard for slot in slots if takes(slot)}
     resting = {slot.shard for slot in slots} - weight.keys()
@@ -45,17 +47,17 @@ def divide(
     present = dict.fromkeys(weight, 0)
     confined: Counter[frozenset[int]] = Counter()
     movable = []
-    for index, (item, shard) in enumerate(zip(items, at, strict=True)):
+    for index, (item, shard, size) in enumerate(zip(items, at, sizes, strict=True)):
         if shard in resting:
             continue
         if shard is not None:
-            present[shard] += item.load
+            present[shard] += size
         if shard is not None and item.pin is not None:
-            pinned[shard] += item.load
+            pinned[shard] += size
         else:
             movable.append(index)
             if item.allowed:
-                confined[item.allowed] += item.load
+                confined[item.allowed] += size
 
     def bound_of(share: float) -> float:
         # Loads are whole numbers, so a bound under the next one could not be met.
@@ -69,7 +71,7 @@ def divide(
         choices = [s for s in pool if s in takers and (item.allowed is None or s in item.allowed)]
 
         def strain(shard: int) -> float:
-            return (pinned[shard] + trapped[shard] + item.load) / weight[shard]
+            return (pinned[shard] + trapped[shard] + sizes[index]) / weight[shard]
 
         best = min(choices, key=lambda s: (strain(s), present[s], s), default=None)
         if here in pool and (best is None or strain(here) <= strain(best) * percent / 100):
@@ -77,7 +79,7 @@ def divide(
         return best
 
     pool = dict(weight)
-    left = sum(pinned.values()) + sum(items[index].load for index in movable)
+    left = sum(pinned.values()) + sum(map(sizes.__getitem__, movable))
     seats = {}
     level = 0.0
     while pool:
@@ -85,15 +87,15 @@ def divide(
         shard = max(pool, key=lambda s: pinned[s] / weight[s])
         load = pinned[shard]
         if load <= bound_of(level * weight[shard]):
-            if not movable or items[movable[-1]].load <= bound_of(level * max(pool.values())):
+            if not movable or sizes[movable[-1]] <= bound_of(level * max(pool.values())):
                 break
             largest = movable.pop()
             if allowed := items[largest].allowed:
-                confined[allowed] -= items[largest].load
+                confined[allowed] -= sizes[largest]
             if (shard := seat_for(largest)) is None:
                 continue
             seats[largest] = shard
-            load = pinned[shard] + items[largest].load
+            load = pinned[shard] + sizes[largest]
         if load == left:
             # More shards than there is work for: the last cluster sets the share. Pins that
             # leave the other shards idle do not, or they would pass for balance.

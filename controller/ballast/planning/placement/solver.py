@@ -10,10 +10,15 @@ from msgspec.structs import replace
 from ballast.model.placement import Item, Placement, Reason, Slot
 from ballast.planning.placement.arrivals import obey_rules, place_unplaced
 from ballast.planning.placement.assignment import Assignment
+from ballast.planning.placement.capacity import relieve_full
 from ballast.planning.placement.fill import fill_new, new_shards, top_up
+from ballast.planning.placement.ledgers import Measure
+from ballast.planning.placement.outcome import outcome
 from ballast.planning.placement.peaks import cut_peaks
 from ballast.planning.placement.rebalance import relieve_overloaded
+from ballast.planning.placement.second import relieve_second
 from ballast.planning.placement.shares import Shares, divide
+from ballast.planning.placement.shed import shed
 from ballast.planning.placement.spread import spread_groups
 
 # Seating a giant changes the shares again. Two rounds are usual.
@@ -24,27 +29,35 @@ RESEAT_BELOW = 0.95
 RELUCTANCE = 1.5
 
 
-def place(items: Sequence[Item], slots: Sequence[Slot], max_load_percent: int = 110) -> Placement:
-    """Give every item one of the slots, of which there must be at least one."""
+def solve(
+    items: Sequence[Item],
+    slots: Sequence[Slot],
+    percent: int,
+    second: Callable[[Item], int] | None = None,
+) -> Placement:
+    """Bounds each item's `load` and, as far as that allows, its `second` measure."""
     items = sorted(items, key=attrgetter("key"))
     items.sort(key=attrgetter("load"))
     slots = sorted(slots, key=attrgetter("shard"))
+    measure = second and Measure(items, list(map(second, items)), percent)
     if any(slot.intake is not None and slot.intake < slot.weight for slot in slots):
         # A lowered intake steers the moves that are due anyway. It must not start any.
-        unhindered = _place(items, [replace(s, intake=None) for s in slots], max_load_percent)
+        unhindered = _place(items, [replace(s, intake=None) for s in slots], percent, measure)
         if not unhindered.reasons:
             return unhindered
-    return _place(items, slots, max_load_percent)
+    return _place(items, slots, percent, measure)
 
 
-def _place(items: Sequence[Item], slots: Sequence[Slot], percent: int) -> Placement:
+def _place(
+    items: Sequence[Item], slots: Sequence[Slot], percent: int, measure: Measure | None
+) -> Placement:
     """Plan as if nothing were syncing. Go around what is only for little cost and no worse peak."""
-    direct, reasons = _solve(items, slots, percent)
+    direct, reasons = _solve(items, slots, percent, measure)
     if any(items[index].reluctant and direct.has_moved(index) for index in reasons):
-        detour, its_reasons = _solve(items, slots, percent, sparing=True)
+        detour, its_reasons = _solve(items, slots, percent, measure, sparing=True)
         if _cost(detour) <= _cost(direct) and detour.peak_over_bound() <= direct.peak_over_bound():
-            return _outcome(detour, slots, its_reasons, percent)
-    return _outcome(direct, slots, reasons, percent)
+            return outcome(detour, slots, its_reasons, percent)
+    return outcome(direct, slots, reasons, percent)
 
 
 def _cost(assignment: Assignment) -> float:
@@ -53,7 +66,11 @@ def _cost(assignment: Assignment) -> float:
 
 
 def _solve(
-    items: Sequence[Item], slots: Sequence[Slot], percent: int, sparing: bool = False
+    items: Sequence[Item],
+    slots: Sequence[Slot],
+    percent: int,
+    measure: Measure | None,
+    sparing: bool = False,
 ) -> tuple[Assignment, dict[int, Reason]]:
     """With `sparing`, a first round holds the reluctant clusters where they are."""
     at, reasons = obey_rules(items, slots)
@@ -63,14 +80,14 @@ def _solve(
             for item, shard in zip(items, at, strict=True)
         ]
         staying = divide(items, at, slots, percent, reseat=False)
-        at = _balance(Assignment(held, at, slots, staying), reasons).positions()
+        at = _balance(Assignment(held, at, slots, staying, measure), reasons).positions()
     shares = divide(items, at, slots, percent)
     for _ in range(MOST_ROUNDS):
         tried = dict(reasons)
-        assignment = _balance(Assignment(items, at, slots, shares), tried)
+        assignment = _balance(Assignment(items, at, slots, shares, measure), tried)
         if _reseated_in_vain(assignment, at):
             tried, shares = reasons, divide(items, at, slots, percent, reseat=False)
-            assignment = _balance(Assignment(items, at, slots, shares), tried)
+            assignment = _balance(Assignment(items, at, slots, shares, measure), tried)
         before, at, reasons = at, assignment.positions(), tried
         if at == before:
             break
@@ -123,17 +140,28 @@ def _settle(assignment: Assignment, reasons: dict[int, Reason]) -> None:
 
     while True:
         new = new_shards(assignment)
-        changed = changes(partial(spread_groups, new=new), Reason.SPREAD)
+        changed = changes(relieve_full, Reason.OVER_CAPACITY)
+        changed |= changes(partial(spread_groups, new=new), Reason.SPREAD)
         changed |= changes(partial(fill_new, new=new), Reason.FILL)
+        changed |= changes(_relieve_within_both, Reason.OVERLOAD)
         changed |= changes(relieve_overloaded, Reason.OVERLOAD)
         changed |= changes(top_up, Reason.FILL)
-        if not changed and not changes(cut_peaks, Reason.OVERLOAD):
+        changed = changed or changes(cut_peaks, Reason.OVERLOAD)
+        if not changed and not changes(relieve_second, Reason.MEMORY):
             return
+
+
+def _relieve_within_both(assignment: Assignment) -> None:
+    if assignment.second:
+        assignment.minds_second = True
+        for shard in filter(assignment.overloaded, assignment.fair):
+            shed(assignment, shard, lambda _: True)
+        assignment.minds_second = False
 
 
 def _recall(assignment: Assignment, reasons: Mapping[int, Reason]) -> bool:
     """Cancel the moves off overloaded shards that later moves made needless."""
-    start = assignment.mark()
+    start, assignment.minds_second = assignment.mark(), True
     for index in sorted(reasons, reverse=True):
         item, here = assignment.items[index], assignment.at[index]
         origin = item.shard
@@ -146,38 +174,5 @@ def _recall(assignment: Assignment, reasons: Mapping[int, Reason]) -> bool:
             and assignment.total[origin] + item.load <= assignment.shed_target[origin]
         ):
             assignment.move(index, origin)
+    assignment.minds_second = False
     return assignment.mark() > start
-
-
-def _outcome(
-    assignment: Assignment, slots: Sequence[Slot], reasons: Mapping[int, Reason], percent: int
-) -> Placement:
-    items, shares = assignment.items, assignment.shares
-    # A shard of weight 0 keeps what it has, so whatever it has is within its bound.
-    kept = {
-        slot.shard: 0.0 if slot.emptying else float(assignment.total[slot.shard]) for slot in slots
-    }
-    bound = kept | dict(shares.bound)
-    # A giant shrinks the others' shares. A load that is over its bound only for that reason, and
-    # would fit an even split, counts as within bounds.
-    level = sum(assignment.total[s] for s in shares.fair) / (
-        sum(assignment.weight[s] for s in shares.fair) or 1
-    )
-    even = {
-        shard: round(level * assignment.weight[shard] * percent / 100, 6) for shard in shares.fair
-    }
-    for shard, most in even.items():
-        if not assignment.movable[shard] and bound[shard] < assignment.total[shard] <= most:
-            bound[shard] = most
-    widest = max((*shares.bound.values(), *even.values()), default=float("inf"))
-    oversized = {item.key for item in items if item.load > widest}
-    oversized.update(items[i].key for i in shares.seats if items[i].load > bound[assignment.at[i]])
-    return Placement(
-        shards={item.key: assignment.at[index] for index, item in enumerate(items)},
-        reasons={
-            items[i].key: why for i, why in sorted(reasons.items()) if assignment.has_moved(i)
-        },
-        fair_share=dict.fromkeys(kept, 0.0) | dict(shares.fair),
-        bound=bound,
-        giants=frozenset(oversized),
-    )

@@ -62,7 +62,11 @@ def _spread(
         ideal = _ideal_load(assignment, min(better, key=crowding), due)
         while crowds[source]:
             index = crowds[source].pop(assignment.loads, ideal)
-            if allowed := [shard for shard in better if assignment.allows(index, shard)]:
+            if allowed := [
+                shard
+                for shard in better
+                if assignment.allows(index, shard) and assignment.affords(index, shard)
+            ]:
                 target = assignment.least_bad(index, allowed)
                 assignment.move(index, target)
                 due[target] -= 1

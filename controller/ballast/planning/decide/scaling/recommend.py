@@ -5,11 +5,15 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from ballast.model.memory import basis
 from ballast.model.policy import PolicySpec, Scaling
 from ballast.model.state import PendingResize, Resize
 from ballast.planning.decide.clusters.load import Loads
 from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.memory.sizes import Memory
+from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
+from ballast.planning.placement.headroom import shards_to_hold
 
 # A scraped load must clear a boundary by this much, or noise around it would resize.
 MARGIN = 1.1
@@ -23,10 +27,17 @@ class Sizing(Struct, frozen=True):
     wanted: bool
     # The present count is outside the policy's limits, so nothing needs to stabilize.
     urgent: bool
+    basis: str = ""
 
 
 def within_limits(count: int, scaling: Scaling) -> int:
     return max(scaling.min_shards, min(scaling.max_shards, count))
+
+
+def _unlimited(loads: Sequence[int], scaling: Scaling, factor: float = 1) -> int:
+    target = scaling.target_load_per_shard / factor
+    rest = [load for load in loads if load <= target]
+    return len(loads) - len(rest) + math.ceil(sum(rest) / target)
 
 
 def recommend(loads: Sequence[int], scaling: Scaling, factor: float = 1) -> int:
@@ -34,31 +45,65 @@ def recommend(loads: Sequence[int], scaling: Scaling, factor: float = 1) -> int:
 
     `factor` asks what the answer would be if every load were that much larger.
     """
-    target = scaling.target_load_per_shard / factor
-    rest = [load for load in loads if load <= target]
-    oversized = len(loads) - len(rest)
-    return within_limits(oversized + math.ceil(sum(rest) / target), scaling)
+    return within_limits(_unlimited(loads, scaling, factor), scaling)
 
 
-def misfits(current: int, loads: Sequence[int], spec: PolicySpec) -> bool:
-    """Whether the loads call for another count beyond doubt."""
+def _range(loads: Sequence[int], spec: PolicySpec) -> tuple[int, int]:
+    """The counts that the loads leave beyond doubt lie outside these two."""
     margin = MARGIN if spec.load.scraped else 1
-    least, most = (recommend(loads, spec.scaling, factor) for factor in (1 / margin, margin))
-    return not least <= current <= most
+    return recommend(loads, spec.scaling, 1 / margin), recommend(loads, spec.scaling, margin)
 
 
 def window(grow: bool, scaling: Scaling) -> int:
     return scaling.up_stabilization_seconds if grow else scaling.down_stabilization_seconds
 
 
-def size_up(inputs: Inputs, topology: Topology, loads: Loads) -> Sizing:
+def _for_memory(shards: Shards, memory: Memory, current: int) -> tuple[int, int, int, str]:
+    """The count that memory needs, the least and the most that it may need, and why."""
+    capacity = min((s.capacity for s in memory.slots if s.capacity is not None), default=None)
+    counts, why = [0, 0, 0], ""
+    if memory.pods and capacity is not None and capacity > 0:
+        sizes = list(memory.sizes.values())
+        counts = [shards_to_hold(sizes, capacity * part) for part in (1, MARGIN, 1 / MARGIN)]
+        why = (
+            f"{sum(sizes):,} MiB of clusters ({basis(memory.pods.measured)}), and room for "
+            f"{capacity:,} in a pod"
+        )
+    elif capacity is not None:
+        counts, why = [current] * 3, "a memory limit that leaves no room for clusters"
+    if counts[0] < current and any(shard.killed for shard in shards.each):
+        counts, why = [current] * 3, "a pod that was lately killed for memory"
+    return counts[0], counts[1], counts[2], why
+
+
+def size_up(
+    inputs: Inputs, topology: Topology, shards: Shards, loads: Loads, memory: Memory
+) -> Sizing:
     current, spec, each = topology.desired, inputs.spec, list(loads.by_server.values())
-    limited = within_limits(current, spec.scaling)
+    scaling = spec.scaling
+    limited = within_limits(current, scaling)
     urgent = limited != current
     if not loads.measured:
         # Without data the loads are not in the target's units, so only the limits count.
-        return Sizing(limited, urgent, urgent)
-    return Sizing(recommend(each, spec.scaling), misfits(current, each, spec), urgent)
+        return Sizing(limited, urgent, urgent, "the present count, until the load has data")
+    count, why = (
+        recommend(each, scaling),
+        f"a load of {sum(each):,}, at {scaling.target_load_per_shard:,} a shard",
+    )
+    least, most = _range(each, spec)
+    needed, at_least, at_most, because = _for_memory(shards, memory, current)
+    if needed > count:
+        count, why = within_limits(needed, scaling), because
+    if count in (scaling.min_shards, scaling.max_shards) and count != max(
+        needed, _unlimited(each, scaling)
+    ):
+        why += f", within spec.scaling's {scaling.min_shards} to {scaling.max_shards}"
+    least, most = (
+        within_limits(max(pair), scaling) for pair in ((least, at_least), (most, at_most))
+    )
+    # An estimate that is about to be replaced is no reason to restart every pod.
+    waits = memory.measuring and bool(because) and not urgent
+    return Sizing(count, not least <= current <= most and not waits, urgent, why)
 
 
 def next_pending(

@@ -17,6 +17,7 @@ from ballast.planning.decide.shards.topology import Topology
 
 PASSING, WARNING, CRITICAL = Health.PASSING, Health.WARNING, Health.CRITICAL
 MAX_WEIGHT = 65535
+OOM_KILLED = "OOMKilled"
 # A new pod is marked unready within moments of its creation, which is no transition.
 BIRTH_SECONDS = 10
 
@@ -39,6 +40,10 @@ class Shard(Struct, frozen=True):
     slot: Slot
     pod: Pod | None
     draining: bool
+
+    @property
+    def killed(self) -> bool:
+        return self.record.killed_at > 0
 
     @property
     def ready(self) -> bool:
@@ -89,6 +94,17 @@ def _lately_crashed(inputs: Inputs, pod: Pod) -> bool:
     return bool(pod.crashed_at and inputs.now < pod.crashed_at + memory)
 
 
+def _killed_at(inputs: Inputs, pod: Pod | None, before: float) -> float:
+    """A kill for memory counts like any crash, and then until the pod is ready again."""
+    if not inputs.spec.memory.enabled:
+        return 0
+    if pod is None or (not pod.ready and pod.crashed_at is None):
+        return before
+    if pod.crash == OOM_KILLED and (_lately_crashed(inputs, pod) or not pod.ready):
+        return min(pod.crashed_at or 0, inputs.now) if before < (pod.crashed_at or 0) else before
+    return 0
+
+
 def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
     """At once, though nothing moves until the grace time is over."""
     about, pod = Ref("Shard", str(shard.number)), shard.pod
@@ -96,7 +112,7 @@ def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
         return NOTHING
     if pod and _lately_crashed(inputs, pod):
         remedy = f"See kubectl logs --previous {pod.name}"
-        remedy = "Raise its memory limit, or add shards" if pod.crash == "OOMKilled" else remedy
+        remedy = "Raise its memory limit, or add shards" if pod.crash == OOM_KILLED else remedy
         return problem(Cause.SHARD_CRASHED, about, f"{shard.detail}. {remedy}.")
     if shard.ready or rolling:
         return NOTHING
@@ -135,6 +151,7 @@ def _advance(
     multiplier = member.multiplier if member and member.multiplier else before.multiplier
     multiplier = multiplier if inputs.spec.weights.node_label else 1
     record, findings = before.showing(seen.symptom, seen.unready_since, multiplier), seen.findings
+    record = record.killed(_killed_at(inputs, member.pod if member else None, before.killed_at))
     if health is not before.health:
         dwelt = inputs.now >= before.since + inputs.spec.health.dwell_seconds
         returned = before.health is CRITICAL or (health is PASSING and dwelt)
@@ -167,6 +184,18 @@ def _slot(
     return Slot(number, weight[record.health]), NOTHING
 
 
+def _widespread(failing: int, count: int) -> bool:
+    """One dead pod is no sign of a wider fault, if another can take its clusters."""
+    return failing * 2 >= count and (failing > 1 or count == 1)
+
+
+def _after_a_kill(slot: Slot, widespread: bool) -> Slot:
+    """All but its largest cluster leave, unless so many pods fail that none is safe."""
+    if slot.emptying or widespread:
+        return replace(slot, intake=0, keeps_largest=True)
+    return replace(slot, emptying=Reason.OUT_OF_MEMORY, keeps_largest=True)
+
+
 def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
     controller = inputs.snapshot.controller
     members = {member.shard: member for member in (controller.pods if controller else ())}
@@ -176,8 +205,8 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
     drains = read_drains(inputs, topology)
 
     critical = sum(record.health is CRITICAL for record, _, _ in seen)
-    # One dead pod is no sign of a wider fault, if another can take its clusters.
-    frozen = critical * 2 >= topology.count and (critical > 1 or topology.count == 1)
+    frozen = _widespread(critical, topology.count)
+    failing = sum(record.health is CRITICAL or record.killed_at > 0 for record, _, _ in seen)
     if frozen:
         message = (
             f"moves are frozen: {critical} of {topology.count} shards look critical, and their "
@@ -196,6 +225,8 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
             slot = replace(slot, emptying=Reason.DRAIN) if asked else Slot(number, 0)
         elif draining and not slot.emptying:
             slot = replace(slot, emptying=Reason.DRAIN)
+        if record.killed_at and number not in drains.by_people:
+            slot = _after_a_kill(slot, _widespread(failing, topology.count))
         pod = members[number].pod if number in members else None
         shards.append(Shard(number, record, detail, weight[record.health], slot, pod, draining))
         findings.append(_explain_warning(inputs, shards[-1], topology.rollout.active))

@@ -1,0 +1,107 @@
+"""What clusters cost a controller pod in resident memory, in MiB. docs/memory.md has the basis."""
+
+from collections.abc import Iterable
+
+from msgspec import field
+
+from ballast.model.placement import Priority
+from ballast.model.policy import Record
+
+MIB = 2**20
+# The kinds that a cluster without CRDs has watched.
+BUILT_IN_KINDS = 58
+# Every pod lists every Application, whichever shard runs it.
+PER_LISTED_APPLICATION = 0.03
+
+
+class Costs(Record, frozen=True, omit_defaults=True):
+    """The defaults are a start, which the pods' own figures correct."""
+
+    base: float = 105
+    per_cluster: float = 18
+    per_added_kind: float = 0.25
+    per_application: float = 0.7
+    per_object: float = 0.0014
+
+    def of_empty_pod(self, fleet_apps: int) -> int:
+        # In coarse steps, so that one more Application does not change every shard's figure.
+        listed = float(f"{PER_LISTED_APPLICATION * fleet_apps:.2g}") // 5 * 5
+        return round(self.base + listed)
+
+    def of_cluster(self, apps: int, added_kinds: float = 0, objects: float = 0) -> float:
+        """Argo CD builds no cache for a cluster without Applications."""
+        return apps and (
+            self.per_cluster
+            + self.per_added_kind * added_kinds
+            + self.per_application * apps
+            + self.per_object * objects
+        )
+
+
+class Footprint(Record, frozen=True, omit_defaults=True, gc=False):
+    """What is known of one cluster's memory, beside its Applications."""
+
+    added_kinds: int = 0
+    objects: int = 0
+    # What it takes, as a multiple of what the costs come to.
+    factor: float = 1
+    measured: bool = False
+
+    def size(self, costs: Costs, apps: int) -> float:
+        return self.factor * costs.of_cluster(apps, self.added_kinds, self.objects)
+
+
+class Outlook(Record, frozen=True, kw_only=True):
+    """The fleet's memory once a plan has been carried out."""
+
+    measured: bool
+    priority: Priority
+    base_mib: int = field(name="baseMiB")
+    # The lowest of the pods' limits.
+    limit_mib: int | None = field(name="limitMiB")
+    limit_percent: int
+    # The limit that keeps every pod within its capacity, and the same with any one shard lost.
+    needed_limit_mib: int = field(name="neededLimitMiB")
+    failover_limit_mib: int | None = field(name="failoverLimitMiB")
+    # None where the pods have no limit.
+    survives_shard_loss: bool | None
+    # By this much, what is to be placed exceeds what the pods can hold.
+    missing_mib: int = field(name="missingMiB")
+
+    @property
+    def basis(self) -> str:
+        return basis(self.measured)
+
+    @property
+    def verdict(self) -> str:
+        has = "none is set" if self.limit_mib is None else f"it is {self.limit_mib:,} MiB"
+        needs = f"The pods need a memory limit of {self.needed_limit_mib:,} MiB; {has}."
+        if self.failover_limit_mib is None:
+            return f"{needs} With one working shard, the fleet does not survive its loss."
+        takes = f"a limit of {self.failover_limit_mib:,} MiB"
+        if self.survives_shard_loss is None:
+            return f"{needs} To survive the loss of any one shard takes {takes}."
+        if self.survives_shard_loss:
+            return f"{needs} The fleet survives the loss of any one shard, which takes {takes}."
+        return f"{needs} The fleet would not survive the loss of a shard, which takes {takes}."
+
+
+def basis(measured: bool) -> str:
+    return "measured" if measured else "estimated"
+
+
+def mostly_measured(sizes: Iterable[tuple[int, bool]]) -> bool:
+    """By MiB, so that a new cluster or one silent pod does not change which bound comes first."""
+    balance = sum(size if measured else -size for size, measured in sizes)
+    return balance > 0
+
+
+def priority_of(measured: bool, limited: bool) -> Priority:
+    """A measured capacity is a safe fence, so load can lead. An estimated one is not."""
+    if measured:
+        return Priority.LOAD_FIRST if limited else Priority.MEMORY_FIRST
+    return Priority.MEMORY_FIRST if limited else Priority.LOAD_ALONE
+
+
+def capacity_of(limit_mib: int, limit_percent: int) -> int:
+    return limit_mib * limit_percent // 100

@@ -1,0 +1,1 @@
+"""What each cluster adds to its pod, and what follows for the plan."""

@@ -1,0 +1,117 @@
+"""Each pod's memory now and after the plan, and what does not fit."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ballast.model.findings import NOTHING, Findings, cluster_problem, merged, problem
+from ballast.model.memory import Outlook, basis, capacity_of, mostly_measured
+from ballast.model.objects import Ref
+from ballast.model.placement import Priority
+from ballast.model.problems import Cause
+from ballast.model.report import ShardMemory
+from ballast.planning.decide.clusters.assess import Clusters
+from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.memory.sizes import Memory
+from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.targets import Targets
+from ballast.planning.placement.headroom import Pods, outlook, past_capacity, worsens
+
+
+class Prospects(Struct, frozen=True):
+    # None and empty where the policy turns memory off.
+    outlook: Outlook | None
+    by_shard: Mapping[int, ShardMemory]
+    findings: Findings
+
+
+def _rows(
+    clusters: Clusters, memory: Memory, pods: Pods, targets: Targets
+) -> Iterator[tuple[int, ShardMemory]]:
+    now: dict[int | None, int] = defaultdict(int)
+    after, measured = now.copy(), now.copy()
+    placed, bounds = targets.placement.shards, targets.placement.memory
+    for server, each in clusters.by_server.items():
+        now[each.applied] += (size := memory.sizes[server])
+        after[placed.get(server)] += size
+        if server in memory.measured:
+            measured[each.applied] += size
+    for number in (slot.shard for slot in memory.slots):
+        limit, parts = pods.limits.get(number), (measured[number], now[number] - measured[number])
+        known = (
+            mostly_measured(zip(parts, (True, False), strict=True))
+            if now[number]
+            else pods.measured
+        )
+        yield (
+            number,
+            ShardMemory(
+                mib=pods.base + now[number],
+                target_mib=pods.base + after[number],
+                bound_mib=pods.base + int(bounds.bound[number] + 1e-6) if bounds else None,
+                capacity_mib=limit and capacity_of(limit, pods.limit_percent),
+                limit_mib=limit,
+                measured=known and number not in memory.silent,
+            ),
+        )
+
+
+def _explain_shortage(
+    shards: Shards, clusters: Clusters, memory: Memory, targets: Targets, prospects: Prospects
+) -> Iterator[Findings]:
+    assert prospects.outlook
+    remedy = (
+        f"Raise the controller's memory limit to {prospects.outlook.needed_limit_mib:,} MiB, "
+        "or add shards."
+    )
+    for server, lack in sorted(targets.stranded.items()):
+        each, size = clusters.by_server[server], memory.sizes[server]
+        message = (
+            f"{each.cluster.name} stays on shard {each.applied}, since no pod that it may go to "
+            f"has room for its {size:,} MiB ({basis(server in memory.measured)}): {lack:,} MiB "
+            f"are missing. {remedy}"
+        )
+        yield cluster_problem(Cause.NO_ROOM, each.cluster, message)
+    used = {n: row.target_mib - prospects.outlook.base_mib for n, row in prospects.by_shard.items()}
+    for number, excess in past_capacity(memory.slots, used).items():
+        row, killed = prospects.by_shard[number], shards.each[number].killed
+        message = (
+            f"it keeps {row.target_mib:,} MiB ({basis(row.measured)}) against a capacity of "
+            f"{row.capacity_mib:,}, and nothing more can leave it: {excess:,} MiB are missing. "
+            f"{remedy}"
+        )
+        if killed or not memory.measuring:
+            about, advice = Ref("Shard", str(number)), not (row.measured or killed)
+            yield problem(Cause.OVER_CAPACITY, about, message, advice)
+
+
+def _warn_of_estimate(inputs: Inputs, memory: Memory, rows: Mapping[int, ShardMemory]) -> Findings:
+    before, after = (
+        max(each) for each in zip(*((r.mib, r.target_mib) for r in rows.values()), strict=True)
+    )
+    if memory.priority is not Priority.LOAD_ALONE or memory.measuring or not worsens(before, after):
+        return NOTHING
+    message = (
+        f"by an estimate, the plan takes the busiest pod from {before:,} to {after:,} MiB. To have "
+        "memory balanced too, let Ballast reach the pods' metrics, or give them a memory limit."
+    )
+    return problem(Cause.MEMORY_WORSENS, inputs.policy, message, advice=True)
+
+
+def look_ahead(
+    inputs: Inputs, shards: Shards, clusters: Clusters, memory: Memory, targets: Targets
+) -> Prospects:
+    if (pods := memory.pods) is None:
+        return Prospects(None, {}, NOTHING)
+    rows = dict(_rows(clusters, memory, pods, targets))
+    # The plan keeps to the last measurement when pods fall silent, but the figures are estimates.
+    heard = mostly_measured((row.mib - pods.base, row.measured) for row in rows.values())
+    pods = replace(pods, measured=pods.measured and heard)
+    summed = outlook(targets.items, memory.slots, targets.placement.shards, targets.stranded, pods)
+    prospects = Prospects(summed, rows, NOTHING)
+    shortage = _explain_shortage(shards, clusters, memory, targets, prospects)
+    optional = any(reason.rebalances for reason in targets.reasons.values())
+    warning = _warn_of_estimate(inputs, memory, rows) if optional else NOTHING
+    return replace(prospects, findings=merged([*shortage, warning]))

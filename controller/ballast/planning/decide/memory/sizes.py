@@ -1,0 +1,207 @@
+"""Each cluster's MiB and each pod's capacity, from estimates that the pods' own figures correct."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ballast.model.findings import NOTHING, Findings, wake_at
+from ballast.model.health import Scrape
+from ballast.model.memory import (
+    BUILT_IN_KINDS,
+    Costs,
+    Footprint,
+    capacity_of,
+    mostly_measured,
+    priority_of,
+)
+from ballast.model.placement import Priority, Slot
+from ballast.planning.argocd.owners import heard
+from ballast.planning.decide.clusters.assess import Clusters
+from ballast.planning.decide.clusters.signals import DEADBAND
+from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.memory import calibration
+from ballast.planning.decide.memory.calibration import Member, Reading
+from ballast.planning.decide.shards.health import Shard, Shards
+from ballast.planning.placement.headroom import Pods
+
+# A pod's resident memory wanders by less than this with no change to what it runs.
+TOLERANCE = 0.08
+# After a cache is built or dropped, two collections pass, and the meter's window.
+SETTLE_SECONDS = 330
+# A reading does not count while more than this part of it is unsettled.
+UNSETTLED = 0.05
+# What one running sync can take for a while.
+SYNC_MIB = 4
+# Optional moves wait no longer for a pod that answers but never comes to rest.
+PATIENCE_SECONDS = 600
+_UNKNOWN = Footprint()
+
+
+class Memory(Struct, frozen=True):
+    # None where the policy turns memory off. Every size is then 0.
+    pods: Pods | None
+    sizes: Mapping[str, int]
+    # The clusters whose size has been measured, and the shards whose pods no longer confirm that.
+    measured: frozenset[str]
+    silent: frozenset[int]
+    # The shards' own, with their capacities.
+    slots: tuple[Slot, ...]
+    # The first measurement is on its way.
+    measuring: bool
+    costs: Costs
+    # For the clusters where this has changed.
+    footprints: Mapping[str, Footprint]
+    findings: Findings
+
+    @property
+    def priority(self) -> Priority:
+        return self.pods.priority if self.pods else Priority.LOAD_ALONE
+
+
+def _limit(inputs: Inputs, shard: Shard) -> int | None:
+    controller = inputs.snapshot.controller
+    if shard.pod:
+        return shard.pod.container.memory_limit_mib
+    return controller.workload.container.memory_limit_mib if controller else None
+
+
+def _observed(clusters: Clusters, scrapes: Mapping[int, Scrape]) -> Iterator[tuple[str, Footprint]]:
+    """The footprints whose kinds or objects have changed by more than noise."""
+    for sample in (scrape.sample for scrape in scrapes.values()):
+        for server in sample.cached & clusters.by_server.keys():
+            was = clusters.by_server[server].record.footprint or _UNKNOWN
+            kinds = max(0, round(sample.kinds.get(server, 0)) - BUILT_IN_KINDS)
+            objects = round(sample.objects.get(server, 0))
+            if server in sample.kinds and (
+                abs(kinds - was.added_kinds) > DEADBAND * (BUILT_IN_KINDS + was.added_kinds)
+                or abs(objects - was.objects) > DEADBAND * max(10_000, was.objects)
+            ):
+                yield server, replace(was, added_kinds=kinds, objects=objects)
+
+
+class _Fleet:
+    """The clusters while their footprints are corrected."""
+
+    def __init__(self, inputs: Inputs, clusters: Clusters, scrapes: Mapping[int, Scrape]) -> None:
+        self._now, self._clusters = inputs.now, clusters.by_server
+        self.costs, self.changed = inputs.previous.memory_costs, dict(_observed(clusters, scrapes))
+        self.apps = sum([each.signals.applications for each in clusters])
+
+    @property
+    def base(self) -> int:
+        return self.costs.of_empty_pod(self.apps)
+
+    def footprint(self, server: str) -> Footprint:
+        return self.changed.get(server) or self._clusters[server].record.footprint or _UNKNOWN
+
+    def size(self, server: str) -> float:
+        return self.footprint(server).size(self.costs, self._clusters[server].signals.applications)
+
+    def reading(self, mib: float, servers: Iterator[str]) -> Reading:
+        apps = ((server, self._clusters[server].signals.applications) for server in servers)
+        return Reading(mib, {s: Member(count, self.footprint(s)) for s, count in apps if count})
+
+    def lately_left(self) -> Mapping[int | None, float]:
+        left: dict[int | None, float] = defaultdict(float)
+        for server, each in self._clusters.items():
+            if (move := each.record.handover) and self._now < move.at + SETTLE_SECONDS:
+                left[move.source] += self.size(server)
+        return left
+
+    def steady_reading(self, scrape: Scrape, left: float) -> Reading | None:
+        sample, usage, known = scrape.sample, scrape.usage, self._clusters.keys()
+        if usage is None or usage.mib is None:
+            return None
+        reading = self.reading(usage.mib, iter(sorted(sample.cached & known)))
+        filling = (sample.claimed - sample.cached - sample.unreachable) & known
+        unsettled = left + sum(
+            self.size(s) for s in filling if self._clusters[s].cluster.tally.witnesses
+        )
+        for server, member in reading.members.items():
+            # A young cache is still a better guide than none.
+            if member.footprint.measured and sample.cache_ages.get(server, 0) < SETTLE_SECONDS:
+                unsettled += self.size(server)
+            if not usage.outlasts_a_burst:
+                unsettled += SYNC_MIB * self._clusters[server].cluster.tally.busy
+        return reading if unsettled <= UNSETTLED * usage.mib else None
+
+    def calibrate(self, readings: list[Reading]) -> None:
+        def is_off(reading: Reading) -> bool:
+            sizes = (
+                (round(self.size(s)), m.footprint.measured) for s, m in reading.members.items()
+            )
+            error = reading.mib - self.base - reading.clusters_mib(self.costs)
+            is_new = bool(reading.members) and not mostly_measured(sizes)
+            return is_new or abs(error) > TOLERANCE * reading.mib
+
+        if any(map(is_off, readings)):
+            self.costs = calibration.corrected_costs(self.costs, readings, self.apps)
+            for reading in readings:
+                self.changed |= calibration.scaled(reading, self.costs, self.base)
+        for server in (server for reading in readings for server in reading.members):
+            if not (footprint := self.footprint(server)).measured:
+                self.changed[server] = replace(footprint, measured=True)
+
+
+def _learn(
+    inputs: Inputs, shards: Shards, clusters: Clusters, scrapes: Mapping[int, Scrape]
+) -> _Fleet:
+    fleet = _Fleet(inputs, clusters, scrapes)
+    # A pod that was just killed has yet to grow back.
+    metered = [s for s in shards.each if not s.killed and s.number in scrapes]
+    left = fleet.lately_left() if metered else {}
+    readings = (fleet.steady_reading(scrapes[s.number], left.get(s.number, 0)) for s in metered)
+    fleet.calibrate([reading for reading in readings if reading])
+    for shard in shards.each:
+        before = inputs.previous.shards.get(shard.number)
+        news = shard.killed and (before is None or before.killed_at != shard.record.killed_at)
+        if news and (limit := _limit(inputs, shard)):
+            there = (each.cluster.server for each in clusters if each.applied == shard.number)
+            fleet.changed |= calibration.raised_to(
+                fleet.reading(limit, there), fleet.costs, fleet.base
+            )
+    return fleet
+
+
+def size_memory(inputs: Inputs, shards: Shards, clusters: Clusters) -> Memory:
+    policy, slots = inputs.spec.memory, tuple(shard.slot for shard in shards.each)
+    if not policy.enabled:
+        sizes, costs = dict.fromkeys(clusters.by_server, 0), inputs.previous.memory_costs
+        return Memory(None, sizes, frozenset(), frozenset(), slots, False, costs, {}, NOTHING)
+    scrapes = heard(inputs.snapshot)
+    fleet = _learn(inputs, shards, clusters, scrapes)
+    costs, changed, base = fleet.costs, fleet.changed, fleet.base
+    sizes, measured = {}, set()
+    for server, each in clusters.by_server.items():
+        if footprint := changed.get(server) or each.record.footprint:
+            sizes[server] = round(footprint.size(costs, each.signals.applications))
+            if footprint.measured:
+                measured.add(server)
+        else:
+            sizes[server] = round(costs.of_cluster(each.signals.applications))
+    known = bool(measured) and mostly_measured((mib, s in measured) for s, mib in sizes.items())
+
+    limits = {shard.number: mib for shard in shards.each if (mib := _limit(inputs, shard))}
+    room = {number: capacity_of(mib, policy.limit_percent) - base for number, mib in limits.items()}
+    threshold, tried = inputs.spec.health.probe.failure_threshold, inputs.snapshot.scrapes
+    silent = {
+        shard.number
+        for shard in shards.each
+        if shard.pod and tried.get(shard.pod.name, Scrape()).failures >= threshold
+    }
+    deadlines = (each.usage.since + PATIENCE_SECONDS for each in scrapes.values() if each.usage)
+    until = 0 if known else min(deadlines, default=0)
+    awaited = inputs.now < until <= inputs.now + PATIENCE_SECONDS
+    return Memory(
+        pods=Pods(known, priority_of(known, bool(limits)), base, limits, policy.limit_percent),
+        sizes=sizes,
+        measured=frozenset(measured),
+        silent=frozenset(silent),
+        slots=tuple(replace(slot, capacity=room.get(slot.shard)) for slot in slots),
+        measuring=not known and any(sizes.values()) and (awaited or inputs.snapshot.pods_unasked),
+        costs=costs,
+        footprints=changed,
+        findings=wake_at(until) if awaited else NOTHING,
+    )

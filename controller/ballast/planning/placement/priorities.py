@@ -1,0 +1,94 @@
+"""Which measure the solver puts first, and what becomes of a move that does not fit."""
+
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from ballast.model.placement import Bounds, Item, Placement, Priority, Reason, Slot
+from ballast.planning.placement.capacity import unfitting
+from ballast.planning.placement.solver import solve
+
+# Holding back what does not fit changes the plan for the rest. One more round is usual.
+MOST_ROUNDS = 4
+_EXCHANGED = {Reason.OVERLOAD: Reason.MEMORY, Reason.MEMORY: Reason.OVERLOAD}
+# These moves are due whatever the balance, so one that does not fit is worth telling.
+_DUE = (Reason.SHARD_CRITICAL, Reason.OUT_OF_MEMORY, Reason.DRAIN, Reason.PIN, Reason.NOT_ALLOWED)
+
+
+def place(
+    items: Sequence[Item],
+    slots: Sequence[Slot],
+    max_load_percent: int = 110,
+    priority: Priority = Priority.LOAD_ALONE,
+) -> Placement:
+    """Give every item one of the slots, of which there must be at least one."""
+    items = _keeping_largest(items, slots)
+    if all(slot.capacity is None for slot in slots):
+        return _by_priority(items, slots, max_load_percent, priority)
+    placement = _within_capacity(items, slots, max_load_percent, priority)
+    for _ in range(MOST_ROUNDS if placement.stranded else 0):
+        # The room that was kept for what stays after all may suit a smaller cluster.
+        moved = [replace(item, shard=placement.shards[item.key]) for item in items]
+        again = _within_capacity(moved, slots, max_load_percent, priority)
+        if not again.reasons or unfitting(items, slots, again.shards):
+            return replace(
+                placement, stranded=placement.stranded if again.reasons else again.stranded
+            )
+        reasons = {**again.reasons, **placement.reasons}
+        changed = (item.key for item in items if again.shards[item.key] != item.shard)
+        placement = replace(again, reasons={key: reasons[key] for key in changed})
+    return placement
+
+
+def _keeping_largest(items: Sequence[Item], slots: Sequence[Slot]) -> Sequence[Item]:
+    if not (keeping := {slot.shard for slot in slots if slot.keeps_largest}):
+        return items
+    there = sorted(
+        (i for i in items if i.shard in keeping), key=attrgetter("memory", "load", "key")
+    )
+    largest = {item.key for item in {item.shard: item for item in there}.values()}
+    return [
+        replace(item, pin=item.shard) if item.key in largest and item.pin is None else item
+        for item in items
+    ]
+
+
+def _within_capacity(
+    items: Sequence[Item], slots: Sequence[Slot], percent: int, priority: Priority
+) -> Placement:
+    origin, stranded = {item.key: item.shard for item in items}, dict[str, int]()
+    for _ in range(MOST_ROUNDS):
+        placement = _by_priority(items, slots, percent, priority)
+        if not placement.reasons or not (stuck := unfitting(items, slots, placement.shards)):
+            return replace(placement, stranded=stranded)
+        due = {key: lack for key, lack in stuck.items() if placement.reasons[key] in _DUE}
+        stranded |= due
+        held: Mapping[str, int] = due or stuck
+        items = [replace(item, pin=item.shard) if item.key in held else item for item in items]
+    staying = {key: shard for key in stuck if (shard := origin[key]) is not None}
+    reasons = {key: why for key, why in placement.reasons.items() if key not in stuck}
+    return replace(
+        placement, shards={**placement.shards, **staying}, reasons=reasons, stranded=stranded
+    )
+
+
+def _by_priority(
+    items: Sequence[Item], slots: Sequence[Slot], percent: int, priority: Priority
+) -> Placement:
+    if priority is Priority.LOAD_ALONE:
+        return solve(items, slots, percent)
+    if priority is Priority.LOAD_FIRST:
+        return solve(items, slots, percent, lambda item: item.memory)
+    loads = {item.key: item.load for item in items}
+    by_memory = [replace(item, load=item.memory or 1) for item in items]
+    solved = solve(by_memory, slots, percent, lambda item: loads[item.key])
+    assert solved.memory
+    return Placement(
+        shards=solved.shards,
+        reasons={key: _EXCHANGED.get(why, why) for key, why in solved.reasons.items()},
+        fair_share=solved.memory.fair_share,
+        bound=solved.memory.bound,
+        giants=solved.memory.giants,
+        memory=Bounds(solved.fair_share, solved.bound, solved.giants),
+    )
