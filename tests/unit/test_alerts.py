@@ -42,6 +42,11 @@ CASES = {
         ["shard_health shard:1 state:critical=1"],
         ["shard_health shard:1 state:critical=0", "shard_health shard:1 state:warning=1"],
     ),
+    "BallastMemoryMissing": (
+        ["memory_missing_bytes=1048576", "problems reason:NoRoom=2"],
+        ["memory_missing_bytes=1048576", "problems reason:Stalled=1"],
+        ["memory_missing_bytes=0", "problems reason:NoRoom=2"],
+    ),
     "BallastFrozen": (["frozen=1"], ["frozen=0"]),
     "BallastWritesRefused": (["problems reason:WriteRefused=3"], ["problems reason:Stalled=1"]),
     "BallastResizeStuck": (

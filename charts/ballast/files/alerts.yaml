@@ -43,7 +43,7 @@ groups:
             gives the cause and the remedy.
 
       - alert: BallastImbalanced
-        # No move can help an oversized cluster, and Observe mode is not meant to balance.
+        # No move helps an oversized cluster or conflicting bounds, and Observe mode makes none.
         expr: >-
           max by (namespace) (ballast_balance_info{namespace="argocd",
           reason=~"MovesPending|ImmovableLoad|BoundOutOfReach"})
@@ -118,6 +118,20 @@ groups:
           description: >-
             Shard {{ $labels.shard }} in {{ $labels.namespace }} has been unready for longer than
             the grace time. Its clusters are not reconciled until they have moved.
+
+      - alert: BallastMemoryMissing
+        # An estimate alone raises no problem, unless it keeps a cluster from moving.
+        expr: >-
+          max by (namespace) (ballast_memory_missing_bytes{namespace="argocd"}) > 0
+          and on (namespace) ballast_problems{namespace="argocd", reason=~"NoRoom|OverCapacity"}
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The controller pods lack memory for their clusters.
+          description: >-
+            In {{ $labels.namespace }}, the pods lack {{ $value | humanize1024 }}B of capacity. A
+            pod stays past its capacity, or a cluster that must move has nowhere to go. Raise the
+            controller's memory limit, or add shards.
 
       - alert: BallastFrozen
         expr: max by (namespace) (ballast_frozen{namespace="argocd"}) == 1

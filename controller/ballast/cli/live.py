@@ -24,6 +24,9 @@ from ballast.model.objects import Policy
 from ballast.model.policy import PolicySpec
 from ballast.model.report import ClusterReport, Report
 from ballast.model.snapshot import Snapshot
+from ballast.model.state import State
+from ballast.model.words import some
+from ballast.scrape.through_api import scrape_once
 from ballast.storage import access
 from ballast.storage.formats import REPORT
 
@@ -68,8 +71,26 @@ async def patiently(read: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(max(1, error.retry_after))
 
 
+async def _with_metrics(api: Api) -> Snapshot:
+    snapshot = (await read_once(api)).detailed_snapshot()
+    scrapes, errors = await scrape_once(api, snapshot)
+    footprints = (each.footprint for each in (snapshot.state or State()).clusters.values())
+    if any(each and each.measured for each in footprints):
+        with contextlib.suppress(ApiError):
+            if await leader(api):
+                # A running operator has watched the pods for minutes, which beats one look.
+                scrapes = {name: replace(each, usage=None) for name, each in scrapes.items()}
+                errors = {}
+    for cause in sorted(set(errors.values())):
+        pods = some([name for name, each in errors.items() if each == cause])
+        tell(
+            f"note: the metrics of {pods} cannot be read, so their memory is not measured: {cause}."
+        )
+    return replace(snapshot, scrapes=scrapes)
+
+
 def read_snapshot(kubeconfig: str | None, context: str | None, namespace: str | None) -> Snapshot:
-    return with_api(kubeconfig, context, namespace, read_once).detailed_snapshot()
+    return with_api(kubeconfig, context, namespace, _with_metrics)
 
 
 def _holder(api: Api, lease: LeaseRecord | None) -> str | None:

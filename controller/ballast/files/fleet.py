@@ -76,6 +76,8 @@ def _no_such(shard: int, shards: int) -> str:
 def _cluster_conflicts(cluster: FleetCluster, shards: int) -> Iterator[tuple[str, str]]:
     if not cluster.server:
         yield "server", "must not be empty"
+    if cluster.memory_mib is not None and cluster.estimated_mib is not None:
+        yield "estimatedMiB", "memoryMiB says that it is measured. Remove one of the two"
     if cluster.allowed_shards == ():
         yield "allowedShards", "must name a shard. Leave it out to allow all"
     if cluster.allowed_shards and min(cluster.allowed_shards) >= shards:

@@ -1,11 +1,12 @@
 """What clusters cost a controller pod in resident memory, in MiB. docs/memory.md has the basis."""
 
 from collections.abc import Iterable
+from typing import Annotated
 
 from msgspec import field
 
 from ballast.model.placement import Priority
-from ballast.model.policy import Record
+from ballast.model.policy import Record, doc
 
 MIB = 2**20
 # The kinds that a cluster without CRDs has watched.
@@ -51,26 +52,61 @@ class Footprint(Record, frozen=True, omit_defaults=True, gc=False):
         return self.factor * costs.of_cluster(apps, self.added_kinds, self.objects)
 
 
-class Outlook(Record, frozen=True, kw_only=True):
+class ShardMemory(Record, frozen=True, omit_defaults=True, kw_only=True):
+    """Each figure is for the whole pod, with what it takes when it has no cluster."""
+
+    mib: Annotated[int, doc("What it uses between bursts.")] = field(name="nowMiB")
+    target_mib: Annotated[int, doc("The same after the plan.")] = field(name="targetMiB")
+    measured: Annotated[bool, doc("False for an estimate.")]
+    bound_mib: Annotated[int | None, doc("The most that it should use, if memory is balanced.")] = (
+        field(default=None, name="boundMiB")
+    )
+    capacity_mib: Annotated[int | None, doc("No move takes it past this.")] = field(
+        default=None, name="capacityMiB"
+    )
+    limit_mib: Annotated[int | None, doc("Its container's limit.")] = field(
+        default=None, name="limitMiB"
+    )
+
+    @property
+    def over_the_bound(self) -> bool:
+        return self.bound_mib is not None and self.mib > self.bound_mib
+
+    def past_capacity(self, mib: int) -> bool:
+        return self.capacity_mib is not None and mib > self.capacity_mib
+
+
+class Outlook(Record, frozen=True, omit_defaults=True, kw_only=True):
     """The fleet's memory once a plan has been carried out."""
 
-    measured: bool
-    priority: Priority
-    base_mib: int = field(name="baseMiB")
-    # The lowest of the pods' limits.
-    limit_mib: int | None = field(name="limitMiB")
-    limit_percent: int
-    # The limit that keeps every pod within its capacity, and the same with any one shard lost.
-    needed_limit_mib: int = field(name="neededLimitMiB")
-    failover_limit_mib: int | None = field(name="failoverLimitMiB")
-    # None where the pods have no limit.
-    survives_shard_loss: bool | None
-    # By this much, what is to be placed exceeds what the pods can hold.
-    missing_mib: int = field(name="missingMiB")
+    measured: Annotated[bool, doc("False while most of it is an estimate.")]
+    priority: Annotated[Priority, doc("Which bound holds where both cannot.")]
+    base_mib: Annotated[int, doc("What a pod with no cluster uses.")] = field(name="baseMiB")
+    limit_mib: Annotated[int | None, doc("The lowest of the pods' limits.")] = field(
+        default=None, name="limitMiB"
+    )
+    needed_limit_mib: Annotated[int, doc("The limit that keeps every pod within its capacity.")] = (
+        field(name="neededLimitMiB")
+    )
+    failover_limit_mib: Annotated[int | None, doc("The same with any one shard lost.")] = field(
+        default=None, name="failoverLimitMiB"
+    )
+    survives_shard_loss: Annotated[
+        bool | None, doc("The others can hold any one shard's clusters. Absent with no limit.")
+    ] = None
+    missing_mib: Annotated[int, doc("What the pods lack to hold their clusters.")] = field(
+        name="missingMiB"
+    )
 
     @property
     def basis(self) -> str:
         return basis(self.measured)
+
+    @property
+    def remedy(self) -> str:
+        return (
+            f"Raise the controller's memory limit to {self.needed_limit_mib:,} MiB, or add shards."
+        )
 
     @property
     def verdict(self) -> str:
@@ -105,3 +141,16 @@ def priority_of(measured: bool, limited: bool) -> Priority:
 
 def capacity_of(limit_mib: int, limit_percent: int) -> int:
     return limit_mib * limit_percent // 100
+
+
+def bound_of(load: bool, memory: bool) -> str:
+    """Names the bounds that some shard is over."""
+    return "the bound" + ("" if not memory else " of load or memory" if load else " of memory")
+
+
+def conflict(priority: Priority, over_in_load: bool, over_in_memory: bool) -> str:
+    """Words for a fleet that is only over the bound that comes second, and none for any other."""
+    first = "memory" if priority is Priority.MEMORY_FIRST else "load"
+    if priority is Priority.LOAD_ALONE or (over_in_memory if first == "memory" else over_in_load):
+        return ""
+    return f"No move meets both bounds, and that of {first} comes first."

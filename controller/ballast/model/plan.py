@@ -5,9 +5,10 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
+from ballast.model.memory import Outlook, ShardMemory
 from ballast.model.names import API_VERSION
 from ballast.model.placement import MAX_SHARDS, Algorithm, Reason
-from ballast.model.policy import Record
+from ballast.model.policy import MemoryPolicy, Record
 
 MAX_CLUSTERS = 100_000
 DEFAULT_WEIGHT = 10
@@ -16,6 +17,8 @@ Count = Annotated[int, Meta(ge=0, le=10**15)]
 Amount = Annotated[float, Meta(ge=0, le=1e15)]
 ShardNumber = Annotated[int, Meta(ge=0, le=MAX_SHARDS - 1)]
 Weight = Annotated[int, Meta(ge=0, le=10**9)]
+MiB = Annotated[int, Meta(ge=0, le=10**9)]
+Limit = Annotated[int, Meta(ge=1, le=10**9)]
 
 
 class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
@@ -39,6 +42,9 @@ class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
     cached_objects: Amount | None = None
     reconcile_seconds: Amount | None = None
     namespaces: dict[str, Count] = {}
+    # What it adds to its pod: as measured, or by an estimate that knows more than `apps`.
+    memory_mib: MiB | None = field(default=None, name="memoryMiB")
+    estimated_mib: MiB | None = field(default=None, name="estimatedMiB")
 
     @property
     def planned_load(self) -> int:
@@ -51,6 +57,20 @@ class FleetShard(Record, frozen=True, omit_defaults=True):
     intake: Weight | None = None
     drain: bool = False
     critical: bool = False
+    # Its pod was lately killed for memory.
+    out_of_memory: bool = False
+    limit_mib: Limit | None = field(default=None, name="limitMiB")
+
+
+class FleetMemory(Record, frozen=True, omit_defaults=True):
+    base_mib: MiB | None = field(default=None, name="baseMiB")
+    limit_mib: Limit | None = field(default=None, name="limitMiB")
+    limit_percent: Annotated[int, Meta(ge=1, le=100)] = MemoryPolicy().limit_percent
+    enabled: bool = True
+
+
+# A default is left out of a snapshot only if it is this very object.
+NO_MEMORY_FACTS = FleetMemory()
 
 
 class Unlisted(Record, frozen=True, omit_defaults=True):
@@ -67,6 +87,7 @@ class Fleet(Record, frozen=True, omit_defaults=True, kw_only=True):
     max_load_percent: Annotated[int, Meta(ge=100, le=1000)] = 110
     default_weight: Weight = DEFAULT_WEIGHT
     argocd_algorithm: Algorithm = Algorithm.LEGACY
+    memory: FleetMemory = NO_MEMORY_FACTS
     shard_settings: tuple[FleetShard, ...] = ()
     clusters: Annotated[tuple[FleetCluster, ...], Meta(max_length=MAX_CLUSTERS)]
     unlisted: Annotated[tuple[Unlisted, ...], Meta(max_length=MAX_CLUSTERS)] = ()
@@ -91,13 +112,14 @@ class Carried(Record, frozen=True):
 
 class PlannedShard(Record, frozen=True):
     shard: int
-    # Active, Draining, Critical or Gone.
+    # Active, Draining, Critical, OutOfMemory or Gone.
     state: str
     weight: int
     fair_share: float
     bound: float
     before: Carried
     after: Carried
+    memory: ShardMemory | None = None
 
 
 class PlannedCluster(Record, frozen=True):
@@ -109,6 +131,7 @@ class PlannedCluster(Record, frozen=True):
     reason: str
     # None for a first placement.
     previous_shard: int | None
+    memory_mib: int | None = field(default=None, name="memoryMiB")
 
 
 class Move(Record, frozen=True):
@@ -121,13 +144,14 @@ class Move(Record, frozen=True):
 
 
 class Summary(Record, frozen=True):
-    # No shard is over its bound, those of oversized clusters aside.
+    # No shard is over a bound, those of oversized clusters aside, and no memory is missing.
     balanced: bool
     busiest_load: int
     # The most that any shard has, as a percentage of its part of the whole load by weight.
     peak_percent: int
     moved_clusters: int
     moved_apps: int
+    busiest_mib: int | None = field(default=None, name="busiestMiB")
 
 
 class Contender(Record, frozen=True):
@@ -151,3 +175,4 @@ class Plan(Record, frozen=True, omit_defaults=True, kw_only=True):
     oversized: tuple[str, ...]
     notes: tuple[str, ...]
     comparison: tuple[Contender, ...] = ()
+    memory: Outlook | None = None

@@ -7,7 +7,7 @@ from msgspec import field
 from ballast.model import balance, lookup
 from ballast.model.conditions import Condition
 from ballast.model.health import Health
-from ballast.model.memory import Outlook
+from ballast.model.memory import Outlook, ShardMemory
 from ballast.model.placement import Reason
 from ballast.model.policy import Mode, Record
 from ballast.model.problems import Problem
@@ -111,26 +111,6 @@ class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
     @property
     def unconfirmed(self) -> bool:
         return self.handover is not None and not self.handover.confirmed
-
-
-class ShardMemory(Record, frozen=True):
-    """Each figure is for the whole pod, with what it takes when it has no cluster."""
-
-    mib: int = field(name="nowMiB")
-    target_mib: int = field(name="targetMiB")
-    # None where the load alone is balanced.
-    bound_mib: int | None = field(name="boundMiB")
-    capacity_mib: int | None = field(name="capacityMiB")
-    limit_mib: int | None = field(name="limitMiB")
-    measured: bool
-
-    @property
-    def over_the_bound(self) -> bool:
-        return self.bound_mib is not None and self.mib > self.bound_mib
-
-    @property
-    def past_capacity(self) -> bool:
-        return self.capacity_mib is not None and self.mib > self.capacity_mib
 
 
 class ShardReport(Record, frozen=True):

@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from ballast.model.memory import Outlook, ShardMemory
 from ballast.model.policy import Record, doc
 
 
@@ -25,6 +26,7 @@ class ShardStatus(Record, frozen=True):
     safe_to_remove: Annotated[
         bool, doc("It and every higher shard are empty, with all handovers confirmed.")
     ]
+    memory: Annotated[ShardMemory | None, doc("Its pod's memory.")] = None
 
 
 class PolicyStatus(Record, frozen=True):
@@ -48,3 +50,5 @@ class PolicyStatus(Record, frozen=True):
     mode: Annotated[str | None, doc("Apply, Observe, or Suspended while spec.suspend is on.")] = (
         None
     )
+    recommendation_basis: Annotated[str | None, doc("What recommendedShards follows from.")] = None
+    memory: Annotated[Outlook | None, doc("The pods' memory once the plan is carried out.")] = None

@@ -31,6 +31,8 @@ def _entry(cluster: ClusterReport, brief: bool) -> bytes:
             "waiting": cluster.waiting and cluster.waiting.reason,
             "problems": cluster.problems,
         }
+        if cluster.memory_mib is not None:
+            entry |= {"memoryMiB": cluster.memory_mib, "memoryMeasured": cluster.memory_measured}
         entry |= {key: value for key, value in extra.items() if value}
     return msgspec.json.encode(entry)
 
@@ -120,5 +122,7 @@ def published(
             "weight": str(shard.weight),
             "version": FORMAT_VERSION,
         }
+        if shard.memory:
+            data["memory.json"] = msgspec.json.encode(shard.memory).decode() + "\n"
         yield names.shard_configmap(number), {names.SHARD_LABEL: str(number)}, {"data": data}
     yield names.REPORT_CONFIGMAP, {}, _whole_or_shortened(report)

@@ -1,5 +1,6 @@
 """Everything that a report says of one cluster, in words."""
 
+from ballast.model.memory import basis
 from ballast.model.report import ClusterReport, Restriction
 from ballast.model.words import counted, timestamp
 from ballast.planning.settings.parse import PARSERS
@@ -28,6 +29,12 @@ def _load(cluster: ClusterReport) -> str:
         parts = " + ".join(f"{part:g} {name}" for name, part in cluster.load_parts.items())
         return f"{cluster.load} = {parts}"
     return f"{cluster.load}, from its {apps}"
+
+
+def _memory(cluster: ClusterReport) -> str:
+    if cluster.memory_mib is None:
+        return "not counted"
+    return f"adds {cluster.memory_mib:,} MiB to its pod ({basis(cluster.memory_measured)})"
 
 
 def _confirmed(cluster: ClusterReport) -> str:
@@ -64,6 +71,7 @@ def explanation(cluster: ClusterReport) -> str:
         ["Server:", cluster.server],
         ["Secrets:", ", ".join(cluster.secrets) or "none"],
         ["Load:", _load(cluster)],
+        ["Memory:", _memory(cluster)],
         [
             "Target:",
             shard_number(cluster.target) + (f" ({cluster.reason})" if cluster.reason else ""),

@@ -7,6 +7,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from ballast.model.health import Health
+from ballast.model.memory import MIB, Outlook, ShardMemory
 from ballast.model.problems import Cause
 from ballast.model.report import ClusterReport, Report, Restriction, ShardReport, Wait
 from ballast.views.signals import spread
@@ -29,6 +30,28 @@ def _single(name: str, text: str, value: Callable[[Report], float]) -> Gauge:
 
 def _by_shard(name: str, text: str, value: Callable[[ShardReport], float]) -> Gauge:
     return Gauge(name, text, ("shard",), lambda r: [((s.shard,), value(s)) for s in r.shards])
+
+
+def _where_known(values: Iterable[tuple[tuple[object, ...], float | None]], unit: int) -> Samples:
+    return [(labels, unit * value) for labels, value in values if value is not None]
+
+
+def _by_pod(name: str, text: str, value: Callable[[ShardMemory], float | None]) -> Gauge:
+    unit = MIB if name.endswith("_bytes") else 1
+
+    def samples(report: Report) -> Samples:
+        return _where_known(
+            (((s.shard,), value(s.memory)) for s in report.shards if s.memory), unit
+        )
+
+    return Gauge(name, text, ("shard",), samples)
+
+
+def _of_memory(name: str, text: str, value: Callable[[Outlook], float | None]) -> Gauge:
+    unit = MIB if name.endswith("_bytes") else 1
+    return Gauge(
+        name, text, (), lambda r: _where_known([((), value(r.memory) if r.memory else None)], unit)
+    )
 
 
 def _clusters(name: str, text: str, test: Callable[[ClusterReport], object]) -> Gauge:
@@ -75,7 +98,9 @@ def _reason_of(name: str, text: str, kind: str) -> Gauge:
 GAUGES = (
     _single("shards", "Shards that every running pod knows.", lambda r: len(r.shards)),
     _single(
-        "recommended_shards", "Shards that the load needs.", lambda r: r.recommended_shards or 0
+        "recommended_shards",
+        "Shards that load and memory need.",
+        lambda r: r.recommended_shards or 0,
     ),
     _single(
         "imbalance_ratio",
@@ -96,6 +121,34 @@ GAUGES = (
     _by_shard("shard_target_load", "A shard's load after the plan.", lambda s: s.target_load),
     _by_shard("shard_bound", "The most load that a shard should have.", lambda s: s.bound),
     _by_shard("shard_draining", "1 while a shard is drained.", lambda s: s.draining),
+    _by_pod("shard_memory_bytes", "What a pod uses between bursts.", lambda m: m.mib),
+    _by_pod("shard_target_memory_bytes", "The same after the plan.", lambda m: m.target_mib),
+    _by_pod("shard_memory_bound_bytes", "The most that a pod should use.", lambda m: m.bound_mib),
+    _by_pod(
+        "shard_memory_capacity_bytes", "No move takes a pod past this.", lambda m: m.capacity_mib
+    ),
+    _by_pod("shard_memory_limit_bytes", "A pod's memory limit.", lambda m: m.limit_mib),
+    _by_pod("shard_memory_measured", "1 if measured, 0 if estimated.", lambda m: m.measured),
+    _of_memory(
+        "memory_missing_bytes",
+        "What the pods lack to hold their clusters.",
+        lambda m: m.missing_mib,
+    ),
+    _of_memory(
+        "memory_needed_limit_bytes",
+        "The limit that keeps every pod within its capacity.",
+        lambda m: m.needed_limit_mib,
+    ),
+    _of_memory(
+        "memory_failover_limit_bytes",
+        "The same with any one shard lost.",
+        lambda m: m.failover_limit_mib,
+    ),
+    _of_memory(
+        "survives_shard_loss",
+        "1 if the other pods can hold any one shard's clusters.",
+        lambda m: m.survives_shard_loss,
+    ),
     Gauge("shard_health", "1 for the state that a shard is in.", ("shard", "state"), _health),
     Gauge("shard_signal", "A shard's sum of each load signal.", ("shard", "signal"), _signals),
     _clusters("moves_pending", "Clusters that are not at their target.", lambda c: c.reason),

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from ballast.model.policy import Mode
 from ballast.model.report import ClusterReport, Report, Restriction, ShardReport
 from ballast.model.words import counted, some
+from ballast.views.memory import memory_table, memory_verdict, mib, pod_line
 from ballast.views.status import problem_lines
-from ballast.views.text import bar, clipped, printable, table
+from ballast.views.text import WIDTH, bar, clipped, printable, table
 
 NAME_WIDTH = 48
-WIDTH = 100
 
 
 def shard_number(shard: int | None) -> str:
@@ -84,7 +84,10 @@ def shard_heading(report: Report, shard: ShardReport, members: Sequence[ClusterR
         f"Load {load:,} of at most {math.floor(shard.bound):,}{of_bound}  {bar(load, shard.bound)}",
         f"{counted(len(members), 'cluster')}, {counted(apps, 'Application')}",
     ]
-    if report.mode is Mode.OBSERVE:
+    observing = report.mode is Mode.OBSERVE
+    if memory := shard.memory:
+        lines.append(f"Memory {pod_line(memory, memory.target_mib if observing else memory.mib)}")
+    if observing:
         lines.append(f"Observe mode: this is what it would have. Its load now is {shard.load:,}.")
     elif note := shard_notes(shard):
         lines.append(f"Note: {note}")
@@ -97,8 +100,12 @@ def shard_tables(
     """`members` come largest first; `moving` are those that are to arrive or leave."""
     lines = []
     if members:
-        rows = [[_name(c), c.load, c.signals.applications, notes(c)] for c in members[:limit]]
-        lines += ["", table(["CLUSTER", "LOAD", "APPS", "NOTES"], rows, right=["LOAD", "APPS"])]
+        rows = [
+            [_name(c), c.load, c.signals.applications, mib(c.memory_mib), notes(c)]
+            for c in members[:limit]
+        ]
+        header = ["CLUSTER", "LOAD", "APPS", "MiB", "NOTES"]
+        lines += ["", table(header, rows, right=header[1:4])]
         lines += _more(len(members), limit, "clusters.json")
     lines += pending_table(moving, limit // 2)
     if problems := [f"{_name(c)}: {clipped(each, 600)}" for c in members for each in c.problems]:
@@ -131,9 +138,10 @@ def overview(report: Report, leader: str | None) -> str:
         apps = sum(shard.apps for shard in report.shards) + sum(unowned)
         fleet = f"{counted(clusters, 'cluster')}, {counted(apps, 'Application')}"
         size = f"{len(report.shards)} from {report.workload}"
+        why = report.recommendation_basis and f", for {report.recommendation_basis}"
         facts += [
             ["Fleet:", fleet],
-            ["Shards:", f"{size}; {report.recommended_shards} recommended"],
+            ["Shards:", f"{size}; {report.recommended_shards} recommended{why}"],
         ]
     facts += [
         [f"{each.type}:", f"{each.status} ({each.reason}) {each.message}"]
@@ -142,7 +150,11 @@ def overview(report: Report, leader: str | None) -> str:
     ]
     lines.append(table(["Namespace:", report.namespace], facts))
     if report.shards:
-        lines += ["", _shards_table(report), *pending_table(report.clusters, 20)]
+        lines += ["", _shards_table(report)]
+        if report.memory:
+            lines += ["", memory_table({s.shard: s.memory for s in report.shards if s.memory})]
+            lines += ["", textwrap.fill(memory_verdict(report.memory), WIDTH)]
+        lines += pending_table(report.clusters, 20)
     if unconfirmed := [_name(cluster) for cluster in report.clusters if cluster.unconfirmed]:
         lines += ["", printable(f"Not yet confirmed by the new owner: {some(unconfirmed, 5)}.")]
     if unrecorded := sum(bool(c.waiting and not c.reason) for c in report.clusters):

@@ -1,20 +1,26 @@
 """A Plan or a Fleet as text."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ballast.model.placement import Reason
 from ballast.model.plan import Contender, Fleet, Plan, PlannedShard, Summary
 from ballast.model.words import counted
-from ballast.views.text import bar, printable, table
+from ballast.views.memory import memory_table, memory_verdict, mib
+from ballast.views.text import WIDTH, bar, printable, table
 
 MOST_ROWS = 50
+_STATES = {"OutOfMemory": "out of memory"}
 
 
 def plan_text(plan: Plan) -> str:
     servers = set(plan.oversized)
     oversized = {each.shard for each in plan.clusters if each.server in servers}
     parts = [shards_table(plan.shards, oversized), _changes(plan), _verdict(plan)]
+    if plan.memory:
+        parts.append(memory_table({row.shard: row.memory for row in plan.shards if row.memory}))
+        parts.append(textwrap.fill(memory_verdict(plan.memory), WIDTH))
     if plan.comparison:
         known = all(each.reason != Reason.OWNER_UNKNOWN for each in plan.clusters)
         parts.append(_comparison(plan.comparison, known))
@@ -27,7 +33,7 @@ def shards_table(shards: Sequence[PlannedShard], oversized: Collection[int] = ()
     weighted = len({row.weight for row in shards if row.state != "Gone"}) > 1
 
     def remark(row: PlannedShard) -> str:
-        remarks = [] if row.state == "Active" else [row.state.lower()]
+        remarks = [] if row.state == "Active" else [_STATES.get(row.state, row.state.lower())]
         if weighted and row.state == "Active":
             remarks.append(f"weight {row.weight}")
         if row.shard in oversized:
@@ -104,12 +110,13 @@ def _comparison(contenders: Sequence[Contender], owners_known: bool) -> str:
             f"{each.summary.busiest_load:,}",
             bar(each.summary.busiest_load, full, 12),
             f"{each.summary.peak_percent}%",
+            mib(each.summary.busiest_mib),
             moved(each.summary) if owners_known else "unknown",
             moved(each.one_more_shard),
         ]
         for each in contenders
     )
-    header = ["STRATEGY", "BUSIEST", "", "OF EVEN", "TO GET THERE", "TO ADD A SHARD"]
+    header = ["STRATEGY", "BUSIEST", "", "OF EVEN", "MOST MiB", "TO GET THERE", "TO ADD A SHARD"]
     return table(header, rows, right=["BUSIEST", *header[3:]])
 
 
@@ -120,10 +127,11 @@ def fleet_table(fleet: Fleet) -> str:
             each.server,
             f"{each.apps:,}",
             f"{each.planned_load:,}",
+            mib(each.memory_mib),
             "-" if each.shard is None else each.shard,
             "immovable" if each.immovable else "" if each.pin is None else f"pinned to {each.pin}",
         ]
         for each in fleet.clusters
     )
-    header = ["CLUSTER", "SERVER", "APPS", "LOAD", "SHARD", ""]
-    return table(header, rows, right=header[2:5])
+    header = ["CLUSTER", "SERVER", "APPS", "LOAD", "MiB", "SHARD", ""]
+    return table(header, rows, right=header[2:6])

@@ -6,6 +6,7 @@ from ballast.views.text import printable, table
 
 _LEGEND = """\
 PEAK   The busiest shard at its worst, as a multiple of the least that is possible.
+MiB    The memory of the busiest pod at its worst.
 EXTRA  Clusters moved on scaling in, beyond those of the removed shard.
 The rest are the Applications moved, on average: by adding a shard, by removing one, by one
 cluster joining or leaving, and by one step in which every cluster's size wanders by about 5%."""
@@ -24,6 +25,7 @@ def simulation_text(simulation: Simulation) -> str:
         [
             each.strategy,
             f"{each.worst_peak:.2f}",
+            figure(each.worst_mib, "{:,}"),
             figure(each.scale_out_percent),
             figure(each.scale_in_percent),
             figure(each.scale_in_extra_clusters, "{:.1f}"),
@@ -32,7 +34,7 @@ def simulation_text(simulation: Simulation) -> str:
         ]
         for each in simulation.outcomes
     )
-    header = ["STRATEGY", "PEAK", "SCALE OUT", "SCALE IN", "EXTRA", "TURNOVER", "DRIFT"]
+    header = ["STRATEGY", "PEAK", "MiB", "SCALE OUT", "SCALE IN", "EXTRA", "TURNOVER", "DRIFT"]
     seeds = simulation.seeds
     title = f"{subject(simulation)}, {counted(len(seeds), 'run')} from seed {seeds[0]}"
     figures = table(header, rows, right=header[1:])

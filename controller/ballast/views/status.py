@@ -90,12 +90,15 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
                 clusters=each.clusters,
                 draining=each.draining,
                 safe_to_remove=each.safe_to_remove,
+                memory=each.memory,
             )
             for each in report.shards
         ),
         waiting=waiting_lines(report),
         problems=problem_lines(report),
         mode=_mode(policy),
+        recommendation_basis=report.recommendation_basis,
+        memory=report.memory,
     )
 
 

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from rich.cells import cell_len
 
+WIDTH = 100
+
 
 def printable(text: str) -> str:
     """The text on one line, with control and invisible characters spelt out."""

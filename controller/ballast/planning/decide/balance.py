@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ballast.model.balance import over_the_bound
 from ballast.model.conditions import Balanced, Condition, condition
+from ballast.model.memory import bound_of, conflict
 from ballast.model.placement import Placement, Priority
 from ballast.model.report import ClusterReport, ShardReport
 from ballast.model.words import counted, some
@@ -29,8 +30,8 @@ def balanced(
     by_memory = {row.shard for row in rows if row.memory and row.memory.over_the_bound}
     if not (over := by_load | by_memory):
         return condition(Balanced.WITHIN_BOUND, "Every shard is within its bound.")
-    which = "" if not by_memory else " of load or memory" if by_load else " of memory"
-    where = f"Over the bound{which}: shard {some([str(shard) for shard in over])}"
+    kinds = bool(by_load), bool(by_memory)
+    where = f"Over {bound_of(*kinds)}: shard {some([str(shard) for shard in over])}"
     giants = placement.giants | (placement.memory.giants if placement.memory else set())
     there = [cluster for cluster in clusters if cluster.applied in over]
     if oversized := [cluster.name for cluster in there if cluster.server in giants]:
@@ -50,11 +51,8 @@ def balanced(
     if any(shards.each[number].slot.emptying for number in over):
         message = f"{where}, which is to be emptied, but no other shard can take its clusters."
         return condition(Balanced.WAITING_FOR_SHARD, message)
-    memory_first = priority is Priority.MEMORY_FIRST
-    if priority is not Priority.LOAD_ALONE and not (by_memory if memory_first else by_load):
-        first = "memory" if memory_first else "load"
-        message = f"{where}. No move meets both bounds, and that of {first} comes first."
-        return condition(Balanced.BOUNDS_CONFLICT, message)
+    if why := conflict(priority, *kinds):
+        return condition(Balanced.BOUNDS_CONFLICT, f"{where}. {why}")
     if any(row.memory and row.memory.limit_mib for row in rows):
         where += ", within the pods' capacity"
     message = f"{where}, and no move would help. Raise spec.maxLoadPercent to accept that."

@@ -1,15 +1,16 @@
 """What limit a placement needs, whether it outlasts the loss of a shard, and how many it takes."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from heapq import heapify, heapreplace
 from operator import attrgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ballast.model.memory import Outlook
-from ballast.model.placement import Item, Priority, Slot
+from ballast.model.memory import Outlook, ShardMemory, capacity_of, mostly_measured
+from ballast.model.placement import Bounds, Item, Priority, Slot
 from ballast.planning.placement.ledgers import SPARE
 from ballast.planning.placement.shares import takes
 
@@ -26,6 +27,39 @@ class Pods(Struct, frozen=True):
     # By shard, where there is one.
     limits: Mapping[int, int]
     limit_percent: int
+
+    def with_capacity(self, slot: Slot) -> Slot:
+        if (limit := self.limits.get(slot.shard)) is None:
+            return slot
+        return replace(slot, capacity=capacity_of(limit, self.limit_percent) - self.base)
+
+
+def shard_memories(
+    clusters: Iterable[tuple[int | None, int | None, int, bool]],
+    shards: Iterable[int],
+    bounds: Bounds | None,
+    pods: Pods,
+) -> dict[int, ShardMemory]:
+    """Each cluster is its shard now, its target, its MiB, and whether those are measured."""
+    now, after, measured = Counter[int | None](), Counter[int | None](), Counter[int | None]()
+    for here, target, mib, known in clusters:
+        now[here] += mib
+        after[target] += mib
+        measured[here] += known and mib
+
+    def row(shard: int) -> ShardMemory:
+        limit, bound = pods.limits.get(shard), bounds.bound.get(shard) if bounds else None
+        parts = [(measured[shard], True), (now[shard] - measured[shard], False)]
+        return ShardMemory(
+            mib=pods.base + now[shard],
+            target_mib=pods.base + after[shard],
+            bound_mib=None if bound is None else pods.base + int(bound + 1e-6),
+            capacity_mib=limit and capacity_of(limit, pods.limit_percent),
+            limit_mib=limit,
+            measured=mostly_measured(parts) if now[shard] else pods.measured,
+        )
+
+    return {shard: row(shard) for shard in shards}
 
 
 def _after_loss(
@@ -61,17 +95,22 @@ def outlook(
     limited = any(slot.capacity is not None for slot in slots)
     widest = max((slot.capacity or 0 for slot in slots), default=0)
     room = {slot.shard: widest if slot.capacity is None else slot.capacity for slot in working}
-    losses = [
-        _after_loss(
-            sorted(movable[lost], key=attrgetter("memory"), reverse=True),
-            used,
-            {shard: most for shard, most in room.items() if shard != lost},
-        )
-        for lost in (room if len(room) > 1 else ())
-    ]
+    emptiest = sorted(room, key=lambda shard: (used[shard] - room[shard], shard))
+
+    def loss_of(lost: int) -> tuple[int, bool]:
+        orphans = sorted(movable[lost], key=attrgetter("memory"), reverse=True)
+        # So many clusters reach no more than so many shards, unless rules send them further.
+        reached = None if any(item.allowed for item in orphans) else len(orphans) + 2
+        return _after_loss(orphans, used, {n: room[n] for n in emptiest[:reached] if n != lost})
+
+    losses = list(map(loss_of, room)) if len(room) > 1 else []
     waiting = [item for item in items if item.key in stranded] if stranded else []
     waiting.sort(key=attrgetter("memory"), reverse=True)
     peak = max(*used.values(), _after_loss(waiting, used, room)[0] if room else 0)
+
+    free = sum(max(0, most - used[shard]) for shard, most in room.items())
+    missing = sum(past_capacity(slots, used).values()) + _lacking(waiting, stranded, free)
+    survives = bool(losses) and not missing and all(fit for _, fit in losses)
 
     def limit_for(mib: int) -> int:
         return math.ceil((pods.base + mib) * 100 / pods.limit_percent)
@@ -81,14 +120,10 @@ def outlook(
         priority=pods.priority,
         base_mib=pods.base,
         limit_mib=min(pods.limits.values(), default=None),
-        limit_percent=pods.limit_percent,
         needed_limit_mib=limit_for(peak),
         failover_limit_mib=limit_for(max(peak, *(mib for mib, _ in losses))) if losses else None,
-        survives_shard_loss=bool(losses) and not waiting and all(fit for _, fit in losses)
-        if limited
-        else None,
-        missing_mib=sum(past_capacity(slots, used).values())
-        + _lacking(waiting, stranded, sum(max(0, most - used[n]) for n, most in room.items())),
+        survives_shard_loss=survives if limited else None,
+        missing_mib=missing,
     )
 
 
@@ -105,8 +140,12 @@ def past_capacity(slots: Iterable[Slot], used: Mapping[int, int]) -> dict[int, i
     }
 
 
-def worsens(before: int, after: int) -> bool:
-    return after > (1 + NOTICEABLE) * before
+def worsening(rows: Iterable[ShardMemory]) -> str:
+    """Words for a plan that raises the busiest pod's memory, and none for any other."""
+    before, after = map(max, zip(*((row.mib, row.target_mib) for row in rows), strict=True))
+    if after <= (1 + NOTICEABLE) * before:
+        return ""
+    return f"the plan takes the busiest pod from {before:,} to {after:,} MiB"
 
 
 def shards_to_hold(sizes: Iterable[int], capacity: float) -> int:

@@ -51,6 +51,7 @@ def outcome(
         fair_share=first.fair_share,
         bound=first.bound,
         giants=first.giants,
-        memory=second
-        and _bounds(assignment, slots, percent, second.shares, second.sizes, second.total),
+        memory=_bounds(assignment, slots, percent, second.shares, second.sizes, second.total)
+        if second
+        else None,
     )

@@ -2,12 +2,58 @@
 
 import hashlib
 
+from msgspec.structs import replace
+
 from ballast.model.errors import BadInput
+from ballast.model.memory import Costs, mostly_measured, priority_of
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.placement import Algorithm, Item, Reason, Registration, Slot
 from ballast.model.plan import Fleet, FleetCluster, FleetShard
 from ballast.model.words import counted, quoted
 from ballast.planning.argocd import assign
+from ballast.planning.placement.headroom import Pods
+
+_COSTS = Costs()
+
+
+def estimate(apps: int) -> int:
+    return round(_COSTS.of_cluster(apps))
+
+
+def mib_of(cluster: FleetCluster) -> int:
+    known = cluster.estimated_mib if cluster.memory_mib is None else cluster.memory_mib
+    return estimate(cluster.apps) if known is None else known
+
+
+def resized(cluster: FleetCluster, apps: int) -> FleetCluster:
+    """With that many Applications, and its memory changed as an estimate would."""
+    ratio = _COSTS.of_cluster(apps or 1) / _COSTS.of_cluster(cluster.apps or 1)
+    return replace(
+        cluster,
+        apps=apps,
+        memory_mib=cluster.memory_mib and round(cluster.memory_mib * ratio),
+        estimated_mib=cluster.estimated_mib and round(cluster.estimated_mib * ratio),
+    )
+
+
+def pods_of(fleet: Fleet, shards: int) -> Pods | None:
+    given = fleet.memory
+    if not given.enabled:
+        return None
+    own = {each.shard: each.limit_mib for each in fleet.shard_settings}
+    limits = {n: mib for n in range(shards) if (mib := own.get(n) or given.limit_mib)}
+    measured = mostly_measured((mib_of(c), c.memory_mib is not None) for c in fleet.clusters)
+    base = given.base_mib
+    if base is None:
+        base = _COSTS.of_empty_pod(sum(cluster.apps for cluster in fleet.clusters))
+    return Pods(measured, priority_of(measured, bool(limits)), base, limits, given.limit_percent)
+
+
+def _emptying(setting: FleetShard) -> Reason | None:
+    if setting.critical or setting.drain:
+        return Reason.SHARD_CRITICAL if setting.critical else Reason.DRAIN
+    # With an intake it stays as it is: so many pods fail that none is safe.
+    return Reason.OUT_OF_MEMORY if setting.out_of_memory and setting.intake is None else None
 
 
 def slots_of(fleet: Fleet, shards: int) -> list[Slot]:
@@ -17,7 +63,8 @@ def slots_of(fleet: Fleet, shards: int) -> list[Slot]:
             each.shard,
             fleet.default_weight if each.weight is None else each.weight,
             each.intake,
-            Reason.SHARD_CRITICAL if each.critical else Reason.DRAIN if each.drain else None,
+            _emptying(each),
+            keeps_largest=each.out_of_memory,
         )
         for each in (settings.get(shard) or FleetShard(shard) for shard in range(shards))
     ]
@@ -41,8 +88,9 @@ def items_of(fleet: Fleet, shards: int) -> list[Item]:
             # Argo CD gives shard 0 whatever names a shard past the last.
             pin = shard if shard in range(shards) else 0
         allowed = None if each.allowed_shards is None else frozenset(each.allowed_shards)
+        mib = mib_of(each) if fleet.memory.enabled else 0
         items.append(
-            Item(each.server, each.planned_load, shard, pin, allowed, each.group, each.busy)
+            Item(each.server, each.planned_load, shard, pin, allowed, each.group, each.busy, mib)
         )
     return items
 

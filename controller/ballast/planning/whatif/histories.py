@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ballast.model.placement import MAX_SHARDS
 from ballast.model.plan import Fleet, FleetCluster, new_fleet
+from ballast.planning.whatif.fleet_terms import resized
 
 TURNOVERS = 3
 # The standard deviation of one step's change in a cluster's size, as a logarithm.
@@ -69,7 +70,8 @@ def ordinary_life(fleet: Fleet, rng: Random, drift_steps: int) -> Iterator[Chang
     yield Event.SCALE_OUT, grown, clusters
     for _ in range(TURNOVERS):
         like = rng.choice(fleet.clusters)
-        clusters += (replace(_cluster(rng, like.apps), load=like.load),)
+        sizes = {key: getattr(like, key) for key in ("load", "memory_mib", "estimated_mib")}
+        clusters += (replace(_cluster(rng, like.apps), **sizes),)
         yield Event.JOIN, grown, clusters
         leaver = rng.randrange(len(clusters))
         clusters = clusters[:leaver] + clusters[leaver + 1 :]
@@ -90,8 +92,7 @@ def _cluster(rng: Random, apps: int) -> FleetCluster:
 def _grown(cluster: FleetCluster, growth: float) -> FleetCluster:
     factor = math.exp(growth)
     return replace(
-        cluster,
-        apps=round(cluster.apps * factor),
+        resized(cluster, round(cluster.apps * factor)),
         load=cluster.load and round(cluster.load * factor),
         apps_by_url=cluster.apps_by_url and round(cluster.apps_by_url * factor),
     )

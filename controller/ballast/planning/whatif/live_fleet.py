@@ -2,12 +2,22 @@
 
 from msgspec.structs import replace
 
+from ballast.model.memory import Costs
 from ballast.model.placement import Reason, Slot
-from ballast.model.plan import Fleet, FleetCluster, FleetShard, Unlisted, new_fleet
+from ballast.model.plan import (
+    NO_MEMORY_FACTS,
+    Fleet,
+    FleetCluster,
+    FleetMemory,
+    FleetShard,
+    Unlisted,
+    new_fleet,
+)
 from ballast.model.policy import ShardSetting
 from ballast.model.problems import Problem
 from ballast.model.snapshot import Snapshot
-from ballast.planning.whatif.preview import Previewed, preview
+from ballast.planning.whatif.fleet_terms import estimate
+from ballast.planning.whatif.preview import Preview, Previewed, preview
 
 
 def fleet_of(
@@ -30,10 +40,14 @@ def fleet_of(
     for slot in seen.slots:
         if judged or slot.emptying is Reason.DRAIN:
             settings[slot.shard] = _setting(slot, weight)
+    memory = _memory(seen, snapshot)
+    for shard, limit in seen.pods.limits.items() if seen.pods and not memory.limit_mib else ():
+        settings[shard] = replace(settings.get(shard, FleetShard(shard)), limit_mib=limit)
     fleet = replace(
         new_fleet(count, tuple(clusters)),
         max_load_percent=seen.spec.max_load_percent,
         default_weight=weight,
+        memory=memory,
         argocd_algorithm=snapshot.argo.algorithm,
         shard_settings=tuple(each for n, each in sorted(settings.items()) if each != FleetShard(n)),
         unlisted=tuple(
@@ -44,6 +58,23 @@ def fleet_of(
     return fleet, seen.problems
 
 
+def _memory(seen: Preview, snapshot: Snapshot) -> FleetMemory:
+    """Only what the Applications do not tell. Pods whose limits differ have them by shard."""
+    if (pods := seen.pods) is None:
+        return FleetMemory(enabled=False)
+    limits = {pods.limits.get(slot.shard) for slot in seen.slots}
+    if not pods.limits and snapshot.controller:
+        # The preview sets aside a controller whose sharding is not in effect.
+        limits = {snapshot.controller.workload.container.memory_limit_mib}
+    usual = Costs().of_empty_pod(sum(each.signals.applications for each in seen.clusters))
+    memory = FleetMemory(
+        base_mib=pods.base if pods.measured or pods.base != usual else None,
+        limit_mib=limits.pop() if len(limits) == 1 else None,
+        limit_percent=pods.limit_percent,
+    )
+    return NO_MEMORY_FACTS if memory == NO_MEMORY_FACTS else memory
+
+
 def _passing(setting: ShardSetting) -> int | None:
     return setting.weights.passing if setting.weights else None
 
@@ -52,9 +83,10 @@ def _setting(slot: Slot, default_weight: int) -> FleetShard:
     return FleetShard(
         slot.shard,
         weight=None if slot.weight == default_weight else slot.weight,
-        intake=slot.intake,
+        intake=None if slot.emptying is Reason.OUT_OF_MEMORY else slot.intake,
         drain=slot.emptying is Reason.DRAIN,
         critical=slot.emptying is Reason.SHARD_CRITICAL,
+        out_of_memory=slot.keeps_largest,
     )
 
 
@@ -85,4 +117,8 @@ def _cluster(seen: Previewed, in_step: bool) -> FleetCluster:
         cached_objects=seen.signals.cached_objects,
         reconcile_seconds=seen.signals.reconcile_seconds,
         namespaces=dict(sorted(seen.namespaces.items())),
+        memory_mib=item.memory if seen.memory_measured else None,
+        estimated_mib=None
+        if seen.memory_measured or item.memory in (0, estimate(apps))
+        else item.memory,
     )

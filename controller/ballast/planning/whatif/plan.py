@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ballast.model.balance import over_the_bound, peak
+from ballast.model.memory import bound_of, conflict
 from ballast.model.names import API_VERSION, LOCAL_SERVER
-from ballast.model.placement import MAX_SHARDS, Algorithm, Placement, Reason, Slot
+from ballast.model.placement import MAX_SHARDS, Algorithm, Placement, Priority, Reason, Slot
 from ballast.model.plan import (
     Carried,
     Contender,
@@ -23,7 +24,9 @@ from ballast.model.plan import (
 )
 from ballast.model.words import some
 from ballast.planning.placement import place
-from ballast.planning.whatif.fleet_terms import hashed, items_of, slots_of
+from ballast.planning.placement.headroom import outlook
+from ballast.planning.whatif.fleet_terms import hashed, items_of, pods_of, slots_of
+from ballast.planning.whatif.plan_memory import memory_notes, over_the_memory_bound, with_memory
 
 # Reasons that only a Plan has, beside the planner's own.
 STAY, IMMOVABLE, HASH = "Stay", "Immovable", "Hash"
@@ -31,7 +34,12 @@ _UNPLACED = {
     Reason.NO_OWNER: "No pod owns these now: {}.",
     Reason.OWNER_UNKNOWN: "Where these run now is unknown, so each may be a move: {}.",
 }
-_STATES = {None: "Active", Reason.DRAIN: "Draining", Reason.SHARD_CRITICAL: "Critical"}
+_STATES = {
+    None: "Active",
+    Reason.DRAIN: "Draining",
+    Reason.SHARD_CRITICAL: "Critical",
+    Reason.OUT_OF_MEMORY: "OutOfMemory",
+}
 
 
 def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Plan:
@@ -39,11 +47,14 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
     shards = shards or fleet.shards
     clusters = sorted(fleet.clusters, key=lambda cluster: cluster.server)
     slots, items = slots_of(fleet, shards), items_of(fleet, shards)
-    now = {item.key: item.shard for item in items}
+    now, pods = {item.key: item for item in items}, pods_of(fleet, shards)
+    slots = list(map(pods.with_capacity, slots)) if pods else slots
     # Every strategy is held to the same fair shares and bounds.
-    placement = place(items, slots, fleet.max_load_percent)
-    target = placement.shards
+    priority = pods.priority if pods else Priority.LOAD_ALONE
+    placement = place(items, slots, fleet.max_load_percent, priority)
+    target, stranded = placement.shards, placement.stranded
     if strategy is not Strategy.BALLAST:
+        stranded = {}
         target = hashed(fleet, Algorithm(strategy.removeprefix("argocd-")), shards)
         # A cluster that only Argo CD's algorithm holds in place follows the algorithm.
         afloat = {each.server for each in clusters if each.immovable and each.shard is None}
@@ -52,7 +63,7 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
     def reason(cluster: FleetCluster) -> str:
         if cluster.immovable:
             return IMMOVABLE
-        if cluster.pin is not None:
+        if cluster.pin is not None and cluster.server not in stranded:
             return Reason.PIN
         if strategy is not Strategy.BALLAST:
             return HASH
@@ -62,7 +73,14 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
 
     planned = tuple(
         PlannedCluster(
-            c.name, c.server, c.apps, c.planned_load, target[c.server], reason(c), now[c.server]
+            c.name,
+            c.server,
+            c.apps,
+            c.planned_load,
+            target[c.server],
+            reason(c),
+            now[c.server].shard,
+            now[c.server].memory if pods else None,
         )
         for c in clusters
     )
@@ -73,17 +91,26 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
     )
     rows = _shard_rows(planned, slots, placement)
     oversized = [cluster for cluster in planned if cluster.server in placement.giants]
-    over = _over_the_bound(rows, oversized)
+    memory = outlook(items, slots, target, stranded, pods) if pods else None
+    rows = with_memory(rows, clusters, planned, placement.memory, pods) if pods else rows
+    by_load = _over_the_bound(rows, oversized)
+    by_memory = over_the_memory_bound(rows, planned, placement.memory)
+    balanced = not (by_load or by_memory or (memory and memory.missing_mib))
+    notes = [
+        *(memory_notes(memory, rows, planned, stranded) if memory else ()),
+        *_notes(fleet, strategy, oversized, _still_over(by_load, by_memory, priority)),
+    ]
     return Plan(
         api_version=API_VERSION,
         kind="Plan",
         strategy=strategy,
-        summary=_summary(rows, moves, balanced=not over),
+        summary=_summary(rows, moves, balanced),
         shards=rows,
         clusters=planned,
         moves=moves,
         oversized=tuple(each.server for each in oversized),
-        notes=tuple(_notes(fleet, strategy, oversized, over)),
+        notes=tuple(notes),
+        memory=memory,
     )
 
 
@@ -170,11 +197,23 @@ def _over_the_bound(rows: Sequence[PlannedShard], oversized: Sequence[PlannedClu
 def _summary(rows: Sequence[PlannedShard], moves: Sequence[Move], balanced: bool) -> Summary:
     ratio = peak([(row.after.load, row.weight if row.state == "Active" else 0) for row in rows])
     busiest = max(row.after.load for row in rows)
-    return Summary(balanced, busiest, round(100 * ratio), len(moves), sum(m.apps for m in moves))
+    mib = max((row.memory.target_mib for row in rows if row.memory), default=None)
+    apps = sum(move.apps for move in moves)
+    return Summary(balanced, busiest, round(100 * ratio), len(moves), apps, mib)
+
+
+def _still_over(by_load: Sequence[int], by_memory: Sequence[int], priority: Priority) -> str:
+    if not by_load and not by_memory:
+        return ""
+    shards = some([str(shard) for shard in {*by_load, *by_memory}])
+    why = conflict(priority, bool(by_load), bool(by_memory)) or (
+        "Pins, placement rules or the sizes of the clusters leave no move that is worth its cost."
+    )
+    return f"Still over {bound_of(bool(by_load), bool(by_memory))}: shard {shards}. {why}"
 
 
 def _notes(
-    fleet: Fleet, strategy: Strategy, oversized: Sequence[PlannedCluster], over: Sequence[int]
+    fleet: Fleet, strategy: Strategy, oversized: Sequence[PlannedCluster], still_over: str
 ) -> Iterator[str]:
     if oversized:
         largest = max(oversized, key=lambda each: each.load)
@@ -185,11 +224,8 @@ def _notes(
         )
     if strategy is not Strategy.BALLAST:
         yield from stand_in_note(fleet)
-    elif over:
-        yield (
-            f"Still over the bound: shard {some([str(shard) for shard in over])}. Pins, placement "
-            "rules or the sizes of the clusters leave no move that is worth its cost."
-        )
+    elif still_over:
+        yield still_over
     for why, note in _UNPLACED.items():
         if names := [c.name for c in fleet.clusters if c.shard is None and c.unplaced is why]:
             yield note.format(some(names))

@@ -17,9 +17,11 @@ from ballast.model.words import some
 from ballast.planning.decide.clusters.assess import Assessed, Cache, assess_clusters
 from ballast.planning.decide.clusters.load import weigh
 from ballast.planning.decide.inputs import Halt, Inputs, inputs_of
+from ballast.planning.decide.memory.sizes import size_memory
 from ballast.planning.decide.shards.health import assess_shards
 from ballast.planning.decide.shards.topology import assumed_topology, read_topology
 from ballast.planning.decide.targets import item_of, repair_reason
+from ballast.planning.placement.headroom import Pods
 
 
 class Previewed(Struct, frozen=True):
@@ -32,6 +34,7 @@ class Previewed(Struct, frozen=True):
     namespaces: Mapping[str, int]
     # Why it has no shard now, unless it is simply new.
     unplaced: Reason | None
+    memory_measured: bool = False
 
 
 class Preview(Struct, frozen=True):
@@ -39,10 +42,11 @@ class Preview(Struct, frozen=True):
     slots: tuple[Slot, ...]
     spec: PolicySpec
     problems: tuple[Problem, ...]
+    pods: Pods | None = None
 
 
-def _item(inputs: Inputs, assessed: Assessed, load: int, count: int) -> Item:
-    item = item_of(inputs, assessed, load)
+def _item(inputs: Inputs, assessed: Assessed, load: int, mib: int, count: int) -> Item:
+    item = item_of(inputs, assessed, load, mib)
     if item.allowed and min(item.allowed) >= count:
         # The operator ignores it too, and has reported it.
         item = replace(item, allowed=None)
@@ -85,6 +89,7 @@ def preview(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -
     shards = assess_shards(inputs, topology)
     clusters = assess_clusters(inputs, topology, shards, Cache())
     loads = weigh(inputs, clusters)
+    memory = size_memory(inputs, shards, clusters)
     # A file without Pods says nothing of health.
     judged = inputs.snapshot.controller is None or inputs.snapshot.controller.pods
     for stage in (topology, shards, clusters, loads):
@@ -96,11 +101,12 @@ def preview(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -
         Previewed(
             each.cluster,
             each.signals,
-            _item(inputs, each, loads.by_server[server], topology.count),
+            _item(inputs, each, loads.by_server[server], memory.sizes[server], topology.count),
             each.restriction,
             snapshot.target_namespaces.get(server, {}),
             _unplaced(inputs, each),
+            server in memory.measured,
         )
         for server, each in clusters.by_server.items()
     )
-    return Preview(previewed, tuple(s.slot for s in shards.each), inputs.spec, tuple(problems))
+    return Preview(previewed, memory.slots, inputs.spec, tuple(problems), memory.pods)

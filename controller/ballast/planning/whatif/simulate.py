@@ -5,12 +5,16 @@ from itertools import accumulate
 from random import Random
 from statistics import fmean
 
+from msgspec import field
 from msgspec.structs import replace
 
 from ballast.model.errors import BadInput
+from ballast.model.memory import basis
 from ballast.model.names import API_VERSION
+from ballast.model.placement import Priority
 from ballast.model.plan import Fleet, Plan, Strategy
 from ballast.model.policy import Record
+from ballast.planning.whatif.fleet_terms import pods_of
 from ballast.planning.whatif.histories import (
     Change,
     Event,
@@ -31,6 +35,7 @@ class Step(Record, frozen=True):
     moved_clusters: int
     # Those of the moved clusters whose shard still exists.
     unforced_clusters: int
+    busiest_mib: int | None = field(default=None, name="busiestMiB")
 
 
 class Outcome(Record, frozen=True):
@@ -44,6 +49,7 @@ class Outcome(Record, frozen=True):
     turnover_percent: float | None
     drift_percent: float | None
     runs: tuple[tuple[Step, ...], ...]
+    worst_mib: int | None = field(default=None, name="worstMiB")
 
 
 class Simulation(Record, frozen=True):
@@ -77,6 +83,11 @@ def run(
         for strategy, steps in runs.items():
             steps.append(tuple(_replay(fleet, history, strategy)))
     notes = stand_in_note(fleet)
+    if pods := pods_of(fleet, fleet.shards):
+        limit = f" The pods' limit is {min(pods.limits.values()):,} MiB." if pods.limits else ""
+        alone = pods.priority is Priority.LOAD_ALONE
+        unbounded = " With no limit either, Ballast balances the load alone." if alone else ""
+        notes.append(f"Memory is {basis(pods.measured)}.{limit}{unbounded}")
     if given.shard_settings:
         notes.append("Shard weights, drains and health are left out: all shards are equal here.")
     return Simulation(
@@ -121,14 +132,15 @@ def _step(event: Event, shards: int, plan: Plan) -> Step:
         moved_percent=round(100 * plan.summary.moved_apps / apps, 4),
         moved_clusters=len(plan.moves),
         unforced_clusters=sum(0 <= move.source < shards for move in plan.moves),
+        busiest_mib=plan.summary.busiest_mib,
     )
 
 
 def _outcome(strategy: Strategy, runs: Sequence[tuple[Step, ...]]) -> Outcome:
     steps = [step for each in runs for step in each]
 
-    def mean(field: str, *events: Event) -> float | None:
-        values = [getattr(step, field) for step in steps if step.event in events]
+    def mean(name: str, *events: Event) -> float | None:
+        values = [getattr(step, name) for step in steps if step.event in events]
         return round(fmean(values), 4) if values else None
 
     return Outcome(
@@ -140,4 +152,5 @@ def _outcome(strategy: Strategy, runs: Sequence[tuple[Step, ...]]) -> Outcome:
         turnover_percent=mean("moved_percent", Event.JOIN, Event.LEAVE),
         drift_percent=mean("moved_percent", Event.DRIFT),
         runs=tuple(runs),
+        worst_mib=max((s.busiest_mib for s in steps if s.busiest_mib is not None), default=None),
     )

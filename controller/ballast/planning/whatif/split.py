@@ -14,6 +14,7 @@ from ballast.model.plan import Carried, Fleet, FleetCluster, PlannedShard, Strat
 from ballast.model.policy import Record
 from ballast.model.words import counted, quoted, some
 from ballast.planning.placement import place
+from ballast.planning.whatif.fleet_terms import resized
 from ballast.planning.whatif.plan import make_plan
 
 _CAVEATS = (
@@ -85,7 +86,7 @@ def divide_cluster(fleet: Fleet, wanted: str, into: int, shards: int | None) -> 
     names, servers = {part.name for part in parts}, {part.server for part in parts}
     if taken := [each.name for each in others if each.name in names or each.server in servers]:
         raise BadInput(f"aliases of {quoted(cluster.name)} exist already: {some(taken)}")
-    rest = replace(cluster, apps=remaining, load=_load_of(cluster, remaining), apps_by_url=None)
+    rest = replace(_share(cluster, remaining), load=_load_of(cluster, remaining), apps_by_url=None)
     plan = make_plan(replace(fleet, clusters=(*others, rest, *parts)), Strategy.BALLAST, shards)
     target = {each.server: each.shard for each in plan.clusters}
     aliases = tuple(
@@ -94,7 +95,7 @@ def divide_cluster(fleet: Fleet, wanted: str, into: int, shards: int | None) -> 
     )
     unsplit = make_plan(fleet, Strategy.BALLAST, shards)
     # The second plan's own "before" would show the cluster as already divided.
-    before = {row.shard: row.before for row in unsplit.shards}
+    before = {row.shard: row for row in unsplit.shards}
     return Split(
         API_VERSION,
         "Split",
@@ -104,10 +105,25 @@ def divide_cluster(fleet: Fleet, wanted: str, into: int, shards: int | None) -> 
         remaining,
         unsplit=unsplit.summary,
         split=plan.summary,
-        shards=tuple(replace(row, before=before.get(row.shard, Carried())) for row in plan.shards),
+        shards=tuple(_from(before.get(row.shard), row) for row in plan.shards),
         oversized_shards=tuple(sorted({target[server] for server in plan.oversized})),
         secrets=tuple(_secret(cluster, n, alias) for n, alias in enumerate(aliases, 1)),
         caveats=(*_own_caveats(cluster, remaining, counts, into), *_CAVEATS),
+    )
+
+
+def _from(before: PlannedShard | None, row: PlannedShard) -> PlannedShard:
+    if before and before.memory and row.memory:
+        row = replace(row, memory=replace(row.memory, mib=before.memory.mib))
+    return replace(row, before=before.before if before else Carried())
+
+
+def _share(cluster: FleetCluster, apps: int) -> FleetCluster:
+    """A server without Applications has no cache."""
+    return (
+        resized(cluster, apps)
+        if apps
+        else replace(cluster, apps=0, memory_mib=None, estimated_mib=None)
     )
 
 
@@ -125,12 +141,15 @@ def _load_of(cluster: FleetCluster, apps: int) -> int | None:
 
 
 def _part(cluster: FleetCluster, number: int, apps: int) -> FleetCluster:
+    share = _share(cluster, apps)
     return FleetCluster(
         name=f"{cluster.name}-part-{number}",
         server=f"{cluster.server}{'&' if '?' in cluster.server else '?'}part={number}",
         apps=apps,
         load=_load_of(cluster, apps),
         allowed_shards=cluster.allowed_shards,
+        memory_mib=share.memory_mib,
+        estimated_mib=share.estimated_mib,
     )
 
 

@@ -1,23 +1,21 @@
 """Each pod's memory now and after the plan, and what does not fit."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.model.findings import NOTHING, Findings, cluster_problem, merged, problem
-from ballast.model.memory import Outlook, basis, capacity_of, mostly_measured
+from ballast.model.memory import Outlook, ShardMemory, basis, mostly_measured
 from ballast.model.objects import Ref
 from ballast.model.placement import Priority
 from ballast.model.problems import Cause
-from ballast.model.report import ShardMemory
 from ballast.planning.decide.clusters.assess import Clusters
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.targets import Targets
-from ballast.planning.placement.headroom import Pods, outlook, past_capacity, worsens
+from ballast.planning.placement.headroom import outlook, past_capacity, shard_memories, worsening
 
 
 class Prospects(Struct, frozen=True):
@@ -27,45 +25,11 @@ class Prospects(Struct, frozen=True):
     findings: Findings
 
 
-def _rows(
-    clusters: Clusters, memory: Memory, pods: Pods, targets: Targets
-) -> Iterator[tuple[int, ShardMemory]]:
-    now: dict[int | None, int] = defaultdict(int)
-    after, measured = now.copy(), now.copy()
-    placed, bounds = targets.placement.shards, targets.placement.memory
-    for server, each in clusters.by_server.items():
-        now[each.applied] += (size := memory.sizes[server])
-        after[placed.get(server)] += size
-        if server in memory.measured:
-            measured[each.applied] += size
-    for number in (slot.shard for slot in memory.slots):
-        limit, parts = pods.limits.get(number), (measured[number], now[number] - measured[number])
-        known = (
-            mostly_measured(zip(parts, (True, False), strict=True))
-            if now[number]
-            else pods.measured
-        )
-        yield (
-            number,
-            ShardMemory(
-                mib=pods.base + now[number],
-                target_mib=pods.base + after[number],
-                bound_mib=pods.base + int(bounds.bound[number] + 1e-6) if bounds else None,
-                capacity_mib=limit and capacity_of(limit, pods.limit_percent),
-                limit_mib=limit,
-                measured=known and number not in memory.silent,
-            ),
-        )
-
-
 def _explain_shortage(
     shards: Shards, clusters: Clusters, memory: Memory, targets: Targets, prospects: Prospects
 ) -> Iterator[Findings]:
     assert prospects.outlook
-    remedy = (
-        f"Raise the controller's memory limit to {prospects.outlook.needed_limit_mib:,} MiB, "
-        "or add shards."
-    )
+    remedy = prospects.outlook.remedy
     for server, lack in sorted(targets.stranded.items()):
         each, size = clusters.by_server[server], memory.sizes[server]
         message = (
@@ -88,14 +52,12 @@ def _explain_shortage(
 
 
 def _warn_of_estimate(inputs: Inputs, memory: Memory, rows: Mapping[int, ShardMemory]) -> Findings:
-    before, after = (
-        max(each) for each in zip(*((r.mib, r.target_mib) for r in rows.values()), strict=True)
-    )
-    if memory.priority is not Priority.LOAD_ALONE or memory.measuring or not worsens(before, after):
+    worse = worsening(rows.values())
+    if memory.priority is not Priority.LOAD_ALONE or memory.measuring or not worse:
         return NOTHING
     message = (
-        f"by an estimate, the plan takes the busiest pod from {before:,} to {after:,} MiB. To have "
-        "memory balanced too, let Ballast reach the pods' metrics, or give them a memory limit."
+        f"by an estimate, {worse}. To have memory balanced too, let Ballast reach the pods' "
+        "metrics, or give them a memory limit."
     )
     return problem(Cause.MEMORY_WORSENS, inputs.policy, message, advice=True)
 
@@ -105,7 +67,13 @@ def look_ahead(
 ) -> Prospects:
     if (pods := memory.pods) is None:
         return Prospects(None, {}, NOTHING)
-    rows = dict(_rows(clusters, memory, pods, targets))
+    placed = targets.placement.shards
+    held = (
+        (each.applied, placed.get(server), memory.sizes[server], server in memory.measured)
+        for server, each in clusters.by_server.items()
+    )
+    rows = shard_memories(held, range(len(memory.slots)), targets.placement.memory, pods)
+    rows |= {number: replace(rows[number], measured=False) for number in memory.silent}
     # The plan keeps to the last measurement when pods fall silent, but the figures are estimates.
     heard = mostly_measured((row.mib - pods.base, row.measured) for row in rows.values())
     pods = replace(pods, measured=pods.measured and heard)

@@ -12,7 +12,6 @@ from ballast.model.memory import (
     BUILT_IN_KINDS,
     Costs,
     Footprint,
-    capacity_of,
     mostly_measured,
     priority_of,
 )
@@ -184,7 +183,7 @@ def size_memory(inputs: Inputs, shards: Shards, clusters: Clusters) -> Memory:
     known = bool(measured) and mostly_measured((mib, s in measured) for s, mib in sizes.items())
 
     limits = {shard.number: mib for shard in shards.each if (mib := _limit(inputs, shard))}
-    room = {number: capacity_of(mib, policy.limit_percent) - base for number, mib in limits.items()}
+    pods = Pods(known, priority_of(known, bool(limits)), base, limits, policy.limit_percent)
     threshold, tried = inputs.spec.health.probe.failure_threshold, inputs.snapshot.scrapes
     silent = {
         shard.number
@@ -195,11 +194,11 @@ def size_memory(inputs: Inputs, shards: Shards, clusters: Clusters) -> Memory:
     until = 0 if known else min(deadlines, default=0)
     awaited = inputs.now < until <= inputs.now + PATIENCE_SECONDS
     return Memory(
-        pods=Pods(known, priority_of(known, bool(limits)), base, limits, policy.limit_percent),
+        pods=pods,
         sizes=sizes,
         measured=frozenset(measured),
         silent=frozenset(silent),
-        slots=tuple(replace(slot, capacity=room.get(slot.shard)) for slot in slots),
+        slots=tuple(map(pods.with_capacity, slots)),
         measuring=not known and any(sizes.values()) and (awaited or inputs.snapshot.pods_unasked),
         costs=costs,
         footprints=changed,
