@@ -4,7 +4,17 @@ import argparse
 import statistics
 import sys
 
-from tests.benchmarks import comparison, core, fleet, planner, response, scale, soak, takeover
+from tests.benchmarks import (
+    comparison,
+    core,
+    fleet,
+    planner,
+    real_memory,
+    response,
+    scale,
+    soak,
+    takeover,
+)
 from tests.benchmarks.meters import missed, show
 
 ON_STANDARD = {
@@ -21,7 +31,16 @@ ON_LARGE = {
     # Last, since it leaves the fleet changed.
     "soak": soak.measure,
 }
-PARTS = ["planner", "core", "takeover", *ON_STANDARD, "tenth-latency", "scale", *ON_LARGE]
+PARTS = [
+    "planner",
+    "core",
+    "takeover",
+    *ON_STANDARD,
+    "tenth-latency",
+    "scale",
+    *ON_LARGE,
+    "real-memory",
+]
 
 
 def run(parts, options, on):
@@ -62,6 +81,8 @@ def main():
                 times = statistics.median(scale.sync(large, options)) / base
                 show("CPU beside that for a tenth", f"{times:.1f} times", "at most 12", times <= 12)
             run(ON_LARGE, options, large)
+    if "real-memory" in wanted:
+        real_memory.main()
     if missed:
         sys.exit(f"Missed: {'; '.join(missed)}")
 

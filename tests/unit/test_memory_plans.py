@@ -1,0 +1,113 @@
+"""`ballast plan` answers the memory question from a file."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.unit.test_plan_command import DUMP, fleet
+
+HUBS = [{"apps": 60, "shard": n} for n in (0, 1)]
+EDGES = [{"apps": 1, "shard": n % 3} for n in range(24)]
+MEASURED = [each | {"memoryMiB": 60 if each["apps"] > 1 else 25} for each in HUBS + EDGES]
+
+
+@pytest.fixture
+def plan(ballast):
+    return lambda text, *flags: ballast("plan", "-", "-o", "json", *flags, stdin=text).json()
+
+
+def test_a_fleet_that_says_nothing_of_memory_is_planned_by_load_with_a_warning(plan):
+    silent, off = (
+        plan(fleet(3, *HUBS, *EDGES, **more)) for more in ({}, {"memory": {"enabled": False}})
+    )
+    assert silent["moves"] == off["moves"] != []
+    assert not silent["memory"]["measured"] and "memory" not in off
+    assert f"to {silent['summary']['busiestMiB']} MiB" in silent["notes"][0]
+
+
+def test_measured_memory_comes_first_without_a_limit(plan):
+    result = plan(fleet(3, *MEASURED, memory={"baseMiB": 100}))
+    assert result["memory"]["priority"] == "MemoryFirst"
+    assert [row["memory"]["nowMiB"] for row in result["shards"]] == [360, 360, 300]
+    assert result["summary"]["busiestMiB"] <= 100 + 1.1 * 240
+
+
+def test_load_comes_first_up_to_the_capacity(plan):
+    result = plan(fleet(3, *MEASURED, memory={"baseMiB": 100, "limitMiB": 750}))
+    assert result["memory"]["priority"] == "LoadFirst"
+    assert 500 < result["summary"]["busiestMiB"] <= 600
+
+
+def test_it_says_what_limit_the_pods_need_and_whether_a_shard_can_be_lost(plan, ballast):
+    clusters = [{"apps": 5, "shard": n, "memoryMiB": 300} for n in range(3)]
+
+    def with_limit(limit):
+        return fleet(3, *clusters, memory={"baseMiB": 100, "limitMiB": limit})
+
+    memory = plan(with_limit(874))["memory"]
+    assert (memory["neededLimitMiB"], memory["failoverLimitMiB"]) == (500, 875)
+    assert not memory["survivesShardLoss"] and plan(with_limit(875))["memory"]["survivesShardLoss"]
+    text = " ".join(ballast("plan", "-", stdin=with_limit(874)).out.split())
+    assert "need a memory limit of 500 MiB; it is 874 MiB. The fleet would not survive" in text
+    short = plan(with_limit(450))
+    assert short["memory"]["missingMiB"] == 120 and not short["summary"]["balanced"]
+
+
+def test_what_cannot_leave_a_dead_shard_is_named(plan):
+    clusters = [{"apps": 5, "shard": n, "memoryMiB": 500} for n in range(2)]
+    dead = [{"shard": 0, "critical": True}]
+    result = plan(
+        fleet(2, *clusters, memory={"baseMiB": 100, "limitMiB": 1000}, shardSettings=dead)
+    )
+    assert not result["moves"] and result["memory"]["missingMiB"] == 300
+    assert "no pod has room for them: c0" in result["notes"][0]
+
+
+def test_a_killed_pod_keeps_its_largest_cluster_in_a_plan_too(plan):
+    clusters = [{"apps": 5, "shard": 0, "memoryMiB": mib} for mib in (900, 30, 30)]
+    result = plan(fleet(3, *clusters, shardSettings=[{"shard": 0, "outOfMemory": True}]))
+    assert [(m["name"], m["reason"]) for m in result["moves"]] == [
+        ("c1", "OutOfMemory"),
+        ("c2", "OutOfMemory"),
+    ]
+
+
+def test_compare_and_simulate_show_memory(plan, ballast):
+    text = fleet(3, *MEASURED)
+    ours, *theirs = (
+        each["summary"]["busiestMiB"] for each in plan(text, "--compare")["comparison"]
+    )
+    assert ours <= 1.1 * min(theirs)
+    assert "MOST MiB" in ballast("plan", "-", "--compare", stdin=text).out
+    simulated = ballast(
+        "simulate", "-", "--runs", 1, "--drift-steps", 2, "-o", "json", stdin=text
+    ).json()
+    ours, *theirs = (each["worstMiB"] for each in simulated["outcomes"])
+    assert ours < max(theirs) and "Memory is measured." in simulated["notes"]
+
+
+def test_the_limit_comes_from_kubectls_output_and_stays_in_a_snapshot(plan, ballast):
+    dump = yaml.safe_load(DUMP.read_text())
+    for each in dump["items"]:
+        if each["kind"] in ("Pod", "StatefulSet"):
+            spec = each["spec"].get("template", each)["spec"]
+            spec["containers"][0]["resources"] = {"limits": {"memory": "2Gi"}}
+    snapshot = ballast("snapshot", "-", stdin=json.dumps(dump)).out
+    assert yaml.safe_load(snapshot)["memory"] == {"limitMiB": 2048}
+    assert plan(snapshot) == plan(json.dumps(dump))
+
+
+@pytest.mark.parametrize(
+    ("cluster", "memory", "cause"),
+    [
+        ({"memoryMiB": -1}, {}, "must not be negative"),
+        ({"memoryMib": 5}, {}, "Did you mean memoryMiB?"),
+        ({"memoryMiB": 5, "estimatedMiB": 5}, {}, "Remove one of the two"),
+        ({}, {"limitMiB": "4Gi"}, "memory.limitMiB: must be a whole number"),
+        ({}, {"limitMiB": 0}, "must be at least 1"),
+    ],
+)
+def test_bad_memory_is_refused_with_its_cause(ballast, cluster, memory, cause):
+    text = fleet(2, {"apps": 1, **cluster}, memory=memory)
+    assert cause in ballast("plan", "-", stdin=text, code=2).err
