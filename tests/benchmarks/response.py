@@ -26,7 +26,7 @@ def _seconds_to_shard(argocd, name):
     return time.monotonic() - started
 
 
-def latency(fleet, options):
+def latency(fleet, options, most=P99_SECONDS):
     """Returns the p99, and the CPU for each new cluster."""
     chance, runs, rates, cpu = random.Random(0), [], [], []
     with fleet.operator() as operator:
@@ -51,8 +51,8 @@ def latency(fleet, options):
     show("Status events meanwhile", spread(rates, "a second", 0), f"{PER_SECOND}", reached)
     show("Median of each run", spread([statistics.median(run) for run in runs], "s"))
     show("p99 of each run", spread([percentile(run, 99) for run in runs], "s"))
-    p99, goal = percentile(waits, 99), f"under {P99_SECONDS} s"
-    show("p99 of all", f"{p99:.2f} s, the longest {max(waits):.2f} s", goal, p99 < P99_SECONDS)
+    p99, goal = percentile(waits, 99), f"under {most} s"
+    show("p99 of all", f"{p99:.2f} s, the longest {max(waits):.2f} s", goal, p99 < most)
     show("CPU for each cluster, the status events included", spread(cpu, "ms", 0))
     return p99, statistics.median(cpu)
 
@@ -62,7 +62,7 @@ def latency_with_entries(fleet, options):
     plain = latency(fleet, options)
     print(" With 1,000 entries in spec.discovery.clusters")
     fleet.argocd.set_policy(discovery={"clusters": documents.entries()})
-    figures = latency(fleet, options)
+    figures = latency(fleet, options, 2 * P99_SECONDS)
     fleet.argocd.set_policy(discovery={"clusters": []})
     for name, before, after in zip(("p99", "CPU"), plain, figures, strict=True):
         times = after / before

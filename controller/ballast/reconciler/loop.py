@@ -29,10 +29,11 @@ from ballast.planning.decide.report import halted
 from ballast.reconciler import meanwhile, troubles
 from ballast.reconciler.applier import Applier, Versions
 from ballast.reconciler.crd_check import CrdCheck
+from ballast.reconciler.echoes import Echoes
 from ballast.reconciler.freshness import STARTING, Basis, Freshness
 from ballast.reconciler.publisher import Publisher
 from ballast.reconciler.teller import Teller
-from ballast.reconciler.wakeup import Wakeup
+from ballast.reconciler.wakeup import PROMPT_SECONDS, Wakeup
 from ballast.scrape.scraper import Scraper
 from ballast.serve.latest import LatestReport
 from ballast.serve.metrics import Metrics
@@ -60,7 +61,7 @@ class Reconciler:
         self, api: Api, latest: LatestReport, metrics: Metrics, identity: str, lease: int
     ) -> None:
         self._api, self._latest, self._metrics = api, latest, metrics
-        self._wakeup = Wakeup()
+        self._wakeup, self._echoes = Wakeup(), Echoes()
         wake = self._wakeup.within
         self._watches = watches = Watches(api, self._on_record, wake)
         self._freshness = fresh = Freshness(self._state_version)
@@ -101,7 +102,7 @@ class Reconciler:
             self._wakeup.after_lull()
         else:
             self._freshness.note_change()
-            self._wakeup.within()
+            self._wakeup.within(self._echoes.wait if self._echoes.heard(after) else PROMPT_SECONDS)
 
     def _state_version(self) -> str:
         versions = (
@@ -276,6 +277,7 @@ class Reconciler:
         if (now := time.time()) > decided_at + SLOW_SECONDS:
             decision, intended_at = meanwhile.restamped(decision, now), now
         applier = self._applier
+        self._echoes.expect(decision, took=now - decided_at)
         try:
             await applier.save(decision, versions, decided_at)
         except ApiError as error:
@@ -291,7 +293,7 @@ class Reconciler:
         try:
             current = await applier.write(decision, versions, decided_at, intended_at)
             if acts:
-                self._wakeup.within(0 if current else RETRY_SECONDS)
+                self._wakeup.within(self._echoes.wait if current else RETRY_SECONDS)
             await self._nudge()
         except ApiError as error:
             log.debug("Writing stopped: %s", error)
