@@ -439,6 +439,23 @@ spec:
                     <= self.maxShards'
                   message: minShards must not exceed maxShards
                 default: {}
+              memory:
+                description: Memory as a second load, and the pods' capacity.
+                type: object
+                properties:
+                  enabled:
+                    description: Measure the pods' memory and bound it. With false,
+                      the load alone is balanced.
+                    type: boolean
+                    default: true
+                  limitPercent:
+                    description: A pod's capacity, as a percentage of its container's
+                      memory limit.
+                    type: integer
+                    minimum: 1
+                    maximum: 100
+                    default: 80
+                default: {}
           status:
             description: What Ballast last saw and decided.
             type: object
@@ -551,6 +568,32 @@ spec:
                       description: It and every higher shard are empty, with all handovers
                         confirmed.
                       type: boolean
+                    memory:
+                      description: Its pod's memory.
+                      type: object
+                      required:
+                      - nowMiB
+                      - targetMiB
+                      - measured
+                      properties:
+                        nowMiB:
+                          description: What it uses between bursts.
+                          type: integer
+                        targetMiB:
+                          description: The same after the plan.
+                          type: integer
+                        measured:
+                          description: False for an estimate.
+                          type: boolean
+                        boundMiB:
+                          description: The most that it should use, if memory is balanced.
+                          type: integer
+                        capacityMiB:
+                          description: No move takes it past this.
+                          type: integer
+                        limitMiB:
+                          description: Its container's limit.
+                          type: integer
               waiting:
                 description: What waits, and why.
                 type: array
@@ -564,3 +607,45 @@ spec:
               mode:
                 description: Apply, Observe, or Suspended while spec.suspend is on.
                 type: string
+              recommendationBasis:
+                description: What recommendedShards follows from.
+                type: string
+              memory:
+                description: The pods' memory once the plan is carried out.
+                type: object
+                required:
+                - measured
+                - priority
+                - baseMiB
+                - neededLimitMiB
+                - missingMiB
+                properties:
+                  measured:
+                    description: False while most of it is an estimate.
+                    type: boolean
+                  priority:
+                    description: Which bound holds where both cannot.
+                    type: string
+                    enum:
+                    - LoadAlone
+                    - LoadFirst
+                    - MemoryFirst
+                  baseMiB:
+                    description: What a pod with no cluster uses.
+                    type: integer
+                  limitMiB:
+                    description: The lowest of the pods' limits.
+                    type: integer
+                  neededLimitMiB:
+                    description: The limit that keeps every pod within its capacity.
+                    type: integer
+                  failoverLimitMiB:
+                    description: The same with any one shard lost.
+                    type: integer
+                  survivesShardLoss:
+                    description: The others can hold any one shard's clusters. Absent
+                      with no limit.
+                    type: boolean
+                  missingMiB:
+                    description: What the pods lack to hold their clusters.
+                    type: integer

@@ -75,7 +75,14 @@ def test_a_pod_past_its_capacity_sheds_though_the_load_is_even():
 
 def test_a_killed_pod_keeps_its_largest_cluster_and_the_others_reach_safety():
     world = measured(
-        1000, big=(0, 30, 300), a=(0, 2, 20), b=(0, 2, 20), c=(1, 34, 60), d=(2, 34, 60)
+        1000,
+        3,
+        {"maxLoadPercent": 300},
+        big=(0, 30, 300),
+        a=(0, 2, 20),
+        b=(0, 2, 20),
+        c=(1, 34, 60),
+        d=(2, 34, 60),
     )
     world.scrape(2)
     world.sizes["big"] = 950

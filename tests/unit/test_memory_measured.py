@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import pairwise
 
 import pytest
 from msgspec import convert
@@ -211,7 +212,7 @@ def test_with_memory_off_the_load_alone_counts():
     world.limit = None
     world.scrape(3)
     assert world.report.memory is None and world.cluster("hub0").memory_mib is None
-    assert world.on(0) == ["hub0"] or len(world.on(2)) > 16
+    assert len(world.on(2)) > 16
 
 
 def test_an_upgrade_moves_only_under_the_budget():
@@ -223,7 +224,7 @@ def test_an_upgrade_moves_only_under_the_budget():
     world.scrape(20)
     times = [at for at, _, _ in world.writes]
     assert len(times) > 1
-    assert all(later - earlier >= 60 for earlier, later in zip(times, times[1:], strict=False))
+    assert all(later - earlier >= 60 for earlier, later in pairwise(times))
 
 
 def test_every_output_has_the_same_figures():

@@ -1,7 +1,7 @@
 """What limit a placement needs, whether it outlasts the loss of a shard, and how many it takes."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from heapq import heapify, heapreplace
 from operator import attrgetter
@@ -41,11 +41,13 @@ def shard_memories(
     pods: Pods,
 ) -> dict[int, ShardMemory]:
     """Each cluster is its shard now, its target, its MiB, and whether those are measured."""
-    now, after, measured = Counter[int | None](), Counter[int | None](), Counter[int | None]()
+    now: dict[int | None, int] = defaultdict(int)
+    after, measured = now.copy(), now.copy()
     for here, target, mib, known in clusters:
         now[here] += mib
         after[target] += mib
-        measured[here] += known and mib
+        if known:
+            measured[here] += mib
 
     def row(shard: int) -> ShardMemory:
         limit, bound = pods.limits.get(shard), bounds.bound.get(shard) if bounds else None
