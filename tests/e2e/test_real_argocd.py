@@ -10,8 +10,9 @@ import time
 
 import pytest
 
+from ballast.model.memory import MIB
 from ballast.planning.argocd.owners import LISTED_SECONDS
-from tests.support.isolation import isolated
+from tests.support.isolation import isolated, loopback_alias
 from tests.support.real_argocd import RealArgoCD
 from tests.support.waiting import consistently, eventually
 
@@ -262,3 +263,22 @@ def test_the_probe_reads_the_real_metrics(real, argocd, start_operator):
     eventually(lambda: shards("health") == ["passing", "warning"])
     real.controllers[1].thaw()
     eventually(lambda: shards("health") == ["passing", "passing"])
+
+
+@isolated
+def test_plan_measures_the_real_pods_through_the_api_server(real, ballast):
+    nine_clusters(real)
+    real.ip = loopback_alias()
+    real.start(3)
+
+    def agrees():
+        plan = ballast("plan", "-o", "json").json()
+        resident = [
+            real.samples(n, "process_resident_memory_bytes")[0].value / MIB for n in range(3)
+        ]
+        assert plan["memory"]["measured"]
+        assert [row["memory"]["nowMiB"] for row in plan["shards"]] == pytest.approx(
+            resident, rel=0.1
+        )
+
+    eventually(agrees, 120, 5)

@@ -25,7 +25,9 @@ def test_scraped_load_changes_the_plan_and_outlives_its_source(argocd, start_ope
     port = argocd.install(2).metrics_port
     argocd.add_clusters(dict.fromkeys(OBJECTS, 2), shard={"a": 0, "b": 0, "c": 1, "d": 1})
     probe = {"intervalSeconds": 1, "failureThreshold": 1}
-    argocd.set_policy(adoptExisting=True, moves=UNPACED, health={"probe": probe})
+    argocd.set_policy(
+        adoptExisting=True, memory={"enabled": False}, moves=UNPACED, health={"probe": probe}
+    )
     with MetricsPod(pod_ip(0), port) as zero, MetricsPod(pod_ip(1), port) as one:
         pods = zero, one
         counted = serve()

@@ -122,9 +122,9 @@ def test_a_shard_goes_through_every_state_with_one_weight_everywhere(argocd, sta
     assert operator.metric("ballast_reassignments_total", reason="ShardCritical") == 3
     controller.set_pod(1)
     expect("passing", 10, clusters=3)
-    controller.set_pod(1, crashed="OOMKilled")
+    controller.set_pod(1, crashed="Error")
     expect("warning", 5, clusters=3)
-    eventually(lambda: "OOMKilled" in argocd.events("ShardWarning")[-1]["message"])
+    eventually(lambda: "(Error)" in argocd.events("ShardWarning")[-1]["message"])
 
     before = argocd.versions()
     controller.set_pod(0, ready=False, seconds_ago=60)
@@ -276,11 +276,11 @@ def test_a_cluster_that_brings_down_its_next_shard_is_held(argocd, start_operato
     argocd.add_cluster("poison", apps=1, shard=0)
     argocd.set_policy(adoptExisting=True, moves=UNPACED, health={"graceSeconds": 0})
     operator = start_operator(wait="/readyz")
-    controller.set_pod(0, ready=False, crashed="OOMKilled")
+    controller.set_pod(0, ready=False, crashed="Error")
     eventually(lambda: operator.metric("ballast_reassignments_total", reason="ShardCritical"))
     refuge = argocd.shards()["poison"]
     controller.set_pod(0)
-    controller.set_pod(refuge, ready=False, crashed="OOMKilled")
+    controller.set_pod(refuge, ready=False, crashed="Error")
     eventually(lambda: operator.metric("ballast_clusters_held", reason="Quarantined") == 1)
     eventually(lambda: argocd.events("Quarantined", about="poison"))
     assert argocd.shards()["poison"] == refuge != 0

@@ -20,6 +20,14 @@ def assert_only_loopback():
     assert [link["ifname"] for link in links if link] == ["lo"], "not in an isolated namespace"
 
 
+def loopback_alias():
+    """One more address of the namespace's loopback. The API server proxies to no Pod at 127.x."""
+    assert_only_loopback()
+    address = "192.0.2.1"
+    subprocess.run([peer("ip"), "address", "add", f"{address}/32", "dev", "lo"], check=True)
+    return address
+
+
 def in_namespace(*command):
     """The command line that runs this one where only loopback exists."""
     unshare = [peer("unshare"), "--map-root-user", "--net"]

@@ -28,7 +28,7 @@ class RealArgoCD(ExitStack):
         # The application controller serves its metrics on every interface, with no flag for it.
         assert_only_loopback()
         self.plane, self.argocd, self.folder, self._show_log = plane, argocd, folder, show_log
-        self.controllers = {}
+        self.controllers, self.ip = {}, LOOPBACK
         self._metrics_ports = {}
         self._redis_port, self._repo_port = free_port(), free_port()
         example = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "example"}}
@@ -106,7 +106,7 @@ class RealArgoCD(ExitStack):
         for shard, controller in self.controllers.items():
             controller.wait_until(lambda n=shard: answers(self._url(n, "/healthz")), "a controller")
             port = self._metrics_ports[shard] if reachable else free_port()
-            self.argocd.controller.start_pod(shard, metrics_port=port, ip=LOOPBACK)
+            self.argocd.controller.start_pod(shard, metrics_port=port, ip=self.ip)
 
     def _all_compared(self):
         statuses = [app.get("status", {}) for app in self.argocd.items("applications")]

@@ -96,7 +96,7 @@ def test_a_warning_shard_sheds_at_the_end_of_its_dwell_and_is_refilled_once_it_h
     world = World(2, health=health, moves=moves)
     world.add_all({f"c{n}": 1 for n in range(24)}, {f"c{n}": n % 2 for n in range(24)})
     world.run()
-    world.set_pod(1, crash="OOMKilled")
+    world.set_pod(1, crash="Error")
     assert set(quietly(world)) == {77, 533}
 
 

@@ -139,7 +139,7 @@ def test_the_peak_counts_a_critical_shard_that_still_has_load():
 def test_balance_names_the_crashed_shard_that_it_waits_for():
     world = World(2, moves=UNPACED, weights={"warning": 0})
     world.add_all(dict.fromkeys("abcd", 5), 0)
-    world.set_pod(1, crash="OOMKilled")
+    world.set_pod(1, crash="Error")
     balanced = world.run(10).condition("Balanced")
     assert balanced.reason == "WaitingForShard" and "lately crashed" in balanced.message
 

@@ -22,7 +22,9 @@ def read(*lines):
 def test_a_page(ending):
     text = "# HELP argocd_app_info Information.\n" + page({"a": "1.5e+06"}, {"a": 7.5})
     one = frozenset({A})
-    assert read(text.replace("\n", ending)) == Sample({A: 1_500_000}, {A: 7.5}, one, one)
+    assert read(text.replace("\n", ending)) == Sample(
+        {A: 1_500_000}, {A: 7.5}, one, one, cache_ages={A: 120}
+    )
 
 
 def test_reconcile_time_is_summed_over_namespaces_and_spellings():

@@ -77,7 +77,7 @@ def run_with_poison(world, seconds):
     for _ in range(seconds // 30):
         for shard in world.ordinals():
             if shard == world.shards()["poison"]:
-                world.set_pod(shard, ready=False, crash="OOMKilled")
+                world.set_pod(shard, ready=False, crash="Error")
             else:
                 world.set_pod(shard)
         world.run(30)

@@ -106,7 +106,7 @@ def test_a_crash_is_remembered_for_a_while(crash):
 
 def test_a_warning_shard_sheds_only_after_the_dwell():
     world = fleet(moves=UNPACED, health={"crashMemorySeconds": 3600})
-    world.set_pod(0, crash="OOMKilled")
+    world.set_pod(0, crash="Error")
     world.run(299)
     assert not world.writes
     world.run(1)

@@ -112,6 +112,13 @@ class Controller:
         spec = {"template": template} | ({} if replicas is None else {"replicas": replicas})
         self._home.patch(self.plural, self.name, {"spec": spec}, fieldManager=manager)
 
+    def limit_memory(self, limit: str) -> None:
+        """Set the template's memory limit, and replace every Pod."""
+        template = self.workload()["spec"]["template"]
+        template["spec"]["containers"][0]["resources"] = {"limits": {"memory": limit}}
+        self._home.patch(self.plural, self.name, {"spec": {"template": template}})
+        self.start_all(seconds_ago=3600)
+
     def roll(self) -> None:
         """Bring every Pod into line with the workload."""
         for _ in self.rollout():
