@@ -117,7 +117,7 @@ class Controller:
         template = self.workload()["spec"]["template"]
         template["spec"]["containers"][0]["resources"] = {"limits": {"memory": limit}}
         self._home.patch(self.plural, self.name, {"spec": {"template": template}})
-        self.start_all(seconds_ago=3600)
+        self.roll()
 
     def roll(self) -> None:
         """Bring every Pod into line with the workload."""
