@@ -205,6 +205,17 @@ def test_running_syncs_are_waited_for():
     assert world.scales == [5]
 
 
+def test_a_long_drain_does_not_use_up_the_wait_for_syncs():
+    world = settled(3)
+    staying = next(name for name, shard in world.shards().items() if shard == 0)
+    world.edit_apps(staying, 1, busy=True)
+    world.need(2)
+    world.run(3600, reconciling=False)
+    assert world.resizing.reason == "Preparing"
+    world.run(120)
+    assert world.resizing.reason == "WaitingForSyncs" and not world.scales
+
+
 def test_neither_arrivals_nor_a_wavering_load_extend_the_wait_for_syncs():
     world = settled(2)
     world.set_policy(scaling={"targetLoadPerShard": 11})
