@@ -40,6 +40,9 @@ def test_a_failover_stays_within_the_measured_capacity(argocd, start_operator, b
         eventually(lambda: operator.metric("ballast_problems", reason="NoRoom") == 1)
         assert operator.metric("ballast_memory_missing_bytes") > 200 * MIB
 
+        argocd.controller.limit_memory(None)
+        eventually(lambda: "limitMiB" not in argocd.status()["memory"])
+
 
 def test_plan_estimates_and_says_why_where_the_pods_cannot_be_asked(argocd, ballast):
     argocd.install(2)

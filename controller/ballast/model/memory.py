@@ -76,7 +76,7 @@ class ShardMemory(Record, frozen=True, omit_defaults=True, kw_only=True):
         return self.capacity_mib is not None and mib > self.capacity_mib
 
 
-class Outlook(Record, frozen=True, omit_defaults=True, kw_only=True):
+class Outlook(Record, frozen=True, kw_only=True):
     """The fleet's memory once a plan has been carried out."""
 
     measured: Annotated[bool, doc("False while most of it is an estimate.")]

@@ -112,10 +112,12 @@ class Controller:
         spec = {"template": template} | ({} if replicas is None else {"replicas": replicas})
         self._home.patch(self.plural, self.name, {"spec": spec}, fieldManager=manager)
 
-    def limit_memory(self, limit: str) -> None:
+    def limit_memory(self, limit: str | None) -> None:
         """Set the template's memory limit, and replace every Pod."""
         template = self.workload()["spec"]["template"]
-        template["spec"]["containers"][0]["resources"] = {"limits": {"memory": limit}}
+        template["spec"]["containers"][0]["resources"] = (
+            {"limits": {"memory": limit}} if limit else {}
+        )
         self._home.patch(self.plural, self.name, {"spec": {"template": template}})
         self.roll()
 
