@@ -18,6 +18,10 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.scaling.shards
+        statusReplicasPath: .status.shards
+        labelSelectorPath: .status.selector
     additionalPrinterColumns:
     - name: Mode
       type: string
@@ -434,10 +438,23 @@ spec:
                     minimum: 0
                     maximum: 31536000
                     default: 3600
+                  ceiling:
+                    description: ARGOCD_CONTROLLER_REPLICAS stays at this, and only
+                      the replica count changes.
+                    type: integer
+                    minimum: 2
+                    maximum: 1000
+                  shards:
+                    description: 'With mode Auto: this many, in place of the recommendation.
+                      `kubectl scale` sets it.'
+                    type: integer
+                    minimum: 1
+                    maximum: 1000
                 x-kubernetes-validations:
-                - rule: '!has(self.minShards) || !has(self.maxShards) || self.minShards
-                    <= self.maxShards'
-                  message: minShards must not exceed maxShards
+                - rule: '!has(self.minShards) || (!has(self.maxShards) || self.minShards
+                    <= self.maxShards) && (!has(self.ceiling) || self.minShards <=
+                    self.ceiling)'
+                  message: minShards must not exceed maxShards, or the ceiling
                 default: {}
               memory:
                 description: Memory as a second load, and the pods' capacity.
@@ -649,3 +666,70 @@ spec:
                   missingMiB:
                     description: What the pods lack to hold their clusters.
                     type: integer
+              selector:
+                description: Selects the controller's pods, for an HPA.
+                type: string
+              admission:
+                description: For the admission policy, while it is installed.
+                type: object
+                required:
+                - shards
+                - switches
+                - optedOut
+                properties:
+                  shards:
+                    description: Each shard.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - shard
+                      - value
+                      - usable
+                      - hasRoom
+                      - servers
+                      properties:
+                        shard:
+                          description: The shard's number.
+                          type: integer
+                        value:
+                          description: That number in base64.
+                          type: string
+                        usable:
+                          description: It runs, and is not being emptied.
+                          type: boolean
+                        hasRoom:
+                          description: It takes new clusters.
+                          type: boolean
+                        servers:
+                          description: 'In base64: those that it has, or had last.'
+                          type: array
+                          items:
+                            type: string
+                  switches:
+                    description: The entries of spec.discovery.clusters that set enabled.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - enabled
+                      properties:
+                        enabled:
+                          description: The clusters that it selects are managed.
+                          type: boolean
+                        name:
+                          description: A Secret's name.
+                          type: string
+                        encodedName:
+                          description: The same in base64, for a cluster's name.
+                          type: string
+                        matchLabels:
+                          description: A Secret's labels.
+                          type: object
+                          additionalProperties:
+                            type: string
+                  optedOut:
+                    description: 'In base64: the servers that are switched off.'
+                    type: array
+                    items:
+                      type: string

@@ -25,6 +25,11 @@ policy:
   #   moves: {maxPerInterval: 2, nudge: true}
   #   scaling: {mode: Auto, minShards: 2, maxShards: 8}
 
+admission:
+  # Hold each cluster's shard in the API server, and give new clusters one (docs/admission.md).
+  # It needs MutatingAdmissionPolicy: Kubernetes 1.36, or an earlier one with that turned on.
+  enabled: false
+
 rbac:
   # false: you grant the rights that docs/security.md lists.
   create: true

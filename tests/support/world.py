@@ -96,9 +96,15 @@ class World:
         return self.inventory.statefulsets.get(CONTROLLER)
 
     def edit_workload(self, replicas, variable):
-        """A new revision of the StatefulSet. No pod changes."""
+        """A new revision of the StatefulSet, unless only the replicas change. No pod changes."""
         generation = self.workload.generation + 1 if self.workload else 1
         ref, revision = Ref("StatefulSet", CONTROLLER), f"revision-{generation}"
+        if (
+            self.workload
+            and self.workload.container.env == _container(variable).env
+            and replicas != self.workload.replicas
+        ):
+            revision = self.workload.update_revision
         workload = Workload(ref, generation, replicas, {}, _container(variable))
         self.inventory.statefulsets.put(CONTROLLER, replace(workload, update_revision=revision))
 
@@ -263,7 +269,7 @@ class World:
             self.written = {w.server: decided_at for w in decision.writes if w.server not in failed}
             self.nudges += decision.nudges
             if decision.scale:
-                self.edit_workload(decision.scale.shards, decision.scale.shards)
+                self.edit_workload(decision.scale.shards, decision.scale.variable)
         for server in self.written:
             self.refusals.pop(server, None)
         return decision

@@ -238,6 +238,7 @@ class Inventory:
             overrides=overrides.overrides,
             problems=(*problems, *argo_problems, *flaws, *routed.problems, *node_problems),
             halt=halt,
+            admission=names.ADMISSION_CONFIGMAP in self.configmaps,
         )
 
     def detailed_snapshot(self) -> Snapshot:

@@ -53,6 +53,8 @@ def fleet_from(document: dict[str, Any]) -> Fleet:
 def _conflicts(fleet: Fleet) -> Iterator[_Flaw]:
     if fleet.kind != "Fleet":
         yield _Flaw(("kind",), f"must be Fleet, not {quoted(fleet.kind)}")
+    if fleet.ceiling and fleet.ceiling < fleet.shards:
+        yield _Flaw(("ceiling",), f"must be at least shards, which is {fleet.shards}")
     settings: dict[int, int] = {}
     for position, setting in enumerate(fleet.shard_settings):
         if (first := settings.setdefault(setting.shard, position)) != position:

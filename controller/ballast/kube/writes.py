@@ -110,7 +110,7 @@ class Writer:
             return raw
         container = workload.container
         env = f"/spec/template/spec/containers/{container.position}/env"
-        entry = {"name": names.REPLICAS_VARIABLE, "value": str(scale.shards)}
+        entry = {"name": names.REPLICAS_VARIABLE, "value": str(scale.variable)}
         change: dict[str, object]
         if variable := container.env.get(names.REPLICAS_VARIABLE):
             change = {"op": "replace", "path": f"{env}/{variable.position}", "value": entry}
@@ -118,17 +118,21 @@ class Writer:
             change = {"op": "add", "path": f"{env}/-", "value": entry}
         else:
             change = {"op": "add", "path": env, "value": [entry]}
-        operations = [
+        operations: list[dict[str, object]] = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
             {"op": "replace", "path": "/spec/replicas", "value": scale.shards},
-            change,
         ]
+        # At a ceiling the template stays as it is, so that no pod restarts.
+        restarts = scale.controller.count != scale.variable
+        operations += [change] if restarts else []
         path = self._api.path(kinds.STATEFULSET, workload.ref.name)
         raw = await self._send("PATCH", path, operations, JSON_PATCH)
         stored = kinds.STATEFULSET.decode(raw)[1]
         variable = stored.container.env.get(names.REPLICAS_VARIABLE)
         # Where only one of the two stuck, the workload did change, and reports its own mismatch.
-        if stored.replicas != scale.shards and not (variable and variable.value == entry["value"]):
+        stuck = [] if scale.shards == workload.replicas else [stored.replicas == scale.shards]
+        stuck += [bool(variable and variable.value == entry["value"])] if restarts else []
+        if not any(stuck):
             raise Undone("the shard count")
         return raw
 

@@ -37,6 +37,7 @@ class Resizing(StrEnum):
     PATCHING = "Patching"
     ROLLING_OUT = "RollingOut"
     PAUSED = "Paused"
+    NOT_AUTO = "NotAuto"
     BLOCKED = "Blocked"
     REFUSED = "Refused"
     ROLLOUT_STUCK = "RolloutStuck"

@@ -19,6 +19,12 @@ class Write(Struct, frozen=True):
 class Scale(Struct, frozen=True):
     controller: Controller
     shards: int
+    # 0: the variable follows the replicas.
+    ceiling: int = 0
+
+    @property
+    def variable(self) -> int:
+        return self.ceiling or self.shards
 
 
 class Notice(Struct, frozen=True):

@@ -14,6 +14,8 @@ RETRY = f"{PREFIX}retry"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "ballast"}
 STATE_CONFIGMAP = "ballast-state"
 REPORT_CONFIGMAP = "ballast-report"
+# The chart creates it with the admission policy, which Ballast has no right to look at.
+ADMISSION_CONFIGMAP = "ballast-admission"
 OVERRIDES_CONFIGMAP = "ballast-overrides"
 
 SECRET_TYPE_LABEL = "argocd.argoproj.io/secret-type"

@@ -87,6 +87,8 @@ class Fleet(Record, frozen=True, omit_defaults=True, kw_only=True):
     max_load_percent: Annotated[int, Meta(ge=100, le=1000)] = 110
     default_weight: Weight = DEFAULT_WEIGHT
     argocd_algorithm: Algorithm = Algorithm.LEGACY
+    # The pods believe in this many shards, so a change of the count restarts none.
+    ceiling: Annotated[int, Meta(ge=2, le=MAX_SHARDS)] | None = None
     memory: FleetMemory = NO_MEMORY_FACTS
     shard_settings: tuple[FleetShard, ...] = ()
     clusters: Annotated[tuple[FleetCluster, ...], Meta(max_length=MAX_CLUSTERS)]
@@ -152,6 +154,8 @@ class Summary(Record, frozen=True):
     moved_clusters: int
     moved_apps: int
     busiest_mib: int | None = field(default=None, name="busiestMiB")
+    # One for each cluster with Applications that moves, and for each one whose pod restarts.
+    caches_built: int = 0
 
 
 class Contender(Record, frozen=True):

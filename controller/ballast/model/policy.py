@@ -202,6 +202,32 @@ class Scaling(Record, frozen=True):
     down_stabilization_seconds: Annotated[
         int, _seconds("How long fewer shards must suffice before Auto removes any.")
     ] = 3600
+    ceiling: (
+        Annotated[
+            int,
+            doc(
+                "ARGOCD_CONTROLLER_REPLICAS stays at this, and only the replica count changes.",
+                ge=2,
+                le=MAX_SHARDS,
+            ),
+        ]
+        | None
+    ) = None
+    shards: (
+        Annotated[
+            int,
+            doc(
+                "With mode Auto: this many, in place of the recommendation. `kubectl scale` sets it.",
+                ge=1,
+                le=MAX_SHARDS,
+            ),
+        ]
+        | None
+    ) = None
+
+    @property
+    def most(self) -> int:
+        return min(self.max_shards, self.ceiling or MAX_SHARDS)
 
 
 class PolicySpec(Record, frozen=True):

@@ -75,6 +75,10 @@ class Cause(StrEnum):
     WRITE_REFUSED = "WriteRefused"
 
     # Of the policy, a resize and the install.
+    ADMISSION_OFF = "AdmissionOff"
+    CEILING_NOT_IN_EFFECT = "CeilingNotInEffect"
+    CEILING_REFUSED = "CeilingRefused"
+    SCALE_IGNORED = "ScaleIgnored"
     HAND_SET_PINS = "HandSetPins"
     INCOMPLETE_FILE = "IncompleteFile"
     MEMORY_WORSENS = "MemoryWorsens"

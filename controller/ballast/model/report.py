@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import field
 
 from ballast.model import balance, lookup
+from ballast.model.admission import Admission
 from ballast.model.conditions import Condition
 from ballast.model.health import Health
 from ballast.model.memory import Outlook, ShardMemory
@@ -154,6 +155,9 @@ class Report(Record, frozen=True):
     memory: Outlook | None = None
     # What the recommended count follows from.
     recommendation_basis: str = ""
+    selector: str = ""
+    # For the policy's status alone, and left out when the report is stored.
+    admission: Admission | None = None
 
     @property
     def suspended(self) -> bool:

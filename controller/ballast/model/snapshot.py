@@ -112,6 +112,8 @@ class Snapshot(Struct, frozen=True):
     claims_pending: bool = False
     # Some pod is about to be scraped for the first time.
     pods_unasked: bool = False
+    # The admission policy is installed.
+    admission: bool = False
     # By server URL; a refused resize is under RESIZE.
     refusals: Mapping[str, Refusal] = {}
     # The time of the last intent whose writes all succeeded, under the same keys. Another writer

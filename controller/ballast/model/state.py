@@ -297,6 +297,12 @@ class Resize(Record, frozen=True):
     since: float
     # Of the patched object, before the patch.
     generation: int = 0
+    # What the variable is to be, if not the new count.
+    ceiling: int = 0
+
+    @property
+    def variable(self) -> int:
+        return self.ceiling or self.to
 
     @property
     def draining(self) -> bool:
@@ -341,6 +347,8 @@ class State(Record, frozen=True, omit_defaults=True):
     # The pods' settings showed this algorithm, and their metrics showed that they run another.
     disproved: Algorithm | None = None
     memory_costs: Costs = Costs()
+    # The variable is at this ceiling, which the policy may no longer name.
+    ceiling: int = 0
 
     def as_of(self, now: float) -> Self:
         """Without times from a clock that was ahead. Each cluster's record is mended when read."""

@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from ballast.model.admission import Admission
 from ballast.model.memory import Outlook, ShardMemory
 from ballast.model.policy import Record, doc
 
@@ -52,3 +53,7 @@ class PolicyStatus(Record, frozen=True):
     )
     recommendation_basis: Annotated[str | None, doc("What recommendedShards follows from.")] = None
     memory: Annotated[Outlook | None, doc("The pods' memory once the plan is carried out.")] = None
+    selector: Annotated[str | None, doc("Selects the controller's pods, for an HPA.")] = None
+    admission: Annotated[
+        Admission | None, doc("For the admission policy, while it is installed.")
+    ] = None

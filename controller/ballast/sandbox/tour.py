@@ -69,16 +69,17 @@ def tour(keep: bool) -> None:
 
         _heading(4, "Add a shard")
         _say(
-            f"The controller is scaled to {_SHARDS + 1}. Once every pod has restarted and knows "
-            "of the new shard, Ballast fills it."
+            f"The controller is scaled to {_SHARDS + 1}. That restarts every pod, which rebuilds "
+            f"all {len(fleet.apps)} clusters' caches; spec.scaling.ceiling would avoid it. Then "
+            "Ballast fills the new shard."
         )
         argocd.controller.scale(_SHARDS + 1)
         grown = _settle(operator, argocd, fleet, balanced, _SHARDS + 1)
         _show(fleet.moves(balanced, grown))
         _show(fleet.bars(grown, _SHARDS + 1))
         _say(
-            "Each moved cluster has its cache rebuilt, so fewer moves are better. The same step "
-            "with Argo CD's own algorithms, worked out for this fleet:"
+            "Each move builds one more cache. Under a ceiling those are the only ones, and "
+            "Argo CD's own algorithms cannot have one. What they would move in this step:"
         )
         _show(fleet.comparison(balanced, grown, _SHARDS, _SHARDS + 1))
 

@@ -16,8 +16,9 @@ Schema = dict[str, Any]
 # Each guards with has(), since a default of {} is checked before its own fields get theirs.
 RULES: dict[type, tuple[str, str]] = {
     Scaling: (
-        "!has(self.minShards) || !has(self.maxShards) || self.minShards <= self.maxShards",
-        "minShards must not exceed maxShards",
+        "!has(self.minShards) || (!has(self.maxShards) || self.minShards <= self.maxShards) && "
+        "(!has(self.ceiling) || self.minShards <= self.ceiling)",
+        "minShards must not exceed maxShards, or the ceiling",
     ),
     ClusterEntry: (
         "has(self.name) != has(self.matchLabels)",
@@ -36,6 +37,11 @@ RULES: dict[type, tuple[str, str]] = {
         "!has(self.path) || !self.path.contains('healthz')",
         "Argo CD's /healthz says nothing, and writes in dynamic mode: use /metrics",
     ),
+}
+SCALE = {
+    "specReplicasPath": ".spec.scaling.shards",
+    "statusReplicasPath": ".status.shards",
+    "labelSelectorPath": ".status.selector",
 }
 LIST_KEYS = {"shardSettings": "shard", "conditions": "type"}
 LIMITS = {
@@ -171,7 +177,7 @@ def manifest() -> dict[str, Any]:
                     "name": VERSION,
                     "served": True,
                     "storage": True,
-                    "subresources": {"status": {}},
+                    "subresources": {"status": {}, "scale": SCALE},
                     "additionalPrinterColumns": columns,
                     "schema": {"openAPIV3Schema": schema()},
                 }

@@ -64,7 +64,12 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
     conditions = _conditions(policy, report.conditions, report.generation, now)
     if not report.shards:
         return PolicyStatus(
-            report.generation, conditions, problems=problem_lines(report), mode=_mode(policy)
+            report.generation,
+            conditions,
+            problems=problem_lines(report),
+            mode=_mode(policy),
+            # Admission must go on working while Ballast cannot.
+            admission=policy.status.admission,
         )
     clusters = report.clusters
     return PolicyStatus(
@@ -99,6 +104,8 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
         mode=_mode(policy),
         recommendation_basis=report.recommendation_basis,
         memory=report.memory,
+        selector=report.selector or None,
+        admission=report.admission,
     )
 
 

@@ -8,6 +8,7 @@ from ballast.model.findings import Findings, merged
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Snapshot
+from ballast.planning.decide.admission import offer_shards
 from ballast.planning.decide.clusters.assess import Cache, assess_clusters
 from ballast.planning.decide.clusters.claims import check_claims
 from ballast.planning.decide.clusters.handover import follow_handovers
@@ -93,6 +94,7 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
             sizing,
             resize,
             paced,
+            offer_shards(inputs, shards, clusters, memory, targets),
             findings,
         ),
         state=state if state != inputs.snapshot.state else None,

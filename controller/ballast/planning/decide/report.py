@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from ballast.model.admission import Admission
 from ballast.model.conditions import (
     Balanced,
     Condition,
@@ -31,7 +32,7 @@ from ballast.planning.decide.memory.prospects import Prospects
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.pacing import Paced
 from ballast.planning.decide.scaling.recommend import Sizing
-from ballast.planning.decide.scaling.resize import ResizeStep
+from ballast.planning.decide.scaling.step import ResizeStep
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.targets import Targets
 
@@ -191,6 +192,7 @@ def build_report(
     sizing: Sizing,
     resize: ResizeStep,
     paced: Paced,
+    admission: Admission | None,
     findings: Findings,
 ) -> Report:
     spec, controller = inputs.spec, inputs.snapshot.controller
@@ -198,7 +200,10 @@ def build_report(
         _cluster_rows(clusters, loads, memory, handovers, stalls, claims, targets, paced, findings)
     )
     rows = tuple(_shard_rows(shards, members, handovers, targets.placement, prospects))
-    problems = _ranked(findings.problems)
+    problems, labels = (
+        _ranked(findings.problems),
+        controller.workload.selector if controller else {},
+    )
     conditions = (
         _ready(spec, len(rows)),
         balanced(members, rows, shards, memory.priority, targets.placement),
@@ -217,4 +222,6 @@ def build_report(
         max_load_percent=spec.max_load_percent,
         memory=prospects.outlook,
         recommendation_basis=sizing.basis,
+        selector=",".join(f"{key}={value}" for key, value in sorted(labels.items())),
+        admission=admission,
     )

@@ -8,7 +8,7 @@ from ballast.planning.decide.clusters.handover import Handovers
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.pacing import Paced
-from ballast.planning.decide.scaling.resize import ResizeStep
+from ballast.planning.decide.scaling.step import ResizeStep
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
 from ballast.planning.decide.targets import Targets, targets_to_store
@@ -55,6 +55,7 @@ def next_state(
         layout=targets.layout,
         pending_resize=resize.pending,
         resize=resize.resize,
+        ceiling=topology.ceiling,
         memory_costs=memory.costs,
         disproved=clusters.disproved,
     )

@@ -47,6 +47,7 @@ def fleet_of(
         new_fleet(count, tuple(clusters)),
         max_load_percent=seen.spec.max_load_percent,
         default_weight=weight,
+        ceiling=seen.ceiling,
         memory=memory,
         argocd_algorithm=snapshot.argo.algorithm,
         shard_settings=tuple(each for n, each in sorted(settings.items()) if each != FleetShard(n)),

@@ -22,7 +22,7 @@ from ballast.model.plan import (
     Strategy,
     Summary,
 )
-from ballast.model.words import some
+from ballast.model.words import counted, some
 from ballast.planning.placement import place
 from ballast.planning.placement.headroom import outlook
 from ballast.planning.whatif.fleet_terms import hashed, items_of, pods_of, slots_of
@@ -96,7 +96,9 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
     by_load = _over_the_bound(rows, oversized)
     by_memory = over_the_memory_bound(rows, planned, placement.memory)
     balanced = not (by_load or by_memory or (memory and memory.missing_mib))
+    caches, rebuilding = _rebuilt(fleet, strategy, shards, moves)
     notes = [
+        *filter(None, [rebuilding]),
         *(memory_notes(memory, rows, planned, stranded) if memory else ()),
         *_notes(fleet, strategy, oversized, _still_over(by_load, by_memory, priority)),
     ]
@@ -104,7 +106,7 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
         api_version=API_VERSION,
         kind="Plan",
         strategy=strategy,
-        summary=_summary(rows, moves, balanced),
+        summary=replace(_summary(rows, moves, balanced), caches_built=caches),
         shards=rows,
         clusters=planned,
         moves=moves,
@@ -200,6 +202,28 @@ def _summary(rows: Sequence[PlannedShard], moves: Sequence[Move], balanced: bool
     mib = max((row.memory.target_mib for row in rows if row.memory), default=None)
     apps = sum(move.apps for move in moves)
     return Summary(balanced, busiest, round(100 * ratio), len(moves), apps, mib)
+
+
+def _rebuilt(
+    fleet: Fleet, strategy: Strategy, shards: int, moves: Sequence[Move]
+) -> tuple[int, str]:
+    """The caches that the plan has built, and words for a change of the shard count."""
+    moved, every = sum(m.apps > 0 for m in moves), sum(c.apps > 0 for c in fleet.clusters)
+    if shards == fleet.shards:
+        return moved, ""
+    restart = (
+        f"Changing the shard count restarts every pod, which rebuilds {counted(every, 'cache')}"
+    )
+    if strategy is not Strategy.BALLAST:
+        return every, f"{restart}."
+    if shards <= (fleet.ceiling or 0):
+        return moved, (
+            f"Under the ceiling no other pod restarts, so the moves build {counted(moved, 'cache')}."
+        )
+    return every + moved, (
+        f"{restart}, and the moves build {moved:,} more. With spec.scaling.ceiling at {shards} or "
+        "above, only the moves would."
+    )
 
 
 def _still_over(by_load: Sequence[int], by_memory: Sequence[int], priority: Priority) -> str:

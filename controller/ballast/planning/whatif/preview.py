@@ -43,6 +43,7 @@ class Preview(Struct, frozen=True):
     spec: PolicySpec
     problems: tuple[Problem, ...]
     pods: Pods | None = None
+    ceiling: int | None = None
 
 
 def _item(inputs: Inputs, assessed: Assessed, load: int, mib: int, count: int) -> Item:
@@ -109,4 +110,6 @@ def preview(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -
         )
         for server, each in clusters.by_server.items()
     )
-    return Preview(previewed, memory.slots, inputs.spec, tuple(problems), memory.pods)
+    return Preview(
+        previewed, memory.slots, inputs.spec, tuple(problems), memory.pods, topology.ceiling or None
+    )

@@ -3,6 +3,7 @@
 from msgspec import field
 
 from ballast.model.errors import BallastError
+from ballast.model.names import REPLICAS_VARIABLE
 from ballast.model.policy import PolicySpec, Record
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Snapshot
@@ -50,6 +51,13 @@ def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> l
                 "get two owners. Let the rollout finish, or restart them."
             )
         owners = Owners(snapshot, topology.believed, topology.count)
+        ceilings = (snapshot.policy and snapshot.policy.spec.scaling.ceiling, topology.ceiling)
+        if topology.believed > topology.count and topology.believed in ceilings:
+            raise BallastError(
+                f"{REPLICAS_VARIABLE} is held at a ceiling of {topology.believed}, so Argo CD "
+                "would put clusters on pods that do not exist. First remove spec.scaling.ceiling, "
+                f"and have the variable set to {topology.count}."
+            )
     except Halt as halt:
         if halt.problem.reason != Cause.SHARDING_NOT_IN_EFFECT:
             raise

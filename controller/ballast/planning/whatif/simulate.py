@@ -14,6 +14,7 @@ from ballast.model.names import API_VERSION
 from ballast.model.placement import Priority
 from ballast.model.plan import Fleet, Plan, Strategy
 from ballast.model.policy import Record
+from ballast.model.words import counted
 from ballast.planning.whatif.fleet_terms import pods_of
 from ballast.planning.whatif.histories import (
     Change,
@@ -88,6 +89,11 @@ def run(
         alone = pods.priority is Priority.LOAD_ALONE
         unbounded = " With no limit either, Ballast balances the load alone." if alone else ""
         notes.append(f"Memory is {basis(pods.measured)}.{limit}{unbounded}")
+    caches = counted(sum(cluster.apps > 0 for cluster in fleet.clusters), "cache")
+    notes.append(
+        f"Adding or removing a shard also restarts every pod, which rebuilds all {caches}. Only "
+        "Ballast with spec.scaling.ceiling avoids that."
+    )
     if given.shard_settings:
         notes.append("Shard weights, drains and health are left out: all shards are equal here.")
     return Simulation(

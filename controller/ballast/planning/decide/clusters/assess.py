@@ -165,6 +165,7 @@ def _facts(inputs: Inputs, owners: Owners) -> Iterator[ClusterFacts]:
             snapshot.written.get(server),
             objects.get(server),
             seconds.get(server),
+            snapshot.admission,
         )
 
 
@@ -176,7 +177,9 @@ def assess_clusters(inputs: Inputs, topology: Topology, shards: Shards, cache: C
         )
         for each in shards.each
     )
-    fleet = FleetFacts(spec, states, topology.desired, topology.believed <= topology.count)
+    whole = topology.believed <= topology.count
+    ceiling = bool(spec.scaling.ceiling) or topology.ceiling > topology.count
+    fleet = FleetFacts(spec, states, topology.desired, whole, ceiling)
     owners = Owners(snapshot, topology.believed, topology.count, topology.agreed)
     entries = cache.entries.get(None, spec.discovery.clusters, Entries)
     memo = cache.clusters.get(None, fleet, lambda _: Memo())

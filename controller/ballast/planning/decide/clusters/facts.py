@@ -26,6 +26,8 @@ class FleetFacts(Struct, frozen=True):
     desired: int
     # Every shard that Argo CD's algorithms may choose has a pod.
     whole: bool
+    # The variable is held above the replicas, or is about to be.
+    ceiling: bool = False
 
     @property
     def count(self) -> int:
@@ -43,3 +45,5 @@ class ClusterFacts(Struct, frozen=True, gc=False):
     written_at: float | None
     cached_objects: float | None
     reconcile_seconds: float | None
+    # The admission policy holds its shard.
+    admission: bool = False

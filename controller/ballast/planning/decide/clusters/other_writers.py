@@ -16,7 +16,8 @@ BACK_OFF_SECONDS = 1800
 REMEDIES = (
     (
         ("external-secrets", "externalsecret"),
-        "Set spec.target.creationPolicy to Merge in the ExternalSecret.",
+        "Set spec.target.creationPolicy to Merge in the ExternalSecret, or the chart's value "
+        "admission.enabled.",
     ),
     (
         ("sealed",),
@@ -52,11 +53,13 @@ def remedy(manager: str) -> str:
     return "Make that tool leave data.shard alone, or label the Secret ballast.dev/enabled=false."
 
 
-def note_contest(cluster: Cluster, record: ClusterRecord, writer: str, now: float) -> ClusterRecord:
+def note_contest(
+    cluster: Cluster, record: ClusterRecord, writer: str, now: float, admission: bool = False
+) -> ClusterRecord:
     """For a cluster whose shard must be put back. After too many restores it backs off."""
-    uids = ",".join(secret.uid[:8] + secret.retry for secret in cluster.secrets)
+    uids = ",".join(secret.uid[:8] + secret.retry for secret in cluster.secrets) + "+" * admission
     if uids != record.restored_on:
-        # A Secret that is new, made again or marked for a retry starts with a clean slate.
+        # A Secret that is new, made again, marked for a retry or now held starts afresh.
         return record.on_new_secrets(uids)
     recent = [at for at in record.restores if now < at + RESTORE_WINDOW_SECONDS]
     if now >= record.contested_until and len(recent) >= MAX_RESTORES:

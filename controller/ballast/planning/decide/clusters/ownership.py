@@ -89,7 +89,7 @@ def resolve_ownership(
         owned = _leave(facts, record, Restriction.NO_SECRET)
     elif any(secret.immutable for secret in secrets):
         owned = _leave(facts, record, Restriction.IMMUTABLE)
-    elif not enabled and (foreign or not ours):
+    elif not enabled and (foreign or not (ours or (fleet.ceiling and record.shard is not None))):
         owned = _leave(facts, record.disowned(), Restriction.UNMANAGED)
     elif not enabled and usable:
         owned = _opt_out(facts, record, usable, owner_if_released(), fleet, now)
@@ -97,6 +97,8 @@ def resolve_ownership(
         owned = _keep_hand_set(facts, record.disowned(), foreign, settings.pin, fleet.count, now)
     elif foreign:
         owned = _adopt(facts, record, min(foreign), fleet.count, now)
+    elif usable and _is_misplaced_arrival(facts.cluster, record, settings, usable, now):
+        owned = Ownership(record, None, None, Change.PLACE, NOTHING)
     elif usable:
         owned = _keep_ours(facts, record, usable, now)
     else:
@@ -107,6 +109,19 @@ def resolve_ownership(
         # It is already running somewhere, which is now its starting point.
         return replace(owned, record=owned.record.arrived())
     return owned
+
+
+def _is_arriving(cluster: Cluster, record: ClusterRecord, now: float) -> bool:
+    late = any(0 < secret.created_at < now - ARRIVAL_SECONDS for secret in cluster.secrets)
+    return record.arriving and not (late and cluster.tally.apps)
+
+
+def _is_misplaced_arrival(
+    cluster: Cluster, record: ClusterRecord, settings: Settings, values: set[int], now: float
+) -> bool:
+    """Admission gave it a shard, and knows nothing of pins and allowed shards."""
+    wanted = settings.allowed_shards if settings.pin is None else (settings.pin,)
+    return bool(wanted and values.isdisjoint(wanted)) and _is_arriving(cluster, record, now)
 
 
 def _values(
@@ -145,7 +160,7 @@ def _settle_on(
     if not differing:
         record = record.uncontested() if record.contested_until else record
         return Ownership(record, shard, None, None, NOTHING)
-    record = note_contest(cluster, record, differing[0].other_writer, now)
+    record = note_contest(cluster, record, differing[0].other_writer, now, facts.admission)
     if now >= record.contested_until:
         return Ownership(record, shard, None, change, NOTHING)
     findings = explain_contest(cluster, record) + wake_at(record.contested_until)
@@ -206,8 +221,7 @@ def _without_valid_value(
         if fleet.shards[record.shard].record.health is not Health.CRITICAL:
             return _settle_on(facts, record, record.shard, Change.RESTORE, now)
         record = record.disowned()
-    late = any(0 < secret.created_at < now - ARRIVAL_SECONDS for secret in cluster.secrets)
-    if record.arriving and not (late and cluster.tally.apps):
+    if _is_arriving(cluster, record, now):
         return Ownership(record, None, None, Change.PLACE, NOTHING)
     orphaned = owner.shard is None and not owner.guessed
     if orphaned or any(secret.shard is not None for secret in cluster.secrets):
@@ -216,6 +230,11 @@ def _without_valid_value(
 
 
 def _why_not_released(afterwards: Owner | None, fleet: FleetFacts) -> str:
+    if fleet.ceiling:
+        return (
+            "may put it on a pod that does not exist, because of the ceiling. Set its data.shard "
+            "by hand, or remove spec.scaling.ceiling"
+        )
     certain = afterwards is not None and not afterwards.guessed
     if afterwards is None or afterwards.shard is None or not (certain or fleet.whole):
         return (

@@ -2,7 +2,7 @@
 
 from ballast.model.names import REPLICAS_VARIABLE
 from ballast.model.snapshot import Controller
-from ballast.model.state import Change
+from ballast.model.state import Change, Resize
 from ballast.model.words import counted, some
 from ballast.planning.argocd.owners import Owners
 from ballast.planning.decide.clusters.assess import Assessed, Clusters
@@ -12,7 +12,8 @@ from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.targets import Targets
 
 
-def workload_obstacle(controller: Controller) -> str:
+def workload_obstacle(controller: Controller, held: bool = False, restarts: bool = True) -> str:
+    """`held`: the variable is at a ceiling. `restarts`: it has to change."""
     workload, resource = controller.workload, controller.resource
     if controller.dynamic:
         return (
@@ -23,11 +24,11 @@ def workload_obstacle(controller: Controller) -> str:
         return "a Deployment's pods have no shard numbers. Use a StatefulSet"
     if controller.one_identity:
         return "ARGOCD_CONTROLLER_SHARD gives every pod the same shard. Remove it"
-    if not controller.literal:
+    if restarts and not controller.literal:
         return f"{REPLICAS_VARIABLE} comes from valueFrom or envFrom. Make it a literal"
-    if not workload.rolls_itself:
+    if restarts and not workload.rolls_itself:
         return f"{workload.ref} is updated OnDelete or by partition. Use a plain RollingUpdate"
-    if controller.count != workload.replicas:
+    if controller.count != workload.replicas and not held:
         return f"{REPLICAS_VARIABLE} and the replica count differ. Set both to one number"
     if workload.owner and resource is None:
         return f"ArgoCD {workload.owner} cannot be read. Give Ballast the right to watch it"
@@ -36,7 +37,7 @@ def workload_obstacle(controller: Controller) -> str:
     return ""
 
 
-def _cannot_be_recorded(inputs: Inputs, assessed: Assessed) -> bool:
+def cannot_be_recorded(inputs: Inputs, assessed: Assessed) -> bool:
     refusal = inputs.snapshot.refusals.get(assessed.cluster.server)
     if assessed.required_write is Change.RECORD and refusal and refusal.definite:
         return True
@@ -46,15 +47,23 @@ def _cannot_be_recorded(inputs: Inputs, assessed: Assessed) -> bool:
 
 
 def cluster_obstacle(
-    inputs: Inputs, shards: Shards, clusters: Clusters, targets: Targets, source: int, to: int
+    inputs: Inputs,
+    shards: Shards,
+    clusters: Clusters,
+    targets: Targets,
+    resize: Resize,
+    restarts: bool,
 ) -> str:
     """While pods believe two counts, a cluster has one owner only if both give the same."""
-    after = Owners(inputs.snapshot, to, to)
+    source, to = resize.source, resize.to
+    if to > source and not restarts:
+        return ""
+    after = Owners(inputs.snapshot, resize.variable, to)
     changing, departing = range(min(source, to), max(source, to)), range(to, source)
     displaced, kept = [], []
     for each in clusters:
         cluster, allowed = each.cluster, each.settings.allowed_shards
-        if _cannot_be_recorded(inputs, each):
+        if cannot_be_recorded(inputs, each):
             # Argo CD may go by any one of a server's Secrets.
             named = any(secret.shard in changing for secret in cluster.secrets)
             afterwards = after.of(cluster, ask=False)
@@ -83,7 +92,9 @@ def cluster_obstacle(
     return ""
 
 
-def unfinished(shards: Shards, clusters: Clusters, handovers: Handovers, to: int) -> str:
+def unfinished(
+    inputs: Inputs, shards: Shards, clusters: Clusters, handovers: Handovers, to: int
+) -> str:
     # A StatefulSet does not roll past an unready pod. It removes one, but not two.
     unready = [str(shard.number) for shard in shards.each if not shard.ready]
     if len(unready) > 1 or not all(shard.ready for shard in shards.each[:to]):
@@ -92,6 +103,10 @@ def unfinished(shards: Shards, clusters: Clusters, handovers: Handovers, to: int
         return f"{some(staying)} must leave the departing shards"
     if unwritten := sum(bool(each.required_write or each.record.intent) for each in clusters):
         return f"the shard of {counted(unwritten, 'cluster')} must be written"
+    policy = inputs.snapshot.policy
+    offers = policy.status.admission.shards if policy and policy.status.admission else ()
+    if any(each.usable and each.shard >= to for each in offers):
+        return "admission must stop handing out the departing shards"
     unconfirmed = [
         clusters.by_server[server].cluster.name
         for server, handover in handovers.unconfirmed.items()

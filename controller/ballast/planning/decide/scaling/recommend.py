@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ballast.model.memory import basis
 from ballast.model.policy import PolicySpec, Scaling
@@ -28,10 +29,14 @@ class Sizing(Struct, frozen=True):
     # The present count is outside the policy's limits, so nothing needs to stabilize.
     urgent: bool
     basis: str = ""
+    # spec.scaling.shards, within the limits.
+    asked: int | None = None
+    # Fewer shards cannot hold the clusters.
+    least: int = 0
 
 
 def within_limits(count: int, scaling: Scaling) -> int:
-    return max(scaling.min_shards, min(scaling.max_shards, count))
+    return max(scaling.min_shards, min(scaling.most, count))
 
 
 def _unlimited(loads: Sequence[int], scaling: Scaling, factor: float = 1) -> int:
@@ -85,6 +90,17 @@ def _for_memory(shards: Shards, memory: Memory, current: int) -> tuple[int, int,
 def size_up(
     inputs: Inputs, topology: Topology, shards: Shards, loads: Loads, memory: Memory
 ) -> Sizing:
+    sizing, scaling = _recommendation(inputs, topology, shards, loads, memory), inputs.spec.scaling
+    if scaling.shards is None:
+        return sizing
+    # Whoever asks, an HPA for one, has done the stabilizing.
+    asked = within_limits(scaling.shards, scaling)
+    return replace(sizing, wanted=asked != topology.desired, urgent=True, asked=asked)
+
+
+def _recommendation(
+    inputs: Inputs, topology: Topology, shards: Shards, loads: Loads, memory: Memory
+) -> Sizing:
     current, spec, each = topology.desired, inputs.spec, list(loads.by_server.values())
     scaling = spec.scaling
     limited = within_limits(current, scaling)
@@ -100,16 +116,16 @@ def size_up(
     needed, at_least, at_most, because = _for_memory(shards, memory, current)
     if needed > count:
         count, why = within_limits(needed, scaling), because
-    if count in (scaling.min_shards, scaling.max_shards) and count != max(
+    if count in (scaling.min_shards, scaling.most) and count != max(
         needed, _unlimited(each, scaling)
     ):
-        why += f", within spec.scaling's {scaling.min_shards} to {scaling.max_shards}"
+        why += f", within spec.scaling's {scaling.min_shards} to {scaling.most}"
     least, most = (
         within_limits(max(pair), scaling) for pair in ((least, at_least), (most, at_most))
     )
     # An estimate that is about to be replaced is no reason to restart every pod.
     waits = memory.measuring and bool(because) and not urgent
-    return Sizing(count, not least <= current <= most and not waits, urgent, why)
+    return Sizing(count, not least <= current <= most and not waits, urgent, why, least=at_least)
 
 
 def next_pending(
@@ -122,10 +138,12 @@ def next_pending(
     """The count to go to, and since when the need has held."""
     if not sizing.wanted:
         return None
-    scaling, recommended = inputs.spec.scaling, sizing.recommended
+    scaling, recommended = inputs.spec.scaling, sizing.asked or sizing.recommended
     grow = recommended > current
     if before is None or before.grow != grow or (not grow and before.shards >= current):
         return PendingResize(grow, inputs.now, recommended)
+    if sizing.asked:
+        return PendingResize(grow, before.since, recommended)
     # A dip must not decide how far to shrink, and a wavering load must not restart a resize.
     begun = resize is not None and resize.draining
     fallen = not grow and inputs.now >= before.since + FALLING_PART * window(grow, scaling)

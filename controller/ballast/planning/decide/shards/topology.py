@@ -8,6 +8,7 @@ from ballast.model.findings import NOTHING, Findings, merged, problem, wake_at
 from ballast.model.names import DYNAMIC_VARIABLE, REPLICAS_VARIABLE
 from ballast.model.objects import Ref
 from ballast.model.placement import MAX_SHARDS
+from ballast.model.policy import ScalingMode
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Controller, ControllerPod
 from ballast.model.words import counted, some
@@ -39,6 +40,8 @@ class Topology(Struct, frozen=True):
     pod_counts: dict[str, int]
     rollout: Rollout
     findings: Findings
+    # The variable is held at this, by the policy's wish now or earlier. Otherwise 0.
+    ceiling: int = 0
 
 
 def read_topology(inputs: Inputs) -> Topology:
@@ -146,14 +149,19 @@ def _of_controller(inputs: Inputs, controller: Controller) -> Topology:
     count = min(desired, believed)
     old = [name for name, each in counts.items() if each != template]
     rollout = _follow_rollout(inputs, controller, template, desired)
+    ceilings = (inputs.spec.scaling.ceiling, inputs.previous.ceiling)
+    held = template in ceilings and workload.replicas <= template and not controller.dynamic
     findings = merged(
         [
             _explain_rollout(inputs, workload.ref, rollout, count, desired),
+            _explain_mismatch(inputs, controller, template, held),
             *_explain_counts(inputs, controller, template, count, old),
         ]
     )
     since = _count_since(inputs, count)
-    return Topology(count, since, desired, believed, not old, unseen, rollout, findings)
+    return Topology(
+        count, since, desired, believed, not old, unseen, rollout, findings, template if held else 0
+    )
 
 
 def _follow_rollout(inputs: Inputs, controller: Controller, template: int, desired: int) -> Rollout:
@@ -162,7 +170,8 @@ def _follow_rollout(inputs: Inputs, controller: Controller, template: int, desir
     leaving = sum((m.shard or 0) >= workload.replicas for m in pods)
     # A rollout ends when its last pod is ready, not when the last old one is gone.
     ready = sum(m.pod.ready for m in pods)
-    ending = bool(previous.rollout) and ready < desired
+    growing = template > desired > previous.count > 0
+    ending = (bool(previous.rollout) or growing) and ready < desired
     active = workload.rolling or bool(behind or leaving) or ending
     progress = f"{workload.generation}/{behind}/{leaving}/{ready}" if active else ""
     since = previous.rollout_since if progress == previous.rollout else inputs.now if active else 0
@@ -190,12 +199,23 @@ def _explain_rollout(
     return problem(Cause.ROLLING_OUT, workload, message, advice=True) + wake_at(stuck_at)
 
 
+def _explain_mismatch(
+    inputs: Inputs, controller: Controller, template: int, held: bool
+) -> Findings:
+    workload, scaling = controller.workload, inputs.spec.scaling
+    mended = scaling.mode is ScalingMode.AUTO and inputs.spec.writes
+    if template == workload.replicas or (held and (scaling.ceiling or mended)):
+        return NOTHING
+    message = _mismatch(template, workload.replicas)
+    if scaling.ceiling and workload.replicas <= scaling.ceiling:
+        message += f" For spec.scaling.ceiling, set the variable to {scaling.ceiling}."
+    return problem(Cause.REPLICA_MISMATCH, workload.ref, message)
+
+
 def _explain_counts(
     inputs: Inputs, controller: Controller, template: int, count: int, old: list[str]
 ) -> Iterator[Findings]:
     ref, replicas = controller.workload.ref, controller.workload.replicas
-    if template != replicas:
-        yield problem(Cause.REPLICA_MISMATCH, ref, _mismatch(template, replicas))
     if old and not controller.literal:
         variable = f"{REPLICAS_VARIABLE} from valueFrom"
         yield problem(

@@ -1,0 +1,89 @@
+"""Which shard the API server gives a new cluster Secret, with or without Ballast running."""
+
+import base64
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
+
+from ballast.model.admission import Admission, Offer, Switch
+from ballast.model.names import PREFIX
+from ballast.model.policy import Discovery
+from ballast.planning.decide.clusters.assess import Clusters
+from ballast.planning.decide.clusters.departures import departed_records
+from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.memory.sizes import Memory
+from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.targets import Targets
+from ballast.planning.settings.parse import BadSetting, parse
+
+# The whole ShardPolicy must fit in the 1.5 MiB that etcd takes.
+MAX_SERVER_BYTES = 700_000
+
+
+def _encoded(text: object) -> str:
+    return base64.b64encode(str(text).encode()).decode()
+
+
+def _switches(discovery: Discovery) -> Iterator[Switch]:
+    for entry in discovery.clusters:
+        for key, text in entry.settings.items():
+            if key.removeprefix(PREFIX) == "enabled":
+                # A mistyped switch takes no cluster over.
+                enabled = False
+                with suppress(BadSetting):
+                    enabled = parse("enabled", text, discovery.parameters)
+                name = entry.name
+                yield Switch(enabled, name, name and _encoded(name), entry.match_labels)
+
+
+def _servers(inputs: Inputs, clusters: Clusters) -> Mapping[int | None, list[str]]:
+    """By shard. Past the limit the largest clusters stay, since they cost most to move."""
+    present = sorted(clusters, key=lambda each: -each.signals.applications)
+    departed = departed_records(inputs, clusters.by_server.keys())
+    by_shard, size = defaultdict(list), 0
+    for server, shard in chain(
+        ((each.cluster.server, each.baseline) for each in present),
+        ((server, record.shard) for server, record in departed.items()),
+    ):
+        text = _encoded(server)
+        if (size := size + len(text) + 3) > MAX_SERVER_BYTES:
+            break
+        by_shard[shard].append(text)
+    return by_shard
+
+
+def _with_room(shards: Shards, memory: Memory, targets: Targets) -> set[int]:
+    """Those that a typical cluster fits on, by the first test that any shard passes."""
+    load, mib, placement = Counter[int](), Counter[int](), targets.placement
+    for item in targets.items:
+        load[placement.shards[item.key]] += item.load
+        mib[placement.shards[item.key]] += item.memory
+    count = len(targets.items) or 1
+    usable = [slot for slot in memory.slots if shards.each[slot.shard].usable]
+    fitting = [
+        slot
+        for slot in usable
+        if slot.capacity is None or mib[slot.shard] + mib.total() / count <= slot.capacity
+    ]
+    well = [slot for slot in fitting if slot.intake is None]
+    roomy = [s for s in well if load[s.shard] <= placement.fair_share[s.shard] + 1]
+    return {slot.shard for slot in roomy or well or fitting or usable}
+
+
+def offer_shards(
+    inputs: Inputs, shards: Shards, clusters: Clusters, memory: Memory, targets: Targets
+) -> Admission | None:
+    if not inputs.snapshot.admission:
+        return None
+    servers, roomy = _servers(inputs, clusters), _with_room(shards, memory, targets)
+    return Admission(
+        shards=tuple(
+            Offer(n, _encoded(n), each.usable, n in roomy, tuple(sorted(servers.get(n, ()))))
+            for n, each in enumerate(shards.each)
+        ),
+        switches=tuple(_switches(inputs.spec.discovery)),
+        opted_out=tuple(
+            _encoded(each.cluster.server) for each in clusters if each.settings.enabled is False
+        ),
+    )
