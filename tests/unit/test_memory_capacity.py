@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from ballast.model.placement import Priority
+from ballast.model.placement import Item, Priority, Reason, Slot
 from ballast.planning.placement import place
+from ballast.planning.placement.headroom import Pods, outlook
 from tests.support.memory import BASE, MemoryWorld
 from tests.unit.test_placement_properties import awkward, ruled
 
@@ -97,6 +98,97 @@ def test_a_crash_loop_does_not_hand_the_largest_cluster_on():
     world.set_pod(0, ready=False, crash="OOMKilled")
     world.scrape(DEAD_SECONDS // 30 * 3)
     assert world.report.shards[0].health == "critical" and world.on(0) == ["big"]
+
+
+def even_fleet(limit=4096, shards=3):
+    world = measured(limit, shards, **{f"c{n}": (n % shards, 20, 32) for n in range(4 * shards)})
+    world.scrape(12)
+    return world
+
+
+def test_an_old_kill_does_not_come_back_when_the_pod_turns_unready():
+    world = even_fleet()
+    world.set_pod(0, crash="OOMKilled")
+    world.set_pod(0, crashed_at=world.now - 30 * 86400)
+    world.set_pod(0, ready=False)
+    world.run(60)
+    assert not world.moves()
+    world.run(DEAD_SECONDS)
+    assert not world.on(0)
+
+
+@pytest.mark.parametrize("then", ["another crash", "a new pod"])
+def test_nothing_cuts_the_memory_of_a_kill_short(then):
+    world = even_fleet()
+    world.set_pod(0, ready=False, crash="OOMKilled")
+    world.run(10)
+    kept = world.on(0)
+    world.set_pod(0, ready=False, crash="Error") if then == "another crash" else world.start_pod(0)
+    world.run(500)
+    assert world.on(0) == kept and len(kept) == 1
+
+
+@pytest.mark.parametrize("scraped", [True, False])
+def test_one_kill_in_a_burst_leaves_no_lasting_mark(scraped):
+    world = even_fleet()
+    world.unscrapable = set() if scraped else {0, 1, 2}
+    world.set_pod(0, crash="OOMKilled")
+    world.scrape(80)
+    world.run(0 if scraped else 86400, reconciling=False)
+    assert [c.memory_mib for c in world.report.clusters] == pytest.approx([32] * 12, rel=0.2)
+
+
+def random_fleet(rng, shards, count, room, **spec):
+    sizes = {
+        f"c{n}": (rng.randrange(shards - 1), apps, round(18 + 0.7 * apps))
+        for n in range(count)
+        for apps in [rng.randint(1, 120)]
+    }
+    used = Counter()
+    for shard, _, mib in sizes.values():
+        used[shard] += mib
+    limit = room and round((BASE + max(used.values())) * room / 0.8)
+    return measured(limit, shards, {"moves": {"maxPerInterval": 1}, **spec}, **sizes)
+
+
+def test_a_new_cluster_does_not_count_on_room_that_a_paced_move_will_make():
+    for seed in range(30):
+        world = random_fleet(random.Random(seed), 3, 14, room=1.05)
+        world.run()
+        world.add("new", apps=200)
+        world.run()
+        pod = world.memory(world.shards()["new"])
+        assert pod.mib <= pod.capacity_mib, seed
+
+
+def test_a_plan_under_way_does_not_hand_on_a_killed_pods_largest_cluster():
+    for seed in range(20):
+        world = random_fleet(
+            random.Random(seed), 4, 14, room=None, health={"crashMemorySeconds": 900}
+        )
+        world.run()
+        for shard in (0, 1):
+            world.set_pod(shard, crash="OOMKilled")
+        held = [[c for c in world.report.clusters if c.applied == shard] for shard in (0, 1)]
+        largest = [
+            max(each, key=lambda c: (c.memory_mib, c.load, c.server)) for each in held if each
+        ]
+        world.run(800)
+        assert all(world.shards()[c.name] == c.applied for c in largest), seed
+
+
+def test_a_fleet_that_is_said_to_survive_a_loss_leaves_nothing_behind():
+    for seed in range(250):
+        rng = random.Random(seed)
+        items = [
+            Item(f"c{n}", rng.randint(1, 60), n % 3, memory=rng.randint(20, 400)) for n in range(7)
+        ]
+        pods = Pods(True, Priority.LOAD_FIRST, 0, {}, 100)
+        at = {item.key: item.shard for item in items}
+        needed = outlook(items, [Slot(n) for n in range(3)], at, {}, pods).failover_limit_mib
+        slots = [Slot(n, capacity=needed) for n in range(3)]
+        slots[0] = replace(slots[0], emptying=Reason.SHARD_CRITICAL)
+        assert not place(items, slots, 110, Priority.LOAD_FIRST).stranded, seed
 
 
 def test_no_optional_move_goes_to_a_pod_that_lately_crashed():

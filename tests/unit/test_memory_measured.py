@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pytest
 from msgspec import convert
+from msgspec.structs import replace
 
 from ballast.discovery.container import PodSpec, controller_container
 from ballast.model.memory import MIB
@@ -95,6 +96,45 @@ def test_a_pod_that_falls_silent_keeps_its_figure_marked_as_an_estimate():
     world.scrape(4)
     assert figures(world) == before
     assert [world.memory(shard).measured for shard in (0, 1)] == [True, False]
+
+
+def test_what_other_pods_read_does_not_resize_a_silent_pods_clusters():
+    world = two_pods(**OBSERVE)
+    world.scrape(12)
+    before, world.unscrapable = world.cluster("c").memory_mib, {1}
+    world.sizes |= {"a": 30, "b": 30}
+    world.scrape(12)
+    assert world.cluster("a").memory_mib < 60 and world.cluster("c").memory_mib == near(before)
+
+
+def test_a_cache_that_outlives_its_applications_is_not_charged_to_its_neighbours():
+    world = two_pods(**OBSERVE)
+    world.kinds = {"a": 600, "b": 600}
+    world.scrape(12)
+    world.set_apps("a", 0)
+    world.scrape(12)
+    assert world.cluster("b").memory_mib == pytest.approx(200, rel=0.15)
+
+
+def test_empty_pods_that_disagree_do_not_keep_the_state_changing():
+    world, saves = MemoryWorld(2), 0
+    for turn in range(40):
+        world.now += 30
+        for shard, mib in enumerate((120, 240)):
+            world.show(shard, memory_page(mib * (1 - turn / 2000), []))
+        saves += world.step().state is not None and turn > 10
+    assert not saves
+
+
+def test_a_pod_that_never_collects_is_not_measured():
+    world = two_pods(4096, **OBSERVE)
+    spec = convert({"containers": [{"env": [{"name": "GOGC", "value": "off"}]}]}, PodSpec)
+    for shard in (0, 1):
+        container = world.pod(shard).container
+        env = container.env | controller_container(spec).env
+        world.set_pod(shard, container=replace(container, env=env))
+    world.scrape(3)
+    assert not world.report.memory.measured
 
 
 def test_optional_moves_wait_for_the_first_measurement_and_no_others():

@@ -22,6 +22,7 @@ VARIABLES = frozenset(
         "ARGOCD_APPLICATION_NAMESPACES",
         "ARGOCD_RECONCILIATION_TIMEOUT",
         "ARGOCD_RECONCILIATION_JITTER",
+        "GOGC",
     }
 )
 FLAGS = frozenset(

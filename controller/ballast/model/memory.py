@@ -47,6 +47,9 @@ class Footprint(Record, frozen=True, omit_defaults=True, gc=False):
     # What it takes, as a multiple of what the costs come to.
     factor: float = 1
     measured: bool = False
+    # After a kill: what it must have taken at the least, and until when that is believed.
+    least: int = 0
+    least_until: float = 0
 
     def size(self, costs: Costs, apps: int) -> float:
         return self.factor * costs.of_cluster(apps, self.added_kinds, self.objects)

@@ -19,11 +19,9 @@ _SERIES = re.compile(
     _NAME + rb'(?:\w+="[^"\n]*",){0,100}?(?:dest_)?server="([^"\n]*)"[^\n]*\} (\S+)', re.MULTILINE
 )
 _PROCESS = re.compile(
-    rb"\n(process_resident_memory|go_gc_heap_live|go_memstats_(?:next_gc|heap_sys|heap_released))"
+    rb"\n(process_resident_memory|go_memstats_(?:next_gc|heap_sys|heap_released))"
     rb"_bytes ([0-9]+(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)(?!\S)"
 )
-# With GOGC off the heap grows to GOMEMLIMIT whatever is in it, which tells nothing of the clusters.
-MOST_GROWTH = 3
 _ANY_SERIES = re.compile(rb"^[a-z]+_[\w:]*(?:\{[^\n]*\})? (?:[-+0-9]|NaN)", re.MULTILINE)
 
 
@@ -52,8 +50,6 @@ def _memory_mib(page: bytes) -> float | None:
     if not 0 < (resident := found.get("process_resident_memory", 0)) < LARGEST:
         return None
     goal = found.get("go_memstats_next_gc", 0)
-    if live := found.get("go_gc_heap_live"):
-        goal = min(goal or 2 * live, MOST_GROWTH * live)
     held = found.get("go_memstats_heap_sys", 0) - found.get("go_memstats_heap_released", 0)
     outside = resident - held if 0 < held < resident else Costs().base * MIB
     return min(resident, outside + goal if goal else resident) / MIB

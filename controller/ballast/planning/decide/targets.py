@@ -23,7 +23,7 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.placement import place
-from ballast.planning.placement.capacity import unfitting
+from ballast.planning.placement.capacity import seat_arrivals, unfitting
 
 # These follow from a cluster's own settings or Secret, and must end when those change.
 FROM_SETTINGS = (
@@ -189,6 +189,7 @@ def _layout(inputs: Inputs, memory: Memory) -> str:
     shape: list[object] = [(slot.weight, str(slot.emptying)) for slot in memory.slots]
     if memory.priority is not Priority.LOAD_ALONE:
         shape.append(str(memory.priority))
+    shape += [slot.shard for slot in memory.slots if slot.keeps_largest]
     return mmh3.hash_bytes(repr((shape, inputs.spec.max_load_percent))).hex()[:16]
 
 
@@ -214,6 +215,9 @@ def plan(
         items = list(_items(inputs, shards, plannable, loads, memory, resume))
         placement, reasons = _solve(inputs, plannable, items, memory, resume)
         running = _as_they_run(plannable, items) if resume or (limited and reasons) else []
+        if seats := limited and seat_arrivals(running, memory.slots, placement.shards):
+            items = [replace(i, pin=seats[i.key]) if i.key in seats else i for i in items]
+            placement, reasons = _solve(inputs, plannable, items, memory, resume)
         stuck = unfitting(running, memory.slots, placement.shards) if limited else {}
         if not (resume and (stuck or _overload_is_gone(running, placement, reasons))):
             break

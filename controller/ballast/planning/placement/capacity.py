@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ballast.model.placement import Item, Slot
 from ballast.planning.placement.assignment import Assignment, Step
 from ballast.planning.placement.ledgers import SPARE, Capacity
+from ballast.planning.placement.shares import takes
 
 
 def relieve_full(assignment: Assignment) -> None:
@@ -63,3 +64,49 @@ def unfitting(
         if len(left) == len(waiting):
             return {item.key: int(used[to] + item.memory - room[to]) for item, _, to in left}
         waiting = left
+
+
+def _roomiest(item: Item, room: Mapping[int, float]) -> int | None:
+    fitting = (n for n in room if item.memory <= room[n] and n in (item.allowed or room))
+    return max(fitting, key=room.__getitem__, default=None)
+
+
+def _room_now(items: Sequence[Item], slots: Sequence[Slot]) -> dict[int, float]:
+    room = {s.shard: math.inf if s.capacity is None else s.capacity for s in slots if takes(s)}
+    for item in items:
+        if item.shard in room:
+            room[item.shard] -= item.memory
+    return room
+
+
+def _largest_first(items: Iterable[Item]) -> list[Item]:
+    return sorted(items, key=lambda item: (-item.memory, item.key))
+
+
+def seat_arrivals(
+    items: Sequence[Item], slots: Sequence[Slot], targets: Mapping[str, int]
+) -> dict[str, int]:
+    """Shards for the clusters that have none, unless their targets will do.
+
+    They go at once, so they cannot count on the room that paced moves will make.
+    """
+    room, seats = _room_now(items, slots), {}
+    for item in _largest_first(item for item in items if item.shard is None):
+        shard = targets[item.key]
+        if item.pin is None and item.memory > room.get(shard, math.inf):
+            shard = shard if (other := _roomiest(item, room)) is None else other
+        seats[item.key] = shard
+        if shard in room:
+            room[shard] -= item.memory
+    return seats if any(targets[key] != shard for key, shard in seats.items()) else {}
+
+
+def packed(items: Sequence[Item], slots: Sequence[Slot]) -> dict[str, int]:
+    """Shards for all that must leave theirs, by memory alone. Empty unless every one fits."""
+    room, emptying, seats = _room_now(items, slots), {s.shard for s in slots if s.emptying}, {}
+    for item in _largest_first(i for i in items if i.shard in emptying and i.pin is None):
+        if (shard := _roomiest(item, room)) is None:
+            return {}
+        seats[item.key] = shard
+        room[shard] -= item.memory
+    return seats

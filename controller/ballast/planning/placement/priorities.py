@@ -6,7 +6,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from ballast.model.placement import Bounds, Item, Placement, Priority, Reason, Slot
-from ballast.planning.placement.capacity import unfitting
+from ballast.planning.placement.capacity import packed, unfitting
 from ballast.planning.placement.solver import solve
 
 # Holding back what does not fit changes the plan for the rest. One more round is usual.
@@ -27,7 +27,15 @@ def place(
     if all(slot.capacity is None for slot in slots):
         return _by_priority(items, slots, max_load_percent, priority)
     placement = _within_capacity(items, slots, max_load_percent, priority)
-    for _ in range(MOST_ROUNDS if placement.stranded else 0):
+    rounds = MOST_ROUNDS if placement.stranded else 0
+    if rounds and (seats := packed(items, slots)):
+        # Balance gives way where it would leave a cluster behind.
+        steered = [
+            replace(i, allowed=frozenset([seats[i.key]])) if i.key in seats else i for i in items
+        ]
+        other = _within_capacity(steered, slots, max_load_percent, priority)
+        placement = min(placement, other, key=lambda each: len(each.stranded))
+    for _ in range(rounds):
         # The room that was kept for what stays after all may suit a smaller cluster.
         moved = [replace(item, shard=placement.shards[item.key]) for item in items]
         again = _within_capacity(moved, slots, max_load_percent, priority)

@@ -71,14 +71,7 @@ def scaled(reading: Reading, costs: Costs, base: int) -> dict[str, Footprint]:
     return {server: _times(each.footprint, ratio) for server, each in reading.members.items()}
 
 
-def raised_to(kill: Reading, costs: Costs, base: int) -> dict[str, Footprint]:
-    """A killed pod used at least its limit. Its large clusters are the likeliest cause."""
-    sizes = {s: each.footprint.size(costs, each.apps) for s, each in kill.members.items()}
-    unexplained = kill.mib - base - sum(sizes.values())
-    if unexplained <= 0:
-        return {}
-    squares = sum(size**2 for size in sizes.values())
-    return {
-        server: _times(each.footprint, 1 + unexplained * sizes[server] / squares)
-        for server, each in kill.members.items()
-    }
+def kept(member: Member, before: Costs, after: Costs) -> Footprint:
+    """The same size under other costs. What other pods read says nothing against a measurement."""
+    footprint, apps = member.footprint, member.apps or 1
+    return _times(footprint, footprint.size(before, apps) / footprint.size(after, apps))

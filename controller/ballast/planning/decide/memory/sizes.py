@@ -15,6 +15,7 @@ from ballast.model.memory import (
     mostly_measured,
     priority_of,
 )
+from ballast.model.objects import Pod
 from ballast.model.placement import Priority, Slot
 from ballast.planning.argocd.owners import heard
 from ballast.planning.decide.clusters.assess import Clusters
@@ -35,6 +36,8 @@ UNSETTLED = 0.05
 SYNC_MIB = 4
 # Optional moves wait no longer for a pod that answers but never comes to rest.
 PATIENCE_SECONDS = 600
+# What a kill showed is believed for this long, unless a reading replaces it.
+KILL_SECONDS = 24 * 3600
 _UNKNOWN = Footprint()
 
 
@@ -66,6 +69,12 @@ def _limit(inputs: Inputs, shard: Shard) -> int | None:
     return controller.workload.container.memory_limit_mib if controller else None
 
 
+def _hoards(pod: Pod) -> bool:
+    """With GOGC off the heap grows to GOMEMLIMIT, which tells nothing of the clusters."""
+    variable = pod.container.env.get("GOGC")
+    return variable is not None and (variable.value or "").lower() == "off"
+
+
 def _observed(clusters: Clusters, scrapes: Mapping[int, Scrape]) -> Iterator[tuple[str, Footprint]]:
     """The footprints whose kinds or objects have changed by more than noise."""
     for sample in (scrape.sample for scrape in scrapes.values()):
@@ -86,6 +95,7 @@ class _Fleet:
     def __init__(self, inputs: Inputs, clusters: Clusters, scrapes: Mapping[int, Scrape]) -> None:
         self._now, self._clusters = inputs.now, clusters.by_server
         self.costs, self.changed = inputs.previous.memory_costs, dict(_observed(clusters, scrapes))
+        self._cached = {server for each in scrapes.values() for server in each.sample.cached}
         self.apps = sum([each.signals.applications for each in clusters])
 
     @property
@@ -95,12 +105,28 @@ class _Fleet:
     def footprint(self, server: str) -> Footprint:
         return self.changed.get(server) or self._clusters[server].record.footprint or _UNKNOWN
 
-    def size(self, server: str) -> float:
-        return self.footprint(server).size(self.costs, self._clusters[server].signals.applications)
+    def member(self, server: str) -> Member:
+        """A cache outlives its cluster's last Application."""
+        apps = self._clusters[server].signals.applications or int(server in self._cached)
+        return Member(apps, self.footprint(server))
 
-    def reading(self, mib: float, servers: Iterator[str]) -> Reading:
-        apps = ((server, self._clusters[server].signals.applications) for server in servers)
-        return Reading(mib, {s: Member(count, self.footprint(s)) for s, count in apps if count})
+    def size(self, server: str) -> float:
+        member = self.member(server)
+        return member.footprint.size(self.costs, member.apps)
+
+    def blame_largest(self, servers: list[str], limit: int) -> None:
+        """A killed pod used at least its limit."""
+        if largest := max(servers, key=lambda s: (self.least(s), self.size(s), s), default=None):
+            others = sum(self.size(server) for server in servers if server != largest)
+            least, until = round(limit - self.base - others), self._now + KILL_SECONDS
+            self.changed[largest] = replace(
+                self.footprint(largest), least=max(0, least), least_until=until
+            )
+
+    def least(self, server: str) -> int:
+        footprint = self.footprint(server)
+        believed = self._now < footprint.least_until <= self._now + KILL_SECONDS
+        return footprint.least if believed else 0
 
     def lately_left(self) -> Mapping[int | None, float]:
         left: dict[int | None, float] = defaultdict(float)
@@ -113,7 +139,7 @@ class _Fleet:
         sample, usage, known = scrape.sample, scrape.usage, self._clusters.keys()
         if usage is None or usage.mib is None:
             return None
-        reading = self.reading(usage.mib, iter(sorted(sample.cached & known)))
+        reading = Reading(usage.mib, {s: self.member(s) for s in sorted(sample.cached & known)})
         filling = (sample.claimed - sample.cached - sample.unreachable) & known
         unsettled = left + sum(
             self.size(s) for s in filling if self._clusters[s].cluster.tally.witnesses
@@ -135,13 +161,23 @@ class _Fleet:
             is_new = bool(reading.members) and not mostly_measured(sizes)
             return is_new or abs(error) > TOLERANCE * reading.mib
 
-        if any(map(is_off, readings)):
-            self.costs = calibration.corrected_costs(self.costs, readings, self.apps)
-            for reading in readings:
-                self.changed |= calibration.scaled(reading, self.costs, self.base)
-        for server in (server for reading in readings for server in reading.members):
-            if not (footprint := self.footprint(server)).measured:
-                self.changed[server] = replace(footprint, measured=True)
+        read = {server for reading in readings for server in reading.members}
+        if off := [reading for reading in readings if is_off(reading)]:
+            costs = calibration.corrected_costs(self.costs, readings, self.apps)
+            # Empty pods that disagree have nothing to scale, and would ask again for ever.
+            if (
+                any(r.members for r in off)
+                or abs(costs.base - self.costs.base) > TOLERANCE * self.base / 2
+            ):
+                for server in self._clusters.keys() - read:
+                    if (member := self.member(server)).footprint.measured:
+                        self.changed[server] = calibration.kept(member, self.costs, costs)
+                self.costs = costs
+                for reading in readings:
+                    self.changed |= calibration.scaled(reading, costs, self.base)
+        for server in read:
+            if not (footprint := self.footprint(server)).measured or footprint.least_until:
+                self.changed[server] = replace(footprint, measured=True, least=0, least_until=0)
 
 
 def _learn(
@@ -157,10 +193,8 @@ def _learn(
         before = inputs.previous.shards.get(shard.number)
         news = shard.killed and (before is None or before.killed_at != shard.record.killed_at)
         if news and (limit := _limit(inputs, shard)):
-            there = (each.cluster.server for each in clusters if each.applied == shard.number)
-            fleet.changed |= calibration.raised_to(
-                fleet.reading(limit, there), fleet.costs, fleet.base
-            )
+            there = [each.cluster.server for each in clusters if each.applied == shard.number]
+            fleet.blame_largest(there, limit)
     return fleet
 
 
@@ -169,13 +203,21 @@ def size_memory(inputs: Inputs, shards: Shards, clusters: Clusters) -> Memory:
     if not policy.enabled:
         sizes, costs = dict.fromkeys(clusters.by_server, 0), inputs.previous.memory_costs
         return Memory(None, sizes, frozenset(), frozenset(), slots, False, costs, {}, NOTHING)
-    scrapes = heard(inputs.snapshot)
+    hoarding = {shard.number for shard in shards.each if shard.pod and _hoards(shard.pod)}
+    scrapes = {
+        number: replace(each, usage=None) if number in hoarding else each
+        for number, each in heard(inputs.snapshot).items()
+    }
     fleet = _learn(inputs, shards, clusters, scrapes)
     costs, changed, base = fleet.costs, fleet.changed, fleet.base
-    sizes, measured = {}, set()
+    sizes, measured, blamed = {}, set(), set()
     for server, each in clusters.by_server.items():
         if footprint := changed.get(server) or each.record.footprint:
-            sizes[server] = round(footprint.size(costs, each.signals.applications))
+            apps = each.signals.applications or fleet.member(server).apps
+            sizes[server] = round(footprint.size(costs, apps))
+            if footprint.least and (least := fleet.least(server)) > sizes[server]:
+                sizes[server] = least
+                blamed.add(each.applied)
             if footprint.measured:
                 measured.add(server)
         else:
@@ -188,7 +230,8 @@ def size_memory(inputs: Inputs, shards: Shards, clusters: Clusters) -> Memory:
     silent = {
         shard.number
         for shard in shards.each
-        if shard.pod and tried.get(shard.pod.name, Scrape()).failures >= threshold
+        if shard.number in blamed
+        or (shard.pod and tried.get(shard.pod.name, Scrape()).failures >= threshold)
     }
     deadlines = (each.usage.since + PATIENCE_SECONDS for each in scrapes.values() if each.usage)
     until = 0 if known else min(deadlines, default=0)

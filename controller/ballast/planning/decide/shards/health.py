@@ -18,6 +18,8 @@ from ballast.planning.decide.shards.topology import Topology
 PASSING, WARNING, CRITICAL = Health.PASSING, Health.WARNING, Health.CRITICAL
 MAX_WEIGHT = 65535
 OOM_KILLED = "OOMKilled"
+# A pod is marked unready within this time of a crash.
+NOTICED_SECONDS = 60
 # A new pod is marked unready within moments of its creation, which is no transition.
 BIRTH_SECONDS = 10
 
@@ -95,14 +97,16 @@ def _lately_crashed(inputs: Inputs, pod: Pod) -> bool:
 
 
 def _killed_at(inputs: Inputs, pod: Pod | None, before: float) -> float:
-    """A kill for memory counts like any crash, and then until the pod is ready again."""
+    """A kill for memory counts as long as any crash, and then until a pod is ready again."""
     if not inputs.spec.memory.enabled:
         return 0
-    if pod is None or (not pod.ready and pod.crashed_at is None):
-        return before
-    if pod.crash == OOM_KILLED and (_lately_crashed(inputs, pod) or not pod.ready):
-        return min(pod.crashed_at or 0, inputs.now) if before < (pod.crashed_at or 0) else before
-    return 0
+    if pod and pod.crash == OOM_KILLED and pod.crashed_at and pod.crashed_at > before:
+        # A Pod shows its last crash for ever, also when it turns unready for another cause.
+        down_since = not pod.ready and (pod.unready_at or 0) <= pod.crashed_at + NOTICED_SECONDS
+        if down_since or _lately_crashed(inputs, pod):
+            return min(pod.crashed_at, inputs.now)
+    recent = inputs.now < before + inputs.spec.health.crash_memory_seconds
+    return before if recent or pod is None or not pod.ready else 0
 
 
 def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
@@ -152,6 +156,8 @@ def _advance(
     multiplier = multiplier if inputs.spec.weights.node_label else 1
     record, findings = before.showing(seen.symptom, seen.unready_since, multiplier), seen.findings
     record = record.killed(_killed_at(inputs, member.pod if member else None, before.killed_at))
+    if inputs.now < (forgotten_at := record.killed_at + inputs.spec.health.crash_memory_seconds):
+        findings += wake_at(forgotten_at)
     if health is not before.health:
         dwelt = inputs.now >= before.since + inputs.spec.health.dwell_seconds
         returned = before.health is CRITICAL or (health is PASSING and dwelt)
