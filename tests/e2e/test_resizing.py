@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from ballast.model.names import REPLICAS_VARIABLE
-from ballast.storage.formats import STATE
 from tests.support.history import History
+from tests.support.killer import Killer
 from tests.support.proxy import WRITES
 from tests.support.resizing import AT_ONCE
 from tests.support.waiting import consistently, eventually
@@ -35,34 +35,6 @@ def runs_on(argocd, count):
         and resizing(argocd)["reason"] == "RightSize"
         and argocd.condition("Balanced")["reason"] != "MovesPending"
     )
-
-
-class Killer:
-    """Kills the operator at each new kind of write: once it has landed, before the answer."""
-
-    def __init__(self, proxy, start):
-        self.steps, self._stage, self._start = [], "start", start
-        proxy.after(self._written, WRITES, "/ballast-state|/secrets/|/statefulsets/", times=None)
-        self.operator = start()
-
-    def _written(self, request):
-        if request.status >= 300:
-            return
-        step = request.path.split("/")[-2]
-        if step == "configmaps":
-            body = request.json()
-            if not (resize := STATE.decode(body["data"] | body["binaryData"]).resize):
-                return
-            step = self._stage = f"{resize.phase} {resize.to}"
-        else:
-            step = f"{step} after {self._stage}"
-        if step not in self.steps:
-            self.steps.append(step)
-            self.operator.kill()
-
-    def revive(self):
-        if not self.operator.running:
-            self.operator = self._start()
 
 
 @pytest.mark.timeout(600)

@@ -7,9 +7,39 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from ballast.sandbox.manifests import CLUSTER_LABEL, encoded, server_of
 from ballast.sandbox.processes import LOOPBACK
+from tests.generated.chart import CHART
+from tests.support.waiting import eventually
 
 ROOT = "/apis/admissionregistration.k8s.io/v1"
+# What kube-apiserver 1.34 needs to serve MutatingAdmissionPolicy.
+MUTATING = (
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+)
+
+
+def install_admission(plane, argocd):
+    """The chart, with no ShardPolicy of its own."""
+    values = "admission.enabled=true,policy.create=false,dashboard.enabled=false"
+    flags = ("--skip-crds", "--set", values)
+    done = plane.run("helm", "install", "ballast", CHART, *flags, namespace=argocd.namespace)
+    assert done.returncode == 0, done.stderr
+
+
+def would_get(argocd, name="trial", **fields):
+    """The shard of a cluster Secret, if one were created now."""
+    data = encoded({"name": name, "server": fields.pop("server", server_of(name))})
+    labels = {CLUSTER_LABEL: "cluster", **fields.pop("labels", {})}
+    secret = {"metadata": {"name": name, "labels": labels}, "data": data, **fields}
+    value = argocd.create("secrets", secret, dryRun="All")["data"].get("shard")
+    return value and int(base64.b64decode(value))
+
+
+def until_admitting(argocd):
+    """The API server takes a moment to load a policy."""
+    eventually(lambda: would_get(argocd) is not None, 60)
 
 
 def _scope(argocd, plural):

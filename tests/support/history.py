@@ -66,7 +66,7 @@ class History:
             for plural in PLURALS
         )
 
-    def verify(self):
+    def verify(self, ceiling=0):
         """Checks the owners after each change. Returns the replica counts in their order."""
         eventually(self._caught_up)
         counts = []
@@ -80,8 +80,9 @@ class History:
                 name: (b64decode(s["data"].get("shard", "")).decode() or None, s["metadata"]["uid"])
                 for name, s in state["secrets"].items()
             }
-            assert spec["replicas"] == _count(spec["template"]["spec"])
-            assert_one_owner(believed, spec["replicas"], spec["replicas"], secrets)
+            variable = _count(spec["template"]["spec"])
+            assert variable in (spec["replicas"], ceiling)
+            assert_one_owner(believed, spec["replicas"], variable, secrets)
             if counts[-1:] != [spec["replicas"]]:
                 counts.append(spec["replicas"])
         return counts

@@ -101,9 +101,15 @@ class RealArgoCD(ExitStack):
     def restart_controllers(self, shards, reachable=True, **settings):
         for controller in self.controllers.values():
             controller.kill()
-        for shard in range(shards):
-            self._start_controller(shard, settings | {REPLICAS_VARIABLE: str(shards)})
-        for shard, controller in self.controllers.items():
+        self.start_controllers(
+            range(shards), reachable, **{REPLICAS_VARIABLE: str(shards)} | settings
+        )
+
+    def start_controllers(self, shards, reachable=True, **settings):
+        for shard in shards:
+            self._start_controller(shard, settings)
+        for shard in shards:
+            controller = self.controllers[shard]
             controller.wait_until(lambda n=shard: answers(self._url(n, "/healthz")), "a controller")
             port = self._metrics_ports[shard] if reachable else free_port()
             self.argocd.controller.start_pod(shard, metrics_port=port, ip=self.ip)

@@ -445,7 +445,7 @@ spec:
                     minimum: 2
                     maximum: 1000
                   shards:
-                    description: 'With mode Auto: this many, in place of the recommendation.
+                    description: 'With mode Auto: this many, not the recommendation.
                       `kubectl scale` sets it.'
                     type: integer
                     minimum: 1

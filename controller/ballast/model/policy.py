@@ -217,7 +217,7 @@ class Scaling(Record, frozen=True):
         Annotated[
             int,
             doc(
-                "With mode Auto: this many, in place of the recommendation. `kubectl scale` sets it.",
+                "With mode Auto: this many, not the recommendation. `kubectl scale` sets it.",
                 ge=1,
                 le=MAX_SHARDS,
             ),

@@ -15,6 +15,7 @@ PACKAGES = {
     "kube-controller-manager": ("kubernetes-server", KUBERNETES_VERSION),
     "kubectl": ("kubernetes-client", KUBERNETES_VERSION),
     "helm": ("kubernetes-helm", "4.2.0"),
+    "helm@3": ("kubernetes-helm", "3.19.0"),
 }
 
 
@@ -27,8 +28,7 @@ def at_hand(program: str) -> Path | None:
     assets = os.environ.get("KUBEBUILDER_ASSETS")
     if assets and Path(assets, program).is_file():
         return Path(assets, program).absolute()
-    prefix = _prefix(program)
-    return prefix / "bin" / program if (prefix / ".complete").exists() else None
+    return _fetched(program) if (_prefix(program) / ".complete").exists() else None
 
 
 def binary(program: str) -> Path:
@@ -54,7 +54,11 @@ def binary(program: str) -> Path:
                     f"set KUBEBUILDER_ASSETS to a folder that has {program}."
                 ) from error
             (prefix / ".complete").touch()
-    return prefix / "bin" / program
+    return _fetched(program)
+
+
+def _fetched(program: str) -> Path:
+    return _prefix(program) / "bin" / program.partition("@")[0]
 
 
 def _prefix(program: str) -> Path:

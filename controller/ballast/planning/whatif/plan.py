@@ -218,7 +218,7 @@ def _rebuilt(
         return every, f"{restart}."
     if shards <= (fleet.ceiling or 0):
         return moved, (
-            f"Under the ceiling no other pod restarts, so the moves build {counted(moved, 'cache')}."
+            f"Under the ceiling no pod restarts, and the moves build {counted(moved, 'cache')}."
         )
     return every + moved, (
         f"{restart}, and the moves build {moved:,} more. With spec.scaling.ceiling at {shards} or "

@@ -91,7 +91,8 @@ def advise(policy: Ref, restricted: Iterable[tuple[Cluster, Restriction, Owner]]
     if pins:
         message = (
             f"Ballast keeps {counted(len(pins), 'hand-set pin')} ({some(pins)}). To have them "
-            "moved, set the policy's spec.adoptExisting to true, or remove their data.shard with `kubectl patch --field-manager=ballast`."
+            "moved, set the policy's spec.adoptExisting to true, or remove their data.shard "
+            "with `kubectl patch --field-manager=ballast`."
         )
         findings.insert(0, problem(Cause.HAND_SET_PINS, policy, message, advice=True))
     return merged(findings)

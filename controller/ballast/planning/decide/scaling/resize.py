@@ -117,7 +117,8 @@ def _obstacle(scene: Scene, wish: Resize, controller: Controller) -> str:
     if scene.ceiling_obstacle and (restarts or controller.resource):
         return scene.ceiling_obstacle
     if scene.sizing.asked and wish.to < min(wish.source, scene.sizing.least):
-        return f"the clusters' memory takes {counted(scene.sizing.least, 'shard')}. Raise the pods' limit first"
+        least = counted(scene.sizing.least, "shard")
+        return f"the clusters' memory takes {least}. Raise the pods' limit first"
     return preconditions.cluster_obstacle(
         scene.inputs, scene.shards, scene.clusters, scene.targets, wish, restarts
     )
