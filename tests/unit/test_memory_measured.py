@@ -72,6 +72,13 @@ def test_each_pods_clusters_add_up_to_what_it_uses():
     assert world.report.memory.measured and world.cluster("a").memory_measured
 
 
+def test_memory_that_nothing_explains_goes_to_the_clusters_and_not_to_the_base():
+    world = MemoryWorld(3, **OBSERVE)
+    world.place(**{f"c{n}": (n, 10, 450) for n in range(3)})
+    world.scrape(2)
+    assert world.cluster("c0").memory_mib == pytest.approx(450, rel=0.1)
+
+
 def test_watched_kinds_tell_the_clusters_of_one_pod_apart():
     world = MemoryWorld(2, **OBSERVE)
     world.place(rich=(0, 2, 140), plain=(0, 2, 20), c=(1, 2, 20), d=(1, 2, 20))

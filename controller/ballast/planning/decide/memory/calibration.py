@@ -16,6 +16,7 @@ COST_DOUBT = (0.3, 0.5, 2.0, 0.7, 1.0)
 CLUSTER_DOUBT, READING_DOUBT = 0.2, 0.03
 # Whatever a pod reports, no cost or cluster falls under this part of its default.
 LEAST = 0.1
+MOST_BASE = 1.3
 
 
 class Member(Struct, frozen=True, gc=False):
@@ -58,6 +59,9 @@ def corrected_costs(costs: Costs, readings: Sequence[Reading], fleet_apps: int) 
         error = reading.mib - listed - sum(values[n] * paid[n] for n in span)
         values = [values[n] + pull[n] * error / variance for n in span]
         spread = [[spread[r][c] - pull[r] * pull[c] / variance for c in span] for r in span]
+    # A base that is too high hides what a move adds, so only an empty pod can raise it far.
+    empty = [reading.mib - listed for reading in readings if not reading.members]
+    values[0] = min(values[0], max(costs.base, MOST_BASE * defaults[0] + listed, *empty))
     floors = [LEAST * defaults[0] - listed, *(LEAST * each for each in defaults[1:])]
     return Costs(*(float(f"{max(pair):.3g}") for pair in zip(values, floors, strict=True)))
 
