@@ -59,6 +59,7 @@ def test_writers_that_replace_or_recreate_leave_every_shard_in_place(
     argocd, operator, kubectl, start_operator
 ):
     before = argocd.shards()
+    argocd.set_policy(moves={"settleSeconds": 30})
     secrets = json.dumps(
         {"apiVersion": "v1", "kind": "List", "items": [bare(argocd, n) for n in NAMES]}
     )
@@ -95,7 +96,7 @@ def test_writers_that_replace_or_recreate_leave_every_shard_in_place(
 
 
 def test_a_persons_choice_wins(argocd, operator, kubectl):
-    argocd.set_policy(adoptExisting=False)
+    argocd.set_policy(adoptExisting=False, moves={"maxPerInterval": 0})
     pins = eventually(lambda: argocd.status()["observedGeneration"] == 2 and argocd.status())[
         "handSetPins"
     ]

@@ -21,11 +21,12 @@ MUTATING = (
 
 
 def install_admission(plane, argocd):
-    """The chart, with no ShardPolicy of its own."""
+    """The chart, with no ShardPolicy and no pod."""
     values = "admission.enabled=true,policy.create=false,dashboard.enabled=false"
     flags = ("--skip-crds", "--set", values)
     done = plane.run("helm", "install", "ballast", CHART, *flags, namespace=argocd.namespace)
     assert done.returncode == 0, done.stderr
+    argocd.delete("deployments", "ballast")
 
 
 def would_get(argocd, name="trial", **fields):

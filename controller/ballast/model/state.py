@@ -150,6 +150,12 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
     # Another tool's manifest has the key, but with no valid shard, so it is no pin.
     overrules_manifest: bool = False
     footprint: Footprint | None = None
+    # For admission: where it runs, while that is not by a value of Ballast's.
+    seen_on: int | None = None
+
+    @property
+    def last_shard(self) -> int | None:
+        return self.seen_on if self.shard is None else self.shard
 
     def as_of(self, now: float) -> Self:
         return replace(
@@ -232,6 +238,9 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
         self, resources: float | None, objects: float | None, seconds: float | None
     ) -> Self:
         return replace(self, resources=resources, cached_objects=objects, reconcile_seconds=seconds)
+
+    def seen(self, shard: int | None) -> Self:
+        return replace(self, seen_on=shard)
 
     def sized(self, footprint: Footprint) -> Self:
         return replace(self, footprint=footprint)

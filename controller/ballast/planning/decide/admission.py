@@ -44,7 +44,7 @@ def _servers(inputs: Inputs, clusters: Clusters) -> Mapping[int | None, list[str
     by_shard, size = defaultdict(list), 0
     for server, shard in chain(
         ((each.cluster.server, each.baseline) for each in present),
-        ((server, record.shard) for server, record in departed.items()),
+        ((server, record.last_shard) for server, record in departed.items()),
     ):
         text = _encoded(server)
         if (size := size + len(text) + 3) > MAX_SERVER_BYTES:

@@ -114,6 +114,7 @@ def _assess(
     )
     owned = restrict(cluster, owned, settings, fleet, now)
     signals, record = read_signals(facts, owned.record, fleet.spec.scrapes)
+    record = record.seen(owned.baseline if facts.admission and record.shard is None else None)
 
     false_pins = explain_false_pins(cluster)
     findings = merged(

@@ -29,7 +29,7 @@ def departed_records(inputs: Inputs, present: Set[str]) -> dict[str, ClusterReco
     departed = [
         (record.gone_at or 0, server, record)
         for server in known.keys() - present
-        if (record := known[server].departed(inputs.now)).shard is not None or record.intent
+        if (record := known[server].departed(inputs.now)).intent or record.last_shard is not None
     ]
     return {
         server: record

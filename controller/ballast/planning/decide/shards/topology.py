@@ -149,7 +149,12 @@ def _of_controller(inputs: Inputs, controller: Controller) -> Topology:
     count = min(desired, believed)
     old = [name for name, each in counts.items() if each != template]
     rollout = _follow_rollout(inputs, controller, template, desired)
-    ceilings = (inputs.spec.scaling.ceiling, inputs.previous.ceiling)
+    before = inputs.previous
+    ceilings = (
+        inputs.spec.scaling.ceiling,
+        before.ceiling,
+        before.resize and before.resize.ceiling,
+    )
     held = template in ceilings and workload.replicas <= template and not controller.dynamic
     findings = merged(
         [
