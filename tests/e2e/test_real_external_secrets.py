@@ -86,7 +86,7 @@ def test_the_fleet_is_balanced_with_no_write_loop_and_tokens_still_rotate(
         start_operator()
         until_admitting(argocd)
         eventually(lambda: argocd.holds("Balanced") and None not in argocd.shards().values(), 60)
-        eventually(lambda: max(argocd.loads().values()) <= 7)
+        eventually(lambda: max(row["load"] for row in argocd.status()["shardLoads"]) in (6, 7))
         shards = argocd.shards()
 
         kubectl("apply", "-f-", stdin=store("second"))
