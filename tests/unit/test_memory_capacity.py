@@ -41,7 +41,7 @@ def test_a_failover_takes_what_fits_and_says_what_is_missing():
     missing = world.report.memory.missing_mib
     assert 150 < missing < 330
     (problem,) = world.problems("NoRoom")
-    assert "large0 stays on shard 0" in problem and f"{missing} MiB are missing" in problem
+    assert "large0 stays on shard 0" in problem and f"and {missing} in all" in problem
     assert world.report.holds("Degraded") and not world.kills
 
 
@@ -49,7 +49,7 @@ def test_a_drain_leaves_what_does_not_fit_and_is_not_called_safe():
     world = nearly_full(shardSettings=[{"shard": 2, "drain": True}])
     world.scrape(10)
     assert world.on(2) == ["large2"] and not world.report.shards[2].drained
-    assert world.problems("NoRoom")
+    assert world.problems("NoRoom") and "MiB are missing" in world.cluster("large2").waiting.message
 
 
 def test_a_pin_does_not_take_a_pod_past_its_capacity():

@@ -1,10 +1,14 @@
 """`ballast plan` answers the memory question from a file."""
 
 import json
+import random
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
+from ballast.model.plan import FleetCluster, FleetMemory, Strategy, new_fleet
+from ballast.planning.whatif.plan import make_plan
 from tests.unit.test_plan_command import DUMP, fleet
 
 HUBS = [{"apps": 60, "shard": n} for n in (0, 1)]
@@ -52,6 +56,40 @@ def test_it_says_what_limit_the_pods_need_and_whether_a_shard_can_be_lost(plan, 
     assert "need a memory limit of 500 MiB; it is 874 MiB. The fleet would not survive" in text
     short = plan(with_limit(450))
     assert short["memory"]["missingMiB"] == 120 and not short["summary"]["balanced"]
+
+
+def test_other_pods_make_room_for_what_an_overfull_one_must_shed(plan):
+    held = [(0, 500), (0, 500), (1, 250), (2, 250)]
+    clusters = [{"apps": 10, "shard": shard, "memoryMiB": mib} for shard, mib in held]
+    result = plan(fleet(3, *clusters, memory={"baseMiB": 100, "limitMiB": 800}))
+    assert result["summary"]["busiestMiB"] == 600
+
+
+def test_the_limits_that_it_advises_hold_once_they_are_set():
+    def outlook(limit):
+        memory = FleetMemory(base_mib=100, limit_mib=limit)
+        return make_plan(replace(new_fleet(3, clusters), memory=memory), Strategy.BALLAST).memory
+
+    for seed in range(60):
+        rng = random.Random(seed)
+        clusters = tuple(
+            FleetCluster(
+                name=f"c{n}",
+                server=f"https://c{n}",
+                apps=rng.randint(1, 60),
+                shard=rng.randrange(3),
+                memory_mib=rng.choice([20, 60, 250, 500]),
+            )
+            for n in range(8)
+        )
+        for advice in (outlook(None), outlook(400)):
+            assert not outlook(advice.needed_limit_mib).missing_mib, seed
+            assert outlook(advice.failover_limit_mib).survives_shard_loss, seed
+
+
+def test_more_shards_are_not_advised_for_a_cluster_that_fits_no_pod(plan):
+    result = plan(fleet(3, {"apps": 1, "shard": 0, "memoryMiB": 900}, memory={"limitMiB": 1000}))
+    assert "More shards cannot help" in result["notes"][0]
 
 
 def test_what_cannot_leave_a_dead_shard_is_named(plan):

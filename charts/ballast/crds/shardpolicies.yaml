@@ -649,3 +649,7 @@ spec:
                   missingMiB:
                     description: What the pods lack to hold their clusters.
                     type: integer
+                  shardsWouldHelp:
+                    description: 'While memory is missing: no cluster alone is too
+                      large for a pod.'
+                    type: boolean

@@ -38,7 +38,8 @@ def _staying(report: Report, shard: int) -> str:
     """The clusters that will not leave, and why."""
     draining = report.shards[shard].draining
     here = [c for c in report.clusters if c.applied == c.target == shard]
-    return some([f"{c.name} ({c.hold or 'no other shard'})" for c in here if c.hold or draining])
+    whys = {c.name: c.hold or (c.waiting.message if c.waiting else "no other shard") for c in here}
+    return some([f"{c.name} ({whys[c.name]})" for c in here if c.hold or draining])
 
 
 def _check_movable(report: Report, shard: int) -> None:

@@ -89,6 +89,7 @@ def _bytes(file: str) -> bytes:
 
 
 def _discovered(snapshot: "Snapshot", assumed_shards: int | None) -> Fleet:
+    from ballast.planning.whatif.fleet_terms import pods_of
     from ballast.planning.whatif.live_fleet import fleet_of
 
     fleet, problems = fleet_of(snapshot, time.time(), assumed_shards)
@@ -96,6 +97,12 @@ def _discovered(snapshot: "Snapshot", assumed_shards: int | None) -> Fleet:
         tell(f"{'note' if problem.advice else 'warning'}: {problem}")
     if len(problems) > MOST_WARNINGS:
         tell(f"... and {counted(len(problems) - MOST_WARNINGS, 'more warning')}")
+    pods = pods_of(fleet, fleet.shards)
+    if pods and not pods.measured and any(each.usage for each in snapshot.scrapes.values()):
+        tell(
+            "note: memory is only estimated, since the pods are building caches or syncing, or "
+            "run with GOGC=off. If they are busy, try again in a minute."
+        )
     if not fleet.clusters and any(each.secrets for each in snapshot.unlisted):
         tell(f"warning: Argo CD skips every cluster of namespace {snapshot.namespace}.")
     elif not fleet.clusters:

@@ -100,6 +100,9 @@ class Outlook(Record, frozen=True, kw_only=True):
     missing_mib: Annotated[int, doc("What the pods lack to hold their clusters.")] = field(
         name="missingMiB"
     )
+    shards_would_help: Annotated[
+        bool | None, doc("While memory is missing: no cluster alone is too large for a pod.")
+    ] = None
 
     @property
     def basis(self) -> str:
@@ -107,9 +110,10 @@ class Outlook(Record, frozen=True, kw_only=True):
 
     @property
     def remedy(self) -> str:
-        return (
-            f"Raise the controller's memory limit to {self.needed_limit_mib:,} MiB, or add shards."
-        )
+        higher = f"Raise the controller's memory limit to {self.needed_limit_mib:,} MiB"
+        if self.shards_would_help:
+            return f"{higher}, or add shards."
+        return f"{higher}. More shards cannot help, since one cluster alone is too large for a pod."
 
     @property
     def verdict(self) -> str:
@@ -121,8 +125,12 @@ class Outlook(Record, frozen=True, kw_only=True):
         if self.survives_shard_loss is None:
             return f"{needs} To survive the loss of any one shard takes {takes}."
         if self.survives_shard_loss:
-            return f"{needs} The fleet survives the loss of any one shard, which takes {takes}."
-        return f"{needs} The fleet would not survive the loss of a shard, which takes {takes}."
+            return (
+                f"{needs} The fleet survives the loss of any one shard; for that it needs {takes}."
+            )
+        return (
+            f"{needs} The fleet would not survive the loss of a shard; for that it needs {takes}."
+        )
 
 
 def basis(measured: bool) -> str:

@@ -81,7 +81,9 @@ def shard_heading(report: Report, shard: ShardReport, members: Sequence[ClusterR
     of_bound = f" ({load / shard.bound:.0%})" if shard.bound else ""
     lines = [
         f"Shard {shard.shard}: {shard.health}, weight {shard.weight}",
-        f"Load {load:,} of at most {math.floor(shard.bound):,}{of_bound}  {bar(load, shard.bound)}",
+        f"Load {load:,} of at most {math.floor(shard.bound):,}{of_bound}  {bar(load, shard.bound)}"
+        if shard.bound
+        else f"Load {load:,}, and it takes no more",
         f"{counted(len(members), 'cluster')}, {counted(apps, 'Application')}",
     ]
     observing = report.mode is Mode.OBSERVE
@@ -157,7 +159,9 @@ def overview(report: Report, leader: str | None) -> str:
         lines += pending_table(report.clusters, 20)
     if unconfirmed := [_name(cluster) for cluster in report.clusters if cluster.unconfirmed]:
         lines += ["", printable(f"Not yet confirmed by the new owner: {some(unconfirmed, 5)}.")]
-    if unrecorded := sum(bool(c.waiting and not c.reason) for c in report.clusters):
+    if unrecorded := sum(
+        bool(c.waiting and not c.reason and not c.explicit) for c in report.clusters
+    ):
         lines += ["", f"The shard of {counted(unrecorded, 'cluster')} is not recorded yet."]
     if report.problems:
         lines += ["", "PROBLEMS AND ADVICE", *map(bulleted, problem_lines(report))]

@@ -32,11 +32,14 @@ def balanced(
         return condition(Balanced.WITHIN_BOUND, "Every shard is within its bound.")
     kinds = bool(by_load), bool(by_memory)
     where = f"Over {bound_of(*kinds)}: shard {some([str(shard) for shard in over])}"
+    if placement.stranded:
+        names = some([each.name for each in clusters if each.server in placement.stranded])
+        return condition(Balanced.IMMOVABLE_LOAD, f"{where}. No pod has the memory for {names}.")
     giants = placement.giants | (placement.memory.giants if placement.memory else set())
     there = [cluster for cluster in clusters if cluster.applied in over]
     if oversized := [cluster.name for cluster in there if cluster.server in giants]:
         message = (
-            f"{where}. No shard has room for {some(oversized)}, so more shards cannot help. "
+            f"{where}. No shard's bound fits {some(oversized)}, so more shards cannot help. "
             "`ballast split` shows how to divide a cluster."
         )
         return condition(Balanced.OVERSIZED_CLUSTER, message)

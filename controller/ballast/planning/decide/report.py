@@ -17,7 +17,7 @@ from ballast.model.objects import Container
 from ballast.model.placement import Placement
 from ballast.model.policy import Mode, PolicySpec
 from ballast.model.problems import Cause, Problem
-from ballast.model.report import ClusterReport, Report, ShardReport
+from ballast.model.report import ClusterReport, Report, ShardReport, Wait, Waiting
 from ballast.model.snapshot import Snapshot
 from ballast.model.words import counted
 from ballast.planning.decide.balance import balanced
@@ -61,6 +61,14 @@ def halted(snapshot: Snapshot, halt: Problem) -> Report:
     )
 
 
+def _no_room(lack: int | None) -> Waiting | None:
+    return (
+        Waiting(Wait.ROOM, f"no pod has the memory for it: {lack:,} MiB are missing")
+        if lack
+        else None
+    )
+
+
 def _cluster_rows(
     clusters: Clusters,
     loads: Loads,
@@ -88,7 +96,7 @@ def _cluster_rows(
             loads.parts.get(server, unblended),
             each.explicit,
             targets.reasons.get(server),
-            paced.waiting.get(server),
+            paced.waiting.get(server) or _no_room(targets.stranded.get(server)),
             each.restriction,
             handovers.advanced.get(server, each.record.handover),
             server in handovers.overdue,

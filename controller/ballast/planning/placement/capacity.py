@@ -110,3 +110,12 @@ def packed(items: Sequence[Item], slots: Sequence[Slot]) -> dict[str, int]:
         seats[item.key] = shard
         room[shard] -= item.memory
     return seats
+
+
+def past_capacity(slots: Iterable[Slot], used: Mapping[int, int]) -> dict[int, int]:
+    """By how many MiB, for each shard that is."""
+    return {
+        slot.shard: used[slot.shard] - slot.capacity
+        for slot in slots
+        if slot.capacity is not None and used[slot.shard] > max(0, slot.capacity)
+    }

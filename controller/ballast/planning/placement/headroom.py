@@ -1,7 +1,7 @@
 """What limit a placement needs, whether it outlasts the loss of a shard, and how many it takes."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from heapq import heapify, heapreplace
 from operator import attrgetter
@@ -9,13 +9,18 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ballast.model.memory import Outlook, ShardMemory, capacity_of, mostly_measured
+from ballast.model.memory import Outlook, ShardMemory, capacity_of, mostly_measured, priority_of
 from ballast.model.placement import Bounds, Item, Priority, Slot
+from ballast.planning.placement.capacity import past_capacity
 from ballast.planning.placement.ledgers import SPARE
+from ballast.planning.placement.priorities import lacking, place
 from ballast.planning.placement.shares import takes
 
 # A plan that raises the busiest pod's memory by less than this part is no worse.
 NOTICEABLE = 0.05
+MOST_TRIALS, TRIAL_STEP = 8, 1.06
+# Among so few clusters, moves may find no order that fits even where their result does.
+FEW = 50
 
 
 class Pods(Struct, frozen=True):
@@ -114,32 +119,53 @@ def outlook(
     missing = sum(past_capacity(slots, used).values()) + _lacking(waiting, stranded, free)
     survives = bool(losses) and not missing and all(fit for _, fit in losses)
 
-    def limit_for(mib: int) -> int:
+    def limit_for(mib: float) -> int:
         return math.ceil((pods.base + mib) * 100 / pods.limit_percent)
 
+    # Advice must still hold once it is followed, though another limit makes another plan.
+    enough = _enough(items, slots, pods, peak) if missing else peak
+    if not limited:
+        # With a limit, a move that could wait must leave some room.
+        enough = math.ceil(peak / (1 - SPARE))
+        if len(items) <= FEW and any(shards[item.key] != item.shard for item in items):
+            enough = _enough(items, slots, pods, enough, least=enough)
+    largest = max((item.memory for each in movable.values() for item in each), default=0)
+    after_loss = max([enough, *(mib for mib, _ in losses)])
+    if losses and not (limited and survives):
+        others = (sum(used.values()) - largest) / (len(room) - 1)
+        after_loss = max(after_loss, math.ceil(others + largest))
     return Outlook(
         measured=pods.measured,
         priority=pods.priority,
         base_mib=pods.base,
         limit_mib=min(pods.limits.values(), default=None),
-        needed_limit_mib=limit_for(peak),
-        failover_limit_mib=limit_for(max(peak, *(mib for mib, _ in losses))) if losses else None,
+        needed_limit_mib=limit_for(enough),
+        failover_limit_mib=limit_for(after_loss) if losses else None,
         survives_shard_loss=survives if limited else None,
         missing_mib=missing,
+        shards_would_help=all(item.memory <= widest for item in items) if missing else None,
     )
+
+
+def _enough(
+    items: Sequence[Item], slots: Sequence[Slot], pods: Pods, peak: int, least: int = 0
+) -> int:
+    """Room in each pod with which a plan from here leaves nothing missing."""
+    unlimited = [replace(slot, capacity=None) for slot in slots]
+    level, used = place(items, unlimited, 100, Priority.MEMORY_FIRST).shards, Counter[int]()
+    for item in items:
+        used[level[item.key]] += item.memory
+    room, priority = max([least, *used.values()]), priority_of(pods.measured, limited=True)
+    for _ in range(MOST_TRIALS):
+        trial = [replace(slot, capacity=room) for slot in slots]
+        if not lacking(items, trial, place(items, trial, priority=priority)):
+            return room
+        room = math.ceil(room * TRIAL_STEP)
+    return max(room, peak)
 
 
 def _lacking(waiting: Sequence[Item], stranded: Mapping[str, int], free: int) -> int:
     return max(0, *stranded.values(), sum(item.memory for item in waiting) - free)
-
-
-def past_capacity(slots: Iterable[Slot], used: Mapping[int, int]) -> dict[int, int]:
-    """By how many MiB, for each shard that is."""
-    return {
-        slot.shard: used[slot.shard] - slot.capacity
-        for slot in slots
-        if slot.capacity is not None and used[slot.shard] > max(0, slot.capacity)
-    }
 
 
 def worsening(rows: Iterable[ShardMemory]) -> str:

@@ -1,12 +1,13 @@
 """Which measure the solver puts first, and what becomes of a move that does not fit."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from msgspec.structs import replace
 
 from ballast.model.placement import Bounds, Item, Placement, Priority, Reason, Slot
-from ballast.planning.placement.capacity import packed, unfitting
+from ballast.planning.placement.capacity import packed, past_capacity, unfitting
 from ballast.planning.placement.solver import solve
 
 # Holding back what does not fit changes the plan for the rest. One more round is usual.
@@ -27,26 +28,53 @@ def place(
     if all(slot.capacity is None for slot in slots):
         return _by_priority(items, slots, max_load_percent, priority)
     placement = _within_capacity(items, slots, max_load_percent, priority)
-    rounds = MOST_ROUNDS if placement.stranded else 0
-    if rounds and (seats := packed(items, slots)):
-        # Balance gives way where it would leave a cluster behind.
-        steered = [
-            replace(i, allowed=frozenset([seats[i.key]])) if i.key in seats else i for i in items
-        ]
-        other = _within_capacity(steered, slots, max_load_percent, priority)
-        placement = min(placement, other, key=lambda each: len(each.stranded))
-    for _ in range(rounds):
+    if not (lack := lacking(items, slots, placement)):
+        return placement
+    # Balance gives way where it would leave a cluster behind, or a pod past its capacity.
+    for other in _rescues(items, slots, max_load_percent, priority):
+        if (its_lack := lacking(items, slots, other)) < lack / 2:
+            placement, lack = other, its_lack
+    for _ in range(MOST_ROUNDS):
         # The room that was kept for what stays after all may suit a smaller cluster.
         moved = [replace(item, shard=placement.shards[item.key]) for item in items]
         again = _within_capacity(moved, slots, max_load_percent, priority)
         if not again.reasons or unfitting(items, slots, again.shards):
+            stranded = placement.stranded if again.reasons else again.stranded
             return replace(
-                placement, stranded=placement.stranded if again.reasons else again.stranded
+                again, shards=placement.shards, reasons=placement.reasons, stranded=stranded
             )
         reasons = {**again.reasons, **placement.reasons}
         changed = (item.key for item in items if again.shards[item.key] != item.shard)
         placement = replace(again, reasons={key: reasons[key] for key in changed})
     return placement
+
+
+def lacking(items: Sequence[Item], slots: Sequence[Slot], placement: Placement) -> int:
+    """A measure of the memory that is missing, which is 0 only if none is."""
+    used = Counter[int]()
+    for item in items:
+        used[placement.shards[item.key]] += item.memory
+    return sum(past_capacity(slots, used).values()) + sum(placement.stranded.values())
+
+
+def _rescues(
+    items: Sequence[Item], slots: Sequence[Slot], percent: int, priority: Priority
+) -> Iterator[Placement]:
+    if seats := packed(items, slots):
+        steered = [
+            replace(i, allowed=frozenset([seats[i.key]])) if i.key in seats else i for i in items
+        ]
+        yield _within_capacity(steered, slots, percent, priority)
+    # The capacity only holds back moves here, since it would keep some from making room.
+    level = _by_priority(
+        items, [replace(s, capacity=None) for s in slots], 100, Priority.MEMORY_FIRST
+    )
+    if not unfitting(items, slots, level.shards):
+        reasons = {
+            key: Reason.OVER_CAPACITY if why.rebalances else why
+            for key, why in level.reasons.items()
+        }
+        yield replace(level, reasons=reasons)
 
 
 def _keeping_largest(items: Sequence[Item], slots: Sequence[Slot]) -> Sequence[Item]:

@@ -207,7 +207,8 @@ def _still_over(by_load: Sequence[int], by_memory: Sequence[int], priority: Prio
         return ""
     shards = some([str(shard) for shard in {*by_load, *by_memory}])
     why = conflict(priority, bool(by_load), bool(by_memory)) or (
-        "Pins, placement rules or the sizes of the clusters leave no move that is worth its cost."
+        "Pins, placement rules, the pods' capacity or the sizes of the clusters leave no move "
+        "that is worth its cost."
     )
     return f"Still over {bound_of(bool(by_load), bool(by_memory))}: shard {shards}. {why}"
 

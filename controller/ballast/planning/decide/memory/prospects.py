@@ -15,7 +15,8 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.targets import Targets
-from ballast.planning.placement.headroom import outlook, past_capacity, shard_memories, worsening
+from ballast.planning.placement.capacity import past_capacity
+from ballast.planning.placement.headroom import outlook, shard_memories, worsening
 
 
 class Prospects(Struct, frozen=True):
@@ -35,7 +36,7 @@ def _explain_shortage(
         message = (
             f"{each.cluster.name} stays on shard {each.applied}, since no pod that it may go to "
             f"has room for its {size:,} MiB ({basis(server in memory.measured)}): {lack:,} MiB "
-            f"are missing. {remedy}"
+            f"are missing for it, and {prospects.outlook.missing_mib:,} in all. {remedy}"
         )
         yield cluster_problem(Cause.NO_ROOM, each.cluster, message)
     used = {n: row.target_mib - prospects.outlook.base_mib for n, row in prospects.by_shard.items()}

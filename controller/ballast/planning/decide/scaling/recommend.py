@@ -73,7 +73,7 @@ def _for_memory(shards: Shards, memory: Memory, current: int) -> tuple[int, int,
         counts = [shards_to_hold(sizes, capacity * part) for part in (1, MARGIN, 1 / MARGIN)]
         why = (
             f"{sum(sizes):,} MiB of clusters ({basis(memory.pods.measured)}), and room for "
-            f"{capacity:,} in a pod"
+            f"{capacity:,} MiB in a pod"
         )
     elif capacity is not None:
         counts, why = [current] * 3, "a memory limit that leaves no room for clusters"
