@@ -666,6 +666,10 @@ spec:
                   missingMiB:
                     description: What the pods lack to hold their clusters.
                     type: integer
+                  shardsWouldHelp:
+                    description: 'While memory is missing: no cluster alone is too
+                      large for a pod.'
+                    type: boolean
               selector:
                 description: Selects the controller's pods, for an HPA.
                 type: string
