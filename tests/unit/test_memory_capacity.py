@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.model.placement import Item, Priority, Reason, Slot
+from ballast.planning.headroom import Pods, outlook
 from ballast.planning.placement import place
-from ballast.planning.placement.headroom import Pods, outlook
 from tests.support.memory import BASE, MemoryWorld
 from tests.unit.test_placement_properties import awkward, ruled
 

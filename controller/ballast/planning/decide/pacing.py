@@ -1,6 +1,5 @@
 """Which of the writes that a plan needs are sent now: required ones, then moves, then records."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -8,7 +7,6 @@ from msgspec.structs import replace
 
 from ballast.model.decision import Write
 from ballast.model.findings import NOTHING, Findings, merged, wake_at
-from ballast.model.health import Health
 from ballast.model.placement import Reason
 from ballast.model.report import Wait, Waiting
 from ballast.model.state import Change, Intent
@@ -20,7 +18,8 @@ from ballast.planning.decide.clusters.departures import last_departure
 from ballast.planning.decide.clusters.load import Loads
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
-from ballast.planning.decide.room import Move, Room
+from ballast.planning.decide.moves import Plan, room_for
+from ballast.planning.decide.room import Move
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
 from ballast.planning.decide.targets import Targets
@@ -67,56 +66,6 @@ class _Batch(Struct, frozen=True):
     delays: Mapping[str, Delay]
 
 
-class _Plan(Struct, frozen=True):
-    inputs: Inputs
-    shards: Shards
-    clusters: Clusters
-    loads: Loads
-    memory: Memory
-    targets: Targets
-
-    def move(self, assessed: Assessed) -> Move:
-        server = assessed.cluster.server
-        urgent = self.targets.reasons[server] in (Reason.PIN, Reason.OUT_OF_MEMORY)
-        pressing = urgent or self.shards.frozen or waits.is_stranded(assessed, self.shards)
-        to = self.targets.placement.shards[server]
-        return Move(
-            server,
-            assessed.applied,
-            to,
-            self.loads.by_server[server],
-            pressing,
-            self.memory.sizes[server],
-        )
-
-    def intent(
-        self, assessed: Assessed, change: Change, to: int, detail: str = "", syncing: bool = False
-    ) -> Intent:
-        cluster, source, baseline = assessed.cluster, assessed.applied, assessed.baseline
-        reason = self.targets.reasons.get(cluster.server)
-        if change is Change.REPAIR and reason is Reason.SHARD_GONE:
-            source = next((s.shard for s in cluster.secrets if s.shard is not None), None)
-        return Intent(
-            change=change,
-            at=self.inputs.now,
-            to=to,
-            source=source,
-            reason=None if change in (Change.RECORD, Change.ALIGN) else reason,
-            detail=detail,
-            leaves_failing_shard=baseline is not None
-            and self.shards.each[baseline].record.health is not Health.PASSING,
-            reconciled_at=cluster.tally.reconciled_at,
-            guessed=assessed.baseline_is_guessed,
-            during_sync=syncing,
-        )
-
-    def start_of(self, assessed: Assessed) -> int:
-        """The shard that a required write names: the baseline, or else the target."""
-        if assessed.baseline is not None:
-            return assessed.baseline
-        return self.targets.placement.shards[assessed.cluster.server]
-
-
 def _replaced(assessed: Assessed, shard: int | None) -> str:
     """What a write of this shard replaces, where that is worth telling."""
     secret = next((each for each in assessed.cluster.secrets if each.shard != shard), None)
@@ -138,7 +87,7 @@ def _is_urgent(each: Assessed) -> bool:
     return bool(each.required_write) and not (each.moves_when_written or _only_records(each))
 
 
-def _required_writes(plan: _Plan, urgent: Sequence[Assessed]) -> _Batch:
+def _required_writes(plan: Plan, urgent: Sequence[Assessed]) -> _Batch:
     """These go ahead of the budget."""
     intents = {}
     for each in urgent[:BATCH]:
@@ -151,30 +100,8 @@ def _required_writes(plan: _Plan, urgent: Sequence[Assessed]) -> _Batch:
     return _Batch(intents, {each.cluster.server: BATCH_IS_FULL for each in urgent[BATCH:]})
 
 
-def _room(plan: _Plan, moves: Mapping[str, Move]) -> Room:
-    """A cluster whose patches fail counts as staying, so that it holds up no other."""
-    settled, used = Counter[int](), Counter[int | None]()
-    for server, shard in plan.targets.placement.shards.items():
-        each = plan.clusters.by_server[server]
-        start = shard if each.baseline is None else each.baseline
-        if server not in moves:
-            settled[start] += plan.loads.by_server[server]
-        used[each.applied if each.moves_when_written else start] += plan.memory.sizes[server]
-        if (
-            (sent := each.record.intent)
-            and sent.paced
-            and not (server in moves and sent.to == shard)
-        ):
-            # A write with no answer may yet land.
-            used[sent.to] += plan.memory.sizes[server]
-    free = {
-        s.shard: s.capacity - used[s.shard] for s in plan.memory.slots if s.capacity is not None
-    }
-    return Room(settled, moves.values(), plan.targets.placement.bound, free)
-
-
 def _moves(
-    plan: _Plan, climate: Climate, moving: Sequence[Assessed], allowed: Allowance, space: int
+    plan: Plan, climate: Climate, moving: Sequence[Assessed], allowed: Allowance, space: int
 ) -> tuple[_Batch, dict[str, float]]:
     """Also gives the clusters that now start to wait for a sync."""
     inputs, policy, left = plan.inputs, plan.inputs.spec.moves, allowed.left
@@ -197,7 +124,7 @@ def _moves(
         if wait:
             delays[server] = wait
 
-    room, delayed = _room(plan, moves), [moves[server] for server in delays]
+    room, delayed = room_for(plan, moves), [moves[server] for server in delays]
     ready, circle = [move for move in moves.values() if move.server not in delays], list[Move]()
     while ready and len(intents) < space:
         move = next(filter(room.fits, ready), None)
@@ -229,7 +156,7 @@ def _moves(
     return _Batch(intents, delays), syncing
 
 
-def _records(plan: _Plan, unrecorded: Sequence[Assessed], space: int) -> tuple[_Batch, float]:
+def _records(plan: Plan, unrecorded: Sequence[Assessed], space: int) -> tuple[_Batch, float]:
     """Each Secret write wakes every ApplicationSet, so recording a whole fleet is spread out."""
     now, due = plan.inputs.now, plan.inputs.previous.next_record_at
     rate = plan.inputs.spec.moves.pins_per_second
@@ -248,7 +175,7 @@ def _records(plan: _Plan, unrecorded: Sequence[Assessed], space: int) -> tuple[_
     return batch, now + len(sent) / rate if sent else due
 
 
-def _by_urgency(plan: _Plan, moving: Sequence[Assessed], allowed: Allowance) -> list[Assessed]:
+def _by_urgency(plan: Plan, moving: Sequence[Assessed], allowed: Allowance) -> list[Assessed]:
     targets, loads, refusals = plan.targets, plan.loads, plan.inputs.snapshot.refusals
 
     def urgency(each: Assessed) -> tuple[bool, bool, int, int, str]:
@@ -287,7 +214,7 @@ def pace(
     targets: Targets,
 ) -> Paced:
     plan, by_server, reasons = (
-        _Plan(inputs, shards, clusters, loads, memory, targets),
+        Plan(inputs, shards, clusters, loads, memory, targets),
         clusters.by_server,
         targets.reasons,
     )

@@ -11,7 +11,7 @@ from ballast.model.placement import Algorithm, Item, Reason, Registration, Slot
 from ballast.model.plan import Fleet, FleetCluster, FleetShard
 from ballast.model.words import counted, quoted
 from ballast.planning.argocd import assign
-from ballast.planning.placement.headroom import Pods
+from ballast.planning.headroom import Pods
 
 _COSTS = Costs()
 

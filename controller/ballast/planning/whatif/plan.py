@@ -23,8 +23,8 @@ from ballast.model.plan import (
     Summary,
 )
 from ballast.model.words import counted, some
+from ballast.planning.headroom import outlook
 from ballast.planning.placement import place
-from ballast.planning.placement.headroom import outlook
 from ballast.planning.whatif.fleet_terms import hashed, items_of, pods_of, slots_of
 from ballast.planning.whatif.plan_memory import memory_notes, over_the_memory_bound, with_memory
 

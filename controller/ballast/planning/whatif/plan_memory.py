@@ -8,7 +8,7 @@ from ballast.model.memory import Outlook, ShardMemory
 from ballast.model.placement import Bounds, Priority
 from ballast.model.plan import FleetCluster, PlannedCluster, PlannedShard
 from ballast.model.words import some
-from ballast.planning.placement.headroom import Pods, shard_memories, worsening
+from ballast.planning.headroom import Pods, shard_memories, worsening
 
 
 def with_memory(

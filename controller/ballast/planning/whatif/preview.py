@@ -21,7 +21,7 @@ from ballast.planning.decide.memory.sizes import size_memory
 from ballast.planning.decide.shards.health import assess_shards
 from ballast.planning.decide.shards.topology import assumed_topology, read_topology
 from ballast.planning.decide.targets import item_of, repair_reason
-from ballast.planning.placement.headroom import Pods
+from ballast.planning.headroom import Pods
 
 
 class Previewed(Struct, frozen=True):

@@ -15,8 +15,8 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.targets import Targets
+from ballast.planning.headroom import outlook, shard_memories, worsening
 from ballast.planning.placement.capacity import past_capacity
-from ballast.planning.placement.headroom import outlook, shard_memories, worsening
 
 
 class Prospects(Struct, frozen=True):

@@ -24,7 +24,7 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory import calibration
 from ballast.planning.decide.memory.calibration import Member, Reading
 from ballast.planning.decide.shards.health import Shard, Shards
-from ballast.planning.placement.headroom import Pods
+from ballast.planning.headroom import Pods
 
 # A pod's resident memory wanders by less than this with no change to what it runs.
 TOLERANCE = 0.08

@@ -14,7 +14,7 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
-from ballast.planning.placement.headroom import shards_to_hold
+from ballast.planning.headroom import shards_to_hold
 
 # A scraped load must clear a boundary by this much, or noise around it would resize.
 MARGIN = 1.1
