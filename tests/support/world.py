@@ -268,6 +268,11 @@ class World:
         if crash_after is None:
             self.written = {w.server: decided_at for w in decision.writes if w.server not in failed}
             self.nudges += decision.nudges
+            for each in decision.handoffs:
+                app = self.inventory.apps.get(each.application)
+                self.inventory.apps.put(
+                    each.application, replace(app, owner=each.after, refreshing=True)
+                )
             if decision.scale:
                 self.edit_workload(decision.scale.shards, decision.scale.variable)
         for server in self.written:
@@ -285,7 +290,12 @@ class World:
             decision = self.step()
             if each:
                 each()
-            if decision.writes or decision.scale or decision.wake_at <= self.now:
+            if (
+                decision.writes
+                or decision.scale
+                or decision.handoffs
+                or decision.wake_at <= self.now
+            ):
                 repeats += 1
                 assert repeats < 200, "the operator never comes to rest"
                 continue

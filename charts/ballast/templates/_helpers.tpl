@@ -52,7 +52,7 @@ labels: {{- include "ballast.labels" . | nindent 2 }}
 {{- $spec := include "ballast.spec" . | fromYaml }}
 {{- $writes := ne (dig "mode" "Apply" $spec) "Observe" }}
 writes: {{ $writes }}
-nudges: {{ and $writes (dig "moves" "nudge" false $spec) }}
+patchesApplications: {{ and $writes (or (dig "moves" "nudge" false $spec) (not (empty $spec.split))) }}
 auto: {{ eq (dig "scaling" "mode" "Recommend" $spec) "Auto" }}
 readsNodes: {{ not (empty (dig "weights" "nodeLabel" "" $spec)) }}
 shards: {{ max .Values.rbac.maxShards (dig "shards" 0 $spec) (dig "scaling" "maxShards" 0 $spec) }}

@@ -10,7 +10,7 @@ rules:
   {{- if .Values.rbac.applicationsInAnyNamespace }}
   - apiGroups: [argoproj.io]
     resources: [applications]
-    verbs: [list, watch{{ if $features.nudges }}, patch{{ end }}]
+    verbs: [list, watch{{ if $features.patchesApplications }}, patch{{ end }}]
   {{- end }}
   {{- if $features.readsNodes }}
   - apiGroups: [""]

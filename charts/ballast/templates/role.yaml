@@ -26,7 +26,7 @@ rules:
   {{- else }}
   - apiGroups: [argoproj.io]
     resources: [applications]
-    verbs: [list, watch{{ if $features.nudges }}, patch{{ end }}]
+    verbs: [list, watch{{ if $features.patchesApplications }}, patch{{ end }}]
   {{- end }}
   {{- if $features.auto }}
   - apiGroups: [argoproj.io]

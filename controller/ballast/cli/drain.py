@@ -27,7 +27,8 @@ def _check(report: Report, shard: int, drained: set[int]) -> None:
 
 
 def _progress(report: Report, shard: int) -> str:
-    here = [cluster for cluster in report.clusters if cluster.applied == shard]
+    rows = (row for cluster in report.clusters for row in cluster.by_member())
+    here = [c for c in rows if c.applied == shard and (not c.parts or c.signals.applications)]
     if not here:
         return "it is empty, and waits for the new owners to confirm"
     waits = sorted({cluster.waiting.reason for cluster in here if cluster.waiting})

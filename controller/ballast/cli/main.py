@@ -25,6 +25,7 @@ COMMANDS = (
     "release",
     "crd",
     "run",
+    "sidecar",
     "demo",
 )
 CONNECTION_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")

@@ -9,6 +9,7 @@ from typing import Annotated
 import msgspec
 import typer
 
+from ballast.model.errors import BadInput
 from ballast.views.text import printable
 
 
@@ -66,3 +67,10 @@ def show(output: Format, document: object, as_table: Callable[[], str]) -> None:
 def tell(message: str) -> None:
     """Print a message to standard error."""
     print(printable(message), file=sys.stderr)
+
+
+def address(flag: str, text: str) -> tuple[str, int]:
+    host, colon, port = text.rpartition(":")
+    if not colon or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise BadInput(f"{flag} {text!r} is no address. Write HOST:PORT, such as 127.0.0.1:8080.")
+    return host.strip("[]"), int(port)

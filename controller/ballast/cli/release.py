@@ -1,6 +1,7 @@
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,6 +15,7 @@ from ballast.model.words import counted, some
 from ballast.views.text import table
 
 if TYPE_CHECKING:
+    from ballast.discovery.inventory import Inventory
     from ballast.kube.api import Api
     from ballast.planning.whatif.release import Release
 
@@ -103,6 +105,31 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, int
         tell(f"Released {counted(len(done), 'cluster')}.")
 
 
+def _unshare(
+    inventory: "Inventory",
+    dry_run: bool,
+    yes: bool,
+    run: Callable[[Callable[["Api"], Awaitable[None]]], None],
+) -> bool:
+    """Whether anything is shared. The annotations must go before the sidecar does."""
+    from ballast.cli.unshare import bring_home
+    from ballast.planning.whatif.release import still_shared
+
+    snapshot, away = inventory.snapshot(), inventory.apps.annotated()
+    if away:
+        tell(f"Shared clusters have {counted(len(away), 'Application')} to bring home.")
+    if away and not dry_run:
+        if sys.stdin.isatty() and not yes:
+            typer.confirm("Bring them home?", abort=True, err=True)
+        run(bring_home)
+    if names := [each.name for each in snapshot.clusters if each.server in still_shared(snapshot)]:
+        when = "After that" if away and dry_run else "Now"
+        tell(
+            f"{when} the sidecar can be removed. Until it is, the shard of {some(names)} is not released."
+        )
+    return bool(away or names)
+
+
 def release(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -119,6 +146,9 @@ def release(
     shards: Annotated[
         int | None, typer.Option(help="The shard count, if it cannot be found.", min=1, max=1000)
     ] = None,
+    split: Annotated[
+        bool, typer.Option("--split", help="Only bring shared clusters' Applications home.")
+    ] = False,
 ) -> None:
     """Remove the shards that Ballast wrote, and let Argo CD place those clusters again."""
     from ballast.cli import live
@@ -131,6 +161,15 @@ def release(
     snapshot, moves = inventory.snapshot(), inventory.spec().moves
     if snapshot.halt:
         raise BallastError(str(snapshot.halt))
+    if (
+        not _unshare(
+            inventory, dry_run, yes, partial(live.with_api, kubeconfig, context, namespace)
+        )
+        and split
+    ):
+        tell("No Application is shared.")
+    if split:
+        return
     try:
         releases = plan_release(snapshot, time.time(), shards)
     except Halt as halt:

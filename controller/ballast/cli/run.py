@@ -5,15 +5,8 @@ from typing import Annotated
 import typer
 
 from ballast.cli.logs import LogFormat, LogLevel, configure
-from ballast.cli.options import Context, Kubeconfig, Namespace
+from ballast.cli.options import Context, Kubeconfig, Namespace, address
 from ballast.model.errors import BadInput
-
-
-def _address(flag: str, text: str) -> tuple[str, int]:
-    host, colon, port = text.rpartition(":")
-    if not colon or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise BadInput(f"{flag} {text!r} is no address. Write HOST:PORT, such as 127.0.0.1:8080.")
-    return host.strip("[]"), int(port)
 
 
 def run(
@@ -57,8 +50,8 @@ def run(
         raise BadInput(f"--dns-zone {dns_zone!r} is no domain name: {error}") from None
     options = Options(
         access=Access(kubeconfig, context, namespace),
-        listen=_address("--listen", listen),
-        dns_listen=_address("--dns-listen", dns_listen) if dns_listen else None,
+        listen=address("--listen", listen),
+        dns_listen=address("--dns-listen", dns_listen) if dns_listen else None,
         dns_zone=zone,
         dns_weight_scale=dns_weight_scale,
         identity=identity or f"{socket.gethostname()}_{secrets.token_hex(4)}",

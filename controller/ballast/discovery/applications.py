@@ -13,8 +13,9 @@ from msgspec import field
 from msgspec.structs import replace
 
 from ballast.discovery.wire import Identity, Wire, cluster_name, go_true, seconds, server_url
-from ballast.model.names import SKIP_RECONCILE
+from ballast.model.names import REFRESH, SKIP_RECONCILE
 from ballast.model.objects import App, Route, Tally
+from ballast.model.split import OWNER
 
 FAR_AHEAD = 3600
 EXAMPLES = 3
@@ -24,12 +25,19 @@ _DISOWNED = "controller is configured to ignore cluster"
 
 class _Annotations(Wire):
     skip: str | None = field(default=None, name=SKIP_RECONCILE)
+    owner: str | None = field(default=None, name=OWNER)
+    refresh: str | None = field(default=None, name=REFRESH)
+
+
+class _Owner(Wire):
+    kind: str | None = None
 
 
 class _Metadata(Identity):
     creation_timestamp: datetime | None = None
     deletion_timestamp: str | None = None
     annotations: _Annotations | None = None
+    owner_references: list[_Owner] | None = None
 
 
 class _Destination(Wire):
@@ -78,6 +86,7 @@ _decode = msgspec.json.Decoder(_Application).decode
 _summed = attrgetter(
     "mute", "busy", "comparison_failed", "disowned", "resources", "reconciled_at", "created_at"
 )
+_NO_MARKS = _Annotations()
 _NO_SPEC, _NO_STATUS, _NO_DESTINATION = _Spec(), _Status(), _Destination()
 
 
@@ -106,7 +115,8 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
         named = msgspec.json.decode(raw, type=_Nameable).metadata
         return named, App(_route(named.namespace, "", "", ""), "", 0, 0, False, False, 0)
     metadata = application.metadata
-    if metadata.annotations and go_true(metadata.annotations.skip):
+    marks, owners = metadata.annotations or _NO_MARKS, metadata.owner_references
+    if go_true(marks.skip):
         return metadata, None
     spec, status = application.spec or _NO_SPEC, application.status or _NO_STATUS
     to = spec.destination or _NO_DESTINATION
@@ -124,6 +134,9 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
         len(status.resources or ()),
         mute,
         disowned,
+        marks.owner and sys.intern(marks.owner[:10]),
+        marks.refresh is not None,
+        any(each.kind == "ApplicationSet" for each in owners) if owners else False,
     )
 
 
@@ -212,8 +225,13 @@ class AppIndex:
                 self._tallies.pop(route, None)
         return dict(self._tallies)
 
-    def on(self, route: Route) -> Collection[App]:
-        return self._apps[route].values()
+    def on(self, route: Route) -> Mapping[str, App]:
+        return self._apps[route]
+
+    def annotated(self) -> dict[str, App]:
+        """Those that name an owner, on whatever cluster."""
+        every = (pair for apps in self._apps.values() for pair in apps.items())
+        return {key: app for key, app in every if app.owner is not None}
 
 
 class _ProjectSpec(Wire):

@@ -12,6 +12,7 @@ from ballast.model.objects import Container, Pod, Ref, Variable, Workload
 from ballast.model.placement import Algorithm
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import ArgoSettings
+from ballast.model.split import OWNER, PRESERVED
 from ballast.model.words import quoted
 
 ConfigMaps = Mapping[str, ConfigMap]
@@ -183,6 +184,7 @@ def read_settings(
     # Where the version is unknown, the longer of each, so that nothing is called stalled early.
     defaults = (180, 60) if version is None else (120, 60) if since(3) else (180, 0)
     local = configmaps.get(GENERAL, _EMPTY).data.get("cluster.inClusterEnabled") != "false"
+    preserved = configmaps.get(PARAMETERS, _EMPTY).data.get(PRESERVED, "")
     settings = ArgoSettings(
         algorithm=algorithm or Algorithm.LEGACY,
         app_namespaces=tuple(each for each in patterns if since(2, 13) or each[0] != "/"),
@@ -192,6 +194,7 @@ def read_settings(
         algorithm_known=not readings[_ALGORITHM].doubt,
         period_known=not (readings[_TIMEOUT].doubt or readings[_JITTER].doubt),
         skips_clusters=since(3, 4),
+        preserves_owners=OWNER in preserved.split(","),
         local_lingers=not local and not since(3),
         shows_named_servers=version is not None and not (3, 0, 0) <= version < (3, 0, 6),
     )

@@ -5,6 +5,7 @@ import re
 
 from msgspec.structs import replace
 
+from ballast.discovery.sidecar import find_sidecar
 from ballast.discovery.wire import Wire, go_integer
 from ballast.model.memory import MIB
 from ballast.model.names import DYNAMIC_VARIABLE, REPLICAS_VARIABLE
@@ -80,6 +81,7 @@ class _Container(Wire):
 
 class PodSpec(Wire):
     containers: list[_Container] = []
+    init_containers: list[_Container] = []
     node_name: str = ""
     resources: _Resources | None = None
 
@@ -158,4 +160,8 @@ def controller_container(spec: PodSpec) -> Container:
         version=_version(wire.image),
         scripted=_scripted(wire.command + wire.args),
         memory_limit_mib=_limit_mib(wire.resources) or _limit_mib(spec.resources),
+        sidecar=find_sidecar(
+            (each.command + each.args for each in (*spec.init_containers, *spec.containers)),
+            wire.command + wire.args,
+        ),
     )

@@ -25,9 +25,18 @@ from ballast.discovery.nesting import CUT, MAX_DEPTH, at_any_depth, shallow
 from ballast.discovery.policies import decode_policy, in_force
 from ballast.discovery.routing import Router
 from ballast.discovery.secrets import decode_secret
-from ballast.discovery.wire import Identity, Wire
+from ballast.discovery.wire import Identity, Wire, server_url
 from ballast.model import names
-from ballast.model.objects import ArgoResource, ClusterSecret, Pod, Policy, Ref, Route, Workload
+from ballast.model.objects import (
+    App,
+    ArgoResource,
+    ClusterSecret,
+    Pod,
+    Policy,
+    Ref,
+    Route,
+    Workload,
+)
 from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import ArgoSettings, Snapshot
@@ -223,7 +232,7 @@ class Inventory:
             halt = Problem(Cause.INVALID_POLICY, policy.ref, policy.defect)
         halt = self._blind_spot(workload) or halt
         flaws = [each for each in self._flaw_problems() if each != halt]
-        return Snapshot(
+        snapshot = Snapshot(
             namespace=self.namespace,
             policy=policy,
             clusters=routed.clusters,
@@ -239,7 +248,15 @@ class Inventory:
             problems=(*problems, *argo_problems, *flaws, *routed.problems, *node_problems),
             halt=halt,
             admission=names.ADMISSION_CONFIGMAP in self.configmaps,
+            wished_splits={server_url(each.server): each.shards for each in spec.split},
         )
+        return replace(
+            snapshot, shared={server: self._apps_of(server) for server in snapshot.splits}
+        )
+
+    def _apps_of(self, server: str) -> dict[str, App]:
+        routes = self._router.routes_to(server)
+        return {key: app for route in routes for key, app in self.apps.on(route).items()}
 
     def detailed_snapshot(self) -> Snapshot:
         """With each cluster's destination namespaces, which the operator has no use for."""
@@ -247,5 +264,7 @@ class Inventory:
         counts: dict[str, Counter[str]] = {}
         for route, server in self.server_of.items():
             apps = self.apps.on(route)
-            counts.setdefault(server, Counter()).update(app.target_namespace for app in apps)
+            counts.setdefault(server, Counter()).update(
+                app.target_namespace for app in apps.values()
+            )
         return replace(snapshot, target_namespaces=counts)

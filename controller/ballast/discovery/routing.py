@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from msgspec import Struct
@@ -194,6 +194,9 @@ class Router:
         weighed = not skipped if secrets else tally.apps > 0
         into = self._listed if weighed and server else self._unlisted
         into[server] = Cluster(server, name if server else "", secrets, tally, by_url)
+
+    def routes_to(self, server: str) -> Iterable[Route]:
+        return self._counted.get(server, ())
 
     def _handled(self, route: Route) -> bool:
         home = route.namespace == self._namespace

@@ -13,11 +13,16 @@ from ballast.kube.api import JSON_PATCH, Api, ApiError, Status, resource_path
 from ballast.model import names
 from ballast.model.decision import Notice, Scale
 from ballast.model.objects import Ref
+from ballast.model.split import OWNER, Handoff
 from ballast.model.words import timestamp
 
 Send = Callable[[str, str, object, str | None], Awaitable[bytes]]
 _ADMISSION = re.compile(r"(admission webhook|ValidatingAdmissionPolicy) [\"'][\w.-]+[\"']")
 _API_VERSIONS = {kind.name: kind.api_version for kind in (kinds.POLICY, kinds.SECRET)}
+
+
+class _List(msgspec.Struct):
+    items: list[msgspec.Raw]
 
 
 class NotAllowed(ApiError):
@@ -93,6 +98,34 @@ class Writer:
         namespace, _, name = application.partition("/")
         patch = {"metadata": {"annotations": {names.REFRESH: "normal"}}}
         await self._send("PATCH", self._api.path(kinds.APPLICATION, name, namespace), patch, None)
+
+    async def hand_off(self, handoff: Handoff) -> bytes:
+        """The patch names the version that was checked, so a sync that began first makes it fail.
+
+        One that begins later meets the sidecar's fence. Either kind of change raises a 409.
+        """
+        namespace, _, name = handoff.application.partition("/")
+        # A list of one takes no right beyond those of the watch.
+        path = f"{self._api.path(kinds.APPLICATION, '', namespace)}?fieldSelector=metadata.name%3D{name}"
+        for raw in at_any_depth(
+            msgspec.json.Decoder(_List).decode, await self._api.get(path)
+        ).items:
+            identity, app, _ = kinds.APPLICATION.read(raw)
+            if app and app.owner == handoff.before and (handoff.forced or not app.busy):
+                annotations = {OWNER: handoff.after, names.REFRESH: "normal"}
+                patch = {
+                    "metadata": {
+                        "resourceVersion": identity.resource_version,
+                        "annotations": annotations,
+                    }
+                }
+                answer = await self._send(
+                    "PATCH", self._api.path(kinds.APPLICATION, name, namespace), patch, None
+                )
+                if (stored := kinds.APPLICATION.read(answer)[1]) and stored.owner != handoff.after:
+                    raise Undone(OWNER)
+                return answer
+        raise ApiError(Status(409, "Conflict", "it has changed"))
 
     async def scale(self, scale: Scale, version: str) -> bytes:
         """Replicas and the variable change in one request, so that no pod sees only one."""

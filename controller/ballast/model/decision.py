@@ -5,6 +5,7 @@ from msgspec import Struct
 from ballast.model.objects import Ref
 from ballast.model.report import Report
 from ballast.model.snapshot import Controller
+from ballast.model.split import Handoff
 from ballast.model.state import Intent, State
 
 
@@ -60,3 +61,4 @@ class Decision(Struct, frozen=True):
     watched: frozenset[str] = frozenset()
     # The pods should be asked which clusters they run, even if nothing else needs their metrics.
     asks_pods: bool = False
+    handoffs: tuple[Handoff, ...] = ()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from ballast.model.policy import PolicySpec
+from ballast.model.split import Sidecar
 from ballast.model.status import PolicyStatus
 
 
@@ -71,6 +72,12 @@ class App(Struct, frozen=True, gc=False):
     mute: bool = False
     # A pod that had already lost its cluster has left an error on it.
     disowned: bool = False
+    # Its annotation that names a member of a shared cluster.
+    owner: str | None = None
+    # It has been asked to refresh, and no pod has done so yet.
+    refreshing: bool = False
+    # An ApplicationSet owns it.
+    generated: bool = False
 
 
 class Tally(Struct, frozen=True):
@@ -120,6 +127,7 @@ class Container(Struct, frozen=True):
     # A script starts the controller, with flags and variables that Ballast cannot see.
     scripted: bool = False
     memory_limit_mib: int | None = None
+    sidecar: Sidecar | None = None
 
 
 class Workload(Struct, frozen=True):

@@ -187,6 +187,14 @@ class MemoryPolicy(Record, frozen=True):
     ] = 80
 
 
+class SplitEntry(Record, frozen=True):
+    server: Annotated[str, doc("The cluster's server URL.", min_length=1, max_length=2000)]
+    shards: Annotated[
+        tuple[Annotated[int, Meta(ge=0, le=MAX_SHARDS - 1)], ...],
+        doc("The shards that share it. The first is its home.", min_length=2, max_length=32),
+    ]
+
+
 class Scaling(Record, frozen=True):
     mode: Annotated[
         ScalingMode, doc("Recommend only publishes a shard count. Auto resizes the controller.")
@@ -265,6 +273,11 @@ class PolicySpec(Record, frozen=True):
     memory: Annotated[MemoryPolicy, doc("Memory as a second load, and the pods' capacity.")] = (
         MemoryPolicy()
     )
+
+    split: Annotated[
+        tuple[SplitEntry, ...],
+        doc("Experimental: clusters whose Applications several shards share.", max_length=20),
+    ] = ()
 
     @property
     def writes(self) -> bool:

@@ -68,6 +68,7 @@ class Cause(StrEnum):
     RELEASE_WITHHELD = "ReleaseWithheld"
     SKIPPED = "Skipped"
     STALE_ERROR = "StaleError"
+    SPLIT_WAITING = "SplitWaiting"
     STALLED = "Stalled"
     TWO_OWNERS = "TwoOwners"
     UNCLAIMED = "Unclaimed"

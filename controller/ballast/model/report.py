@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from msgspec import field
+from msgspec.structs import replace
 
 from ballast.model import balance, lookup
 from ballast.model.admission import Admission
@@ -78,6 +79,18 @@ class Waiting(Record, frozen=True):
     message: str
 
 
+class Part(Record, frozen=True):
+    """What one member has of a shared cluster."""
+
+    shard: int
+    apps: int
+    target_apps: int
+    load: int
+    target_load: int
+    # Applications whose refresh, which every move asks for, has not been answered.
+    unconfirmed: int
+
+
 class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
     name: str
     server: str
@@ -108,6 +121,28 @@ class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
     # What it adds to its pod. None where the policy turns memory off.
     memory_mib: int | None = field(default=None, name="memoryMiB")
     memory_measured: bool = False
+    # Of a shared cluster, home first.
+    parts: tuple[Part, ...] = ()
+
+    @property
+    def apps_to_move(self) -> int:
+        return sum(max(0, part.apps - part.target_apps) for part in self.parts)
+
+    def by_member(self, planned: bool = False) -> list["ClusterReport"]:
+        """A shared cluster as one row for each member, with its part now or as it is planned."""
+        if len(self.parts) < 2:
+            return [self]
+        return [
+            replace(
+                self,
+                applied=part.shard,
+                target=part.shard,
+                reason=None,
+                load=part.target_load if planned else part.load,
+                signals=Signals(part.target_apps if planned else part.apps),
+            )
+            for part in self.parts
+        ]
 
     @property
     def unconfirmed(self) -> bool:

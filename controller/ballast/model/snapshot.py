@@ -5,7 +5,16 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from ballast.model.health import Scrape
-from ballast.model.objects import ArgoResource, ClusterSecret, Pod, Policy, Ref, Tally, Workload
+from ballast.model.objects import (
+    App,
+    ArgoResource,
+    ClusterSecret,
+    Pod,
+    Policy,
+    Ref,
+    Tally,
+    Workload,
+)
 from ballast.model.placement import Algorithm
 from ballast.model.problems import Problem
 from ballast.model.settings import Override
@@ -69,6 +78,8 @@ class ArgoSettings(Struct, frozen=True):
     local_lingers: bool = False
     # A pod's metrics name the server of an Application that goes by its cluster's name.
     shows_named_servers: bool = True
+    # ApplicationSets leave the annotation that names an Application's shard alone.
+    preserves_owners: bool = False
 
     def would_show(self, cluster: Cluster) -> bool:
         """The metrics of a pod that runs this cluster would say so."""
@@ -121,7 +132,20 @@ class Snapshot(Struct, frozen=True):
     written: Mapping[str, float] = {}
     # Application counts by server and destination namespace. Only the CLI fills this in.
     target_namespaces: Mapping[str, Mapping[str, int]] = {}
+    # By server: the members that spec.split names, and the Applications of each of `splits`.
+    wished_splits: Mapping[str, tuple[int, ...]] = {}
+    shared: Mapping[str, Mapping[str, App]] = {}
+
+    @property
+    def splits(self) -> dict[str, tuple[int, ...]]:
+        """Also those that only the pods' sidecars still share."""
+        pods = self.controller.pods if self.controller else ()
+        sidecars = filter(None, (member.pod.container.sidecar for member in pods))
+        running = {each.server: each.shards for sidecar in sidecars for each in sidecar.sharings}
+        return {**running, **self.wished_splits}
 
 
 # No server URL and no Secret name ends in a slash.
 RESIZE = "resize/"
+# Alone for every Application, or before the namespace/name of one.
+HANDOFFS = "//"

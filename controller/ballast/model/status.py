@@ -30,6 +30,13 @@ class ShardStatus(Record, frozen=True):
     memory: Annotated[ShardMemory | None, doc("Its pod's memory.")] = None
 
 
+class PartStatus(Record, frozen=True):
+    name: Annotated[str, doc("The shared cluster.")]
+    shard: Annotated[int, doc("One of its members.")]
+    applications: Annotated[int, doc("What that member has now.")]
+    target_applications: Annotated[int, doc("What it is to have.")]
+
+
 class PolicyStatus(Record, frozen=True):
     observed_generation: Annotated[int | None, doc("The generation last acted on.")] = None
     conditions: Annotated[tuple[ConditionStatus, ...], doc("The state at a glance.")] = ()
@@ -57,3 +64,4 @@ class PolicyStatus(Record, frozen=True):
     admission: Annotated[
         Admission | None, doc("For the admission policy, while it is installed.")
     ] = None
+    parts: Annotated[tuple[PartStatus, ...], doc("Each member's part of each shared cluster.")] = ()

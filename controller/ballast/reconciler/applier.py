@@ -11,7 +11,8 @@ from ballast.kube.writes import NotAllowed, Writer
 from ballast.model.decision import Decision, Scale, Write
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem
-from ballast.model.snapshot import RESIZE, Refusal
+from ballast.model.snapshot import HANDOFFS, RESIZE, Refusal
+from ballast.model.split import Handoff
 from ballast.serve.metrics import Metrics
 from ballast.storage.formats import STATE
 
@@ -60,6 +61,8 @@ class Applier:
         self._nudges.extend(decision.nudges)
         wanting = {c.server for c in decision.report.clusters if c.waiting}
         wanting.update((RESIZE, *(write.server for write in decision.writes)))
+        if decision.handoffs or any(c.waiting and c.parts for c in decision.report.clusters):
+            wanting.update(key for key in self.refusals if key.startswith(HANDOFFS))
         # A decision that is out of date at once paces nothing, so nobody waits in it.
         if decision.wake_at > decided_at and not decision.scale:
             self.refusals = {key: each for key, each in self.refusals.items() if key in wanting}
@@ -95,6 +98,20 @@ class Applier:
             self.written[key] = decided_at
         return True
 
+    async def _hand_off(self, handoff: Handoff, decided_at: float) -> bool:
+        """A missing right stops every Application, and any other refusal only its own."""
+
+        async def patch() -> None:
+            self._watches[kinds.APPLICATION].assume(await self._writer.hand_off(handoff))
+
+        key = HANDOFFS + handoff.application
+        if earlier := self.refusals.pop(HANDOFFS, None):
+            self.refusals[key] = earlier
+        current = await self._attempt(key, decided_at, patch())
+        if key in self.refusals and self.refusals[key].message.startswith("403"):
+            self.refusals[HANDOFFS] = self.refusals.pop(key)
+        return current
+
     async def write(
         self, decision: Decision, versions: Versions, decided_at: float, intended_at: float
     ) -> bool:
@@ -105,6 +122,10 @@ class Applier:
                 write.server, intended_at, self._set_shard(write, versions)
             )
             if time.monotonic() > ends_at:
+                break
+        for handoff in decision.handoffs:
+            current &= await self._hand_off(handoff, decided_at)
+            if HANDOFFS in self.refusals:
                 break
         if scale := decision.scale:
             current &= await self._attempt(RESIZE, decided_at, self._resize(scale, versions))

@@ -133,7 +133,10 @@ class Reconciler:
         server = self._watches.inventory.server_of.get(after.route, "")
         if self._touched is not None:
             self._touched.add(server)
-        if server in self._watched or after.disowned != before.disowned:
+        if server in self._watched or (after.disowned, after.owner) != (
+            before.disowned,
+            before.owner,
+        ):
             self._wakeup.within(WATCHED_SECONDS)
         elif self._weighs_resources and after.resources != before.resources:
             self._wakeup.after_lull()
@@ -287,7 +290,7 @@ class Reconciler:
         self._metrics.count(decision)
         self._teller.decision(decision)
         self._show(decision.report)
-        acts = bool(decision.writes or decision.scale)
+        acts = bool(decision.writes or decision.scale or decision.handoffs)
         if not acts or time.monotonic() > self._offered_at + PUBLISH_SECONDS:
             self._publisher.offer(decision.report, basis)
             self._offered_at = time.monotonic()

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ballast.model import names
 from ballast.model.memo import Memo
 from ballast.model.objects import Ref
+from ballast.model.policy import Mode
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import ClusterReport, Report
 from ballast.storage.formats import REPORT
@@ -30,6 +31,7 @@ def _entry(cluster: ClusterReport, brief: bool) -> bytes:
             "hold": cluster.hold,
             "waiting": cluster.waiting and cluster.waiting.reason,
             "problems": cluster.problems,
+            "sharedBy": [part.shard for part in cluster.parts],
         }
         if cluster.memory_mib is not None:
             entry |= {"memoryMiB": cluster.memory_mib, "memoryMeasured": cluster.memory_measured}
@@ -106,8 +108,10 @@ def published(
     """The name, labels and content of each."""
     memo = memo or ListingMemo()
     members, moving = defaultdict(list), defaultdict(list)
+    observing = report.mode is Mode.OBSERVE
     for cluster in report.clusters:
-        members[report.shard_of(cluster)].append(cluster)
+        for row in cluster.by_member(observing) if cluster.parts else (cluster,):
+            members[report.shard_of(row)].append(row)
         if cluster.reason:
             for end in {cluster.applied, cluster.target}:
                 moving[end].append(cluster)

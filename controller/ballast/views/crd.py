@@ -8,7 +8,15 @@ import msgspec
 from msgspec import inspect
 
 from ballast.model.names import GROUP, VERSION
-from ballast.model.policy import ClusterEntry, LoadBlend, PolicySpec, Probe, Scaling, Weights
+from ballast.model.policy import (
+    ClusterEntry,
+    LoadBlend,
+    PolicySpec,
+    Probe,
+    Scaling,
+    SplitEntry,
+    Weights,
+)
 from ballast.model.status import PolicyStatus
 
 Schema = dict[str, Any]
@@ -23,6 +31,10 @@ RULES: dict[type, tuple[str, str]] = {
     ClusterEntry: (
         "has(self.name) != has(self.matchLabels)",
         "give either name or matchLabels",
+    ),
+    SplitEntry: (
+        "self.shards.all(a, self.shards.exists_one(b, a == b))",
+        "name each shard once",
     ),
     LoadBlend: (
         "!has(self.applications) || self.applications > 0.0 || self.perCluster > 0.0 || "
@@ -43,7 +55,7 @@ SCALE = {
     "statusReplicasPath": ".status.shards",
     "labelSelectorPath": ".status.selector",
 }
-LIST_KEYS = {"shardSettings": "shard", "conditions": "type"}
+LIST_KEYS = {"shardSettings": "shard", "conditions": "type", "split": "server"}
 LIMITS = {
     "ge": "minimum",
     "le": "maximum",
@@ -85,6 +97,7 @@ def _schema(kind: inspect.Type) -> Schema:
             return {"type": "object", "additionalProperties": _schema(kind.value_type)}
         case inspect.VarTupleType():
             limit = {"maxItems": kind.max_length} if kind.max_length else {}
+            limit |= {"minItems": kind.min_length} if kind.min_length else {}
             return {"type": "array", **limit, "items": _schema(kind.item_type)}
         case inspect.StructType():
             return _object(kind)

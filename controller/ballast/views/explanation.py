@@ -5,7 +5,7 @@ from ballast.model.report import ClusterReport, Restriction
 from ballast.model.words import counted, timestamp
 from ballast.planning.settings.parse import PARSERS
 from ballast.planning.settings.values import values_of
-from ballast.views.overview import bulleted, shard_number
+from ballast.views.overview import bulleted, parts_table, shard_number
 from ballast.views.text import table
 
 HOLDS = {
@@ -85,6 +85,7 @@ def explanation(cluster: ClusterReport) -> str:
     values, sources = values_of(cluster.settings), cluster.settings.sources
     settings = [[key, values.get(key, "-"), sources.get(key, "default")] for key in PARSERS]
     lines = [table(facts[0], facts[1:]), "", table(["SETTING", "VALUE", "SOURCE"], settings)]
+    lines += parts_table([cluster])
     if cluster.problems:
         lines += ["", "PROBLEMS AND ADVICE", *map(bulleted, cluster.problems)]
     return "\n".join(lines)

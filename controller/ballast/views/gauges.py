@@ -9,7 +9,7 @@ from msgspec import Struct
 from ballast.model.health import Health
 from ballast.model.memory import MIB, Outlook, ShardMemory
 from ballast.model.problems import Cause
-from ballast.model.report import ClusterReport, Report, Restriction, ShardReport, Wait
+from ballast.model.report import ClusterReport, Part, Report, Restriction, ShardReport, Wait
 from ballast.views.signals import spread
 
 Samples = Iterable[tuple[tuple[object, ...], float]]
@@ -54,6 +54,13 @@ def _of_memory(name: str, text: str, value: Callable[[Outlook], float | None]) -
     )
 
 
+def _by_part(name: str, text: str, value: Callable[[Part], float]) -> Gauge:
+    def samples(report: Report) -> Samples:
+        return {(c.name, p.shard): value(p) for c in report.clusters for p in c.parts}.items()
+
+    return Gauge(name, text, ("name", "shard"), samples)
+
+
 def _clusters(name: str, text: str, test: Callable[[ClusterReport], object]) -> Gauge:
     return _single(name, text, lambda report: sum(bool(test(c)) for c in report.clusters))
 
@@ -73,7 +80,8 @@ def _health(report: Report) -> Samples:
 
 
 def _signals(report: Report) -> Iterator[tuple[tuple[object, ...], float]]:
-    rows = [(c.applied, c.signals) for c in report.clusters if c.applied is not None]
+    parts = (row for cluster in report.clusters for row in cluster.by_member())
+    rows = [(c.applied, c.signals) for c in parts if c.applied is not None]
     for each in spread(rows, (shard.shard for shard in report.shards)):
         yield from (((shard, each.signal), total) for shard, total in each.by_shard.items())
 
@@ -151,7 +159,13 @@ GAUGES = (
     ),
     Gauge("shard_health", "1 for the state that a shard is in.", ("shard", "state"), _health),
     Gauge("shard_signal", "A shard's sum of each load signal.", ("shard", "signal"), _signals),
-    _clusters("moves_pending", "Clusters that are not at their target.", lambda c: c.reason),
+    _by_part("split_applications", "A member's part of a shared cluster.", lambda p: p.apps),
+    _by_part("split_target_applications", "The same after the plan.", lambda p: p.target_apps),
+    _clusters(
+        "moves_pending",
+        "Clusters that are not at their target.",
+        lambda c: c.reason or c.apps_to_move,
+    ),
     _by_reason(
         "moves_waiting",
         "Clusters whose move or other write waits, by what for.",

@@ -40,7 +40,8 @@ def bulleted(line: str) -> str:
 def notes(cluster: ClusterReport) -> str:
     marks = {
         f"group {cluster.settings.group}": cluster.settings.group,
-        str(cluster.hold): cluster.hold,
+        str(cluster.hold): cluster.hold and len(cluster.parts) < 2,
+        f"shared by {len(cluster.parts)} shards": len(cluster.parts) > 1,
         "shard guessed": cluster.guessed,
         "oversized": cluster.oversized,
         "stalled": cluster.stalled,
@@ -74,6 +75,21 @@ def pending_table(clusters: Sequence[ClusterReport], limit: int) -> list[str]:
     ]
     listed = table(["PENDING", "LOAD", "MOVE", "REASON", "WAITING FOR"], rows, right=["LOAD"])
     return ["", listed, *_more(len(moving), limit, "`ballast status -o yaml`")]
+
+
+def parts_table(clusters: Sequence[ClusterReport]) -> list[str]:
+    rows = [
+        [
+            *(_name(c), part.shard, part.apps, part.target_apps),
+            f"{c.waiting.reason}: {c.waiting.message}"
+            if c.waiting and part.apps > part.target_apps
+            else "",
+        ]
+        for c in clusters
+        for part in c.parts
+    ]
+    header = ["SHARED", "SHARD", "APPS", "TARGET", "WAITING FOR"]
+    return ["", table(header, rows, right=header[1:4])] if rows else []
 
 
 def shard_heading(report: Report, shard: ShardReport, members: Sequence[ClusterReport]) -> str:
@@ -136,7 +152,8 @@ def overview(report: Report, leader: str | None) -> str:
     if numbers := {shard.shard for shard in report.shards}:
         # From the shards, whose totals stay whole when a stored report is shortened.
         unowned = [c.signals.applications for c in report.clusters if c.applied not in numbers]
-        clusters = sum(shard.clusters for shard in report.shards) + len(unowned)
+        guests = sum(part.shard in numbers for c in report.clusters for part in c.parts[1:])
+        clusters = sum(shard.clusters for shard in report.shards) + len(unowned) - guests
         apps = sum(shard.apps for shard in report.shards) + sum(unowned)
         fleet = f"{counted(clusters, 'cluster')}, {counted(apps, 'Application')}"
         size = f"{len(report.shards)} from {report.workload}"
@@ -156,7 +173,7 @@ def overview(report: Report, leader: str | None) -> str:
         if report.memory:
             lines += ["", memory_table({s.shard: s.memory for s in report.shards if s.memory})]
             lines += ["", textwrap.fill(memory_verdict(report.memory), WIDTH)]
-        lines += pending_table(report.clusters, 20)
+        lines += [*parts_table(report.clusters), *pending_table(report.clusters, 20)]
     if unconfirmed := [_name(cluster) for cluster in report.clusters if cluster.unconfirmed]:
         lines += ["", printable(f"Not yet confirmed by the new owner: {some(unconfirmed, 5)}.")]
     if unrecorded := sum(

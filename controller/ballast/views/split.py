@@ -1,13 +1,17 @@
 """A proposed split as text."""
 
-from textwrap import fill
+from textwrap import fill, indent
 
+import msgspec
 import yaml
 
 from ballast.model.words import some
+from ballast.planning.whatif.sharing import SIDECAR_MIB, Shared
 from ballast.planning.whatif.split import Split
+from ballast.views.memory import memory_table
+from ballast.views.overview import bulleted
 from ballast.views.plan import shards_table
-from ballast.views.text import printable, table
+from ballast.views.text import WIDTH, printable, table
 
 
 def split_text(split: Split) -> str:
@@ -31,3 +35,34 @@ def split_text(split: Split) -> str:
             "\n".join(["Nothing was changed. Before you do this:", *caveats]),
         ]
     )
+
+
+def _as_yaml(document: object) -> str:
+    # By way of JSON, which leaves no aliases.
+    plain = msgspec.json.decode(msgspec.json.encode(document))
+    return yaml.safe_dump(plain, sort_keys=False, default_flow_style=None, width=WIDTH).rstrip()
+
+
+def sharing_text(shared: Shared) -> str:
+    before, after = shared.unsplit.busiest_load, shared.split.busiest_load
+    gain = f"The busiest shard would carry {after:,}. Without sharing it is {before:,}."
+    gain += " On these shards it does not help." if after >= before else ""
+    cost = (
+        f"Each member caches the whole cluster, which takes up to {shared.cache_mib:,} MiB, and every "
+        f"pod gets a sidecar of about {SIDECAR_MIB} MiB. If memory is what you lack, see --into."
+    )
+    memory = {row.shard: row.memory for row in shared.shards if row.memory}
+    patch = shared.kustomize_patch
+    operations = indent(_as_yaml(patch["patch"]), " " * 4)
+    parts = [
+        "Experimental: sharing divides CPU and not memory, and rests on an alpha annotation of Argo CD.",
+        shards_table(shared.shards),
+        gain,
+        memory_table(memory) if memory else "",
+        fill(cost, WIDTH),
+        f"1. In Ballast's Helm values:\n{_as_yaml({'policy': {'spec': shared.policy}})}",
+        f"2. In argo-helm's values:\n{_as_yaml(shared.helm_values)}",
+        f"Or in your kustomization:\n{_as_yaml({'patches': [{'target': patch['target']}]})}\n  patch: |\n{operations}",
+        "\n".join(["Nothing was changed. Before you do this:", *map(bulleted, shared.caveats)]),
+    ]
+    return "\n\n".join(filter(None, parts))

@@ -9,7 +9,7 @@ from ballast.model.objects import Policy
 from ballast.model.policy import Mode
 from ballast.model.problems import Problem
 from ballast.model.report import Report, Restriction
-from ballast.model.status import ConditionStatus, PolicyStatus, ShardStatus
+from ballast.model.status import ConditionStatus, PartStatus, PolicyStatus, ShardStatus
 from ballast.model.words import counted, timestamp
 from ballast.views.text import clipped, printable
 
@@ -81,7 +81,7 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
         clusters=len(clusters),
         applications=sum(each.signals.applications for each in clusters),
         peak_load_percent=round(100 * report.peak),
-        pending_moves=sum(each.reason is not None for each in clusters),
+        pending_moves=sum(bool(each.reason or each.apps_to_move) for each in clusters),
         unconfirmed_moves=sum(each.unconfirmed for each in clusters),
         hand_set_pins=sum(each.hold is Restriction.HAND_SET for each in clusters),
         stalled_clusters=sum(bool(each.stalled) for each in clusters),
@@ -106,6 +106,11 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
         memory=report.memory,
         selector=report.selector or None,
         admission=report.admission,
+        parts=tuple(
+            PartStatus(each.name, part.shard, part.apps, part.target_apps)
+            for each in clusters
+            for part in each.parts
+        ),
     )
 
 

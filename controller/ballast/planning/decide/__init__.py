@@ -23,6 +23,8 @@ from ballast.planning.decide.scaling.recommend import size_up
 from ballast.planning.decide.scaling.resize import advance_resize
 from ballast.planning.decide.shards.health import assess_shards
 from ballast.planning.decide.shards.topology import read_topology
+from ballast.planning.decide.split.members import find_splits
+from ballast.planning.decide.split.units import place_units
 from ballast.planning.decide.state import next_state
 from ballast.planning.decide.targets import plan
 
@@ -59,25 +61,27 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
     topology = read_topology(inputs)
     shards = assess_shards(inputs, topology)
     clusters = assess_clusters(inputs, topology, shards, cache)
+    splits = find_splits(inputs, shards, clusters)
     loads = weigh(inputs, clusters)
-    memory = size_memory(inputs, shards, clusters)
+    memory = size_memory(inputs, shards, clusters, splits)
     handovers = follow_handovers(inputs, clusters)
     stalls = find_stalls(inputs, shards, clusters)
     claims = check_claims(inputs, shards, clusters)
-    targets = plan(inputs, shards, clusters, loads, memory)
+    targets = plan(inputs, shards, clusters, loads, memory, splits)
+    units = place_units(inputs, topology, shards, loads, splits, targets)
     prospects = look_ahead(inputs, shards, clusters, memory, targets)
-    sizing = size_up(inputs, topology, shards, loads, memory)
-    resize = advance_resize(inputs, topology, shards, clusters, handovers, targets, sizing)
+    sizing = size_up(inputs, topology, shards, loads, memory, splits)
+    resize = advance_resize(inputs, topology, shards, clusters, handovers, targets, units, sizing)
     if resize.plan_is_stale or resize.scale:
         paced = unpaced(inputs, clusters)
     else:
-        paced = pace(inputs, topology, shards, clusters, loads, memory, targets)
+        paced = pace(inputs, topology, shards, clusters, loads, memory, targets, units)
 
-    seen = (topology, shards, clusters, loads, memory, handovers, stalls, claims)
-    stages = (*seen, targets, prospects, resize, paced)
+    seen = (topology, shards, clusters, splits, loads, memory, handovers, stalls, claims)
+    stages = (*seen, targets, units, prospects, resize, paced)
     findings = merged([Findings(inputs.snapshot.problems), *(each.findings for each in stages)])
     state = next_state(
-        inputs, topology, shards, clusters, memory, handovers, claims, targets, resize, paced
+        inputs, topology, shards, clusters, memory, handovers, claims, targets, units, resize, paced
     )
     return Decision(
         report=build_report(
@@ -90,6 +94,7 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
             stalls,
             claims,
             targets,
+            units,
             prospects,
             sizing,
             resize,
@@ -107,4 +112,5 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
         wake_at=inputs.now if resize.plan_is_stale or paced.batch_is_full else findings.wake_at,
         watched=frozenset(findings.watched),
         asks_pods=clusters.asks_pods,
+        handoffs=units.handoffs,
     )

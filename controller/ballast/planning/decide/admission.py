@@ -56,9 +56,10 @@ def _servers(inputs: Inputs, clusters: Clusters) -> Mapping[int | None, list[str
 def _with_room(shards: Shards, memory: Memory, targets: Targets) -> set[int]:
     """Those that a typical cluster fits on, by the first test that any shard passes."""
     load, mib, placement = Counter[int](), Counter[int](), targets.placement
+    placed = targets.shards
     for item in targets.items:
-        load[placement.shards[item.key]] += item.load
-        mib[placement.shards[item.key]] += item.memory
+        load[placed[item.key]] += item.load
+        mib[placed[item.key]] += item.memory
     count = len(targets.items) or 1
     usable = [slot for slot in memory.slots if shards.each[slot.shard].usable]
     fitting = [

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ballast.model.health import Health
 from ballast.model.placement import Reason
+from ballast.model.report import Part
 from ballast.model.state import Change, Intent
 from ballast.planning.decide import waits
 from ballast.planning.decide.clusters.assess import Assessed, Clusters
@@ -25,6 +26,8 @@ class Plan(Struct, frozen=True):
     loads: Loads
     memory: Memory
     targets: Targets
+    # Of the clusters that several shards share.
+    parts: Mapping[str, tuple[Part, ...]]
 
     def move(self, assessed: Assessed) -> Move:
         server = assessed.cluster.server
@@ -71,10 +74,14 @@ class Plan(Struct, frozen=True):
 def room_for(plan: Plan, moves: Mapping[str, Move]) -> Room:
     """A cluster whose patches fail counts as staying, so that it holds up no other."""
     settled, used = Counter[int](), Counter[int | None]()
+    for guest in plan.targets.guests:
+        used[guest.pin] += guest.memory
     for server, shard in plan.targets.placement.shards.items():
         each = plan.clusters.by_server[server]
         start = shard if each.baseline is None else each.baseline
-        if server not in moves:
+        if parts := plan.parts.get(server):
+            settled.update({part.shard: part.target_load for part in parts})
+        elif server not in moves:
             settled[start] += plan.loads.by_server[server]
         used[each.applied if each.moves_when_written else start] += plan.memory.sizes[server]
         if (

@@ -22,6 +22,7 @@ from ballast.planning.decide.moves import Plan, room_for
 from ballast.planning.decide.room import Move
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
+from ballast.planning.decide.split.units import Units
 from ballast.planning.decide.targets import Targets
 from ballast.planning.decide.waits import Climate, Delay, delay
 
@@ -212,9 +213,18 @@ def pace(
     loads: Loads,
     memory: Memory,
     targets: Targets,
+    units: Units,
 ) -> Paced:
     plan, by_server, reasons = (
-        Plan(inputs, shards, clusters, loads, memory, targets),
+        Plan(
+            inputs,
+            shards,
+            clusters,
+            loads,
+            memory,
+            targets,
+            {s: p for s, p in units.parts.items() if len(p) > 1},
+        ),
         clusters.by_server,
         targets.reasons,
     )

@@ -34,6 +34,7 @@ from ballast.planning.decide.pacing import Paced
 from ballast.planning.decide.scaling.recommend import Sizing
 from ballast.planning.decide.scaling.step import ResizeStep
 from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.split.units import Units
 from ballast.planning.decide.targets import Targets
 
 # These mean that clusters go unreconciled, so they are listed first and name Degraded.
@@ -78,12 +79,14 @@ def _cluster_rows(
     stalls: Stalls,
     claims: Claims,
     targets: Targets,
+    units: Units,
     paced: Paced,
     findings: Findings,
 ) -> Iterator[ClusterReport]:
     remarks: dict[str, tuple[str, ...]] = defaultdict(tuple)
     for server, message in findings.remarks:
         remarks[server] += (message,)
+    others = {**units.waiting, **{s: _no_room(lack) for s, lack in targets.stranded.items()}}
     placement, unblended = targets.placement, dict[str, float]()
     for server, each in clusters.by_server.items():
         yield ClusterReport(
@@ -97,7 +100,7 @@ def _cluster_rows(
             loads.parts.get(server, unblended),
             each.explicit,
             targets.reasons.get(server),
-            paced.waiting.get(server) or _no_room(targets.stranded.get(server)),
+            paced.waiting.get(server) or others.get(server),
             each.restriction,
             handovers.advanced.get(server, each.record.handover),
             server in handovers.overdue,
@@ -109,6 +112,7 @@ def _cluster_rows(
             each.owner.guessed,
             memory.sizes[server] if memory.pods else None,
             server in memory.measured and each.applied not in memory.silent,
+            units.parts.get(server, ()),
         )
 
 
@@ -121,10 +125,20 @@ def _shard_rows(
 ) -> Iterator[ShardReport]:
     members: dict[int | None, list[ClusterReport]] = defaultdict(list)
     target_load: dict[int | None, int] = defaultdict(int)
+    shared = [cluster for cluster in clusters if len(cluster.parts) > 1]
     for cluster in clusters:
-        members[cluster.applied].append(cluster)
-        target_load[cluster.target] += cluster.load
+        if len(cluster.parts) < 2:
+            members[cluster.applied].append(cluster)
+            target_load[cluster.target] += cluster.load
     empty = {shard.number for shard in shards.each if shard.draining} - {*members, *target_load}
+    for cluster in shared:
+        handing_over = any(part.unconfirmed for part in cluster.parts)
+        for part, row in zip(cluster.parts, cluster.by_member(), strict=True):
+            members[part.shard].append(row)
+            target_load[part.shard] += part.target_load
+            # New Applications go home, so that shard is always needed.
+            if part.apps or handing_over or part.shard == cluster.applied:
+                empty.discard(part.shard)
     pending = handovers.unconfirmed.values()
     drained = {n for n in empty if not any(each.may_be_from((n,)) for each in pending)}
     if drained and any(cluster.guessed and cluster.signals.applications for cluster in clusters):
@@ -196,6 +210,7 @@ def build_report(
     stalls: Stalls,
     claims: Claims,
     targets: Targets,
+    units: Units,
     prospects: Prospects,
     sizing: Sizing,
     resize: ResizeStep,
@@ -205,7 +220,9 @@ def build_report(
 ) -> Report:
     spec, controller = inputs.spec, inputs.snapshot.controller
     members = tuple(
-        _cluster_rows(clusters, loads, memory, handovers, stalls, claims, targets, paced, findings)
+        _cluster_rows(
+            clusters, loads, memory, handovers, stalls, claims, targets, units, paced, findings
+        )
     )
     rows = tuple(_shard_rows(shards, members, handovers, targets.placement, prospects))
     problems, labels = (

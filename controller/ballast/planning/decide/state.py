@@ -11,6 +11,7 @@ from ballast.planning.decide.pacing import Paced
 from ballast.planning.decide.scaling.step import ResizeStep
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
+from ballast.planning.decide.split.units import Units
 from ballast.planning.decide.targets import Targets, targets_to_store
 
 
@@ -23,6 +24,7 @@ def next_state(
     handovers: Handovers,
     claims: Claims,
     targets: Targets,
+    units: Units,
     resize: ResizeStep,
     paced: Paced,
 ) -> State:
@@ -56,6 +58,7 @@ def next_state(
         pending_resize=resize.pending,
         resize=resize.resize,
         ceiling=topology.ceiling,
+        app_moves=units.spent,
         memory_costs=memory.costs,
         disproved=clusters.disproved,
     )

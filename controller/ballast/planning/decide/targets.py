@@ -1,7 +1,7 @@
 """Asks the solver where each cluster should be, and holds to a plan that is under way."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 import mmh3
 from msgspec import Struct
@@ -22,6 +22,7 @@ from ballast.planning.decide.clusters.ownership import is_ours
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.split.members import Splits
 from ballast.planning.placement import place
 from ballast.planning.placement.capacity import seat_arrivals, unfitting
 
@@ -46,7 +47,15 @@ class Targets(Struct, frozen=True):
     items: Sequence[Item]
     # The clusters that are to move and fit nowhere, each with the MiB that are missing.
     stranded: Mapping[str, int]
+    # Among the items, and not in the placement: what shared clusters put on shards besides home.
+    guests: Sequence[Item]
     findings: Findings
+
+    @property
+    def shards(self) -> Mapping[str, int]:
+        """For every one of the items."""
+        guests = {item.key: item.pin for item in self.guests if item.pin is not None}
+        return {**self.placement.shards, **guests} if guests else self.placement.shards
 
 
 def cooldown_ends(inputs: Inputs, assessed: Assessed) -> float:
@@ -137,10 +146,11 @@ def _solve(
 
 def _as_they_run(plannable: Sequence[Assessed], items: Sequence[Item]) -> list[Item]:
     """Where the clusters are, not where a plan under way or an opt-out has them."""
-    return [
+    running = (
         replace(item, shard=each.applied if each.moves_when_written else each.baseline)
-        for each, item in zip(plannable, items, strict=True)
-    ]
+        for each, item in zip(plannable, items, strict=False)
+    )
+    return [*running, *items[len(plannable) :]]
 
 
 def _overload_is_gone(
@@ -156,17 +166,22 @@ def _overload_is_gone(
     return not any(over_the_bound(has[n], most[n]) for has, most in pairs for n in most)
 
 
-def _explain(shards: Shards, clusters: Clusters, placement: Placement) -> Iterator[Findings]:
+def _explain(
+    shards: Shards, clusters: Clusters, placement: Placement, spread: Set[str]
+) -> Iterator[Findings]:
     for cluster in (clusters.by_server[server].cluster for server in sorted(placement.giants)):
         message = (
-            f"{cluster.name} alone is over a shard's bound, and a cluster cannot be shared, so "
-            "more shards cannot help. `ballast split` shows how to divide it."
+            f"{cluster.name} alone is over a shard's bound, so more shards cannot help by "
+            "themselves. `ballast split` shows how to share or divide it."
         )
         yield cluster_problem(Cause.OVERSIZED, cluster, message, advice=True)
     critical = [shard for shard in shards.each if shard.record.health is Health.CRITICAL]
     staying = defaultdict(list)
     for each in clusters if critical else ():
-        if each.applied == placement.shards.get(each.cluster.server):
+        if (
+            each.applied == placement.shards.get(each.cluster.server)
+            and each.cluster.server not in spread
+        ):
             staying[each.applied].append(each.cluster)
     drained = [shard.number for shard in shards.each if shard.ready and shard.draining]
     for shard in critical:
@@ -194,7 +209,7 @@ def _layout(inputs: Inputs, memory: Memory) -> str:
 
 
 def plan(
-    inputs: Inputs, shards: Shards, clusters: Clusters, loads: Loads, memory: Memory
+    inputs: Inputs, shards: Shards, clusters: Clusters, loads: Loads, memory: Memory, splits: Splits
 ) -> Targets:
     """The budget spreads a plan over many decisions, so the rest of one is the starting point.
 
@@ -211,8 +226,19 @@ def plan(
         and layout == inputs.previous.layout
         and any(each.record.target for each in plannable)
     )
+    shared = splits.by_server
+    guests = [
+        i
+        for s, each in shared.items()
+        for i in each.guest_items(loads.by_server[s], memory.sizes[s])
+    ]
+    if shared:
+        at_home = {
+            s: each.part_of(loads.by_server[s], each.sharing.home) for s, each in shared.items()
+        }
+        loads = replace(loads, by_server={**loads.by_server, **at_home})
     for resume in (True, False) if under_way else (False,):
-        items = list(_items(inputs, shards, plannable, loads, memory, resume))
+        items = [*_items(inputs, shards, plannable, loads, memory, resume), *guests]
         placement, reasons = _solve(inputs, plannable, items, memory, resume)
         running = _as_they_run(plannable, items) if resume or (limited and reasons) else []
         if seats := limited and seat_arrivals(running, memory.slots, placement.shards):
@@ -221,10 +247,15 @@ def plan(
         stuck = unfitting(running, memory.slots, placement.shards) if limited else {}
         if not (resume and (stuck or _overload_is_gone(running, placement, reasons))):
             break
-    findings = merged(_explain(shards, clusters, placement))
-    return Targets(
-        placement, reasons, layout, resume, items, {**placement.stranded, **stuck}, findings
-    )
+    spread = {server for server, each in shared.items() if each.ready}
+    if shared:
+        own = {key: shard for key, shard in placement.shards.items() if key in clusters.by_server}
+        placement = replace(
+            placement, shards=own, giants=placement.giants.intersection(own) - spread
+        )
+    findings = merged(_explain(shards, clusters, placement, spread))
+    stranded = {**placement.stranded, **stuck}
+    return Targets(placement, reasons, layout, resume, items, stranded, guests, findings)
 
 
 def targets_to_store(clusters: Clusters, targets: Targets, moved: bool) -> dict[str, Target | None]:

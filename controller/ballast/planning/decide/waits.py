@@ -44,12 +44,16 @@ def delay(reason: Wait, message: str, findings: Findings = NOTHING) -> Delay:
     return Delay(Waiting(reason, message), findings)
 
 
-def delay_of_any_write(inputs: Inputs, assessed: Assessed) -> Delay | None:
-    refusal, intent = inputs.snapshot.refusals.get(assessed.cluster.server), assessed.record.intent
+def delay_by_policy(inputs: Inputs) -> Delay | None:
     if inputs.spec.mode is Mode.OBSERVE:
         return delay(Wait.OBSERVE, "the policy is in Observe mode")
-    if inputs.spec.suspend:
-        return delay(Wait.SUSPENDED, "the policy is suspended")
+    return delay(Wait.SUSPENDED, "the policy is suspended") if inputs.spec.suspend else None
+
+
+def delay_of_any_write(inputs: Inputs, assessed: Assessed) -> Delay | None:
+    refusal, intent = inputs.snapshot.refusals.get(assessed.cluster.server), assessed.record.intent
+    if stopped := delay_by_policy(inputs):
+        return stopped
     if refusal:
         retry_at = refusal.due(inputs.now)
         if refusal.attempts >= PERSISTENT_ATTEMPTS and intent and intent.paced:

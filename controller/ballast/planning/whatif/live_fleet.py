@@ -1,5 +1,7 @@
 """A live fleet as a Fleet, so that a snapshot plans exactly as the cluster that it came from."""
 
+from collections import Counter
+
 from msgspec.structs import replace
 
 from ballast.model.memory import Costs
@@ -18,6 +20,7 @@ from ballast.model.problems import Problem
 from ballast.model.snapshot import Snapshot
 from ballast.planning.whatif.fleet_terms import estimate
 from ballast.planning.whatif.preview import Preview, Previewed, preview
+from ballast.planning.whatif.sharing import as_parts
 
 
 def fleet_of(
@@ -29,7 +32,9 @@ def fleet_of(
     # While pods hash over shards that do not exist, the algorithm does not say who runs what.
     in_step = snapshot.controller is None or snapshot.controller.count == count
     in_step &= not snapshot.argo.local_lingers
-    clusters = sorted((_cluster(each, in_step) for each in seen.clusters), key=lambda c: c.server)
+    clusters = sorted(
+        (c for each in seen.clusters for c in _clusters(each, in_step)), key=lambda c: c.server
+    )
     settings = {
         each.shard: FleetShard(each.shard, _passing(each), drain=each.drain)
         for each in seen.spec.shard_settings
@@ -89,6 +94,14 @@ def _setting(slot: Slot, default_weight: int) -> FleetShard:
         critical=slot.emptying is Reason.SHARD_CRITICAL,
         out_of_memory=slot.keeps_largest,
     )
+
+
+def _clusters(seen: Previewed, in_step: bool) -> list[FleetCluster]:
+    cluster, shared = _cluster(seen, in_step), seen.shared
+    if not shared or not shared.ready:
+        return [cluster]
+    owners = Counter(shared.sharing.owner(app.owner) for app in shared.apps.values())
+    return as_parts(cluster, {n: owners[n] for n in (shared.sharing.home, *shared.guests)})
 
 
 def _cluster(seen: Previewed, in_step: bool) -> FleetCluster:

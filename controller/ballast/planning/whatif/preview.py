@@ -20,6 +20,7 @@ from ballast.planning.decide.inputs import Halt, Inputs, inputs_of
 from ballast.planning.decide.memory.sizes import size_memory
 from ballast.planning.decide.shards.health import assess_shards
 from ballast.planning.decide.shards.topology import assumed_topology, read_topology
+from ballast.planning.decide.split.members import Shared, find_splits
 from ballast.planning.decide.targets import item_of, repair_reason
 from ballast.planning.headroom import Pods
 
@@ -35,6 +36,7 @@ class Previewed(Struct, frozen=True):
     # Why it has no shard now, unless it is simply new.
     unplaced: Reason | None
     memory_measured: bool = False
+    shared: Shared | None = None
 
 
 class Preview(Struct, frozen=True):
@@ -90,10 +92,11 @@ def preview(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -
     shards = assess_shards(inputs, topology)
     clusters = assess_clusters(inputs, topology, shards, Cache())
     loads = weigh(inputs, clusters)
-    memory = size_memory(inputs, shards, clusters)
+    splits = find_splits(inputs, shards, clusters)
+    memory = size_memory(inputs, shards, clusters, splits)
     # A file without Pods says nothing of health.
     judged = inputs.snapshot.controller is None or inputs.snapshot.controller.pods
-    for stage in (topology, shards, clusters, loads):
+    for stage in (topology, shards, clusters, splits, loads):
         problems += stage.findings.problems if judged or stage is not shards else ()
     if skipped := [each.name for each in snapshot.unlisted if each.server and each.secrets]:
         message = f"Argo CD skips {some(skipped)}, by the annotation {SKIP_RECONCILE}."
@@ -107,6 +110,7 @@ def preview(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -
             snapshot.target_namespaces.get(server, {}),
             _unplaced(inputs, each),
             server in memory.measured,
+            splits.by_server.get(server),
         )
         for server, each in clusters.by_server.items()
     )

@@ -1,12 +1,17 @@
 """What leaving Ballast takes: which values are its own, and where Argo CD then puts each."""
 
+from collections.abc import Collection, Mapping
+
 from msgspec import field
+from msgspec.structs import replace
 
 from ballast.model.errors import BallastError
 from ballast.model.names import REPLICAS_VARIABLE
+from ballast.model.objects import App
 from ballast.model.policy import PolicySpec, Record
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Snapshot
+from ballast.model.split import Handoff
 from ballast.model.state import ClusterRecord
 from ballast.planning.argocd.owners import Owners
 from ballast.planning.decide.clusters.ownership import is_ours
@@ -39,6 +44,20 @@ def _unready(snapshot: Snapshot, count: int) -> set[int]:
     return set(range(count)) - {each.shard for each in controller.pods if each.pod.ready}
 
 
+def still_shared(snapshot: Snapshot) -> Collection[str]:
+    """The servers that some pod's sidecar names."""
+    return replace(snapshot, wished_splits={}).splits.keys()
+
+
+def homecomings(snapshot: Snapshot, annotated: Mapping[str, App]) -> list[Handoff]:
+    pods = snapshot.controller.pods if snapshot.controller else ()
+    running = {str(each.shard) for each in pods if each.pod.container.sidecar}
+    return [
+        Handoff(key, app.owner, None, app.owner not in running)
+        for key, app in sorted(annotated.items())
+    ]
+
+
 def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> list[Release]:
     """Those that stay where they are come first. Raises Halt if the shard count is unknown."""
     spec = PolicySpec(shards=shards or (snapshot.policy.spec.shards if snapshot.policy else None))
@@ -63,7 +82,9 @@ def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> l
             raise
         owners = Owners(snapshot, 1, 1)
     unready, releases = _unready(snapshot, owners.count), []
-    for cluster in (*snapshot.clusters, *snapshot.unlisted):
+    # While sidecars come off pod by pod, only a Secret on its home gives a single owner.
+    known, shared = (*snapshot.clusters, *snapshot.unlisted), still_shared(snapshot)
+    for cluster in (each for each in known if each.server not in shared):
         record = inputs.previous.clusters.get(cluster.server, ClusterRecord())
         written = [secret for secret in cluster.secrets if secret.shard is not None]
         # A copy of a hand-set pin stays with that pin, or the Secrets would disagree.

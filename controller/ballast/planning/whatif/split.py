@@ -105,14 +105,14 @@ def divide_cluster(fleet: Fleet, wanted: str, into: int, shards: int | None) -> 
         remaining,
         unsplit=unsplit.summary,
         split=plan.summary,
-        shards=tuple(_from(before.get(row.shard), row) for row in plan.shards),
+        shards=tuple(starting_from(before.get(row.shard), row) for row in plan.shards),
         oversized_shards=tuple(sorted({target[server] for server in plan.oversized})),
         secrets=tuple(_secret(cluster, n, alias) for n, alias in enumerate(aliases, 1)),
         caveats=(*_own_caveats(cluster, remaining, counts, into), *_CAVEATS),
     )
 
 
-def _from(before: PlannedShard | None, row: PlannedShard) -> PlannedShard:
+def starting_from(before: PlannedShard | None, row: PlannedShard) -> PlannedShard:
     if before and before.memory and row.memory:
         row = replace(row, memory=replace(row.memory, mib=before.memory.mib))
     return replace(row, before=before.before if before else Carried())

@@ -31,6 +31,7 @@ from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
 from ballast.planning.settings import resolve
 from ballast.planning.settings.entries import Entries
+from ballast.planning.settings.values import with_value
 
 
 class Assessed(Struct, frozen=True, gc=False):
@@ -102,6 +103,8 @@ def _assess(
     settings, overridden = resolve.apply_overrides(
         cluster, accepted.settings, facts.overrides, discovery, now
     )
+    if facts.home is not None:
+        settings = with_value(settings, "pin", facts.home, "home in spec.split")
     gone = resolve.check_shards_exist(cluster, settings, fleet.desired)
 
     owned = resolve_ownership(
@@ -150,6 +153,7 @@ def _facts(inputs: Inputs, owners: Owners) -> Iterator[ClusterFacts]:
     overrides: dict[str, tuple[Override, ...]] = defaultdict(tuple)
     for override in snapshot.overrides:
         overrides[override.server] += (override,)
+    homes = {server: members[0] for server, members in snapshot.splits.items()}
     objects: dict[str, float] = {}
     seconds: dict[str, float] = {}
     for scrape in sorted(snapshot.scrapes.values(), key=lambda each: each.at):
@@ -167,6 +171,7 @@ def _facts(inputs: Inputs, owners: Owners) -> Iterator[ClusterFacts]:
             objects.get(server),
             seconds.get(server),
             snapshot.admission,
+            homes.get(server),
         )
 
 

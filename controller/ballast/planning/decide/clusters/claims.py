@@ -38,12 +38,14 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     claiming, now = claimants(inputs.snapshot), inputs.now
     all_heard = heard(inputs.snapshot).keys() >= set(range(len(shards.each)))
     patience = CLAIM_INTERVALS * inputs.spec.health.probe.interval_seconds
+    splits = inputs.snapshot.splits
     changed: dict[str, float | None] = {}
     claimed_by, findings = {}, []
     for server, each in clusters.by_server.items():
         owners, since = claiming.get(server, ()), each.record.misclaimed_since
         unclaimed = all_heard and not owners and inputs.snapshot.argo.would_show(each.cluster)
-        if len(owners) <= 1 and not unclaimed:
+        expected = len(owners) <= 1 or set(owners) <= {*splits.get(server, ())}
+        if expected and not unclaimed:
             if since is not None:
                 changed[server] = None
             continue

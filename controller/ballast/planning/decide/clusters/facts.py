@@ -47,3 +47,5 @@ class ClusterFacts(Struct, frozen=True, gc=False):
     reconcile_seconds: float | None
     # The admission policy holds its shard.
     admission: bool = False
+    # Of a shared cluster.
+    home: int | None = None

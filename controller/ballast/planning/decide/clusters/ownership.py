@@ -262,6 +262,8 @@ def _opt_out(
 ) -> Ownership:
     """Our value is ours to keep valid until Argo CD would give the cluster an owner without it."""
     cause, restriction = _why_not_released(afterwards, fleet), Restriction.UNMANAGED
+    if facts.home is not None:
+        cause = "could put it on another shard than its home. First undo the split"
     if afterwards and not cause:
         shard, guessed = afterwards.shard, afterwards.guessed
         return Ownership(record, shard, restriction, Change.RELEASE, NOTHING, guessed)

@@ -40,17 +40,22 @@ def _explain_stall(assessed: Assessed, shards: Shards, now: float, patience: flo
     return cluster_problem(Cause.STALLED, cluster, f"{message} {remedy}.") + findings
 
 
-def find_stalls(inputs: Inputs, shards: Shards, clusters: Clusters) -> Stalls:
-    argo, now = inputs.snapshot.argo, inputs.now
-    patience, next_stall = STALL_PERIODS * argo.reconcile_seconds + argo.jitter_seconds, math.inf
+def patience_of(inputs: Inputs) -> float:
+    """0 where Argo CD is not known to reconcile on a timer."""
+    argo = inputs.snapshot.argo
     timed = argo.period_known and argo.reconcile_seconds > 0
+    return STALL_PERIODS * argo.reconcile_seconds + argo.jitter_seconds if timed else 0
+
+
+def find_stalls(inputs: Inputs, shards: Shards, clusters: Clusters) -> Stalls:
+    now, patience, next_stall = inputs.now, patience_of(inputs), math.inf
     stalled: dict[str, bool | None] = {}
     findings = []
     for server, each in clusters.by_server.items():
         tally = each.cluster.tally
         if not tally.apps:
             continue
-        if not timed or tally.mute == tally.apps:
+        if not patience or tally.mute == tally.apps:
             stalled[server] = None
         elif last := (tally.compared_at and tally.reconciled_at) or max(
             tally.reconciled_at, tally.created_at

@@ -1,6 +1,7 @@
 """Each pod's memory now and after the plan, and what does not fit."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -73,12 +74,15 @@ def look_ahead(
         (each.applied, placed.get(server), memory.sizes[server], server in memory.measured)
         for server, each in clusters.by_server.items()
     )
-    rows = shard_memories(held, range(len(memory.slots)), targets.placement.memory, pods)
+    guests = ((i.pin, i.pin, i.memory, pods.measured) for i in targets.guests)
+    rows = shard_memories(
+        chain(held, guests), range(len(memory.slots)), targets.placement.memory, pods
+    )
     rows |= {number: replace(rows[number], measured=False) for number in memory.silent}
     # The plan keeps to the last measurement when pods fall silent, but the figures are estimates.
     heard = mostly_measured((row.mib - pods.base, row.measured) for row in rows.values())
     pods = replace(pods, measured=pods.measured and heard)
-    summed = outlook(targets.items, memory.slots, targets.placement.shards, targets.stranded, pods)
+    summed = outlook(targets.items, memory.slots, targets.shards, targets.stranded, pods)
     prospects = Prospects(summed, rows, NOTHING)
     shortage = _explain_shortage(shards, clusters, memory, targets, prospects)
     optional = any(reason.rebalances for reason in targets.reasons.values())

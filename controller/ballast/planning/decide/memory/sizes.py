@@ -1,7 +1,7 @@
 """Each cluster's MiB and each pod's capacity, from estimates that the pods' own figures correct."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,6 +24,7 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory import calibration
 from ballast.planning.decide.memory.calibration import Member, Reading
 from ballast.planning.decide.shards.health import Shard, Shards
+from ballast.planning.decide.split.members import Splits
 from ballast.planning.headroom import Pods
 
 # A pod's resident memory wanders by less than this with no change to what it runs.
@@ -135,11 +136,18 @@ class _Fleet:
                 left[move.source] += self.size(server)
         return left
 
-    def steady_reading(self, scrape: Scrape, left: float) -> Reading | None:
+    def steady_reading(
+        self, scrape: Scrape, left: float, hosted: Collection[str]
+    ) -> Reading | None:
         sample, usage, known = scrape.sample, scrape.usage, self._clusters.keys()
         if usage is None or usage.mib is None:
             return None
-        reading = Reading(usage.mib, {s: self.member(s) for s in sorted(sample.cached & known)})
+        # A shared cluster is sized by its home alone, and taken to cost each guest the same.
+        guests = sample.cached.intersection(hosted)
+        members = {s: self.member(s) for s in sorted((sample.cached & known) - guests)}
+        reading = Reading(usage.mib - sum(map(self.size, guests)), members)
+        if guests and not members:
+            return None
         filling = (sample.claimed - sample.cached - sample.unreachable) & known
         unsettled = left + sum(
             self.size(s) for s in filling if self._clusters[s].cluster.tally.witnesses
@@ -181,13 +189,24 @@ class _Fleet:
 
 
 def _learn(
-    inputs: Inputs, shards: Shards, clusters: Clusters, scrapes: Mapping[int, Scrape]
+    inputs: Inputs,
+    shards: Shards,
+    clusters: Clusters,
+    splits: Splits,
+    scrapes: Mapping[int, Scrape],
 ) -> _Fleet:
     fleet = _Fleet(inputs, clusters, scrapes)
     # A pod that was just killed has yet to grow back.
     metered = [s for s in shards.each if not s.killed and s.number in scrapes]
     left = fleet.lately_left() if metered else {}
-    readings = (fleet.steady_reading(scrapes[s.number], left.get(s.number, 0)) for s in metered)
+    readings = (
+        fleet.steady_reading(
+            scrapes[n],
+            left.get(n, 0),
+            [s for s, each in splits.by_server.items() if n in each.guests],
+        )
+        for n in (shard.number for shard in metered)
+    )
     fleet.calibrate([reading for reading in readings if reading])
     for shard in shards.each:
         before = inputs.previous.shards.get(shard.number)
@@ -198,7 +217,7 @@ def _learn(
     return fleet
 
 
-def size_memory(inputs: Inputs, shards: Shards, clusters: Clusters) -> Memory:
+def size_memory(inputs: Inputs, shards: Shards, clusters: Clusters, splits: Splits) -> Memory:
     policy, slots = inputs.spec.memory, tuple(shard.slot for shard in shards.each)
     if not policy.enabled:
         sizes, costs = dict.fromkeys(clusters.by_server, 0), inputs.previous.memory_costs
@@ -208,7 +227,7 @@ def size_memory(inputs: Inputs, shards: Shards, clusters: Clusters) -> Memory:
         number: replace(each, usage=None) if number in hoarding else each
         for number, each in heard(inputs.snapshot).items()
     }
-    fleet = _learn(inputs, shards, clusters, scrapes)
+    fleet = _learn(inputs, shards, clusters, splits, scrapes)
     costs, changed, base = fleet.costs, fleet.changed, fleet.base
     sizes, measured, blamed = {}, set(), set()
     for server, each in clusters.by_server.items():

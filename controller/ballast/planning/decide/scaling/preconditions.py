@@ -9,6 +9,7 @@ from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.clusters.handover import Handovers
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.split.units import Units
 from ballast.planning.decide.targets import Targets
 
 
@@ -93,7 +94,7 @@ def cluster_obstacle(
 
 
 def unfinished(
-    inputs: Inputs, shards: Shards, clusters: Clusters, handovers: Handovers, to: int
+    inputs: Inputs, shards: Shards, clusters: Clusters, handovers: Handovers, units: Units, to: int
 ) -> str:
     # A StatefulSet does not roll past an unready pod. It removes one, but not two.
     unready = [str(shard.number) for shard in shards.each if not shard.ready]
@@ -101,6 +102,11 @@ def unfinished(
         return f"shard {some(unready)} must be ready"
     if staying := [each.cluster.name for each in clusters if (each.applied or 0) >= to]:
         return f"{some(staying)} must leave the departing shards"
+    for server, parts in units.parts.items():
+        leaving = [part for part in parts if to <= part.shard < len(shards.each)]
+        if leaving and (any(p.apps for p in leaving) or any(p.unconfirmed for p in parts)):
+            name = clusters.by_server[server].cluster.name
+            return f"the members that stay must take over the Applications of {name}"
     if unwritten := sum(bool(each.required_write or each.record.intent) for each in clusters):
         return f"the shard of {counted(unwritten, 'cluster')} must be written"
     policy = inputs.snapshot.policy

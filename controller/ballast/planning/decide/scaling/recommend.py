@@ -14,6 +14,7 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
+from ballast.planning.decide.split.members import Splits
 from ballast.planning.headroom import shards_to_hold
 
 # A scraped load must clear a boundary by this much, or noise around it would resize.
@@ -87,9 +88,22 @@ def _for_memory(shards: Shards, memory: Memory, current: int) -> tuple[int, int,
     return counts[0], counts[1], counts[2], why
 
 
+def _divided(loads: Loads, memory: Memory, splits: Splits) -> tuple[Loads, Memory]:
+    """A shared cluster counts as one for each member, each with the whole cache."""
+    by_server, sizes = dict(loads.by_server), dict(memory.sizes)
+    for server, each in splits.by_server.items():
+        if each.ready:
+            members = len(each.sharing.shards)
+            load, size = by_server.pop(server), sizes.pop(server)
+            by_server |= {f"{server}/{n}/": math.ceil(load / members) for n in range(members)}
+            sizes |= {f"{server}/{n}/": size for n in range(1 + len(each.guests))}
+    return replace(loads, by_server=by_server), replace(memory, sizes=sizes)
+
+
 def size_up(
-    inputs: Inputs, topology: Topology, shards: Shards, loads: Loads, memory: Memory
+    inputs: Inputs, topology: Topology, shards: Shards, loads: Loads, memory: Memory, splits: Splits
 ) -> Sizing:
+    loads, memory = _divided(loads, memory, splits) if splits.by_server else (loads, memory)
     sizing, scaling = _recommendation(inputs, topology, shards, loads, memory), inputs.spec.scaling
     if scaling.shards is None:
         return sizing

@@ -37,6 +37,7 @@ from ballast.planning.decide.scaling.step import (
 )
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
+from ballast.planning.decide.split.units import Units
 from ballast.planning.decide.targets import Targets
 
 
@@ -47,10 +48,11 @@ def advance_resize(
     clusters: Clusters,
     handovers: Handovers,
     targets: Targets,
+    units: Units,
     sizing: Sizing,
 ) -> ResizeStep:
     obstacle = ceiling_obstacle(inputs, clusters)
-    scene = Scene(inputs, topology, shards, clusters, handovers, targets, sizing, obstacle)
+    scene = Scene(inputs, topology, shards, clusters, handovers, targets, units, sizing, obstacle)
     previous, controller = inputs.previous, inputs.snapshot.controller
     told = explain_ceiling(inputs, topology, obstacle)
     step = ResizeStep(
@@ -179,7 +181,7 @@ def _patch_when_safe(
     if _rolling(scene, controller):
         return step.saying(Resizing.PREPARING, f"Before {shards}: another rollout must end.")
     if first := preconditions.unfinished(
-        inputs, scene.shards, scene.clusters, scene.handovers, resize.to
+        inputs, scene.shards, scene.clusters, scene.handovers, scene.units, resize.to
     ):
         return step.saying(Resizing.PREPARING, f"Before {shards}: {first}.")
     syncing = [each.cluster.server for each in scene.clusters if each.cluster.tally.busy]

@@ -19,6 +19,7 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.scaling.recommend import Sizing
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
+from ballast.planning.decide.split.units import Units
 from ballast.planning.decide.targets import Targets
 
 # A patch with no answer may land until the API server's own request timeout.
@@ -60,6 +61,7 @@ class Scene(Struct, frozen=True):
     clusters: Clusters
     handovers: Handovers
     targets: Targets
+    units: Units
     sizing: Sizing
     ceiling_obstacle: str
 

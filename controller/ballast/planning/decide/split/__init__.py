@@ -1,0 +1,1 @@
+"""Clusters whose Applications are shared among shards."""

@@ -1,0 +1,94 @@
+"""Which clusters are shared, by which shards, and what each member is to carry."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+
+from ballast.model.findings import Findings, cluster_problem, merged, problem
+from ballast.model.objects import App
+from ballast.model.placement import Item
+from ballast.model.problems import Cause
+from ballast.model.snapshot import Cluster
+from ballast.model.split import Sharing
+from ballast.model.words import quoted
+from ballast.planning.decide.clusters.assess import Assessed, Clusters
+from ballast.planning.decide.inputs import Inputs
+from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.split.preconditions import obstacles
+from ballast.planning.placement.shares import takes
+
+
+class Shared(Struct, frozen=True):
+    cluster: Cluster
+    # As the policy wishes or, once it no longer does, as the pods still run it.
+    sharing: Sharing
+    apps: Mapping[str, App]
+    # Every precondition holds. Otherwise each Application belongs at home.
+    ready: bool
+    # The members other than home that cache it, which they do once their sidecar runs.
+    guests: tuple[int, ...]
+    # By member: the part of its load that the other clusters are planned around.
+    fractions: Mapping[int, float]
+
+    def guest_items(self, load: int, mib: int) -> Iterator[Item]:
+        for shard in self.guests:
+            # No server ends in a slash, so these keys are nobody's.
+            key = f"{self.cluster.server}/{shard}/"
+            yield Item(key, self.part_of(load, shard), shard, pin=shard, memory=mib)
+
+    def part_of(self, load: int, shard: int) -> int:
+        return max(1, round(load * self.fractions.get(shard, 0)))
+
+
+class Splits(Struct, frozen=True):
+    by_server: Mapping[str, Shared]
+    findings: Findings
+
+
+def _fractions(shards: Shards, sharing: Sharing, ready: bool) -> dict[int, float]:
+    slots = [shards.each[n].slot for n in sharing.shards if ready and n < len(shards.each)]
+    weights = {slot.shard: slot.weight for slot in slots if takes(slot)} or {sharing.home: 1}
+    return {shard: weight / sum(weights.values()) for shard, weight in weights.items()}
+
+
+def _share(inputs: Inputs, shards: Shards, assessed: Assessed) -> tuple[Shared, Findings]:
+    cluster, snapshot = assessed.cluster, inputs.snapshot
+    running = {
+        shard.number: sharing
+        for shard in shards.each
+        if shard.pod and (sidecar := shard.pod.container.sidecar)
+        for sharing in sidecar.sharings
+        if sharing.server == cluster.server
+    }
+    if members := snapshot.wished_splits.get(cluster.server):
+        name = cluster.secrets[-1].cluster_name if cluster.secrets else cluster.name
+        sharing = Sharing(cluster.server, name, members)
+        cause = next(obstacles(snapshot, assessed, sharing, len(shards.each)), "")
+        told = f"{cluster.name} is not shared yet: {cause}."
+    else:
+        sharing = Sharing(cluster.server, "", snapshot.splits[cluster.server])
+        cause = told = (
+            f"sidecars share {cluster.name}, and spec.split does not. Once `ballast release "
+            "--split` has nothing left to do, remove the sidecar."
+        )
+    guests = tuple(n for n, each in running.items() if n in each.shards and n != assessed.applied)
+    apps = snapshot.shared[cluster.server]
+    shared = Shared(
+        cluster, sharing, apps, not cause, guests, _fractions(shards, sharing, not cause)
+    )
+    # Until an Application has left home, nothing is at risk.
+    advice = all(app.owner is None for app in apps.values())
+    findings = [cluster_problem(Cause.SPLIT_WAITING, cluster, told, advice)] if cause else []
+    return shared, merged(findings)
+
+
+def find_splits(inputs: Inputs, shards: Shards, clusters: Clusters) -> Splits:
+    by_server, findings = {}, []
+    for server in sorted(inputs.snapshot.splits):
+        if assessed := clusters.by_server.get(server):
+            by_server[server], found = _share(inputs, shards, assessed)
+            findings.append(found)
+        elif server in inputs.snapshot.wished_splits:
+            message = f"spec.split names {quoted(server, 200)}, which is no cluster's server."
+            findings.append(problem(Cause.SPLIT_WAITING, inputs.policy, message, advice=True))
+    return Splits(by_server, merged(findings))

@@ -1,0 +1,161 @@
+"""What sharing one cluster's Applications would gain and cost, and how to set it up."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec import field
+from msgspec.structs import replace
+
+from ballast.model.errors import BadInput
+from ballast.model.lookup import the_one_named
+from ballast.model.names import API_VERSION, LOCAL_SERVER
+from ballast.model.plan import Fleet, FleetCluster, PlannedShard, Strategy, Summary
+from ballast.model.policy import Record
+from ballast.model.split import OWNER, PRESERVED, Sharing
+from ballast.model.words import counted, quoted
+from ballast.planning.whatif.fleet_terms import mib_of
+from ballast.planning.whatif.plan import make_plan
+from ballast.planning.whatif.split import starting_from
+
+FOLDER, PORT = "/var/run/ballast", 8089
+SIDECAR_MIB = 60
+
+
+class Shared(Record, frozen=True):
+    api_version: str
+    kind: str
+    name: str
+    server: str
+    members: tuple[int, ...]
+    unsplit: Summary
+    split: Summary
+    shards: tuple[PlannedShard, ...]
+    # What each member but home pays for its cache of the cluster, at most.
+    cache_mib: int = field(name="cacheMiB")
+    policy: dict[str, Any]
+    helm_values: dict[str, Any]
+    kustomize_patch: dict[str, Any]
+    caveats: tuple[str, ...]
+
+
+def as_parts(cluster: FleetCluster, apps: Mapping[int, int]) -> list[FleetCluster]:
+    """One immovable cluster for each member, with its Applications and the whole cache."""
+    measured = cluster.memory_mib is not None
+    return [
+        FleetCluster(
+            name=f"{cluster.name} (shard {shard})",
+            server=f"{cluster.server}#{shard}" if position else cluster.server,
+            apps=count,
+            uid=cluster.uid,
+            shard=shard,
+            immovable=True,
+            load=cluster.load and round(cluster.load * count / max(1, cluster.apps)),
+            memory_mib=cluster.memory_mib,
+            estimated_mib=None if measured else mib_of(cluster),
+        )
+        for position, (shard, count) in enumerate(apps.items())
+    ]
+
+
+def _pod_parts(sharing: Sharing, image: str) -> dict[str, Any]:
+    mounts = [{"name": "ballast", "mountPath": FOLDER}]
+    probe = {"httpGet": {"path": "/healthz", "port": PORT}}
+    sidecar = {
+        "name": "ballast-sidecar",
+        "image": image,
+        "restartPolicy": "Always",
+        # The kubelet would expand $(NAME).
+        "args": [
+            "sidecar",
+            f"--dir={FOLDER}",
+            f"--listen=:{PORT}",
+            f"--split={sharing}".replace("$", "$$"),
+        ],
+        "volumeMounts": mounts,
+        "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 60},
+        "readinessProbe": probe | {"periodSeconds": 5},
+        "livenessProbe": probe | {"timeoutSeconds": 10},
+        "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}},
+        "securityContext": {
+            "runAsNonRoot": True,
+            "readOnlyRootFilesystem": True,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    return {
+        "initContainers": [sidecar],
+        "volumes": [{"name": "ballast", "emptyDir": {}}],
+        "volumeMounts": mounts,
+        "extraArgs": [f"--kubeconfig={FOLDER}/kubeconfig"],
+    }
+
+
+def _kustomization(parts: Mapping[str, Any]) -> dict[str, Any]:
+    pod = "/spec/template/spec"
+    values = {
+        f"{pod}/initContainers": parts["initContainers"],
+        f"{pod}/volumes/-": parts["volumes"][0],
+        f"{pod}/containers/0/volumeMounts/-": parts["volumeMounts"][0],
+        f"{pod}/containers/0/args/-": parts["extraArgs"][0],
+    }
+    operations = [{"op": "add", "path": path, "value": value} for path, value in values.items()]
+    return {
+        "target": {"kind": "StatefulSet", "name": "argocd-application-controller"},
+        "patch": operations,
+    }
+
+
+def _caveats(cluster: FleetCluster) -> Iterator[str]:
+    if cluster.server == LOCAL_SERVER and cluster.uid == "":
+        yield f"The local cluster needs a Secret first, with the name {cluster.name}."
+    yield (
+        f"If ApplicationSets own any of its Applications, add {OWNER} to {PRESERVED} in "
+        "argocd-cmd-params-cm. The Helm values do; keep what you have there."
+    )
+    yield "Adding the sidecar restarts every controller pod, and takes Kubernetes 1.29 or later."
+    yield "To undo it, run `ballast release --split` before you remove the sidecar."
+
+
+def share_cluster(
+    fleet: Fleet, wanted: str, members: Sequence[int] | None, shards: int | None, image: str
+) -> Shared:
+    cluster, count = (
+        the_one_named(fleet.clusters, wanted, "ballast snapshot"),
+        shards or fleet.shards,
+    )
+    if any(
+        each.server.startswith(f"{cluster.server.partition('#')[0]}#") for each in fleet.clusters
+    ):
+        raise BadInput(f"cluster {quoted(cluster.name)} is shared already. See `ballast explain`.")
+    unsplit = make_plan(fleet, Strategy.BALLAST, shards)
+    planned = next(each for each in unsplit.clusters if each.server == cluster.server)
+    home = planned.previous_shard if planned.previous_shard in range(count) else planned.shard
+    members = tuple(members or sorted(range(count), key=lambda shard: shard != home))
+    if len(members) < 2 or len(set(members)) < len(members) or max(members) >= count:
+        raise BadInput(
+            f"sharing takes two or more different shards, and the fleet has {counted(count, 'shard')}, "
+            "numbered from 0. Change --members, or give --shards."
+        )
+    each, more = divmod(cluster.apps, len(members))
+    parts = as_parts(cluster, {shard: each + (at < more) for at, shard in enumerate(members)})
+    others = tuple(other for other in fleet.clusters if other is not cluster)
+    plan = make_plan(replace(fleet, clusters=(*others, *parts)), Strategy.BALLAST, shards)
+    before = {row.shard: row for row in unsplit.shards}
+    pod = _pod_parts(Sharing(cluster.server, cluster.name, members), image)
+    return Shared(
+        API_VERSION,
+        "Sharing",
+        cluster.name,
+        cluster.server,
+        members,
+        unsplit=unsplit.summary,
+        split=plan.summary,
+        shards=tuple(starting_from(before.get(row.shard), row) for row in plan.shards),
+        cache_mib=mib_of(cluster),
+        policy={"split": [{"server": cluster.server, "shards": list(members)}]},
+        helm_values={"controller": pod, "configs": {"params": {PRESERVED: OWNER}}},
+        kustomize_patch=_kustomization(pod),
+        caveats=tuple(_caveats(cluster)),
+    )

@@ -1,0 +1,1 @@
+"""`ballast sidecar`: it shows a controller pod the other pods' Applications as skipped."""

@@ -1,0 +1,147 @@
+"""Passes the controller's requests to its API server, with the caller's credentials and no other."""
+
+import logging
+from functools import partial
+
+import aiohttp
+import msgspec
+from aiohttp import web
+from multidict import CIMultiDict, CIMultiDictProxy
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from yarl import URL
+
+from ballast.sidecar import framing
+from ballast.sidecar.masks import Masks, Plural, Subject, carries_mask, subject_of
+
+log = logging.getLogger("ballast")
+
+JSON = "application/json"
+_HOP_BY_HOP = ("connection", "keep-alive", "transfer-encoding", "te", "upgrade", "host", "expect")
+_TRUE_UNLESS = ("0", "false")
+
+
+def _end_to_end(headers: CIMultiDictProxy[str], *also: str) -> CIMultiDict[str]:
+    dropped = (*_HOP_BY_HOP, *also)
+    return CIMultiDict((key, text) for key, text in headers.items() if key.lower() not in dropped)
+
+
+def _status(code: int, reason: str, message: str) -> web.Response:
+    head = {"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Failure"}
+    body = head | {"code": code, "reason": reason, "message": f"ballast sidecar: {message}"}
+    return web.Response(status=code, body=msgspec.json.encode(body), content_type=JSON)
+
+
+class Proxy:
+    def __init__(self, session: aiohttp.ClientSession, upstream: str, masks: Masks) -> None:
+        self._session, self._upstream, self._masks = session, upstream.rstrip("/"), masks
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter(
+            "ballast_sidecar_requests",
+            "Requests, by how they ended.",
+            ["result"],
+            registry=registry,
+        )
+        for result in ("passed", "fenced", "refused", "unreadable", "unreachable"):
+            self._requests.labels(result)
+        self._open = Gauge("ballast_sidecar_open_requests", "Watches too.", registry=registry)
+        self._reachable = True
+
+    def _ended(self, result: str, response: web.StreamResponse) -> web.StreamResponse:
+        self._requests.labels(result).inc()
+        return response
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        """Of an error only the class is logged, since its text can quote a header or a body."""
+        response = web.StreamResponse()
+        try:
+            with self._open.track_inprogress():
+                return await self._pass_on(request, response)
+        except msgspec.DecodeError:
+            result, cause = "unreadable", "the API server's answer cannot be read"
+            log.warning("Ended %s %s: %s", request.method, request.path, cause)
+        except (aiohttp.ClientError, TimeoutError, OSError) as error:
+            if request.transport is None or request.transport.is_closing():
+                return self._ended("passed", response)
+            result, cause = (
+                "unreachable",
+                f"the API server does not answer ({type(error).__name__})",
+            )
+            if self._reachable:
+                log.warning("Until it answers again: %s", cause)
+            self._reachable = False
+        if not response.prepared:
+            return self._ended(result, _status(502, "BadGateway", cause))
+        # A clean end would pass for a whole answer.
+        if request.transport:
+            request.transport.abort()
+        return self._ended(result, response)
+
+    def _refusal(self, request: web.Request, subject: Subject, body: bytes) -> str:
+        if body and not request.content_type.endswith(("json", "+yaml")):
+            return "a write of an Application or a Secret must be JSON"
+        if carries_mask(body):
+            return "this write would store a mask"
+        is_secret = subject.plural is Plural.SECRETS and request.method != "DELETE"
+        try:
+            if is_secret and body and self._masks.would_store_our_shard(body):
+                return "this write would store the shard that only this pod is shown"
+        except msgspec.DecodeError:
+            return "a write of a Secret must be JSON"
+        return ""
+
+    def _framer(self, request: web.Request, subject: Subject) -> framing.Framer | None:
+        watch = request.query.get("watch", "false").lower() not in _TRUE_UNLESS
+        if request.method == "GET" and (subject.watch or (watch and not subject.name)):
+            return framing.Lines(partial(self._masks.shown_event, subject.plural))
+        edit = partial(self._masks.shown, subject.plural)
+        if subject.name or request.method == "POST":
+            return framing.Whole(edit)
+        return framing.Items(edit)
+
+    async def _pass_on(
+        self, request: web.Request, response: web.StreamResponse
+    ) -> web.StreamResponse:
+        subject, headers = subject_of(request.path), _end_to_end(request.headers)
+        url = URL(self._upstream + request.rel_url.raw_path_qs, encoded=True)
+        body = await request.read()
+        if subject:
+            if refusal := self._refusal(request, subject, body):
+                log.warning("Refused %s %s: %s", request.method, request.path, refusal)
+                return self._ended("refused", _status(403, "Forbidden", refusal))
+            headers.update({"Accept": JSON, "Accept-Encoding": "identity"})
+        async with self._session.request(
+            request.method, url, headers=headers, data=body or None, allow_redirects=False
+        ) as answer:
+            self._reachable = True
+            framer = self._framer(request, subject) if subject and answer.status < 300 else None
+            if subject and isinstance(framer, framing.Whole):
+                return await self._single(request, subject, answer, framer)
+            response.set_status(answer.status)
+            response.headers.extend(_end_to_end(answer.headers, *["content-length"] * bool(framer)))
+            await response.prepare(request)
+            # Each write waits for the controller to read, and the API server then waits for this.
+            async for chunk in answer.content.iter_any():
+                if ready := framer.feed(chunk) if framer else chunk:
+                    await response.write(ready)
+            await response.write_eof(framer.finish() if framer else b"")
+        return self._ended("passed", response)
+
+    async def _single(
+        self,
+        request: web.Request,
+        subject: Subject,
+        answer: aiohttp.ClientResponse,
+        framer: framing.Whole,
+    ) -> web.StreamResponse:
+        async for chunk in answer.content.iter_any():
+            framer.feed(chunk)
+        shown = framer.finish()
+        # The fence. Argo CD reads an Application afresh before each pass of a sync or deletion.
+        is_read = request.method == "GET" and subject.plural is Plural.APPLICATIONS
+        if is_read and self._masks.is_foreign(shown):
+            return self._ended("fenced", _status(404, "NotFound", "another shard owns it"))
+        headers = _end_to_end(answer.headers, "content-length")
+        return self._ended(
+            "passed", web.Response(status=answer.status, headers=headers, body=shown)
+        )
