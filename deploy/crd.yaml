@@ -737,3 +737,7 @@ spec:
                     type: array
                     items:
                       type: string
+                  ceiling:
+                    description: A Secret without a shard may get no pod.
+                    type: boolean
+                    default: false

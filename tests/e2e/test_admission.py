@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.manifests import CLUSTER_LABEL, server_of
+from ballast.sandbox.manifests import CLUSTER_LABEL, encoded, server_of
 from tests.generated.chart import ROOT
 from tests.support.admission import MUTATING, install_admission, until_admitting, would_get
 from tests.support.history import History
@@ -115,6 +115,31 @@ def test_a_persons_choice_wins(argocd, operator, kubectl):
     command = (ROOT / "docs/admission.md").read_text().split("```sh\nkubectl ")[1].split("\n")[0]
     kubectl(*command.replace("-n argocd ", "").replace("'", "").split())
     assert argocd.shards()["prod-eu"] is None
+
+
+@pytest.mark.parametrize("part", ["data", "stringData"])
+def test_an_empty_shard_in_a_manifest_is_no_pin(argocd, operator, kubectl, part):
+    argocd.set_policy(adoptExisting=False)
+    values = {"name": "blank", "server": server_of("blank"), "shard": ""}
+    secret = {"apiVersion": "v1", "kind": "Secret"}
+    secret["metadata"] = {"name": "blank", "labels": {CLUSTER_LABEL: "cluster"}}
+    secret[part] = encoded(values) if part == "data" else values
+    for _ in range(2):
+        kubectl("apply", "--server-side", "--force-conflicts", "-f-", stdin=json.dumps(secret))
+        managers = argocd.get("secrets", "blank")["metadata"]["managedFields"]
+        assert [each["manager"] for each in managers if "f:shard" in str(each)] == ["ballast"]
+        assert argocd.shards()["blank"] in range(3)
+
+
+def test_under_a_ceiling_no_update_leaves_a_cluster_without_a_shard(argocd, operator):
+    argocd.add_cluster("leaving")
+    operator.kill()
+    argocd.edit_cluster("a", manager="ballast", shard=None)
+    assert "shard" not in argocd.edit_cluster("a", config="{ }")["data"]
+    argocd.patch("shardpolicies", "default/status", {"status": {"admission": {"ceiling": True}}})
+    eventually(lambda: "shard" in argocd.edit_cluster("a", config="{}")["data"])
+    opted_out = {"metadata": {"labels": {"ballast.dev/enabled": "false"}}, "data": {"shard": None}}
+    assert "shard" in argocd.patch("secrets", "leaving", opted_out)["data"]
 
 
 def test_it_leaves_alone_what_ballast_would(plane, argocd, new_argocd, operator):

@@ -9,6 +9,7 @@ import urllib3
 from ballast.model.names import REPLICAS_VARIABLE
 from tests.support.resizing import assert_one_owner
 from tests.support.waiting import eventually
+from tests.support.world import CONTROLLER
 
 PLURALS = ("statefulsets", "pods", "secrets")
 
@@ -75,6 +76,7 @@ class History:
             believed = {
                 int(name.rpartition("-")[2]): _count(pod["spec"])
                 for name, pod in state["pods"].items()
+                if name.startswith(CONTROLLER)
             }
             secrets = {
                 name: (b64decode(s["data"].get("shard", "")).decode() or None, s["metadata"]["uid"])

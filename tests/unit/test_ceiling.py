@@ -295,3 +295,61 @@ def test_a_plan_says_which_caches_another_shard_rebuilds(ballast, more, caches, 
     text = fleet(3, *({"apps": 6, "shard": n % 3} for n in range(16)), **more)
     plan = ballast("plan", "-", "--shards", 4, "-o", "json", stdin=text).json()
     assert plan["summary"]["cachesBuilt"] == caches and words in plan["notes"][0]
+
+
+@pytest.mark.parametrize("start", [at_ceiling, settled])
+def test_a_scale_up_whose_pod_never_starts_is_undone_by_asking_for_the_old_count(start):
+    world = start()
+    before = uids(world)
+    world.set_policy(scaling={"shards": 5})
+    world.run(60)
+    world.roll_one()
+    world.set_pod(3, ready=False)
+    world.run(3600)
+    assert world.resizing.reason == "RolloutStuck"
+    world.set_policy(scaling={"shards": 3})
+    for _ in range(5):
+        world.run(60, each=world.check)
+        world.reconcile()
+    assert world.workload.replicas == 3 and uids(world)[:3] == before
+
+
+def test_a_count_changed_by_hand_after_reaching_the_ceiling_is_no_revert():
+    world = at_ceiling()
+    world.edit_workload(4, 32)
+    world.run()
+    assert not world.problems("ResizeReverted")
+
+
+def test_a_cluster_without_an_owner_does_not_keep_the_ceiling_in_place():
+    world = at_ceiling()
+    world.set_policy(scaling={"shards": 3})
+    for n in range(3):
+        world.add(f"frozen{n}", immutable=True)
+    world.run()
+    assert world.problems("NoOwner")
+    world.set_policy(scaling={"ceiling": None})
+    world.run(120)
+    assert variable(world) == 3
+
+
+def test_a_contested_cluster_is_not_left_without_an_owner_for_long():
+    world = at_ceiling()
+    before = world.shards()
+    for _ in range(4):
+        for name in world.names:
+            world.set_shard(name, None, "external-secrets")
+        world.run()
+    assert world.problems("Contested")
+    world.run(20)
+    assert all(each.shard is not None for each in world.report.clusters if each.secrets)
+    assert sum(world.shards()[name] == before[name] for name in before) > 5
+
+
+def test_opt_outs_and_servers_share_one_limit(monkeypatch):
+    monkeypatch.setattr("ballast.planning.decide.admission.MAX_SERVER_BYTES", 4 * 27)
+    world = settled()
+    for name in world.names[:3]:
+        world.annotate(name, {"enabled": "false"})
+    admission = with_admission(world).report.admission
+    assert (len(admission.opted_out), sum(len(each.servers) for each in offers(world))) == (3, 1)

@@ -57,15 +57,18 @@ variables:
     expression: >-
       params.?status.?admission.hasValue() && variables.enabled && !object.?immutable.orValue(false) &&
       !(variables.server in params.status.admission.optedOut)
-  # What Ballast wrote is held before the status can tell of it.
+  - name: ceiling
+    expression: params.?status.?admission.?ceiling.orValue(false)
+  # What Ballast wrote is held before the status can tell of it, and under a ceiling even if it opts out.
   - name: holds
     expression: >-
       variables.old != "" && (variables.managed ||
-      "ballast" in variables.oldManagers && !("false" in variables.marks) && !object.?immutable.orValue(false))
+      "ballast" in variables.oldManagers && (variables.ceiling || !("false" in variables.marks)) &&
+      !object.?immutable.orValue(false))
+  - name: drained
+    expression: params.?spec.?shardSettings.orValue([]).filter(d, d.?drain.orValue(false)).map(d, d.shard)
   - name: usable
-    expression: >-
-      params.?status.?admission.?shards.orValue([]).filter(s, s.usable &&
-      !params.?spec.?shardSettings.orValue([]).exists(d, d.shard == s.shard && d.?drain.orValue(false)))
+    expression: params.?status.?admission.?shards.orValue([]).filter(s, s.usable && !(s.shard in variables.drained))
   - name: candidates
     expression: >-
       [variables.usable.filter(s, variables.server in s.servers), variables.usable.filter(s, s.hasRoom), variables.usable]
@@ -79,13 +82,21 @@ variables:
   - name: value
     expression: >-
       variables.holds ? variables.old :
-      variables.isNew && variables.managed && variables.candidates.size() > 0 ?
+      (variables.isNew || variables.ceiling) && variables.managed && variables.candidates.size() > 0 ?
       string(variables.candidates[0][variables.draw % variables.candidates[0].size()].value) : ""
   # A hand-set value stays a pin, unless whoever set it is the one who drops it.
   - name: isBallasts
     expression: >-
       !variables.holds || "ballast" in variables.oldManagers ||
       request.?options.?fieldManager.orValue("") in variables.oldManagers
+  - name: managers
+    expression: dyn(object).metadata.?managedFields.orValue([])
+  # Whoever wrote an empty value does not own the one that replaces it.
+  - name: emptiers
+    expression: >-
+      ["f:data", "f:stringData"].map(part, variables.managers.transformList(i, m,
+      m.manager != "ballast" && m.?fieldsV1[part]["f:shard"].hasValue(),
+      "/metadata/managedFields/" + string(i) + "/fieldsV1/" + part + "/f:shard"))
 mutations:
   # The field's manager is how Ballast knows its own values, even with no state.
   - patchType: JSONPatch
@@ -94,6 +105,8 @@ mutations:
         variables.value == "" ? [] :
         [JSONPatch{op: "add", path: "/data/shard", value: variables.value}] +
         (!variables.isBallasts ? [] :
+        (variables.emptiers[0] + variables.emptiers[1]).map(path, JSONPatch{op: "remove", path: path})) +
+        (!variables.isBallasts || variables.managers.exists(m, m.manager == "ballast") ? [] :
         (has(dyn(object).metadata.managedFields) ? [] : [JSONPatch{op: "add", path: "/metadata/managedFields", value: []}]) +
         [JSONPatch{op: "add", path: "/metadata/managedFields/-", value: {
         "manager": dyn("ballast"), "operation": dyn("Update"), "apiVersion": dyn("v1"),

@@ -29,3 +29,4 @@ class Admission(Record, frozen=True):
         tuple[Switch, ...], doc("The entries of spec.discovery.clusters that set enabled.")
     ]
     opted_out: Annotated[tuple[str, ...], doc("In base64: the servers that are switched off.")]
+    ceiling: Annotated[bool, doc("A Secret without a shard may get no pod.")] = False

@@ -22,6 +22,7 @@ from ballast.model.decision import Notice
 from ballast.model.objects import Policy, Ref
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report
+from ballast.model.status import PolicyStatus
 from ballast.model.words import some
 from ballast.reconciler.applier import back_off
 from ballast.reconciler.freshness import Basis, Freshness
@@ -170,8 +171,12 @@ class Publisher:
             del self._failures[about]
         return not unwritten
 
-    async def _put_status(self, name: str, version: str, status: object) -> None:
-        raw = await self._writer.status(name, version, msgspec.to_builtins(status))
+    async def _put_status(self, policy: Policy, version: str, status: PolicyStatus) -> None:
+        patch = msgspec.to_builtins(status)
+        if status.admission == policy.status.admission:
+            # It is by far the largest part, and seldom changes.
+            patch.pop("admission", None)
+        raw = await self._writer.status(policy.ref.name, version, patch)
         self._watches[kinds.POLICY].assume(raw)
 
     async def _statuses(self, report: Report) -> bool:
@@ -185,7 +190,7 @@ class Publisher:
             else:
                 status = policy_status(policy, report, time.time())
             if status != policy.status and (version := reflector.versions.get(name)):
-                put = functools.partial(self._put_status, name, version, status)
+                put = functools.partial(self._put_status, policy, version, status)
                 if not await self._attempt(about := Ref("The status of", str(policy.ref)), put):
                     unwritten.add(about)
         return self._forget_failures_but("The status of", unwritten)

@@ -94,7 +94,7 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
             sizing,
             resize,
             paced,
-            offer_shards(inputs, shards, clusters, memory, targets),
+            offer_shards(inputs, topology, shards, clusters, memory, targets),
             findings,
         ),
         state=state if state != inputs.snapshot.state else None,

@@ -14,11 +14,13 @@ from ballast.planning.decide.clusters.departures import departed_records
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.shards.topology import Topology
 from ballast.planning.decide.targets import Targets
 from ballast.planning.settings.parse import BadSetting, parse
 
 # The whole ShardPolicy must fit in the 1.5 MiB that etcd takes.
 MAX_SERVER_BYTES = 700_000
+_OPTED_OUT = "opted out"
 
 
 def _encoded(text: object) -> str:
@@ -37,13 +39,14 @@ def _switches(discovery: Discovery) -> Iterator[Switch]:
                 yield Switch(enabled, name, name and _encoded(name), entry.match_labels)
 
 
-def _servers(inputs: Inputs, clusters: Clusters) -> Mapping[int | None, list[str]]:
-    """By shard. Past the limit the largest clusters stay, since they cost most to move."""
+def _servers(inputs: Inputs, clusters: Clusters) -> Mapping[int | str | None, list[str]]:
+    """By shard. Past the limit the opt-outs stay, then the clusters that cost most to move."""
     present = sorted(clusters, key=lambda each: -each.signals.applications)
     departed = departed_records(inputs, clusters.by_server.keys())
-    by_shard, size = defaultdict(list), 0
+    by_shard, size = defaultdict[int | str | None, list[str]](list), 0
     for server, shard in chain(
-        ((each.cluster.server, each.baseline) for each in present),
+        ((each.cluster.server, _OPTED_OUT) for each in clusters if each.settings.enabled is False),
+        ((c.cluster.server, c.baseline) for c in present if c.settings.enabled is not False),
         ((server, record.last_shard) for server, record in departed.items()),
     ):
         text = _encoded(server)
@@ -72,7 +75,12 @@ def _with_room(shards: Shards, memory: Memory, targets: Targets) -> set[int]:
 
 
 def offer_shards(
-    inputs: Inputs, shards: Shards, clusters: Clusters, memory: Memory, targets: Targets
+    inputs: Inputs,
+    topology: Topology,
+    shards: Shards,
+    clusters: Clusters,
+    memory: Memory,
+    targets: Targets,
 ) -> Admission | None:
     if not inputs.snapshot.admission:
         return None
@@ -83,7 +91,6 @@ def offer_shards(
             for n, each in enumerate(shards.each)
         ),
         switches=tuple(_switches(inputs.spec.discovery)),
-        opted_out=tuple(
-            _encoded(each.cluster.server) for each in clusters if each.settings.enabled is False
-        ),
+        opted_out=tuple(servers.get(_OPTED_OUT, ())),
+        ceiling=bool(topology.ceiling),
     )

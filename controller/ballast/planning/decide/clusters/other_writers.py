@@ -8,9 +8,12 @@ from ballast.model.problems import Cause
 from ballast.model.snapshot import Cluster
 from ballast.model.state import MAX_RESTORES, ClusterRecord
 from ballast.model.words import timestamp
+from ballast.planning.decide.clusters.facts import ClusterFacts
 
 RESTORE_WINDOW_SECONDS = 600
 BACK_OFF_SECONDS = 1800
+# While no pod owns the cluster, a long wait would be an outage.
+OWNERLESS_BACK_OFF_SECONDS = 15
 
 # The first entry with a pattern that is found in the field manager's name applies.
 REMEDIES = (
@@ -54,16 +57,18 @@ def remedy(manager: str) -> str:
 
 
 def note_contest(
-    cluster: Cluster, record: ClusterRecord, writer: str, now: float, admission: bool = False
+    facts: ClusterFacts, record: ClusterRecord, writer: str, now: float
 ) -> ClusterRecord:
     """For a cluster whose shard must be put back. After too many restores it backs off."""
-    uids = ",".join(secret.uid[:8] + secret.retry for secret in cluster.secrets) + "+" * admission
+    uids = ",".join(each.uid[:8] + each.retry for each in facts.cluster.secrets)
+    uids += "+" * facts.admission
     if uids != record.restored_on:
         # A Secret that is new, made again, marked for a retry or now held starts afresh.
         return record.on_new_secrets(uids)
     recent = [at for at in record.restores if now < at + RESTORE_WINDOW_SECONDS]
     if now >= record.contested_until and len(recent) >= MAX_RESTORES:
-        return record.contested(now + BACK_OFF_SECONDS, writer)
+        wait = OWNERLESS_BACK_OFF_SECONDS if facts.owner.shard is None else BACK_OFF_SECONDS
+        return record.contested(now + wait, writer)
     return record
 
 

@@ -160,7 +160,7 @@ def _settle_on(
     if not differing:
         record = record.uncontested() if record.contested_until else record
         return Ownership(record, shard, None, None, NOTHING)
-    record = note_contest(cluster, record, differing[0].other_writer, now, facts.admission)
+    record = note_contest(facts, record, differing[0].other_writer, now)
     if now >= record.contested_until:
         return Ownership(record, shard, None, change, NOTHING)
     findings = explain_contest(cluster, record) + wake_at(record.contested_until)

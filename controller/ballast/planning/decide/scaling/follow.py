@@ -16,6 +16,7 @@ from ballast.planning.decide.scaling.step import (
     in_flight_until,
     is_at_rest,
     is_patched,
+    only_sheds_unready_pods,
     patched_object,
 )
 
@@ -38,6 +39,10 @@ def after_the_patch(scene: Scene, step: ResizeStep, controller: Controller) -> R
     if resize.phase is Phase.REVERTED and is_patched(controller, resize):
         resize, step = resize.entering(Phase.ROLLING_OUT, now), step.wanting(None)
     elif resize.phase is not Phase.REVERTED and not is_patched(controller, resize):
+        variable = resize.ceiling or controller.workload.replicas
+        if resize.source == resize.to and controller.count == variable:
+            # Only the variable was Ballast's doing, and it has not been undone.
+            return step.at(None)
         resize = resize.entering(Phase.REVERTED, now, inputs.generation)
     if resize.phase is Phase.ROLLING_OUT:
         return _await_rollout(scene, step.at(resize), resize, controller)
@@ -83,6 +88,9 @@ def _await_rollout(
     if there and not topology.rollout.active:
         resized = notice("Resized", described(resize, "Resized", "Set"))
         return step.at(resize.entering(Phase.DONE, inputs.now)).finding(resized)
+    asked = scene.sizing.asked
+    if asked and only_sheds_unready_pods(scene, controller, asked, resize.ceiling or asked):
+        return step.at(None)
     births = (member.pod.created_at for member in controller.pods)
     progress_at = max(resize.since, topology.rollout.since, *births)
     if inputs.now < (stuck_at := progress_at + inputs.spec.moves.rollout_wait_seconds):

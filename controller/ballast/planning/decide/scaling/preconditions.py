@@ -60,10 +60,14 @@ def cluster_obstacle(
         return ""
     after = Owners(inputs.snapshot, resize.variable, to)
     changing, departing = range(min(source, to), max(source, to)), range(to, source)
-    displaced, kept = [], []
+    controller, displaced, kept = inputs.snapshot.controller, [], []
+    leaves_ceiling = controller and (controller.count or 0) > source and resize.variable == to
     for each in clusters:
         cluster, allowed = each.cluster, each.settings.allowed_shards
         if cannot_be_recorded(inputs, each):
+            if leaves_ceiling and (each.applied is None or each.owner.guessed):
+                # It may have no owner now, and gets one only this way.
+                continue
             # Argo CD may go by any one of a server's Secrets.
             named = any(secret.shard in changing for secret in cluster.secrets)
             afterwards = after.of(cluster, ask=False)
@@ -96,7 +100,8 @@ def unfinished(
     inputs: Inputs, shards: Shards, clusters: Clusters, handovers: Handovers, to: int
 ) -> str:
     # A StatefulSet does not roll past an unready pod. It removes one, but not two.
-    unready = [str(shard.number) for shard in shards.each if not shard.ready]
+    present = [each for each in shards.each if each.pod or each.number < to]
+    unready = [str(shard.number) for shard in present if not shard.ready]
     if len(unready) > 1 or not all(shard.ready for shard in shards.each[:to]):
         return f"shard {some(unready)} must be ready"
     if staying := [each.cluster.name for each in clusters if (each.applied or 0) >= to]:

@@ -105,15 +105,16 @@ def _recommendation(
     scaling = spec.scaling
     limited = within_limits(current, scaling)
     urgent = limited != current
+    needed, at_least, at_most, because = _for_memory(shards, memory, current)
     if not loads.measured:
         # Without data the loads are not in the target's units, so only the limits count.
-        return Sizing(limited, urgent, urgent, "the present count, until the load has data")
+        why = "the present count, until the load has data"
+        return Sizing(limited, urgent, urgent, why, least=at_least)
     count, why = (
         recommend(each, scaling),
         f"a load of {sum(each):,}, at {scaling.target_load_per_shard:,} a shard",
     )
     least, most = _range(each, spec)
-    needed, at_least, at_most, because = _for_memory(shards, memory, current)
     if needed > count:
         count, why = within_limits(needed, scaling), because
     if count in (scaling.min_shards, scaling.most) and count != max(

@@ -32,6 +32,7 @@ from ballast.planning.decide.scaling.step import (
     described,
     in_flight_until,
     is_at_rest,
+    only_sheds_unready_pods,
     patched_object,
     restarts_pods,
 )
@@ -82,7 +83,9 @@ def _outside_auto(scene: Scene, step: ResizeStep) -> ResizeStep:
     return step.finding(ignored).saying(Resizing.NOT_AUTO, message)
 
 
-def _rolling(scene: Scene, controller: Controller) -> bool:
+def _rolling(scene: Scene, controller: Controller, wish: Resize) -> bool:
+    if only_sheds_unready_pods(scene, controller, wish.to, wish.variable):
+        return False
     # argocd-operator may have yet to pass a count on.
     return scene.topology.rollout.active or not is_at_rest(scene, controller)
 
@@ -102,7 +105,7 @@ def _back_out(inputs: Inputs, step: ResizeStep) -> ResizeStep:
 def _blocked(scene: Scene, step: ResizeStep, cause: str) -> ResizeStep:
     inputs, sizing = scene.inputs, scene.sizing
     message = f"Ballast only recommends {counted(sizing.recommended, 'shard')}: {cause}."
-    if sizing.asked:
+    if sizing.asked and sizing.wanted:
         message = f"Ballast cannot resize to {counted(sizing.asked, 'shard')}: {cause}."
     blocked = problem(Cause.RESIZE_BLOCKED, inputs.policy, message, advice=not sizing.wanted)
     return _back_out(inputs, step).finding(blocked).saying(Resizing.BLOCKED, message)
@@ -155,7 +158,7 @@ def _before_the_patch(scene: Scene, step: ResizeStep, controller: Controller) ->
     under_way = resize and resize.phase in (*BEFORE_PATCH, Phase.PATCHING)
     if resize and under_way and resize.entering(wish.phase, wish.since) == wish:
         return _patch_when_safe(scene, step, resize, controller)
-    if _rolling(scene, controller) or inputs.now < in_flight_until(inputs, resize):
+    if _rolling(scene, controller, wish) or inputs.now < in_flight_until(inputs, resize):
         message = "Another rollout must end first."
         return _back_out(inputs, step).saying(Resizing.ROLLOUT_IN_PROGRESS, message)
     message = described(wish, "Resizing", "Setting")
@@ -176,7 +179,7 @@ def _patch_when_safe(
         step = step.saying(Resizing.REFUSED, f"{patched.ref}: {message}")
         if inputs.now < refusal.due(inputs.now):
             return step.finding(wake_at(refusal.retry_at))
-    if _rolling(scene, controller):
+    if _rolling(scene, controller, resize):
         return step.saying(Resizing.PREPARING, f"Before {shards}: another rollout must end.")
     if first := preconditions.unfinished(
         inputs, scene.shards, scene.clusters, scene.handovers, resize.to

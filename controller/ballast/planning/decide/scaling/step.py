@@ -106,3 +106,13 @@ def in_flight_until(inputs: Inputs, resize: Resize | None) -> float:
         if controller.workload.replicas == resize.source and not revoked:
             return math.inf
     return resize.since + IN_FLIGHT_SECONDS
+
+
+def only_sheds_unready_pods(scene: Scene, controller: Controller, to: int, variable: int) -> bool:
+    """Going to that count undoes a scale-up that has not finished, and restarts no other pod."""
+    ready = {member.shard: member.count for member in controller.pods if member.pod.ready}
+    return (
+        is_at_rest(scene, controller)
+        and all(ready.get(shard) == variable for shard in range(to))
+        and any(shard not in ready for shard in range(to, scene.topology.desired))
+    )
