@@ -60,14 +60,12 @@ def cluster_obstacle(
         return ""
     after = Owners(inputs.snapshot, resize.variable, to)
     changing, departing = range(min(source, to), max(source, to)), range(to, source)
-    controller, displaced, kept = inputs.snapshot.controller, [], []
+    controller, displaced, kept, orphaned = inputs.snapshot.controller, [], [], False
     leaves_ceiling = controller and (controller.count or 0) > source and resize.variable == to
     for each in clusters:
         cluster, allowed = each.cluster, each.settings.allowed_shards
         if cannot_be_recorded(inputs, each):
-            if leaves_ceiling and (each.applied is None or each.owner.guessed):
-                # It may have no owner now, and gets one only this way.
-                continue
+            orphaned |= each.applied is None or each.owner.guessed
             # Argo CD may go by any one of a server's Secrets.
             named = any(secret.shard in changing for secret in cluster.secrets)
             afterwards = after.of(cluster, ask=False)
@@ -82,7 +80,8 @@ def cluster_obstacle(
             allowed and min(allowed) in departing
         ):
             kept.append(cluster.name)
-    if displaced:
+    # Leaving the ceiling is the only way to give such an orphan an owner.
+    if displaced and not (orphaned and leaves_ceiling):
         return (
             f"{some(displaced)} cannot be recorded in place and would change owner. Give each a "
             "Secret that Ballast manages and may write"
