@@ -342,7 +342,7 @@ def test_a_contested_cluster_is_not_left_without_an_owner_for_long():
         world.run()
     assert world.problems("Contested")
     world.run(20)
-    assert all(each.shard is not None for each in world.report.clusters if each.secrets)
+    assert all(world.cluster(name).applied is not None for name in world.names)
     assert sum(world.shards()[name] == before[name] for name in before) > 5
 
 
