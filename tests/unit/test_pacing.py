@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from ballast.model.snapshot import Refusal
-from tests.support.world import UNPACED, World, server_of
+from tests.support.world import UNPACED, World, even, server_of
 
 
 def lopsided(clusters=12, **spec):
@@ -172,3 +172,13 @@ def test_a_secret_that_is_being_replaced_sets_off_no_rebalance(away, moves):
     world.add("c0", apps=20)
     world.run(600)
     assert bool(world.moves()) is moves
+
+
+def test_a_spent_budget_wakes_when_its_oldest_move_leaves_the_window():
+    world = even(4, moves={"maxPerInterval": 3, "intervalSeconds": 100, "settleSeconds": 0})
+    started = world.now
+    world.set_policy(shardSettings=[{"shard": 3, "drain": True}])
+    world.run(30)
+    world.set_policy(shardSettings=[{"shard": n, "drain": True} for n in (2, 3)])
+    world.run(75)
+    assert [at - started for at, _, _ in world.writes][:4] == [0, 0, 30, 100]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ballast.model.names import RETRY
+from ballast.model.names import FALSE_PIN, RETRY
 from ballast.model.report import Restriction, Wait
 from ballast.model.snapshot import Refusal
 from ballast.planning.decide.clusters.other_writers import remedy
@@ -200,3 +200,27 @@ def test_a_manifest_that_keeps_declaring_no_valid_shard_is_not_fought():
 def test_a_client_side_apply_declares_the_shard_that_is_there(applied, declared):
     document = secret("a", {"kubectl.kubernetes.io/last-applied-configuration": applied}, shard=1)
     assert read(document).clusters[0].secrets[0].shard_declared is declared
+
+
+def test_an_opt_out_keeps_its_shard_while_argo_cd_may_hash_it_to_a_missing_pod():
+    world = even(3)
+    before = world.shards()
+    world.configure("argocd-cmd-params-cm", {"controller.sharding.algorithm": "round-robin"}, 2e9)
+    world.edit_workload(3, 4)
+    for shard in range(3):
+        world.start_pod(shard)
+    world.annotate("c1", {"enabled": "false"})
+    world.run(600)
+    assert world.shards()["c1"] == before["c1"]
+    assert "exactly one owner" in world.problems("ReleaseWithheld")[0]
+
+
+@pytest.mark.parametrize("where", ["annotations", "labels"])
+def test_the_shard_annotation_that_argo_cd_does_not_read_is_called_out(where):
+    marked = secret("a")
+    marked["metadata"][where] = {**(marked["metadata"][where] or {}), FALSE_PIN: "2"}
+    world = even(3)
+    world.add("a", 1, false_pin=read(marked).clusters[0].secrets[0].false_pin)
+    world.run()
+    (told,) = world.problems("FalsePin")
+    assert "Secret a" in told and "ballast.dev/pin" in told

@@ -230,3 +230,13 @@ def test_scaling_by_hand_outside_auto_is_no_revert():
     world.set_policy(scaling={"mode": "Auto"})
     world.play()
     assert world.scales == [5, 5]
+
+
+@pytest.mark.parametrize(("shard", "scales"), [(0, [2]), (2, [])])
+def test_a_budget_of_nothing_stops_a_scale_down_only_if_a_cluster_has_to_move(shard, scales):
+    world = AutoWorld(3, apps=3)
+    world.set_policy(moves={"maxPerInterval": 0}, scaling={"shards": 2})
+    for name in world.names:
+        world.set_shard(name, shard, "ballast")
+    world.play()
+    assert world.scales == scales and bool(world.problems("ResizeBlocked")) != bool(scales)

@@ -106,7 +106,11 @@ def _blocked(scene: Scene, step: ResizeStep, cause: str) -> ResizeStep:
     inputs, sizing = scene.inputs, scene.sizing
     message = f"Ballast only recommends {counted(sizing.recommended, 'shard')}: {cause}."
     if sizing.asked:
-        wish = f"resize to {counted(sizing.asked, 'shard')}" if sizing.wanted else "change the controller"
+        wish = (
+            f"resize to {counted(sizing.asked, 'shard')}"
+            if sizing.wanted
+            else "change the controller"
+        )
         message = f"Ballast cannot {wish}: {cause}."
     blocked = problem(Cause.RESIZE_BLOCKED, inputs.policy, message, advice=not sizing.wanted)
     return _back_out(inputs, step).finding(blocked).saying(Resizing.BLOCKED, message)
