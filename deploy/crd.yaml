@@ -473,6 +473,37 @@ spec:
                     maximum: 100
                     default: 80
                 default: {}
+              split:
+                description: 'Experimental: clusters whose Applications several shards
+                  share.'
+                type: array
+                maxItems: 20
+                items:
+                  type: object
+                  required:
+                  - server
+                  - shards
+                  properties:
+                    server:
+                      description: The cluster's server URL.
+                      type: string
+                      minLength: 1
+                      maxLength: 2000
+                    shards:
+                      description: The shards that share it. The first is its home.
+                      type: array
+                      maxItems: 32
+                      minItems: 2
+                      items:
+                        type: integer
+                        minimum: 0
+                        maximum: 999
+                  x-kubernetes-validations:
+                  - rule: self.shards.all(a, self.shards.exists_one(b, a == b))
+                    message: name each shard once
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - server
           status:
             description: What Ballast last saw and decided.
             type: object
@@ -741,3 +772,26 @@ spec:
                     description: A Secret without a shard may get no pod.
                     type: boolean
                     default: false
+              parts:
+                description: Each member's part of each shared cluster.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - name
+                  - shard
+                  - applications
+                  - targetApplications
+                  properties:
+                    name:
+                      description: The shared cluster.
+                      type: string
+                    shard:
+                      description: One of its members.
+                      type: integer
+                    applications:
+                      description: What that member has now.
+                      type: integer
+                    targetApplications:
+                      description: What it is to have.
+                      type: integer

@@ -88,7 +88,8 @@ class RealArgoCD(ExitStack):
             [
                 *(f"--address={LOOPBACK}", f"--port={self._repo_port}"),
                 *(f"--metrics-address={LOOPBACK}", f"--metrics-port={metrics_port}"),
-                *("--disable-tls", "--client-ca-path="),
+                "--disable-tls",
+                *["--client-ca-path="] * self._has_flag("argocd-repo-server", "--client-ca-path"),
             ],
         )
         healthz = f"http://{LOOPBACK}:{metrics_port}/healthz"
@@ -118,13 +119,16 @@ class RealArgoCD(ExitStack):
         statuses = [app.get("status", {}) for app in self.argocd.items("applications")]
         return all(each.get("sync", {}).get("status") in COMPARED for each in statuses)
 
+    def _kubeconfig_of(self, shard):
+        return self.plane.kubeconfig(self.argocd.namespace)
+
     def _start_controller(self, shard, settings):
         self._metrics_ports[shard] = free_port()
         self.controllers[shard] = self._run_argocd(
             f"controller-{shard}",
             "argocd-application-controller",
             [
-                f"--kubeconfig={self.plane.kubeconfig(self.argocd.namespace)}",
+                f"--kubeconfig={self._kubeconfig_of(shard)}",
                 f"--metrics-port={self._metrics_ports[shard]}",
                 f"--repo-server={LOOPBACK}:{self._repo_port}",
                 "--repo-server-plaintext",
@@ -133,6 +137,10 @@ class RealArgoCD(ExitStack):
             ARGOCD_CONTROLLER_SHARD=str(shard),
             **settings,
         )
+
+    def _has_flag(self, component, flag):
+        env = environment() | {"ARGOCD_BINARY_NAME": component}
+        return flag in subprocess.check_output([os.environ["ARGOCD_BIN"], "-h"], env=env, text=True)
 
     def _run_argocd(self, name, component, flags, **settings):
         # Short, because it holds a Unix socket.
@@ -151,7 +159,8 @@ class RealArgoCD(ExitStack):
             **settings,
         }
         program = Path(os.environ["ARGOCD_BIN"]).absolute()
-        return self._run(name, [program, f"--redis={LOOPBACK}:{self._redis_port}", *flags], env)
+        redis = [f"--redis={LOOPBACK}:{self._redis_port}"] * ("applicationset" not in component)
+        return self._run(name, [program, *redis, "--logformat=json", *flags], env)
 
     def _run(self, name, command, env):
         process = self.enter_context(

@@ -124,9 +124,7 @@ def _unshare(
         run(bring_home)
     if names := [each.name for each in snapshot.clusters if each.server in still_shared(snapshot)]:
         when = "After that" if away and dry_run else "Now"
-        tell(
-            f"{when} the sidecar can be removed. Until it is, the shard of {some(names)} is not released."
-        )
+        tell(f"{when} the sidecar can be removed. Until then {some(names)} must keep its shard.")
     return bool(away or names)
 
 
@@ -161,12 +159,8 @@ def release(
     snapshot, moves = inventory.snapshot(), inventory.spec().moves
     if snapshot.halt:
         raise BallastError(str(snapshot.halt))
-    if (
-        not _unshare(
-            inventory, dry_run, yes, partial(live.with_api, kubeconfig, context, namespace)
-        )
-        and split
-    ):
+    with_api = partial(live.with_api, kubeconfig, context, namespace)
+    if not _unshare(inventory, dry_run, yes, with_api) and split:
         tell("No Application is shared.")
     if split:
         return

@@ -106,22 +106,14 @@ class Writer:
         """
         namespace, _, name = handoff.application.partition("/")
         # A list of one takes no right beyond those of the watch.
-        path = f"{self._api.path(kinds.APPLICATION, '', namespace)}?fieldSelector=metadata.name%3D{name}"
-        for raw in at_any_depth(
-            msgspec.json.Decoder(_List).decode, await self._api.get(path)
-        ).items:
+        path = self._api.path(kinds.APPLICATION, "", namespace)
+        listed = await self._api.get(f"{path}?fieldSelector=metadata.name%3D{name}")
+        for raw in at_any_depth(msgspec.json.Decoder(_List).decode, listed).items:
             identity, app, _ = kinds.APPLICATION.read(raw)
             if app and app.owner == handoff.before and (handoff.forced or not app.busy):
                 annotations = {OWNER: handoff.after, names.REFRESH: "normal"}
-                patch = {
-                    "metadata": {
-                        "resourceVersion": identity.resource_version,
-                        "annotations": annotations,
-                    }
-                }
-                answer = await self._send(
-                    "PATCH", self._api.path(kinds.APPLICATION, name, namespace), patch, None
-                )
+                change = {"resourceVersion": identity.resource_version, "annotations": annotations}
+                answer = await self._send("PATCH", f"{path}/{name}", {"metadata": change}, None)
                 if (stored := kinds.APPLICATION.read(answer)[1]) and stored.owner != handoff.after:
                     raise Undone(OWNER)
                 return answer

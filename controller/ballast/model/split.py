@@ -1,4 +1,4 @@
-"""A cluster whose Applications are shared among shards. The sidecar and the operator both read it."""
+"""A cluster whose Applications are shared among shards, for the sidecar and the operator."""
 
 import re
 from collections.abc import Iterable

@@ -133,10 +133,8 @@ class Reconciler:
         server = self._watches.inventory.server_of.get(after.route, "")
         if self._touched is not None:
             self._touched.add(server)
-        if server in self._watched or (after.disowned, after.owner) != (
-            before.disowned,
-            before.owner,
-        ):
+        changed_hands = after.disowned != before.disowned or after.owner != before.owner
+        if server in self._watched or changed_hands:
             self._wakeup.within(WATCHED_SECONDS)
         elif self._weighs_resources and after.resources != before.resources:
             self._wakeup.after_lull()

@@ -155,7 +155,7 @@ class Masks:
         return line if shown is raw else msgspec.json.encode(_Event(event.type, Raw(shown)))
 
     def would_store_our_shard(self, body: bytes) -> bool:
-        """A Secret that was rebuilt from what this pod saw has lost the marker, and not the shard."""
+        """A Secret that is rebuilt from what this pod saw may keep the shard and not the marker."""
         try:
             return self._is_shared_here(body)
         except msgspec.ValidationError:

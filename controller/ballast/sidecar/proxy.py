@@ -1,4 +1,4 @@
-"""Passes the controller's requests to its API server, with the caller's credentials and no other."""
+"""Passes the controller's requests to its API server, with only the caller's credentials."""
 
 import logging
 from functools import partial
@@ -63,10 +63,8 @@ class Proxy:
         except (aiohttp.ClientError, TimeoutError, OSError) as error:
             if request.transport is None or request.transport.is_closing():
                 return self._ended("passed", response)
-            result, cause = (
-                "unreachable",
-                f"the API server does not answer ({type(error).__name__})",
-            )
+            result = "unreachable"
+            cause = f"the API server does not answer ({type(error).__name__})"
             if self._reachable:
                 log.warning("Until it answers again: %s", cause)
             self._reachable = False

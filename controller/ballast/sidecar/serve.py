@@ -5,6 +5,7 @@ import logging
 import signal
 from contextlib import AsyncExitStack
 from pathlib import Path
+from ssl import SSLContext
 
 import aiohttp
 from aiohttp import web
@@ -24,7 +25,7 @@ SHUTDOWN_SECONDS = 1
 
 
 async def _listen(
-    stack: AsyncExitStack, app: web.Application, host: str, port: int, folder: Folder | None = None
+    stack: AsyncExitStack, app: web.Application, host: str, port: int, tls: SSLContext | None = None
 ) -> int:
     runner = web.AppRunner(
         app,
@@ -36,7 +37,7 @@ async def _listen(
     )
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    await web.TCPSite(runner, host or None, port, ssl_context=folder and folder.tls()).start()
+    await web.TCPSite(runner, host or None, port, ssl_context=tls).start()
     return int(runner.addresses[0][1])
 
 
@@ -67,14 +68,12 @@ async def serve(
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
     )
     async with session, AsyncExitStack() as stack:
-        proxy, app = (
-            Proxy(session, upstream.url, masks),
-            web.Application(client_max_size=MAX_OBJECT_BYTES),
-        )
+        proxy = Proxy(session, upstream.url, masks)
+        app = web.Application(client_max_size=MAX_OBJECT_BYTES)
         app.router.add_route("*", "/{path:.*}", proxy.handle)
         try:
             folder = Folder(directory)
-            port = await _listen(stack, app, LOOPBACK, folder.port, folder)
+            port = await _listen(stack, app, LOOPBACK, folder.port, folder.tls())
             folder.write_kubeconfig(port, upstream)
             # Last, so that a pod's startup probe holds the controller back until it can connect.
             if probes:

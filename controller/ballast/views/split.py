@@ -48,21 +48,23 @@ def sharing_text(shared: Shared) -> str:
     gain = f"The busiest shard would carry {after:,}. Without sharing it is {before:,}."
     gain += " On these shards it does not help." if after >= before else ""
     cost = (
-        f"Each member caches the whole cluster, which takes up to {shared.cache_mib:,} MiB, and every "
-        f"pod gets a sidecar of about {SIDECAR_MIB} MiB. If memory is what you lack, see --into."
+        f"Each member caches the whole cluster, which takes up to {shared.cache_mib:,} MiB, and "
+        f"every pod gets a sidecar of about {SIDECAR_MIB} MiB. If memory is what you lack, see "
+        "--into."
     )
     memory = {row.shard: row.memory for row in shared.shards if row.memory}
     patch = shared.kustomize_patch
+    target = _as_yaml({"patches": [{"target": patch["target"]}]})
     operations = indent(_as_yaml(patch["patch"]), " " * 4)
     parts = [
-        "Experimental: sharing divides CPU and not memory, and rests on an alpha annotation of Argo CD.",
+        "Experimental: this divides CPU and not memory, and rests on an alpha Argo CD annotation.",
         shards_table(shared.shards),
         gain,
         memory_table(memory) if memory else "",
         fill(cost, WIDTH),
         f"1. In Ballast's Helm values:\n{_as_yaml({'policy': {'spec': shared.policy}})}",
         f"2. In argo-helm's values:\n{_as_yaml(shared.helm_values)}",
-        f"Or in your kustomization:\n{_as_yaml({'patches': [{'target': patch['target']}]})}\n  patch: |\n{operations}",
+        f"Or in your kustomization:\n{target}\n  patch: |\n{operations}",
         "\n".join(["Nothing was changed. Before you do this:", *map(bulleted, shared.caveats)]),
     ]
     return "\n\n".join(filter(None, parts))

@@ -228,9 +228,9 @@ def plan(
     )
     shared = splits.by_server
     guests = [
-        i
-        for s, each in shared.items()
-        for i in each.guest_items(loads.by_server[s], memory.sizes[s])
+        item
+        for server, each in shared.items()
+        for item in each.guest_items(loads.by_server[server], memory.sizes[server])
     ]
     if shared:
         at_home = {

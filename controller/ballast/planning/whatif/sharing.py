@@ -12,7 +12,7 @@ from ballast.model.names import API_VERSION, LOCAL_SERVER
 from ballast.model.plan import Fleet, FleetCluster, PlannedShard, Strategy, Summary
 from ballast.model.policy import Record
 from ballast.model.split import OWNER, PRESERVED, Sharing
-from ballast.model.words import counted, quoted
+from ballast.model.words import quoted
 from ballast.planning.whatif.fleet_terms import mib_of
 from ballast.planning.whatif.plan import make_plan
 from ballast.planning.whatif.split import starting_from
@@ -57,7 +57,7 @@ def as_parts(cluster: FleetCluster, apps: Mapping[int, int]) -> list[FleetCluste
     ]
 
 
-def _pod_parts(sharing: Sharing, image: str) -> dict[str, Any]:
+def pod_parts(sharing: Sharing, image: str) -> dict[str, Any]:
     mounts = [{"name": "ballast", "mountPath": FOLDER}]
     probe = {"httpGet": {"path": "/healthz", "port": PORT}}
     sidecar = {
@@ -135,7 +135,7 @@ def share_cluster(
     members = tuple(members or sorted(range(count), key=lambda shard: shard != home))
     if len(members) < 2 or len(set(members)) < len(members) or max(members) >= count:
         raise BadInput(
-            f"sharing takes two or more different shards, and the fleet has {counted(count, 'shard')}, "
+            f"sharing takes two or more different shards, and the fleet has {count}, "
             "numbered from 0. Change --members, or give --shards."
         )
     each, more = divmod(cluster.apps, len(members))
@@ -143,7 +143,7 @@ def share_cluster(
     others = tuple(other for other in fleet.clusters if other is not cluster)
     plan = make_plan(replace(fleet, clusters=(*others, *parts)), Strategy.BALLAST, shards)
     before = {row.shard: row for row in unsplit.shards}
-    pod = _pod_parts(Sharing(cluster.server, cluster.name, members), image)
+    pod = pod_parts(Sharing(cluster.server, cluster.name, members), image)
     return Shared(
         API_VERSION,
         "Sharing",

@@ -100,11 +100,12 @@ def _explain_stalls(inputs: Inputs, shared: Shared) -> Iterator[Findings]:
         if inputs.now < at + patience:
             yield wake_at(at + patience)
         else:
-            name = shared.cluster.name
-            message = f"shard {shard} reconciles none of its part of {name}. Check that pod and its sidecar."
-            yield cluster_problem(Cause.STALLED, shared.cluster, message) + watch(
-                shared.cluster.server
+            message = (
+                f"shard {shard} reconciles none of its part of {shared.cluster.name}. Check that "
+                "pod and its sidecar."
             )
+            yield cluster_problem(Cause.STALLED, shared.cluster, message)
+            yield watch(shared.cluster.server)
 
 
 class _Pacer:
@@ -173,8 +174,9 @@ def _explain_refusal(inputs: Inputs) -> Iterator[Findings]:
     for key in refused[:1]:
         message = (
             f"the patch of {key.removeprefix(HANDOFFS) or 'an Application'} fails "
-            f"({inputs.snapshot.refusals[key].message}), and is retried. Check any admission policy, "
-            "and Ballast's right to patch Applications: the chart grants it with policy.spec.split."
+            f"({inputs.snapshot.refusals[key].message}), and is retried. Check any admission "
+            "policy, and Ballast's right to patch Applications: the chart grants it with "
+            "policy.spec.split."
         )
         yield problem(Cause.WRITE_REFUSED, inputs.policy, message)
 
