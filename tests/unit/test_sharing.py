@@ -186,13 +186,18 @@ def test_the_state_says_nothing_of_single_applications():
     assert small.clusters.keys() == large.clusters.keys()
 
 
-def test_a_tool_that_strips_the_annotation_is_not_fought():
+@pytest.mark.parametrize("declared", [None, "1"])
+def test_a_tool_that_keeps_undoing_the_annotation_is_not_fought(declared):
     world = SharingWorld().share()
-    stripped = next(key for key, app in world.apps().items() if app.owner)
+    world.answer_refreshes()
+    undone, before = [key for key, app in world.apps().items() if app.owner == "2"][:20], world.now
     for _ in range(30):
-        world.inventory.apps.put(stripped, replace(world.apps()[stripped], owner=None))
+        for key in undone:
+            world.inventory.apps.put(key, replace(world.apps()[key], owner=declared))
         world.run(60)
-    assert sum(each.application == stripped for _, each in world.handoffs) <= 3
+        world.answer_refreshes()
+    assert not [each for at, each in world.handoffs if at >= before and each.application in undone]
+    assert is_level(world.parts())
 
 
 def test_a_member_that_reconciles_nothing_is_named():

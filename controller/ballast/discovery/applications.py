@@ -200,7 +200,17 @@ class AppIndex:
         resources = app.resources or (before.resources if before and app.comparison_failed else 0)
         # A time from a clock that was far ahead would hide every later one of the cluster.
         reconciled_at = app.reconciled_at if app.reconciled_at < self._clock() + FAR_AHEAD else 0
-        return replace(app, route=route, resources=resources, reconciled_at=reconciled_at)
+        overruled_at = before.overruled_at if before else 0
+        if before and app.owner != before.owner and not app.refreshing:
+            # Ballast never changes the owner without asking for a refresh.
+            overruled_at = self._clock()
+        return replace(
+            app,
+            route=route,
+            resources=resources,
+            reconciled_at=reconciled_at,
+            overruled_at=overruled_at,
+        )
 
     def put(self, key: str, app: App | None) -> None:
         before = self.get(key)

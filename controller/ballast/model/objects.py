@@ -78,6 +78,8 @@ class App(Struct, frozen=True, gc=False):
     refreshing: bool = False
     # An ApplicationSet owns it.
     generated: bool = False
+    # When someone other than Ballast was last seen to change `owner`.
+    overruled_at: float = 0
 
 
 class Tally(Struct, frozen=True):

@@ -6,15 +6,15 @@ from ballast.views.crd import manifest
 
 def definitions() -> list[Json]:
     return [
-        _schemaless("Application", "v1alpha1"),
-        _schemaless("AppProject", "v1alpha1"),
-        _schemaless("ArgoCD", "v1beta1"),
+        schemaless("Application", "v1alpha1"),
+        schemaless("AppProject", "v1alpha1"),
+        schemaless("ArgoCD", "v1beta1"),
         manifest(),
     ]
 
 
-def _schemaless(kind: str, version: str) -> Json:
-    # No status subresource, as in Argo CD: an Application's status changes its generation.
+def schemaless(kind: str, version: str, status: bool = False) -> Json:
+    # As in Argo CD, an Application has no status subresource: its status changes its generation.
     plural = f"{kind.lower()}s"
     anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     return {
@@ -31,6 +31,7 @@ def _schemaless(kind: str, version: str) -> Json:
                     "served": True,
                     "storage": True,
                     "schema": {"openAPIV3Schema": anything},
+                    "subresources": {"status": {}} if status else {},
                 }
             ],
         },

@@ -40,6 +40,8 @@ APPS_A_MOVE = 20
 # For the same reason the members are kept nearly level.
 LEVEL_PERCENT = 102
 BATCH = 100
+# An Application whose annotation another writer has changed is left where it is for so long.
+OVERRULED_SECONDS = 6 * 3600
 
 
 class Units(Struct, frozen=True):
@@ -56,7 +58,9 @@ def _is_dead(shards: Shards, number: int) -> bool:
     return number >= len(shards.each) or shards.each[number].record.health is Health.CRITICAL
 
 
-def _targets(shared: Shared, shards: Shards, load: int, beside: Counter[int]) -> dict[str, int]:
+def _targets(
+    shared: Shared, shards: Shards, load: int, beside: Counter[int], now: float
+) -> dict[str, int]:
     """`beside` is the load that each member has from other clusters."""
     sharing = shared.sharing
     if not shared.ready:
@@ -68,9 +72,12 @@ def _targets(shared: Shared, shards: Shards, load: int, beside: Counter[int]) ->
         for each in members
         if round(beside[each.number] * worth)
     ]
+    working = {each.number for each in members if each.usable}
     for key, app in shared.apps.items():
         here = sharing.owner(app.owner)
-        items.append(Item(key, 1, here if here < len(shards.each) else None, reluctant=app.busy))
+        pin = here if here in working and now < app.overruled_at + OVERRULED_SECONDS else None
+        shard = here if here < len(shards.each) else None
+        items.append(Item(key, 1, shard, pin=pin, reluctant=app.busy))
     slots = [replace(each.slot, keeps_largest=False) for each in members]
     placed = place(items, slots, LEVEL_PERCENT).shards
     return {key: placed[key] for key in shared.apps}
@@ -192,7 +199,7 @@ def place_units(
     for server, shared in splits.by_server.items():
         load, home = loads.by_server[server], shared.sharing.home
         own = Counter({n: shared.part_of(load, n) for n in (home, *shared.guests)})
-        targets = _targets(shared, shards, load, planned - own)
+        targets = _targets(shared, shards, load, planned - own, inputs.now)
         parts[server], sent = tuple(_parts(shared, targets, load)), len(pacer.handoffs)
         moving = [
             key
