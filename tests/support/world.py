@@ -69,7 +69,7 @@ class World:
         self.decision, self.cache, self.claims_pending = None, Cache(), False
         # The seconds from a decision until its writes land, and what happens in between.
         self.write_delay, self.meanwhile = 0, lambda: None
-        self._spec, self._serial = {}, itertools.count(1)
+        self._spec, self._serial, self.policy_uid = {}, itertools.count(1), "policy-uid"
         self.set_policy(**spec)
         self.edit_workload(replicas=shards, variable=shards)
         for shard in range(shards):
@@ -80,7 +80,7 @@ class World:
     def set_policy(self, **spec):
         """Merged into the spec so far, with the CRD's own field names."""
         self._spec = _merged(self._spec, spec)
-        ref = Ref("ShardPolicy", "default", "policy-uid")
+        ref = Ref("ShardPolicy", "default", self.policy_uid)
         parsed = msgspec.convert(self._spec, PolicySpec)
         self.inventory.policies.put("default", Policy(ref, next(self._serial), START, parsed))
 

@@ -114,6 +114,21 @@ def test_a_reverted_variable_is_not_fought_over():
     world.scale(3)
     world.play()
     assert world.resizing.reason == "Reverted" and world.scales == [3]
+    assert "was reset from the ceiling, 32" in world.resizing.message
+
+
+def test_a_count_that_is_lost_with_its_policy_is_not_replaced_by_the_recommendation():
+    world = settled()
+    world.set_policy(scaling={"shards": 5})
+    world.play()
+    world.policy_uid = "made-again"
+    world.set_policy(scaling={"shards": None})
+    world.play()
+    assert world.scales == [5] and "--replicas=5" in world.problems("ScaleIgnored")[0]
+    for asked in (5, None):
+        world.set_policy(scaling={"shards": asked})
+        world.play()
+    assert world.scales == [5, 3] and not world.problems("ScaleIgnored")
 
 
 @pytest.mark.parametrize(("asked", "count"), [(5, 5), (1, 2), (50, 6)])
@@ -124,6 +139,7 @@ def test_an_asked_count_needs_no_ceiling_and_no_stabilizing_and_keeps_to_the_lim
     world.play()
     assert world.scales == [count] and variable(world) == count
     assert f"asks for {asked}" in world.resizing.message and world.report.recommended_shards == 3
+    assert bool(world.problems("ScaleIgnored")) == (asked != count)
 
 
 def test_an_asked_count_that_cannot_hold_the_memory_is_refused():

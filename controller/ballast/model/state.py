@@ -136,6 +136,8 @@ class State(Record, frozen=True, omit_defaults=True):
     memory_costs: Costs = Costs()
     # The variable is at this ceiling, which the policy may no longer name.
     ceiling: int = 0
+    # The UID of the ShardPolicy that had spec.scaling.shards, unless the field was removed from it.
+    asked_by: str = ""
 
     def as_of(self, now: float) -> Self:
         """Without times from a clock that was ahead. Each cluster's record is mended when read."""

@@ -8,6 +8,7 @@ from ballast.planning.decide.clusters.handover import Handovers
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.pacing import Paced
+from ballast.planning.decide.scaling.recommend import asked_by
 from ballast.planning.decide.scaling.step import ResizeStep
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
@@ -56,6 +57,7 @@ def next_state(
         pending_resize=resize.pending,
         resize=resize.resize,
         ceiling=topology.ceiling,
+        asked_by=asked_by(inputs),
         memory_costs=memory.costs,
         disproved=clusters.disproved,
     )

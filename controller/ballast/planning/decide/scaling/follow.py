@@ -67,13 +67,19 @@ def _back_off(scene: Scene, step: ResizeStep, resize: Resize, controller: Contro
     if not scene.sizing.wanted and as_wished and is_at_rest(scene, controller):
         return step
     fields = f"spec.replicas and {REPLICAS_VARIABLE}"
-    variable = f" and the variable to {resize.ceiling}" if resize.ceiling else ""
-    message = (
+    cause = (
         f"the resize to {counted(resize.to, 'shard')} was reverted, most likely by Helm or "
-        f"Git. Set {resize.to}{variable} there, or have Argo CD leave "
+        f"Git. Set {resize.to} there, or have Argo CD leave "
         f"{'spec.controller.sharding' if controller.resource else fields} alone with "
-        "ignoreDifferences and RespectIgnoreDifferences=true. Ballast backs off until "
-        f"{timestamp(until)}, or until the ShardPolicy changes."
+        "ignoreDifferences and RespectIgnoreDifferences=true"
+    )
+    if resize.ceiling and controller.count != resize.ceiling:
+        cause = (
+            f"{REPLICAS_VARIABLE} was reset from the ceiling, {resize.ceiling}, most likely by "
+            "Helm or Git. docs/ceiling.md has a recipe for each that keeps it"
+        )
+    message = (
+        f"{cause}. Ballast backs off until {timestamp(until)}, or until the ShardPolicy changes."
     )
     step = step.finding(problem(Cause.RESIZE_REVERTED, about, message))
     return step.saying(Resizing.REVERTED, f"{about}: {message}")

@@ -33,6 +33,8 @@ class Sizing(Struct, frozen=True):
     asked: int | None = None
     # Fewer shards cannot hold the clusters.
     least: int = 0
+    # An earlier ShardPolicy had spec.scaling.shards, and this one has never had it.
+    lost: bool = False
 
 
 def within_limits(count: int, scaling: Scaling) -> int:
@@ -87,12 +89,19 @@ def _for_memory(shards: Shards, memory: Memory, current: int) -> tuple[int, int,
     return counts[0], counts[1], counts[2], why
 
 
+def asked_by(inputs: Inputs) -> str:
+    uid, before = inputs.policy.uid, inputs.previous.asked_by
+    return uid if inputs.spec.scaling.shards else "" if before == uid else before
+
+
 def size_up(
     inputs: Inputs, topology: Topology, shards: Shards, loads: Loads, memory: Memory
 ) -> Sizing:
     sizing, scaling = _recommendation(inputs, topology, shards, loads, memory), inputs.spec.scaling
     if scaling.shards is None:
-        return sizing
+        # A count that was lost with its policy is unknown, and the recommendation is no stand-in.
+        lost = bool(asked_by(inputs)) and not sizing.urgent
+        return replace(sizing, wanted=False, lost=True) if lost else sizing
     # Whoever asks, an HPA for one, has done the stabilizing.
     asked = within_limits(scaling.shards, scaling)
     return replace(sizing, wanted=asked != topology.desired, urgent=True, asked=asked)

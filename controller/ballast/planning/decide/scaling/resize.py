@@ -132,12 +132,25 @@ def _obstacle(scene: Scene, wish: Resize, controller: Controller) -> str:
     )
 
 
-def _right_size(scene: Scene) -> str:
-    asked, shards = scene.inputs.spec.scaling.shards, counted(scene.topology.desired, "shard")
-    if asked is None:
-        return f"The load gives no clear reason to leave {shards}."
-    limited = "" if asked == scene.sizing.asked else f", and its limits allow {shards}"
-    return f"spec.scaling.shards asks for {asked}{limited}."
+def _right_size(scene: Scene, step: ResizeStep) -> ResizeStep:
+    inputs, count = scene.inputs, scene.topology.desired
+    asked, shards = inputs.spec.scaling.shards, counted(count, "shard")
+    if scene.sizing.lost:
+        message = (
+            f"spec.scaling.shards was lost with an earlier ShardPolicy, so Ballast keeps {shards}. "
+            f"Run `kubectl scale shardpolicy/{inputs.policy.name} --replicas={count}`. Remove the "
+            "field after that to follow the recommendation."
+        )
+    elif asked is None:
+        return step.saying(
+            Resizing.RIGHT_SIZE, f"The load gives no clear reason to leave {shards}."
+        )
+    elif asked == scene.sizing.asked:
+        return step.saying(Resizing.RIGHT_SIZE, f"spec.scaling.shards asks for {asked}.")
+    else:
+        message = f"spec.scaling.shards asks for {asked}, and its limits allow {shards}."
+    unheeded = problem(Cause.SCALE_IGNORED, inputs.policy, message, advice=True)
+    return step.finding(unheeded).saying(Resizing.RIGHT_SIZE, message)
 
 
 def _before_the_patch(scene: Scene, step: ResizeStep, controller: Controller) -> ResizeStep:
@@ -158,7 +171,7 @@ def _before_the_patch(scene: Scene, step: ResizeStep, controller: Controller) ->
             )
             return _back_out(inputs, step).saying(Resizing.STABILIZING, message)
     elif not pending and not restarts_pods(controller, wish):
-        return _back_out(inputs, step).saying(Resizing.RIGHT_SIZE, _right_size(scene))
+        return _right_size(scene, _back_out(inputs, step))
 
     under_way = resize and resize.phase in (*BEFORE_PATCH, Phase.PATCHING)
     if resize and under_way and resize.entering(wish.phase, wish.since) == wish:
