@@ -12,6 +12,7 @@ from tests.benchmarks import (
     real_memory,
     response,
     scale,
+    sharing,
     soak,
     takeover,
 )
@@ -39,7 +40,9 @@ PARTS = [
     "tenth-latency",
     "scale",
     *ON_LARGE,
+    "sidecar",
     "real-memory",
+    "real-sharing",
 ]
 
 
@@ -83,6 +86,10 @@ def main():
             run(ON_LARGE, options, large)
     if "real-memory" in wanted:
         real_memory.main()
+    if "sidecar" in wanted:
+        sharing.sidecar()
+    if "real-sharing" in wanted:
+        sharing.real_pods()
     if missed:
         sys.exit(f"Missed: {'; '.join(missed)}")
 

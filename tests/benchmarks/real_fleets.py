@@ -59,11 +59,10 @@ def _manifest(name):
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}
 
 
-def _fill(plane, name, kind):
+def fill(plane, name, kind, objects_per_app=OBJECTS_PER_APP):
     """As a sync would have left the cluster. Returns each Application's manifests."""
-    plane.api.create(path_of("namespaces"), {"metadata": {"name": name}})
     apps = [f"{name}-{number}" for number in range(kind.apps)]
-    folders = {app: [_manifest(f"{app}-{n}") for n in range(OBJECTS_PER_APP)] for app in apps}
+    folders = {app: [_manifest(f"{app}-{n}") for n in range(objects_per_app)] for app in apps}
     objects = [{"metadata": {"name": f"other-{n}"}} for n in range(kind.unmanaged_objects)]
     for app, manifests in folders.items():
         for each in manifests:
@@ -87,7 +86,8 @@ def running(shape, **settings):
         folders = {}
         for number, kind in enumerate(k for k in SHAPES[shape] for _ in range(k.count)):
             name, home = f"c{number}", rich if kind.many_crds else plane
-            folders |= _fill(home, name, kind)
+            home.api.create(path_of("namespaces"), {"metadata": {"name": name}})
+            folders |= fill(home, name, kind)
             real.add_cluster(name, kind.apps, plane=home, namespace=name, own_folders=True)
         real.commit(folders)
         real.start(SHARDS, **settings)

@@ -69,7 +69,7 @@ def share(real, start_operator):
     argocd = real.argocd
     real.start(3)
     entry = {"server": real.sharing.server, "shards": list(real.sharing.shards)}
-    health = {"criticalAfterSeconds": 5, "recoverySeconds": 0}
+    health = {"graceSeconds": 10}
     argocd.set_policy(moves=test_real_argocd.UNPACED, split=[entry], health=health)
     operator = start_operator("--identity", "only")
     eventually(lambda: "SplitWaiting" in str(argocd.status()))
@@ -129,9 +129,7 @@ def test_a_rebalance_under_syncs_drift_and_deletions_runs_nothing_twice(
     until_all_synced(real)
 
     started = real.logged(STARTED)
-    print(
-        f"{asked.total()} syncs were asked for, beside {len(argocd.events('ApplicationsMoved'))} batches of moves"
-    )
+    print(f"{asked.total()} syncs, beside {len(argocd.events('ApplicationsMoved'))} sets of moves")
     assert {name: len(started[name]) for name in manual} == asked
     for name, lines in real.logged(RESUMED).items():
         assert {shard for shard, _ in lines} <= {shard for shard, _ in started[name]}

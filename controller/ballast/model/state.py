@@ -138,6 +138,8 @@ class State(Record, frozen=True, omit_defaults=True):
     ceiling: int = 0
     # When Applications of shared clusters were moved, and how many.
     app_moves: tuple[tuple[float, int], ...] = ()
+    # The UID of the ShardPolicy that had spec.scaling.shards, unless the field was removed from it.
+    asked_by: str = ""
 
     def as_of(self, now: float) -> Self:
         """Without times from a clock that was ahead. Each cluster's record is mended when read."""
