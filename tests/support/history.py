@@ -81,6 +81,7 @@ class History:
             secrets = {
                 name: (b64decode(s["data"].get("shard", "")).decode() or None, s["metadata"]["uid"])
                 for name, s in state["secrets"].items()
+                if "server" in s["data"]
             }
             variable = _count(spec["template"]["spec"])
             assert variable in (spec["replicas"], ceiling)

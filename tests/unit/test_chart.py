@@ -137,6 +137,7 @@ def test_monitoring_objects_fit_the_service_and_the_namespace():
 
 
 def test_no_template_needs_a_cluster_so_argo_cd_can_render_it():
+    """Capabilities are fine, since Argo CD passes on the API versions of the destination."""
     for path in (CHART / "templates").iterdir():
-        for word in ("lookup", "Capabilities", "helm.sh/hook", "randAlpha"):
+        for word in ("lookup", "helm.sh/hook", "randAlpha"):
             assert word not in path.read_text(), path

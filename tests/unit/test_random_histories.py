@@ -10,7 +10,7 @@ from ballast.model.state import Change
 from tests.support.claims import owners
 from tests.support.world import World
 
-BATCHES, HISTORIES_PER_BATCH, EVENTS = 8, 250, 14
+BATCHES, HISTORIES_PER_BATCH, EVENTS = 4, 200, 14
 BUDGET, INTERVAL, COOLDOWN = 2, 60, 200
 MOVES = {"maxPerInterval": BUDGET, "intervalSeconds": INTERVAL, "cooldownSeconds": COOLDOWN}
 

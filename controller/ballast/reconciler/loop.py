@@ -245,7 +245,8 @@ class Reconciler:
         if doubts is not None and self._dropped < MAX_DROPPED:
             self._dropped += 1
             return None
-        self._dropped = 0
+        if decision.writes or decision.scale:
+            self._dropped = 0
         if not doubts:
             return decision
         self._wakeup.within(0)
