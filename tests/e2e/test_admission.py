@@ -185,6 +185,8 @@ def test_a_resize_under_a_ceiling_survives_a_kill_at_each_step(
     def until(check):
         def passes():
             killer.revive()
+            if "RollingOut 5" in killer.steps:
+                kubelet.held.clear()
             argocd.mark_reconciled(seconds_ago=-5)
             return check()
 
@@ -206,6 +208,7 @@ def test_a_resize_under_a_ceiling_survives_a_kill_at_each_step(
     kubectl("scale", "shardpolicy/default", "--replicas=3")
     install_admission(plane, argocd)
     eventually(lambda: argocd.controller.workload()["status"]["readyReplicas"] == 3, 90)
+    kubelet.held.add(f"{argocd.controller.name}-4")
     with closing(History(plane, argocd)) as history:
         killer = Killer(
             proxy,
@@ -219,8 +222,8 @@ def test_a_resize_under_a_ceiling_survives_a_kill_at_each_step(
             kubectl("scale", "shardpolicy/default", f"--replicas={count}")
             until(lambda count=count: runs_on(count))
         assert history.verify(ceiling=32) == [3, 5, 2] and uids() == before
-    phases = ("Preparing", "Patching", "RollingOut", "Done")
-    assert set(killer.steps) >= {f"{phase} {count}" for phase in phases for count in (3, 5, 2)}
+    steps = {f"{phase} {n}" for phase in ("Preparing", "Patching", "Done") for n in (3, 5, 2)}
+    assert set(killer.steps) >= {*steps, "RollingOut 5", "statefulsets after Patching 2"}
     scale = argocd.get("shardpolicies", "default/scale")
     assert scale["status"]["replicas"] == 2
     assert len(argocd.items("pods", labelSelector=scale["status"]["selector"])) == 2
