@@ -1,8 +1,10 @@
 """Knows Ballast's own writes when they come back, since looking at those is in no hurry."""
 
+from msgspec.structs import replace
+
 from ballast.discovery.configmaps import ConfigMap
 from ballast.model.decision import Decision
-from ballast.model.objects import ClusterSecret
+from ballast.model.objects import ClusterSecret, Policy
 from ballast.model.state import State
 
 # That look waits this many times as long as a decision takes, so that news can share it.
@@ -21,8 +23,10 @@ class Echoes:
         self._shards = {name: write.shard for write in decision.writes for name in write.secrets}
         self.wait = min(LONGEST_SECONDS, PATIENCE * took)
 
-    def heard(self, record: object) -> bool:
+    def heard(self, record: object, before: object = None) -> bool:
         """Each write counts once."""
+        if isinstance(record, Policy) and isinstance(before, Policy):
+            return replace(before, status=record.status) == record
         if isinstance(record, ClusterSecret) and record.name in self._shards:
             return self._shards.pop(record.name) == record.shard
         if isinstance(record, ConfigMap) and record.state and self._state:

@@ -102,7 +102,8 @@ class Reconciler:
             self._wakeup.after_lull()
         else:
             self._freshness.note_change()
-            self._wakeup.within(self._echoes.wait if self._echoes.heard(after) else PROMPT_SECONDS)
+            own = self._echoes.heard(after, before)
+            self._wakeup.within(self._echoes.wait if own else PROMPT_SECONDS)
 
     def _state_version(self) -> str:
         versions = (
