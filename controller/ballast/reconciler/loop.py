@@ -102,7 +102,8 @@ class Reconciler:
             self._wakeup.after_lull()
         else:
             self._freshness.note_change()
-            self._wakeup.within(self._echoes.wait if self._echoes.heard(after) else PROMPT_SECONDS)
+            own = self._echoes.heard(after, before)
+            self._wakeup.within(self._echoes.wait if own else PROMPT_SECONDS)
 
     def _state_version(self) -> str:
         versions = (
@@ -246,7 +247,8 @@ class Reconciler:
         if doubts is not None and self._dropped < MAX_DROPPED:
             self._dropped += 1
             return None
-        self._dropped = 0
+        if decision.writes or decision.scale:
+            self._dropped = 0
         if not doubts:
             return decision
         self._wakeup.within(0)
