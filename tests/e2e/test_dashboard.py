@@ -8,6 +8,7 @@ import pytest
 import urllib3
 import yaml
 
+from ballast.sandbox.manifests import server_of
 from ballast.sandbox.processes import LOOPBACK, Process, answers, free_port
 from tests.generated.chart import CHART
 from tests.support.peers import peer
@@ -160,6 +161,11 @@ def test_every_query_gives_the_expected_data(argocd, start_operator, start_prome
     argocd.add_cluster("new")
     writes = {"new cluster": counted(1), "existing cluster": 0, "restored": 0, "failed": 0}
     checked |= expect({"Weight by shard": by_shard(10, 10), "Writes that are not moves": writes})
+
+    # Until the sidecars run, a shared cluster is whole at home.
+    home = argocd.shards()["c2"]
+    argocd.set_policy(split=[{"server": server_of("c2"), "shards": [home, 1 - home]}])
+    checked |= expect({"Shared clusters": {f"c2 on shard {home}": 2}})
     assert checked == set(PANELS)
 
 

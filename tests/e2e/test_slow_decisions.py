@@ -7,12 +7,17 @@ import time
 
 import pytest
 
-from ballast.reconciler.loop import MAX_DROPPED, SLOW_SECONDS
+from ballast.model.split import OWNER, Sharing
+from ballast.reconciler.loop import SLOW_SECONDS
+from ballast.reconciler.meanwhile import MAX_DROPPED
+from ballast.sandbox.manifests import server_of
 from tests.support.faults import STATE
 from tests.support.invariants import lopsided
 from tests.support.proxy import WRITES
 from tests.support.sabotage import Sabotage
+from tests.support.sidecars import put_in_template
 from tests.support.waiting import consistently, eventually
+from tests.support.world import UNPACED
 
 # Time for a change to come through the operator's watch, which nothing outside can observe.
 ARRIVAL_SECONDS = 0.7
@@ -93,3 +98,29 @@ def test_a_slow_decisions_intents_bear_the_time_of_their_saving(argocd, proxy, o
     records = json.loads(gzip.decompress(base64.b64decode(packed)))["clusters"].values()
     times = [each["intent"]["at"] for each in records if "intent" in each]
     assert len(times) == 2 and min(times) >= released
+
+
+def test_a_member_that_turned_unready_meanwhile_gets_no_application(
+    argocd, start_operator, sabotage
+):
+    sharing = Sharing(server_of("big"), "big", (0, 1, 2))
+    argocd.install(3)
+    argocd.add_cluster("big", shard=0)
+    argocd.add_apps("big", 6)
+    put_in_template(argocd, sharing)
+    argocd.controller.roll()
+    split = [{"server": sharing.server, "shards": sharing.shards}]
+    argocd.set_policy(suspend=True, moves=UNPACED, split=split)
+    start_operator(program=sabotage.program)
+    eventually(lambda: len(argocd.status()["parts"]) == 3)
+    sabotage.stall.touch()
+    argocd.set_policy(suspend=False)
+    sabotage.stalled()
+    argocd.controller.set_pod(2, ready=False)
+    go_on(sabotage)
+
+    def owners():
+        return {app["metadata"].get("annotations", {}).get(OWNER) for app in argocd.apps("big")}
+
+    eventually(lambda: "1" in owners())
+    consistently(lambda: "2" not in owners(), 1)

@@ -120,6 +120,7 @@ def load():
         "Clusters by shard",
         "Uneven counts are expected: Ballast evens out load, not clusters.",
         {shard: gauge("shard_clusters", by="shard")},
+        span=6,
     )
     signal = gauge("shard_signal", by="shard, signal")
     yield lines(
@@ -127,11 +128,19 @@ def load():
         "The busiest shard against the mean. A signal far above 100% may belong in spec.load.",
         {"{{signal}}": f"max by (signal) ({signal}) / (avg by (signal) ({signal}) > 0)"},
         "percentunit",
+        span=6,
+    )
+    yield stacked(
+        "Shared clusters",
+        "Each member's Applications, for the clusters of spec.split.",
+        {"{{name}} on shard {{shard}}": gauge("split_applications", by="name, shard")},
+        span=6,
     )
     yield stacked(
         "Clusters held",
         "Clusters whose shard Ballast does not choose, by why. Their load still counts.",
         {"{{reason}}": gauge("clusters_held", by="reason") + " > 0"},
+        span=6,
     )
 
 

@@ -62,3 +62,7 @@ class Decision(Struct, frozen=True):
     # The pods should be asked which clusters they run, even if nothing else needs their metrics.
     asks_pods: bool = False
     handoffs: tuple[Handoff, ...] = ()
+
+    @property
+    def acts(self) -> bool:
+        return bool(self.writes or self.scale or self.handoffs)

@@ -50,8 +50,6 @@ WATCHED_SECONDS = 0.5
 PUBLISH_SECONDS = 2
 # How long a clean stop waits for the writes under way.
 FINISH_SECONDS = 5
-# After so many overtaken decisions in a row, the next goes ahead without its doubtful writes.
-MAX_DROPPED = 2
 # The intents of a decision that took longer get the time of their saving.
 SLOW_SECONDS = 1
 
@@ -81,7 +79,7 @@ class Reconciler:
         # While a decision is made: the servers whose Applications' status it has missed.
         self._touched: set[str] | None = None
         self._syncs = Counter[str]()
-        self._dropped = 0
+        self._review = meanwhile.Review()
         # Until a report has been rendered, and again after a failure, nothing is written.
         self._renders = False
         self._bug: Problem | None = None
@@ -239,21 +237,6 @@ class Reconciler:
         self._asks_pods = decision.asks_pods
         return decision
 
-    def _unless_overtaken(self, snapshot: Snapshot, decision: Decision) -> Decision | None:
-        inventory = self._watches.inventory
-        if meanwhile.rules_changed(snapshot, inventory):
-            return None
-        doubts = meanwhile.doubts(snapshot, decision, inventory, self._syncs)
-        if doubts is not None and self._dropped < MAX_DROPPED:
-            self._dropped += 1
-            return None
-        if decision.writes or decision.scale:
-            self._dropped = 0
-        if not doubts:
-            return decision
-        self._wakeup.within(0)
-        return meanwhile.without(decision, snapshot, doubts)
-
     async def _turn(self) -> None:
         if trouble := self._trouble():
             self._unsaved_since = math.inf
@@ -266,8 +249,11 @@ class Reconciler:
         decided = await self._decide(snapshot, basis.at)
         if trouble := self._trouble():
             return self._stand_still(trouble)
-        if (decision := self._unless_overtaken(snapshot, decided)) is None:
-            return self._wakeup.within(0)
+        decision = self._review.of(decided, snapshot, self._watches.inventory, self._syncs)
+        if decision is not decided:
+            self._wakeup.within(0)
+        if decision is None:
+            return None
         leading = self._lease.remaining > 0
         self._wakeup.within(max(decision.wake_at - time.time(), 0 if leading else RETRY_SECONDS))
         if not leading:
@@ -290,13 +276,12 @@ class Reconciler:
         self._metrics.count(decision)
         self._teller.decision(decision)
         self._show(decision.report)
-        acts = bool(decision.writes or decision.scale or decision.handoffs)
-        if not acts or time.monotonic() > self._offered_at + PUBLISH_SECONDS:
+        if not decision.acts or time.monotonic() > self._offered_at + PUBLISH_SECONDS:
             self._publisher.offer(decision.report, basis)
             self._offered_at = time.monotonic()
         try:
             current = await applier.write(decision, versions, decided_at, intended_at)
-            if acts:
+            if decision.acts:
                 self._wakeup.within(self._echoes.wait if current else RETRY_SECONDS)
             await self._nudge()
         except ApiError as error:

@@ -11,8 +11,11 @@ from ballast.discovery.policies import in_force
 from ballast.model import names
 from ballast.model.decision import Decision
 from ballast.model.placement import Reason
-from ballast.model.snapshot import RESIZE, Snapshot
+from ballast.model.snapshot import HANDOFFS, RESIZE, Snapshot
 from ballast.model.state import Intent
+
+# After so many overtaken decisions in a row, the next goes ahead without its doubtful writes.
+MAX_DROPPED = 2
 
 
 def rules_changed(snapshot: Snapshot, inventory: Inventory) -> bool:
@@ -59,6 +62,11 @@ def _interrupting(snapshot: Snapshot, intents: Mapping[str, Intent], began: set[
     return {c.server for c in snapshot.clusters if c.server in moving and not c.tally.busy}
 
 
+def _receivers(snapshot: Snapshot, decision: Decision) -> set[int]:
+    homes = {members[0] for members in snapshot.splits.values()}
+    return {n for each in decision.handoffs for n in ([int(each.after)] if each.after else homes)}
+
+
 def doubts(
     snapshot: Snapshot, decision: Decision, inventory: Inventory, syncs: Counter[str]
 ) -> set[str] | None:
@@ -66,7 +74,7 @@ def doubts(
 
     `syncs` has the change in each server's number of running syncs.
     """
-    if not decision.writes and not decision.scale:
+    if not decision.acts:
         return None
     intents, began = _intents(decision), set(+syncs)
     overridden, flipped = _overridden(snapshot, inventory), _flipped(snapshot, inventory)
@@ -75,6 +83,8 @@ def doubts(
         return None
     shards = flipped - {None}
     direct |= {s for s, i in intents.items() if s in overridden or {i.source, i.to} & shards}
+    if any(shard in flipped for shard in _receivers(snapshot, decision)):
+        direct.add(HANDOFFS)
     return direct | {RESIZE} if decision.scale and flipped else direct
 
 
@@ -83,7 +93,7 @@ def without(decision: Decision, snapshot: Snapshot, keys: set[str]) -> Decision:
     state = decision.state
     if state:
         records, earlier = dict(state.clusters), snapshot.state.clusters if snapshot.state else {}
-        for server in keys - {RESIZE}:
+        for server in keys - {RESIZE, HANDOFFS}:
             before = earlier.get(server)
             landed = before and any(each.intent == before.intent for each in decision.landed)
             intent = before.intent if before and not landed else None
@@ -94,7 +104,29 @@ def without(decision: Decision, snapshot: Snapshot, keys: set[str]) -> Decision:
         state=state,
         writes=tuple(each for each in decision.writes if each.server not in keys),
         scale=None if RESIZE in keys else decision.scale,
+        handoffs=() if HANDOFFS in keys else decision.handoffs,
     )
+
+
+class Review:
+    """Drops a decision that has been overtaken, but not so often that nothing is ever done."""
+
+    def __init__(self) -> None:
+        self._dropped = 0
+
+    def of(
+        self, decision: Decision, snapshot: Snapshot, inventory: Inventory, syncs: Counter[str]
+    ) -> Decision | None:
+        """What is left of it, which is the very same object if all of it stands."""
+        if rules_changed(snapshot, inventory):
+            return None
+        doubtful = doubts(snapshot, decision, inventory, syncs)
+        if doubtful is not None and self._dropped < MAX_DROPPED:
+            self._dropped += 1
+            return None
+        if decision.acts:
+            self._dropped = 0
+        return without(decision, snapshot, doubtful) if doubtful else decision
 
 
 def restamped(decision: Decision, now: float) -> Decision:
