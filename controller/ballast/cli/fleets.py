@@ -2,8 +2,10 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from msgspec.structs import replace
@@ -11,6 +13,7 @@ from msgspec.structs import replace
 from ballast.cli.options import tell
 from ballast.files.contents import read
 from ballast.files.documents import MAX_BYTES
+from ballast.files.listings import Listing
 from ballast.model.errors import BadInput
 from ballast.model.placement import MAX_SHARDS
 from ballast.model.plan import Fleet
@@ -25,7 +28,8 @@ File = Annotated[
     str | None,
     typer.Argument(
         metavar="[FILE]",
-        help="A Fleet file or kubectl's output; - is standard input. Default: the live cluster.",
+        help="A Fleet file, or kubectl's or argocd's output; - is standard input. Default: the "
+        "live cluster.",
         show_default=False,
     ),
 ]
@@ -49,6 +53,15 @@ IgnorePins = Annotated[
 ]
 
 
+@contextmanager
+def contents_of(file: str) -> Iterator[Fleet | Listing | list[dict[str, Any]]]:
+    """An error in the block is the file's, and names it."""
+    try:
+        yield read(_bytes(file))
+    except BadInput as error:
+        raise BadInput(f"{'standard input' if file == '-' else file}: {error}") from None
+
+
 def load_fleet(
     file: str | None,
     kubeconfig: str | None,
@@ -60,15 +73,17 @@ def load_fleet(
         from ballast.cli.live import read_snapshot
 
         return _discovered(read_snapshot(kubeconfig, context, namespace), assumed_shards)
-    try:
-        found = read(_bytes(file))
+    with contents_of(file) as found:
         if isinstance(found, Fleet):
             return found
+        if isinstance(found, Listing):
+            fleet = found.fleet(assumed_shards)
+            for caveat in found.caveats(fleet):
+                tell(f"note: {caveat}")
+            return fleet
         from ballast.discovery.offline import snapshot_of
 
         return _discovered(snapshot_of(found, namespace), assumed_shards)
-    except BadInput as error:
-        raise BadInput(f"{'standard input' if file == '-' else file}: {error}") from None
 
 
 def adjusted(fleet: Fleet, max_load_percent: int | None, ignore_pins: bool) -> Fleet:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ballast.cli.options import tell
-from ballast.discovery.inventory import POLICY
+from ballast.discovery.inventory import POLICY, Inventory
 from ballast.discovery.policies import in_force
 from ballast.kube.api import Api, ApiError
 from ballast.kube.config import Access
@@ -71,8 +71,9 @@ async def patiently(read: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(max(1, error.retry_after))
 
 
-async def _with_metrics(api: Api) -> Snapshot:
-    snapshot = (await read_once(api)).detailed_snapshot()
+async def with_metrics(api: Api, inventory: Inventory) -> tuple[Snapshot, dict[str, str]]:
+    """Also gives, by pod, why its metrics cannot be read."""
+    snapshot = inventory.detailed_snapshot()
     scrapes, errors = await scrape_once(api, snapshot)
     footprints = (each.footprint for each in (snapshot.state or State()).clusters.values())
     if any(each and each.measured for each in footprints):
@@ -81,16 +82,21 @@ async def _with_metrics(api: Api) -> Snapshot:
                 # A running operator has watched the pods for minutes, which beats one look.
                 scrapes = {name: replace(each, usage=None) for name, each in scrapes.items()}
                 errors = {}
+    return replace(snapshot, scrapes=scrapes), errors
+
+
+async def _read_snapshot(api: Api) -> Snapshot:
+    snapshot, errors = await with_metrics(api, await read_once(api))
     for cause in sorted(set(errors.values())):
         pods = some([name for name, each in errors.items() if each == cause])
         tell(
             f"note: the metrics of {pods} cannot be read, so their memory is not measured: {cause}."
         )
-    return replace(snapshot, scrapes=scrapes)
+    return snapshot
 
 
 def read_snapshot(kubeconfig: str | None, context: str | None, namespace: str | None) -> Snapshot:
-    return with_api(kubeconfig, context, namespace, _with_metrics)
+    return with_api(kubeconfig, context, namespace, _read_snapshot)
 
 
 def _holder(api: Api, lease: LeaseRecord | None) -> str | None:

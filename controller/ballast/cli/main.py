@@ -14,6 +14,7 @@ from ballast.model.errors import BallastError
 
 # Each is a module of this package with a function of the same name.
 COMMANDS = (
+    "doctor",
     "plan",
     "snapshot",
     "simulate",

@@ -140,10 +140,17 @@ def _seconds(reading: Reading, like_go: bool) -> float | None:
         return None
 
 
+def _unread(setting: _Setting, reading: Reading, configmaps: ConfigMaps) -> str | None:
+    """The value of the key, if nothing in the container refers to it."""
+    return (
+        configmaps.get(setting.configmap, _EMPTY).data.get(setting.key) if reading.unwired else None
+    )
+
+
 def _explain(
     workload: Workload, setting: _Setting, reading: Reading, usable: bool, configmaps: ConfigMaps
 ) -> Iterator[Problem]:
-    if reading.unwired and configmaps.get(setting.configmap, _EMPTY).data.get(setting.key):
+    if _unread(setting, reading, configmaps):
         message = (
             f"its {setting.key} does nothing, since {workload.ref} does not read it. Set "
             f"{setting.variable} there, or remove the key."
@@ -195,6 +202,11 @@ def read_settings(
         period_known=not (readings[_TIMEOUT].doubt or readings[_JITTER].doubt),
         skips_clusters=since(3, 4),
         preserves_owners=OWNER in preserved.split(","),
+        unread=tuple(
+            f"{setting.variable}={value}"
+            for setting, reading in readings.items()
+            if (value := _unread(setting, reading, configmaps))
+        ),
         local_lingers=not local and not since(3),
         shows_named_servers=version is not None and not (3, 0, 0) <= version < (3, 0, 6),
     )

@@ -7,15 +7,13 @@ from ballast.discovery.argo_settings import ConfigMaps, read_variable
 from ballast.discovery.configmaps import SHARD_MAP, ConfigMap
 from ballast.discovery.container import DYNAMIC_FLAG, PROGRAM
 from ballast.discovery.wire import go_integer, go_true
-from ballast.model.names import DYNAMIC_VARIABLE, REPLICAS_VARIABLE
+from ballast.model.names import DYNAMIC_VARIABLE, NAME_VARIABLE, REPLICAS_VARIABLE, SHARD_VARIABLE
 from ballast.model.objects import ArgoResource, Container, Pod, Ref, Workload
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Controller, ControllerPod
 from ballast.model.words import quoted, some
 
 _EMPTY = ConfigMap()
-_SHARD_VARIABLE = "ARGOCD_CONTROLLER_SHARD"
-_NAME_VARIABLE = "ARGOCD_APPLICATION_CONTROLLER_NAME"
 
 
 def _count(text: str | None) -> int:
@@ -33,9 +31,9 @@ def choose_workload(workloads: Collection[Workload]) -> tuple[Workload | None, P
             f"more than one application controller runs here ({listed}), so the shard "
             "count is ambiguous. Scale the one that is not in use to 0."
         )
-        if any(_SHARD_VARIABLE in each.container.env for each in running):
+        if any(SHARD_VARIABLE in each.container.env for each in running):
             message = (
-                f"the shards have a workload each, set by {_SHARD_VARIABLE} ({listed}). Ballast "
+                f"the shards have a workload each, set by {SHARD_VARIABLE} ({listed}). Ballast "
                 "does not support that layout. Leave them running, or replace them with one "
                 "StatefulSet of as many replicas."
             )
@@ -68,7 +66,7 @@ def contradictions(workload: Workload, configmaps: ConfigMaps) -> Iterator[Probl
     """With dynamic distribution, a pod takes its shard count from a Deployment of a given name."""
     if not _asks_for_dynamic(workload.container, configmaps):
         return
-    name = read_variable(workload.container, _NAME_VARIABLE, configmaps)
+    name = read_variable(workload.container, NAME_VARIABLE, configmaps)
     if workload.ref.kind != "Deployment":
         message = (
             "it has dynamic cluster distribution turned on, which works only in a Deployment. "
@@ -77,7 +75,7 @@ def contradictions(workload: Workload, configmaps: ConfigMaps) -> Iterator[Probl
     elif not name.doubt and (name.text or PROGRAM) != workload.ref.name:
         message = (
             f"its pods take the shard count from a Deployment named {quoted(name.text or PROGRAM)}."
-            f" Set {_NAME_VARIABLE}={workload.ref.name} in its pod template."
+            f" Set {NAME_VARIABLE}={workload.ref.name} in its pod template."
         )
     else:
         return
@@ -135,7 +133,7 @@ def find_controller(
         for pod in pods_of(workload, pods)
     )
     count = read_variable(container, REPLICAS_VARIABLE, configmaps)
-    fixed_shard = go_integer(read_variable(container, _SHARD_VARIABLE, configmaps).text)
+    fixed_shard = go_integer(read_variable(container, SHARD_VARIABLE, configmaps).text)
     return Controller(
         workload=workload,
         count=workload.replicas if dynamic else None if count.doubt else _count(count.text),

@@ -16,8 +16,15 @@ from ballast.discovery.wire import (
     seconds,
     server_url,
 )
-from ballast.model.names import FALSE_PIN, FIELD_MANAGER, PREFIX, RETRY, SKIP_RECONCILE
-from ballast.model.objects import ClusterSecret
+from ballast.model.names import (
+    FALSE_PIN,
+    FIELD_MANAGER,
+    PREFIX,
+    RETRY,
+    SEALED_PATCH,
+    SKIP_RECONCILE,
+)
+from ballast.model.objects import ClusterSecret, Ref
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
@@ -167,6 +174,7 @@ def decode_secret(raw: bytes) -> tuple[Identity, ClusterSecret]:
     annotations, labels = metadata.annotations or {}, metadata.labels or {}
     owners = list(filter(_owns_shard, metadata.managed_fields or ()))
     retry = annotations.pop(RETRY, "")
+    sources = [Ref(each.kind, each.name) for each in metadata.owner_references or ()]
     return identity, ClusterSecret(
         name=metadata.name,
         uid=metadata.uid,
@@ -185,4 +193,5 @@ def decode_secret(raw: bytes) -> tuple[Identity, ClusterSecret]:
         or (data.shard is not None and data.shard == _last_applied_shard(annotations)),
         false_pin=FALSE_PIN in annotations or FALSE_PIN in labels,
         retry=retry[-40:],
+        made_from=sources[0] if sources and annotations.get(SEALED_PATCH) != "true" else None,
     )

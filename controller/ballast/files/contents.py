@@ -1,12 +1,13 @@
-"""Tells a Fleet file from kubectl's output."""
+"""Tells a Fleet file from kubectl's output, and both from what the argocd CLI prints."""
 
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from ballast.files.documents import parse
+from ballast.files.documents import decoded, parse
 from ballast.files.fleet import fleet_from
+from ballast.files.listings import Listing, cluster_list, cluster_stats
 from ballast.files.values import SMALLER
 from ballast.model.errors import BadInput
 from ballast.model.names import API_VERSION, CUT_SHORT
@@ -18,13 +19,23 @@ _ARGO_KINDS = ("Secret", "Application", "StatefulSet", "Deployment", "ShardPolic
 _SPELT = {kind.lower(): kind for kind in (*_ARGO_KINDS, "AppProject", "ConfigMap", "Pod")}
 _EXPECTED = (
     f"Expected a Fleet (apiVersion: {API_VERSION}, kind: Fleet), or the output of "
-    "`kubectl get secrets,applications.argoproj.io,appprojects,statefulsets,configmaps -o yaml`"
+    "`kubectl get secrets,applications.argoproj.io,appprojects,statefulsets,configmaps -o yaml`, "
+    "`argocd cluster list -o json` or `argocd admin cluster stats`"
 )
 
 
-def read(data: bytes) -> Fleet | list[dict[str, Any]]:
-    """The Fleet in a file, or else its Kubernetes objects."""
-    objects = list(islice(_flattened(parse(data)), MAX_OBJECTS + 1))
+def read(data: bytes) -> Fleet | Listing | list[dict[str, Any]]:
+    """The Fleet or the listing in a file, or else its Kubernetes objects."""
+    text = decoded(data)
+    if listing := cluster_stats(text):
+        return listing
+    documents = parse(text)
+    del text
+    return cluster_list(documents) or _fleet_or_objects(documents)
+
+
+def _fleet_or_objects(documents: list[Any]) -> Fleet | list[dict[str, Any]]:
+    objects = list(islice(_flattened(documents), MAX_OBJECTS + 1))
     if len(objects) > MAX_OBJECTS:
         raise BadInput(f"holds more than {MAX_OBJECTS:,} objects, which is the limit. {SMALLER}")
     fleets = [each for each in objects if _is_fleet(each)]

@@ -21,18 +21,21 @@ _DEBRIS = {
 }
 
 
-def parse(data: bytes) -> list[Any]:
-    """The documents in a file, without the empty ones."""
+def decoded(data: bytes) -> str:
     if len(data) > MAX_BYTES:
         raise BadInput(f"larger than {MAX_BYTES // 2**20} MiB, which is the limit. {SMALLER}")
     # Told from the punctuation, since a value of three bytes can take hundreds once it is built.
     if max(data.count(b"\n"), sum(map(data.count, b",[{"))) > MAX_VALUES:
         raise BadInput(TOO_MANY)
     try:
-        text = data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"line {line}: not valid UTF-8. Save the file as UTF-8") from None
+
+
+def parse(text: str) -> list[Any]:
+    """The documents in a file, without the empty ones."""
     json_error = None
     if re.match(r"\s*[{\[]", text):
         try:

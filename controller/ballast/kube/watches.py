@@ -68,7 +68,15 @@ def unreadable(source: Source, error: ApiError) -> Problem:
 
 async def read_once(api: Api) -> Inventory:
     """One look for the CLI, which needs no ShardPolicy and no install."""
-    inventory = Inventory(api.namespace)
+    inventory, unread = await read_what_can_be(api)
+    if unread:
+        raise BallastError(str(next(iter(unread.values()))))
+    return inventory
+
+
+async def read_what_can_be(api: Api) -> tuple[Inventory, dict[Source, Problem]]:
+    """Also gives why each of the other kinds cannot be read. An outage is an error."""
+    inventory, unread = Inventory(api.namespace), {}
 
     async def read(source: Source) -> None:
         kind = source.kind
@@ -78,13 +86,15 @@ async def read_once(api: Api) -> Inventory:
                     inventory.put(kind, kind.key(identity), record, flaw)
         except ApiError as error:
             if kind not in OPTIONAL and (kind, error.code) != (kinds.POLICY, 404):
-                raise BallastError(str(unreadable(source, error))) from None
+                unread[source] = unreadable(source, error)
+                if error.code not in (403, 404):
+                    raise BallastError(str(unread[source])) from None
 
     for source in base_sources(api.namespace):
         await read(source)
     for source in dependent_sources(inventory):
         await read(source)
-    return inventory
+    return inventory, unread
 
 
 class Watches:

@@ -24,8 +24,12 @@ FALSE_PIN = "argocd.argoproj.io/shard"
 REFRESH = "argocd.argoproj.io/refresh"
 REPLICAS_VARIABLE = "ARGOCD_CONTROLLER_REPLICAS"
 DYNAMIC_VARIABLE = "ARGOCD_ENABLE_DYNAMIC_CLUSTER_DISTRIBUTION"
+SHARD_VARIABLE = "ARGOCD_CONTROLLER_SHARD"
+NAME_VARIABLE = "ARGOCD_APPLICATION_CONTROLLER_NAME"
 LOCAL_SERVER = "https://kubernetes.default.svc"
 LOCAL_NAME = "in-cluster"
+# With this, Sealed Secrets keeps the keys that it did not write.
+SEALED_PATCH = "sealedsecrets.bitnami.com/patch"
 
 # The kind of an object that stands where a list in a file stops early.
 CUT_SHORT = "ListContinues"

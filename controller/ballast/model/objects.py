@@ -45,6 +45,8 @@ class ClusterSecret(Struct, frozen=True):
     false_pin: bool = False
     # A change of this text ends a back-off.
     retry: str = ""
+    # The resource that it is made from, unless its controller is told to keep other keys.
+    made_from: Ref | None = None
 
     @property
     def ref(self) -> Ref:

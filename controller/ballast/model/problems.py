@@ -38,6 +38,8 @@ class Cause(StrEnum):
     CONTRADICTORY_SETTINGS = "ContradictorySettings"
     FROZEN = "Frozen"
     INVALID_NODE_LABEL = "InvalidNodeLabel"
+    METRICS_UNREACHABLE = "MetricsUnreachable"
+    ONE_SHARD = "OneShard"
     OVER_CAPACITY = "OverCapacity"
     REPLICA_MISMATCH = "ReplicaMismatch"
     RESTART_NEEDED = "RestartNeeded"
@@ -73,6 +75,7 @@ class Cause(StrEnum):
     TWO_OWNERS = "TwoOwners"
     UNCLAIMED = "Unclaimed"
     UNKNOWN_SETTING = "UnknownSetting"
+    WILL_BE_UNDONE = "WillBeUndone"
     WRITE_REFUSED = "WriteRefused"
 
     # Of the policy, a resize and the install.
@@ -84,6 +87,7 @@ class Cause(StrEnum):
     INCOMPLETE_FILE = "IncompleteFile"
     MEMORY_WORSENS = "MemoryWorsens"
     NO_LOAD_DATA = "NoLoadData"
+    NOT_RUNNING = "NotRunning"
     NUDGE_REFUSED = "NudgeRefused"
     OUTDATED_CRD = "OutdatedCRD"
     PUBLISH_REFUSED = "PublishRefused"

@@ -80,6 +80,8 @@ class ArgoSettings(Struct, frozen=True):
     shows_named_servers: bool = True
     # ApplicationSets leave the annotation that names an Application's shard alone.
     preserves_owners: bool = False
+    # As VARIABLE=value: what Argo CD's ConfigMaps set, and the controller does not read.
+    unread: tuple[str, ...] = ()
 
     def would_show(self, cluster: Cluster) -> bool:
         """The metrics of a pod that runs this cluster would say so."""
@@ -123,6 +125,8 @@ class Snapshot(Struct, frozen=True):
     claims_pending: bool = False
     # Some pod is about to be scraped for the first time.
     pods_unasked: bool = False
+    # Every pod was scraped at the same moment, so their claims need no second look.
+    simultaneous: bool = False
     # The admission policy is installed.
     admission: bool = False
     # By server URL; a refused resize is under RESIZE.

@@ -18,31 +18,32 @@ WHILE_CURRENT_SECONDS = 600
 WHILE_OUTDATED_SECONDS = 10
 
 
+async def outdated_crd(api: Api) -> tuple[Problem, ...]:
+    # Anyone may read the OpenAPI document. Reading the CRD would take a ClusterRole.
+    document = msgspec.json.decode(await api.get(f"/openapi/v3/apis/{API_VERSION}"))
+    if not (missing := missing_fields(document["components"]["schemas"][SCHEMA])):
+        return ()
+    message = (
+        f"it is out of date, and drops {some(missing)}. Helm does not upgrade CRDs: run "
+        "`ballast crd | kubectl apply --server-side --force-conflicts -f -`, then apply the "
+        "ShardPolicy again."
+    )
+    about = Ref("CustomResourceDefinition", f"shardpolicies.{GROUP}")
+    return (Problem(Cause.OUTDATED_CRD, about, message),)
+
+
 class CrdCheck:
     def __init__(self, api: Api, on_change: Callable[[], None]) -> None:
         self._api, self._on_change = api, on_change
         self.again = asyncio.Event()
         self.problems: tuple[Problem, ...] = ()
 
-    async def _look(self) -> tuple[Problem, ...]:
-        # Anyone may read the OpenAPI document. Reading the CRD would take a ClusterRole.
-        document = msgspec.json.decode(await self._api.get(f"/openapi/v3/apis/{API_VERSION}"))
-        if not (missing := missing_fields(document["components"]["schemas"][SCHEMA])):
-            return ()
-        message = (
-            f"it is out of date, and drops {some(missing)}. Helm does not upgrade CRDs: run "
-            "`ballast crd | kubectl apply --server-side --force-conflicts -f -`, then apply the "
-            "ShardPolicy again."
-        )
-        about = Ref("CustomResourceDefinition", f"shardpolicies.{GROUP}")
-        return (Problem(Cause.OUTDATED_CRD, about, message),)
-
     async def run(self) -> None:
         while True:
             self.again.clear()
             pause = WHILE_OUTDATED_SECONDS
             with contextlib.suppress(ApiError, KeyError, msgspec.DecodeError):
-                if (problems := await self._look()) != self.problems:
+                if (problems := await outdated_crd(self._api)) != self.problems:
                     self.problems = problems
                     self._on_change()
                 pause = WHILE_OUTDATED_SECONDS if problems else WHILE_CURRENT_SECONDS

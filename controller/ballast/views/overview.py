@@ -9,7 +9,7 @@ from ballast.model.report import ClusterReport, Report, Restriction, ShardReport
 from ballast.model.words import counted, some
 from ballast.views.memory import memory_table, memory_verdict, mib, pod_line
 from ballast.views.status import problem_lines
-from ballast.views.text import WIDTH, bar, clipped, printable, table
+from ballast.views.text import WIDTH, bar, clipped, printable, table, wrapped
 
 NAME_WIDTH = 48
 
@@ -27,14 +27,7 @@ def _more(total: int, shown: int, where: str) -> list[str]:
 
 
 def bulleted(line: str) -> str:
-    return textwrap.fill(
-        printable(line),
-        WIDTH,
-        initial_indent="- ",
-        subsequent_indent="  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    return wrapped(line, "- ")
 
 
 def notes(cluster: ClusterReport) -> str:

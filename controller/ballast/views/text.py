@@ -1,5 +1,6 @@
 """Plain text that is safe to print: users' names never act as markup or terminal escapes."""
 
+import textwrap
 from collections.abc import Collection, Iterable, Sequence
 
 from rich.cells import cell_len
@@ -12,6 +13,18 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def wrapped(text: str, lead: str = "") -> str:
+    """Later lines are indented as far as the lead. No name or flag is cut."""
+    return textwrap.fill(
+        printable(text),
+        WIDTH,
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def table(

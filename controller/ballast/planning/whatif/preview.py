@@ -16,6 +16,7 @@ from ballast.model.state import Change
 from ballast.model.words import some
 from ballast.planning.decide.clusters.assess import Assessed, Cache, assess_clusters
 from ballast.planning.decide.clusters.load import weigh
+from ballast.planning.decide.clusters.undoing import Undone
 from ballast.planning.decide.inputs import Halt, Inputs, inputs_of
 from ballast.planning.decide.memory.sizes import size_memory
 from ballast.planning.decide.shards.health import assess_shards
@@ -37,6 +38,7 @@ class Previewed(Struct, frozen=True):
     unplaced: Reason | None
     memory_measured: bool = False
     shared: Shared | None = None
+    undone: tuple[Undone, ...] = ()
 
 
 class Preview(Struct, frozen=True):
@@ -111,6 +113,7 @@ def preview(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -
             _unplaced(inputs, each),
             server in memory.measured,
             splits.by_server.get(server),
+            each.undone,
         )
         for server, each in clusters.by_server.items()
     )

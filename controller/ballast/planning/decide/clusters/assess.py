@@ -26,6 +26,7 @@ from ballast.planning.decide.clusters.restrictions import (
     restrict,
 )
 from ballast.planning.decide.clusters.signals import read_signals
+from ballast.planning.decide.clusters.undoing import Undone, explain_undoing, foresee
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
@@ -50,6 +51,7 @@ class Assessed(Struct, frozen=True, gc=False):
     restriction: Restriction | None
     # What must be written even if it does not move.
     required_write: Change | None
+    undone: tuple[Undone, ...]
     findings: Findings
     # The same facts give the same result from the first time until, but not at, the second.
     valid_from: float
@@ -141,6 +143,7 @@ def _assess(
         baseline_is_guessed=owned.guessed,
         restriction=owned.restriction,
         required_write=owned.required_write,
+        undone=foresee(cluster, owned.restriction, fleet.spec, facts.admission),
         findings=findings,
         valid_from=now,
         valid_until=findings.wake_at if lasts else now,
@@ -205,11 +208,13 @@ def assess_clusters(inputs: Inputs, topology: Topology, shards: Shards, cache: C
     # A new cluster, and one whose shard is put back, get theirs wherever they are.
     left = [e for e in every if not e.explicit and e.required_write in (None, Change.RECORD)]
     guessed = [each.cluster.name for each in left if each.owner.guessed]
+    undone = [pair for each in every if each.undone for pair in each.undone]
     findings = merged(
         [
             *[each.findings for each in every],
             advise(inputs.policy, restricted),
             explain_guesses(inputs.policy, guessed),
+            *explain_undoing(undone, writing=spec.writes and snapshot.policy is not None),
             resolve.check_unused(inputs.policy, spec, snapshot.clusters, topology.desired),
         ]
     )

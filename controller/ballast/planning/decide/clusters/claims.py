@@ -38,6 +38,7 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     claiming, now = claimants(inputs.snapshot), inputs.now
     all_heard = heard(inputs.snapshot).keys() >= set(range(len(shards.each)))
     patience = CLAIM_INTERVALS * inputs.spec.health.probe.interval_seconds
+    patience = 0 if inputs.snapshot.simultaneous else patience
     splits = inputs.snapshot.splits
     changed: dict[str, float | None] = {}
     claimed_by, findings = {}, []

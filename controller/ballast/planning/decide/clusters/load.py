@@ -7,8 +7,9 @@ from msgspec import Struct
 from ballast.model.findings import Findings, merged, problem
 from ballast.model.objects import Ref
 from ballast.model.policy import LoadBlend
-from ballast.model.problems import Cause
+from ballast.model.problems import Cause, Problem
 from ballast.model.report import Signals
+from ballast.model.words import some
 from ballast.planning.decide.clusters.assess import Clusters
 from ballast.planning.decide.inputs import Inputs
 
@@ -48,6 +49,16 @@ def _parts(signals: Signals, blend: LoadBlend, means: Mapping[str, float]) -> di
     return parts
 
 
+def unreachable(errors: Mapping[str, str], needed: str) -> Problem:
+    """By pod name. It is advice, since estimates and Argo CD's settings stand in."""
+    pod, error = min(errors.items())
+    message = (
+        f"the metrics of {some(errors.keys())} cannot be read ({error}), so their memory is "
+        f"estimated, and which clusters they run is not checked. See to it that {needed}."
+    )
+    return Problem(Cause.METRICS_UNREACHABLE, Ref("Pod", pod), message, advice=True)
+
+
 def _explain_gaps(inputs: Inputs, missing: Sequence[str]) -> Iterator[Findings]:
     threshold = inputs.spec.health.probe.failure_threshold
     failing = {name: s for name, s in inputs.snapshot.scrapes.items() if s.failures >= threshold}
@@ -57,6 +68,9 @@ def _explain_gaps(inputs: Inputs, missing: Sequence[str]) -> Iterator[Findings]:
             "known load. Check that Ballast can reach its metrics port."
         )
         yield problem(Cause.SCRAPE_FAILING, Ref("Pod", name), message)
+    if failing and not inputs.spec.load.scraped:
+        errors = {name: each.error for name, each in failing.items()}
+        yield Findings((unreachable(errors, "Ballast can reach the pods' metrics port"),))
     if missing:
         message = (
             f"there is no data yet for {' and '.join(MEASURED[name] for name in missing)} in "

@@ -225,7 +225,10 @@ def _without_valid_value(
         return Ownership(record, None, None, Change.PLACE, NOTHING)
     orphaned = owner.shard is None and not owner.guessed
     if orphaned or any(secret.shard is not None for secret in cluster.secrets):
-        return Ownership(record, None, None, Change.REPAIR, NOTHING)
+        message = f"no pod owns {cluster.name}, and Ballast gives it one only in Apply mode."
+        stays = orphaned and not fleet.spec.writes
+        findings = cluster_problem(Cause.NO_OWNER, cluster, message) if stays else NOTHING
+        return Ownership(record, None, None, Change.REPAIR, findings)
     return Ownership(record, owner.shard, None, Change.RECORD, NOTHING, owner.guessed)
 
 

@@ -231,6 +231,12 @@ def _explain_counts(
             f"uses {counted(count, 'shard')} until you restart them: kubectl rollout restart "
             f"{ref.kind.lower()}/{ref.name} -n {inputs.snapshot.namespace}",
         )
+    if template == replicas == 1 and inputs.spec.scaling.mode is not ScalingMode.AUTO:
+        message = (
+            "it has one pod, which runs every cluster, so there is nothing to balance. To turn "
+            f"sharding on, set its replicas and {REPLICAS_VARIABLE} to the same higher number."
+        )
+        yield problem(Cause.ONE_SHARD, ref, message, advice=True)
     desired = min(template, replicas)
     if inputs.spec.shards not in (None, desired) and controller.count is not None:
         message = f"spec.shards is ignored, since {ref} has {counted(desired, 'shard')}."

@@ -1,0 +1,161 @@
+"""`argocd cluster list -o json` and `argocd admin cluster stats`, as a Fleet."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from ballast.discovery.wire import Wire, cluster_name, server_url
+from ballast.model.errors import BadInput
+from ballast.model.memory import BUILT_IN_KINDS, Costs
+from ballast.model.names import LOCAL_SERVER
+from ballast.model.placement import MAX_SHARDS, Reason
+from ballast.model.plan import MAX_CLUSTERS, Fleet, FleetCluster, new_fleet
+from ballast.model.words import counted, some
+
+# A pasted table may follow a prompt, a fence or a few warnings.
+HEAD = 4096
+_STATS = re.compile(r"^\s*SERVER\s+SHARD\s+CONNECTION\s.*RESOURCES\sCOUNT[^\S\n]*$", re.MULTILINE)
+_NAMES_ALONE = re.compile(r"^\s*SERVER\s+NAME\s+VERSION\s+STATUS\s", re.MULTILINE)
+# CONNECTION is empty for a cluster that no pod has reported on.
+_ROW = re.compile(r"\S+ -?[0-9]+( [A-Za-z]+)?( [0-9]+){3}")
+_Count = Annotated[int, Meta(ge=0, le=10**9)]
+
+
+class _Cache(Wire):
+    resources_count: _Count = 0
+    apis_count: _Count = 0
+
+
+class _Info(Wire):
+    applications_count: _Count = 0
+    cache_info: _Cache = field(default_factory=_Cache)
+
+
+class _Listed(Wire):
+    """Its `config`, which may hold a credential, is never read."""
+
+    server: str
+    name: str = ""
+    shard: Annotated[int, Meta(lt=MAX_SHARDS)] | None = None
+    info: _Info = field(default_factory=_Info)
+
+
+class Listing(Struct, frozen=True):
+    entries: list[_Listed]
+    # The CLI worked the shards out. Otherwise they are those that the Secrets name.
+    computed: bool
+    filtered: bool = False
+
+    def fleet(self, assumed_shards: int | None) -> Fleet:
+        """`assumed_shards` counts only where no cluster shows a shard."""
+        by_server = {server_url(each.server): each for each in self.entries}
+        clusters = [self._cluster(server, each) for server, each in sorted(by_server.items())]
+        shown = [each.shard + 1 for each in clusters if each.shard is not None]
+        if not (count := max(shown, default=assumed_shards)):
+            raise BadInput("no cluster names a shard, so the shard count is unknown. Give --shards")
+        return new_fleet(count, tuple(c for c in clusters if c.apps or not c.immovable))
+
+    def _cluster(self, server: str, entry: _Listed) -> FleetCluster:
+        apps, cache = entry.info.applications_count, entry.info.cache_info
+        shard = entry.shard if entry.shard is not None and entry.shard >= 0 else None
+        # Only a shard of its own shows that the local cluster has a Secret.
+        immovable = server == LOCAL_SERVER and (self.computed or shard is None)
+        kinds = max(0, cache.apis_count - BUILT_IN_KINDS)
+        return FleetCluster(
+            name=cluster_name(entry.name) or server,
+            server=server,
+            apps=apps,
+            uid="" if immovable else None,
+            shard=shard,
+            unplaced=Reason.OWNER_UNKNOWN if shard is None and not immovable else None,
+            immovable=immovable,
+            cached_objects=cache.resources_count or None,
+            estimated_mib=round(Costs().of_cluster(apps, kinds, cache.resources_count)),
+        )
+
+    def caveats(self, fleet: Fleet) -> Iterator[str]:
+        """What the listing does not tell, and what is taken in its place."""
+        if any(each.shard is not None for each in self.entries):
+            yield (
+                f"the highest shard that is shown makes it {counted(fleet.shards, 'shard')}. If "
+                "there are more, give --shards. Every shard counts as movable, though Ballast "
+                "keeps a hand-set one unless spec.adoptExisting is set."
+            )
+        if self.computed:
+            yield (
+                "the argocd CLI works SHARD out from its own --replicas and --sharding-method. "
+                "Unless those were the controller's, the clusters run elsewhere."
+            )
+        if self.filtered:
+            yield "some rows have no server, as with --shard, so clusters are missing."
+        if any(each.immovable for each in fleet.clusters):
+            yield "nothing shows that the local cluster has a Secret, so it counts as immovable."
+        if idle := [each.name for each in fleet.clusters if not each.apps]:
+            yield (
+                f"no Applications are shown for {some(idle)}. Argo CD also shows none for a "
+                "cluster that no pod has lately reported on."
+            )
+
+
+def _entry(raw: Any, place: str) -> _Listed:
+    try:
+        entry = msgspec.convert(raw, _Listed, strict=False)
+        (entry.name + entry.server).encode()
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{place}: {error}") from None
+    except UnicodeEncodeError:
+        raise BadInput(f"{place}: holds half of a Unicode surrogate pair") from None
+    if not server_url(entry.server.strip()):
+        raise BadInput(f"{place}: its server is empty. Remove it")
+    return entry
+
+
+def _check_length(rows: list[Any]) -> None:
+    if len(rows) > MAX_CLUSTERS:
+        raise BadInput(f"lists {len(rows):,} clusters, and the limit is {MAX_CLUSTERS:,}")
+
+
+def cluster_list(documents: list[Any]) -> Listing | None:
+    """None unless the documents are Argo CD's Cluster objects, as its CLI or its API gives them."""
+    match documents:
+        case [list(rows)] | [{"items": list(rows)}]:
+            pass
+        case rows:
+            pass
+    first = rows[0] if rows else None
+    if not isinstance(first, dict) or "server" not in first or "kind" in first or "apps" in first:
+        return None
+    _check_length(rows)
+    entries = [_entry(row, f"cluster {number}") for number, row in enumerate(rows, start=1)]
+    return Listing(entries, computed=False)
+
+
+def cluster_stats(text: str) -> Listing | None:
+    """None unless the text has that table's header near its start."""
+    if _NAMES_ALONE.search(text, endpos=HEAD):
+        raise BadInput("this table has no counts. Give `argocd cluster list` the flag -o json")
+    if not (header := _STATS.search(text, endpos=HEAD)):
+        return None
+    lines, entries, filtered = text[header.end() :].split("\n"), [], False
+    _check_length(lines)
+    for number, line in enumerate(lines, start=text.count("\n", 0, header.end()) + 1):
+        match line.split():
+            case [] | ["```"]:
+                pass
+            case ["0", "0", "0", "0"]:
+                filtered = True
+            case [server, shard, *_, apps, objects] as cells if _ROW.fullmatch(" ".join(cells)):
+                info = {"applicationsCount": apps, "cacheInfo": {"resourcesCount": objects}}
+                row = {"server": server, "shard": shard, "info": info}
+                entries.append(_entry(row, f"line {number}"))
+            case _:
+                raise BadInput(
+                    f"line {number}: this is no row of the table, which has a server, a shard, a "
+                    "connection and three whole numbers. Mend it, or remove it"
+                )
+    if not entries:
+        raise BadInput("the table has no rows")
+    return Listing(entries, computed=True, filtered=filtered)
