@@ -6,7 +6,7 @@ import math
 import time
 
 # Long enough for the events of one kubectl apply to arrive together.
-PROMPT_SECONDS = 0.05
+PROMPT_SECONDS = 0.02
 # Applications come in bursts: wait for a lull, but not for ever.
 LULL_SECONDS = 1
 BURST_SECONDS = 5
