@@ -72,7 +72,7 @@ def share(real, start_operator):
     health = {"graceSeconds": 10}
     argocd.set_policy(moves=test_real_argocd.UNPACED, split=[entry], health=health)
     operator = start_operator("--identity", "only")
-    eventually(lambda: "SplitWaiting" in str(argocd.status()))
+    eventually(lambda: argocd.events("SplitWaiting"))
     real.roll(True, lambda: never_two_owners(real))
     until_run_by(real, 0, 1, 2)
     return operator
@@ -135,7 +135,7 @@ def test_a_rebalance_under_syncs_drift_and_deletions_runs_nothing_twice(
         assert {shard for shard, _ in lines} <= {shard for shard, _ in started[name]}
     assert real.apps().keys() == {*manual, *healing}
     assert not any(real.target.find("configmaps", name) for name in doomed)
-    assert not real.errors() and "TwoOwners" not in str(argocd.status())
+    assert not real.errors() and not argocd.events("TwoOwners")
 
 
 @isolated

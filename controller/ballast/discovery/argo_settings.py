@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 
 import durationpy
 from msgspec import Struct
@@ -112,7 +113,10 @@ def _read(
     stock = configmaps.get(setting.configmap, _EMPTY).data.get(setting.key)
     if workload is None:
         return Reading(stock, "there is no controller to read it from")
-    containers = [pod.container for pod in pods] or [workload.container]
+    # Pods are mostly alike, and each reading takes time.
+    containers = [each for each, _ in groupby(pod.container for pod in pods)] or [
+        workload.container
+    ]
     first, *others = (_of_container(setting, each, configmaps) for each in containers)
     text = stock if first.doubt and first.text is None else first.text
     if doubt := next((each.doubt for each in (first, *others) if each.doubt), ""):

@@ -1,6 +1,5 @@
 """The namespace's ConfigMaps: Argo CD's settings, and what Ballast stored or published."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 from ballast.discovery.wire import Identity, Metadata, Wire, seconds, server_url
 from ballast.model import names
 from ballast.model.errors import BallastError
+from ballast.model.memo import Memo
 from ballast.model.settings import Override
 from ballast.model.state import State
 from ballast.storage.formats import OVERRIDES, STATE
@@ -63,10 +63,19 @@ def digest(entries: Mapping[str, str]) -> bytes:
     return mmh3.hash_bytes(msgspec.json.encode(entries, order="deterministic"))
 
 
-@functools.lru_cache(maxsize=1)
-def _state(entries: tuple[tuple[str, str], ...]) -> State:
-    """Cached, since each save comes back twice: as its answer, and through the watch."""
-    state = STATE.decode(dict(entries))
+# Each save comes back twice, as its answer and through the watch.
+_last_state = Memo[dict[str, str], State]()
+
+
+def content_of(state: State) -> dict[str, dict[str, str]]:
+    """To be saved. It reads back as this very object, so unchanged records compare at once."""
+    content = STATE.encode(state)
+    _last_state.put(None, content["data"] | content["binaryData"], state)
+    return content
+
+
+def _state(entries: dict[str, str]) -> State:
+    state = STATE.decode(entries)
     return replace(state, clusters={_rekeyed(key): each for key, each in state.clusters.items()})
 
 
@@ -92,7 +101,7 @@ def _edited_at(metadata: _Metadata) -> dict[str, float]:
 def _trimmed(metadata: _Metadata, entries: dict[str, str]) -> ConfigMap:
     name, shard = metadata.name, (metadata.labels or {}).get(names.SHARD_LABEL, "")
     if name == STATE.configmap:
-        return ConfigMap(state=_state(tuple(entries.items())))
+        return ConfigMap(state=_last_state.get(None, entries, _state))
     if name == OVERRIDES.configmap:
         return ConfigMap(overrides=rekeyed(OVERRIDES.decode(entries)))
     if name == names.REPORT_CONFIGMAP or (

@@ -4,6 +4,8 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress
+from operator import is_not
 from typing import TypeVar
 
 from msgspec import Struct
@@ -96,7 +98,7 @@ def _defect(secret: ClusterSecret) -> str:
 
 def _changes(known: dict[K, V], now: Mapping[K, V]) -> Iterator[tuple[K, V | None, V | None]]:
     """Each key with its old and its new value. `known` follows."""
-    for key in [key for key, value in now.items() if known.get(key) is not value]:
+    for key in list(compress(now, map(is_not, map(known.get, now), now.values()))):
         before, known[key] = known.get(key), now[key]
         yield key, before, now[key]
     for key in known.keys() - now.keys() if len(known) > len(now) else ():

@@ -21,6 +21,7 @@ NOTICEABLE = 0.05
 MOST_TRIALS, TRIAL_STEP = 8, 1.06
 # Among so few clusters, moves may find no order that fits even where their result does.
 FEW = 50
+_ALLOWED = attrgetter("allowed")
 
 
 class Pods(Struct, frozen=True):
@@ -83,7 +84,7 @@ def _after_loss(
             excess, shard = best = min(each for each in heap if each[1] in item.allowed)
             heap[heap.index(best)] = excess + item.memory, shard
             heapify(heap)
-    return round(max(excess + room[shard] for excess, shard in heap)), max(heap)[0] <= 0
+    return round(max([excess + room[shard] for excess, shard in heap])), max(heap)[0] <= 0
 
 
 def outlook(
@@ -98,6 +99,8 @@ def outlook(
         used[shard := shards[item.key]] += item.memory
         if item.pin is None and item.memory:
             movable[shard].append(item)
+    for there in movable.values():
+        there.sort(key=attrgetter("memory"), reverse=True)
     working = [slot for slot in slots if takes(slot)]
     limited = any(slot.capacity is not None for slot in slots)
     widest = max((slot.capacity or 0 for slot in slots), default=0)
@@ -105,9 +108,9 @@ def outlook(
     emptiest = sorted(room, key=lambda shard: (used[shard] - room[shard], shard))
 
     def loss_of(lost: int) -> tuple[int, bool]:
-        orphans = sorted(movable[lost], key=attrgetter("memory"), reverse=True)
+        orphans = movable[lost]
         # So many clusters reach no more than so many shards, unless rules send them further.
-        reached = None if any(item.allowed for item in orphans) else len(orphans) + 2
+        reached = None if any(map(_ALLOWED, orphans)) else len(orphans) + 2
         return _after_loss(orphans, used, {n: room[n] for n in emptiest[:reached] if n != lost})
 
     losses = list(map(loss_of, room)) if len(room) > 1 else []
@@ -129,7 +132,7 @@ def outlook(
         enough = math.ceil(peak / (1 - SPARE))
         if len(items) <= FEW and any(shards[item.key] != item.shard for item in items):
             enough = _enough(items, slots, pods, enough, least=enough)
-    largest = max((item.memory for each in movable.values() for item in each), default=0)
+    largest = max((there[0].memory for there in movable.values() if there), default=0)
     after_loss = max([enough, *(mib for mib, _ in losses)])
     if losses and not (limited and survives):
         others = (sum(used.values()) - largest) / (len(room) - 1)

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Mapping
 
 from ballast.discovery import inventory as kinds
+from ballast.discovery.configmaps import content_of
 from ballast.kube.api import ApiError
 from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
@@ -54,7 +55,7 @@ class Applier:
     async def save(self, decision: Decision, versions: Versions, decided_at: float) -> None:
         """The state goes first. Its precondition also stops a leader whose view is out of date."""
         if decision.state is not None:
-            configmaps, content = self._watches[kinds.CONFIGMAP], STATE.encode(decision.state)
+            configmaps, content = self._watches[kinds.CONFIGMAP], content_of(decision.state)
             version = versions[kinds.CONFIGMAP].get(STATE.configmap)
             configmaps.assume(await self._writer.configmap(STATE.configmap, version, content))
         self.written = {}

@@ -68,8 +68,9 @@ def item_of(inputs: Inputs, assessed: Assessed, load: int, mib: int = 0) -> Item
     pin = None
     if restriction:
         pin = settings.pin if restriction is Restriction.PINNED else assessed.baseline
-    allowed = settings.allowed
-    costly = cluster.tally.busy > 0 or inputs.now < cooldown_ends(inputs, assessed)
+    allowed = settings.allowed if settings.allowed_shards else None
+    cooling = assessed.record.handover is not None and inputs.now < cooldown_ends(inputs, assessed)
+    costly = cooling or cluster.tally.busy > 0
     return Item(cluster.server, load, assessed.baseline, pin, allowed, settings.group, costly, mib)
 
 
@@ -92,8 +93,12 @@ def _items(
     dead = {s.number for s in shards.each if s.slot.emptying is Reason.SHARD_CRITICAL}
     any_unready = not all(shard.ready for shard in shards.each)
     for each in plannable:
-        server, stored = each.cluster.server, each.record.target
+        server = each.cluster.server
         item = item_of(inputs, each, loads.by_server[server], memory.sizes[server])
+        if not (resume or any_unready):
+            yield item
+            continue
+        stored = each.record.target
         ownerless = each.baseline is None or (each.baseline in dead and not each.restriction)
         resumes = resume and not each.restriction and each.baseline is not None
         if resumes and stored and (not ownerless or stored.shard in usable):

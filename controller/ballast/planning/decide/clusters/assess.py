@@ -44,6 +44,7 @@ class Assessed(Struct, frozen=True, gc=False):
     signals: Signals
     # Where Argo CD runs it, and whether that is because its Secrets say so.
     owner: Owner
+    applied: int | None
     explicit: bool
     # Where planning starts from. None: it must be given a shard.
     baseline: int | None
@@ -56,10 +57,6 @@ class Assessed(Struct, frozen=True, gc=False):
     # The same facts give the same result from the first time until, but not at, the second.
     valid_from: float
     valid_until: float
-
-    @property
-    def applied(self) -> int | None:
-        return self.owner.shard
 
     @property
     def moves_when_written(self) -> bool:
@@ -137,6 +134,7 @@ def _assess(
         settings=settings,
         signals=signals,
         owner=facts.owner,
+        applied=facts.owner.shard,
         explicit=bool(cluster.secrets)
         and all(secret.shard == facts.owner.shard is not None for secret in cluster.secrets),
         baseline=owned.baseline,

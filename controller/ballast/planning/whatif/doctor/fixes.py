@@ -99,7 +99,8 @@ def _writers(problem: Problem, patient: Patient) -> Iterator[str]:
         elif source.kind == "SealedSecret":
             yield shell.kubectl("annotate", secret.ref, f"{names.SEALED_PATCH}=true")
         elif undoer is Undoer.TERRAFORM:
-            yield f'# In the resource of {secret.name}: lifecycle {{ ignore_changes = [data["shard"]] }}'
+            ignored = 'lifecycle { ignore_changes = [data["shard"]] }'
+            yield f"# In the resource of {secret.name}: {ignored}"
         else:
             yield shell.kubectl(
                 "get", secret.ref, "-o", "jsonpath={.metadata.managedFields[*].manager}"
