@@ -2,20 +2,35 @@
 
 import json
 import subprocess
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 import urllib3
 import yaml
 
+from ballast.model.memory import MIB
+from ballast.sandbox.controller import pod_ip
 from ballast.sandbox.manifests import server_of
 from ballast.sandbox.processes import LOOPBACK, Process, answers, free_port
 from tests.generated.chart import CHART
+from tests.support.metrics_pod import MetricsPod
 from tests.support.peers import peer
 from tests.support.waiting import eventually
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 PANELS = {each["title"]: each for each in DASHBOARD["panels"] if each["type"] != "row"}
+(MARKS,) = DASHBOARD["annotations"]["list"]
+QUERIES = {title: panel["targets"] for title, panel in PANELS.items()} | {
+    "marks": [{"expr": MARKS["expr"], "legendFormat": MARKS["textFormat"]}]
+}
+PAGE = """# A controller's page
+process_resident_memory_bytes 2.68435456e+08
+workqueue_depth{controller="app_reconciliation_queue",name="app_reconciliation_queue",priority=""} 7
+workqueue_depth{controller="app_operation_processing_queue",name="app_operation_processing_queue"} 2
+workqueue_depth{controller="project_reconciliation_queue",name="project_reconciliation_queue"} 50
+"""
 
 
 class Between:
@@ -46,7 +61,7 @@ def start_prometheus(tmp_path, argocd, show_log):
 
     def shown(title):
         values = {}
-        for target in PANELS[title]["targets"]:
+        for target in QUERIES[title]:
             query = target["expr"]
             for name, value in variables.items():
                 query = query.replace(name, value)
@@ -82,6 +97,40 @@ def start_prometheus(tmp_path, argocd, show_log):
         server.kill()
 
 
+def until_shown(shown, panels):
+    def agrees():
+        assert {title: shown(title) for title in panels} == panels
+
+    eventually(agrees, interval=0.5)
+    return set(panels)
+
+
+def check_the_pods(argocd, expect):
+    """Shard 0 can be scraped and shard 1 cannot. Then shard 1 crashes."""
+    limit = {"op": "add", "path": "/spec/template/spec/containers/0/resources"}
+    limit["value"] = {"limits": {"memory": "512Mi"}}
+    with MetricsPod(pod_ip(0), page=PAGE) as pod:
+        argocd.api.patch(f"{argocd.path('statefulsets')}/{argocd.controller.name}", [limit])
+        argocd.controller.start_pod(1)
+        argocd.controller.start_pod(0, metrics_port=pod.port)
+        memory = {"set": 512 * MIB} | dict.fromkeys(
+            ("needed", "needed to lose a shard"), Between(150 * MIB, 512 * MIB)
+        )
+        checked = expect(
+            {
+                "Memory by shard": by_shard(256 * MIB, Between(105 * MIB, 200 * MIB)),
+                "Memory against the limit": by_shard(0.5, Between(0.2, 0.4)),
+                "Memory limit": memory,
+                "Queue depth": by_shard(9),
+                "Restarts": by_shard(0, 0),
+            }
+        )
+    argocd.controller.set_pod(1, crashed="Error")
+    expect({"Shards": {"shard 1": 1}, "Restarts": by_shard(0, 1)})
+    argocd.controller.set_pod(1, ready=False, crashed="Error")
+    return checked | expect({"Shards": {"shard 1": 3}, "Restarts": by_shard(0, 2)})
+
+
 def test_every_query_gives_the_expected_data(argocd, start_operator, start_prometheus):
     argocd.install(shards=2)
     argocd.add_clusters({f"c{n}": 2 for n in range(6)}, shard={f"c{n}": n % 2 for n in range(6)})
@@ -93,12 +142,7 @@ def test_every_query_gives_the_expected_data(argocd, start_operator, start_prome
     standby = start_operator(wait="/readyz")
     shown = start_prometheus({"a": leader, "b": standby})
 
-    def expect(panels):
-        def agrees():
-            assert {title: shown(title) for title in panels} == panels
-
-        eventually(agrees, interval=0.5)
-        return set(panels)
+    expect = partial(until_shown, shown)
 
     def figures(values):
         return {title: {title: value} for title, value in values.items()}
@@ -106,15 +150,25 @@ def test_every_query_gives_the_expected_data(argocd, start_operator, start_prome
     checked = expect(
         figures({"Balanced": 1, "Busiest shard": 1, "Stuck": 0, "Operator": 1})
         | {"Load by shard": by_shard(6, 6), "Reassignments by reason": {}}
+        | {"Shards": {"every shard": 0}, "Problems now": {"problems": 0}}
+        | {"Mode": {"Apply": 1}, "Balance": {"WithinBound": 1}, "Latest moves": {}, "marks": {}}
+        | {"Clusters by load": {f"c{n} {n % 2}": 2 for n in range(6)}}
+        | {"Clusters by memory": {f"c{n} {n % 2}": 19 * MIB for n in range(6)}}
         | {"Leader": {"a": 1, "b": 0}, "Staleness": {"a": 0, "b": 0}}
     )
 
     # Filling the new shard takes two moves, and the budget allows one.
+    began = time.time()
     argocd.controller.scale(3)
     checked |= expect(
         figures({"Balanced": 0, "Busiest shard": 1.5, "Moves pending": 1, "Moves unconfirmed": 1})
         | {"Moves waiting": {"Budget": 1}, "Reassignments by reason": {"Fill": counted(1)}}
     )
+
+    (moved,) = (name for name, shard in argocd.shards().items() if shard == 2)
+    source, when = int(moved[1]) % 2, Between(1000 * began, 1000 * time.time())
+    marks = {f"shard {source} to shard 2: Fill": when}
+    expect({"Latest moves": {f"{moved} {source} 2 Fill": when}, "marks": marks})
 
     argocd.set_policy(moves={"maxPerInterval": 2})
     eventually(lambda: argocd.holds("Balanced"))
@@ -144,6 +198,7 @@ def test_every_query_gives_the_expected_data(argocd, start_operator, start_prome
             "Shard count": {"in use": 3, "draining": 0, "recommended": 1},
             "Resizing": {"Stabilizing": 1},
             "Problems": {"Stalled": 1},
+            "Problems now": {"Stalled": 1},
             "Decision time": {"95th percentile": Between(1e-6, 10)},
         }
     )
@@ -166,7 +221,9 @@ def test_every_query_gives_the_expected_data(argocd, start_operator, start_prome
     home = argocd.shards()["c2"]
     argocd.set_policy(split=[{"server": server_of("c2"), "shards": [home, 1 - home]}])
     checked |= expect({"Shared clusters": {f"c2 on shard {home}": 2}})
-    assert checked == set(PANELS)
+    argocd.set_policy(split=[], suspend=True)
+    expect({"Mode": {"Suspended": 1}})
+    assert checked | check_the_pods(argocd, expect) == set(QUERIES)
 
 
 def test_each_panel_explains_itself_and_follows_the_variables():
@@ -177,3 +234,11 @@ def test_each_panel_explains_itself_and_follows_the_variables():
         assert panel["gridPos"]["x"] + panel["gridPos"]["w"] <= 24
         for target in panel["targets"]:
             assert target["expr"].count("ballast_") == target["expr"].count('"$namespace"') > 0
+
+
+def test_the_top_row_is_red_for_a_crash_loop():
+    defaults = PANELS["Shards"]["fieldConfig"]["defaults"]
+    words = defaults["mappings"][1]["options"]
+    (value,) = (int(number) for number, each in words.items() if each["text"] == "Crash loop")
+    reached = [step for step in defaults["thresholds"]["steps"] if (step["value"] or 0) <= value]
+    assert (value, reached[-1]["color"], PANELS["Shards"]["gridPos"]["y"]) == (3, "red", 1)

@@ -1,8 +1,9 @@
 """The few kinds of panel that the dashboard is made of, and its queries' shorthand."""
 
-from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.models import common as kinds
 from grafana_foundation_sdk.models import dashboard as model
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 DATASOURCE = model.DataSourceRef("prometheus", "${datasource}")
 
@@ -39,22 +40,56 @@ def _filled(panel, title, description, queries, unit, instant=False):
     return panel.title(title).description(description).datasource(DATASOURCE).unit(unit)
 
 
-def figure(title, description, expression, colours, unit="short", words=()):
-    """One current number, or the word at that position of `words`."""
-    panel = _filled(stat.Panel(), title, description, {title: expression}, unit, instant=True)
+def tiles(title, description, queries, colours, unit="short", words=(), span=4):
+    """A tile for each series: its current number, or the word at that position of `words`."""
+    panel = _filled(stat.Panel(), title, description, queries, unit, instant=True)
     # Without this, no data would take the base colour, and look healthy.
     grey = model.ValueMappingResult("No data", "gray")
     missing = model.DashboardSpecialValueMapOptions(model.SpecialValueMatch.NULL, grey)
     meanings = {str(n): model.ValueMappingResult(word) for n, word in enumerate(words)}
     panel.mappings([model.SpecialValueMap(missing), *([model.ValueMap(meanings)] if words else [])])
     return (
-        panel.span(4)
+        panel.span(span)
         .height(4)
         .decimals(0)
         .thresholds(colours)
         .color_mode(kinds.BigValueColorMode.BACKGROUND)
         .graph_mode(kinds.BigValueGraphMode.NONE)
+        .text_mode(kinds.BigValueTextMode.VALUE_AND_NAME)
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+    )
+
+
+def figure(title, description, expression, colours, unit="short", words=(), span=4):
+    panel = tiles(title, description, {title: expression}, colours, unit, words, span)
+    return panel.text_mode(kinds.BigValueTextMode.VALUE)
+
+
+def word(title, description, expression, label, span=4):
+    """The value of a label."""
+    panel = tiles(title, description, {"{{" + label + "}}": expression}, steps("blue"), span=span)
+    return panel.text_mode(kinds.BigValueTextMode.NAME)
+
+
+def rows(title, description, expression, columns, unit="short", span=8):
+    """`columns` maps each label, and then Value, to its heading. The largest value comes first."""
+    legend = " ".join("{{" + label + "}}" for label in columns if label != "Value")
+    query = prometheus.Dataquery().expr(expression).legend_format(legend).ref_id("A").instant()
+    order = {"indexByName": {name: at for at, name in enumerate(columns)}, "renameByName": columns}
+    largest_first = common.TableSortByFieldState().display_name(columns["Value"]).desc(True)
+    return (
+        _filled(table.Panel(), title, description, {}, "string")
+        .with_target(query.format(PromQueryFormat.TABLE))
+        .with_transformation(
+            model.DataTransformerConfig(
+                "organize", options={"excludeByName": {"Time": True}, **order}
+            )
+        )
+        .override_by_name(columns["Value"], [model.DynamicConfigValue("unit", unit)])
+        .sort_by([largest_first])
+        .span(span)
+        .height(8)
+        .no_value("None")
     )
 
 

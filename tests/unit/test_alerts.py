@@ -42,6 +42,10 @@ CASES = {
         ["shard_health shard:1 state:critical=1"],
         ["shard_health shard:1 state:critical=0", "shard_health shard:1 state:warning=1"],
     ),
+    "BallastShardCrashLooping": (
+        ["shard_crash_looping shard:1=1"],
+        ["shard_crash_looping shard:1=0", "shard_restarts shard:1=9"],
+    ),
     "BallastMemoryMissing": (
         ["memory_missing_bytes=1048576", "problems reason:NoRoom=2"],
         ["memory_missing_bytes=1048576", "problems reason:Stalled=1"],

@@ -119,6 +119,17 @@ groups:
             Shard {{ $labels.shard }} in {{ $labels.namespace }} has been unready for longer than
             the grace time. Its clusters are not reconciled until they have moved.
 
+      - alert: BallastShardCrashLooping
+        # It may be ready between crashes, and so never turn critical.
+        expr: max by (namespace, shard) (ballast_shard_crash_looping{namespace="argocd"}) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A controller pod is in a crash loop.
+          description: >-
+            Shard {{ $labels.shard }} in {{ $labels.namespace }} crashes again and again, most often
+            for lack of memory. Each restart builds its clusters' caches anew, and they wait for that.
+
       - alert: BallastMemoryMissing
         # An estimate alone raises no problem, unless it keeps a cluster from moving.
         expr: >-

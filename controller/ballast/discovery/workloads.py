@@ -10,6 +10,9 @@ from ballast.discovery.wire import Identity, Metadata, Wire, seconds
 from ballast.model.objects import ArgoResource, Pod, Ref, Workload
 from ballast.model.placement import Algorithm
 
+# Two crashes within this time are a loop.
+SHORT_RUN_SECONDS = 1800
+
 
 class _Template(Wire):
     spec: PodSpec = field(default_factory=PodSpec)
@@ -88,12 +91,14 @@ class _Run(Wire):
 
 
 class _RunState(Wire):
+    waiting: _Run | None = None
     running: _Run | None = None
     terminated: _Run | None = None
 
 
 class _ContainerStatus(Wire):
     name: str = ""
+    restart_count: int = 0
     state: _RunState = field(default_factory=_RunState)
     last_state: _RunState = field(default_factory=_RunState)
 
@@ -119,6 +124,14 @@ class _Pod(Wire):
     metadata: Metadata
     spec: PodSpec = field(default_factory=PodSpec)
     status: _PodStatus = field(default_factory=_PodStatus)
+
+
+def _is_looping(runs: _ContainerStatus, crash: _Run) -> bool:
+    """The kubelet backs off, or the run that crashed had itself begun with a restart."""
+    if runs.state.waiting and runs.state.waiting.reason == "CrashLoopBackOff":
+        return True
+    lasted = seconds(crash.finished_at) - seconds(crash.started_at)
+    return runs.restart_count > 1 and lasted < SHORT_RUN_SECONDS
 
 
 def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
@@ -149,6 +162,8 @@ def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
         if crash and not metadata.deletion_timestamp
         else None,
         crash=(crash.reason or f"exit code {crash.exit_code}") if crash else "",
+        restarts=runs.restart_count,
+        looping=crash is not None and _is_looping(runs, crash),
     )
 
 

@@ -35,6 +35,9 @@ class Sample(Struct, frozen=True):
     cache_ages: Mapping[str, float] = {}
     # The process's resident memory, less what Go has freed and not yet given back.
     memory_mib: float | None = None
+    resident_mib: float | None = None
+    # The Applications that wait for a refresh or a sync.
+    queued: float | None = None
 
 
 class Usage(Struct, frozen=True):

@@ -161,6 +161,9 @@ class Pod(Struct, frozen=True):
     started_at: float = 0
     crashed_at: float | None = None
     crash: str = ""
+    restarts: int = 0
+    # Its last crash came soon after another.
+    looping: bool = False
 
 
 class ArgoResource(Struct, frozen=True):

@@ -171,6 +171,16 @@ class ShardReport(Record, frozen=True):
     memory: ShardMemory | None = None
 
 
+class Vitals(Record, frozen=True):
+    """One pod at this moment. None where it cannot be scraped."""
+
+    shard: int
+    restarts: int
+    crash_looping: bool
+    resident_mib: float | None
+    queued: float | None
+
+
 class Report(Record, frozen=True):
     namespace: str
     conditions: tuple[Condition, ...]
@@ -193,6 +203,8 @@ class Report(Record, frozen=True):
     selector: str = ""
     # For the policy's status alone, and left out when the report is stored.
     admission: Admission | None = None
+    # For the metrics alone. They change with every scrape, so they are left out too.
+    vitals: tuple[Vitals, ...] = ()
 
     @property
     def suspended(self) -> bool:

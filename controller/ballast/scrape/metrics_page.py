@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 
 from ballast.discovery.wire import server_url
 from ballast.model.health import Sample
@@ -21,6 +22,10 @@ _SERIES = re.compile(
 _PROCESS = re.compile(
     rb"\n(process_resident_memory|go_memstats_(?:next_gc|heap_sys|heap_released))"
     rb"_bytes ([0-9]+(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)(?!\S)"
+)
+_QUEUE = re.compile(
+    rb'\nworkqueue_depth\{[^\n]{0,200}?name="app_(?:reconciliation|operation_processing)_queue"'
+    rb"[^\n]{0,200}?\} ([0-9]{1,15})(?!\S)"
 )
 _ANY_SERIES = re.compile(rb"^[a-z]+_[\w:]*(?:\{[^\n]*\})? (?:[-+0-9]|NaN)", re.MULTILINE)
 
@@ -44,9 +49,8 @@ def page_defect(page: bytes) -> str:
     return ""
 
 
-def _memory_mib(page: bytes) -> float | None:
+def _memory_mib(found: Mapping[str, float]) -> float | None:
     """What lies above the heap's next goal is garbage that Go will give back."""
-    found = {name.decode(): float(text) for name, text in _PROCESS.findall(b"\n" + page)}
     if not 0 < (resident := found.get("process_resident_memory", 0)) < LARGEST:
         return None
     goal = found.get("go_memstats_next_gc", 0)
@@ -76,6 +80,8 @@ def read_page(page: bytes) -> Sample:
     # A cache that failed to fill has an age too, and only some of its objects.
     unreachable = {server for server, up in of(b"cluster_connection_status").items() if not up}
     ages = of(b"cluster_cache_age_seconds")
+    process = {name.decode(): float(text) for name, text in _PROCESS.findall(b"\n" + page)}
+    memory, depths = _memory_mib(process), _QUEUE.findall(page)
     return Sample(
         objects=of(b"cluster_api_resource_objects"),
         reconcile_totals=of(b"app_reconcile_sum"),
@@ -84,5 +90,7 @@ def read_page(page: bytes) -> Sample:
         unreachable=frozenset(unreachable),
         kinds=of(b"cluster_api_resources"),
         cache_ages=ages,
-        memory_mib=_memory_mib(page),
+        memory_mib=memory,
+        resident_mib=memory and process["process_resident_memory"] / MIB,
+        queued=sum(map(int, depths)) if depths else None,
     )

@@ -129,4 +129,8 @@ def published(
         if shard.memory:
             data["memory.json"] = msgspec.json.encode(shard.memory).decode() + "\n"
         yield names.shard_configmap(number), {names.SHARD_LABEL: str(number)}, {"data": data}
-    yield names.REPORT_CONFIGMAP, {}, _whole_or_shortened(replace(report, admission=None))
+    yield (
+        names.REPORT_CONFIGMAP,
+        {},
+        _whole_or_shortened(replace(report, admission=None, vitals=())),
+    )

@@ -1,6 +1,7 @@
 """The fleet's gauges, as functions of one report. Made at each scrape, so none goes stale."""
 
-from collections import Counter
+import heapq
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 
@@ -9,12 +10,14 @@ from msgspec import Struct
 from ballast.model.health import Health
 from ballast.model.memory import MIB, Outlook, ShardMemory
 from ballast.model.problems import Cause
-from ballast.model.report import ClusterReport, Part, Report, Restriction, ShardReport, Wait
+from ballast.model.report import ClusterReport, Part, Report, Restriction, ShardReport, Vitals, Wait
+from ballast.views.overview import shard_number
 from ballast.views.signals import spread
 
 Samples = Iterable[tuple[tuple[object, ...], float]]
 # No gauge has a series for every cluster.
 MAX_NAMED_CLUSTERS = 20
+MAX_LISTED_CLUSTERS = 100
 
 
 class Gauge(Struct, frozen=True):
@@ -45,6 +48,36 @@ def _by_pod(name: str, text: str, value: Callable[[ShardMemory], float | None]) 
         )
 
     return Gauge(name, text, ("shard",), samples)
+
+
+def _vital(name: str, text: str, value: Callable[[Vitals], float | None]) -> Gauge:
+    unit = MIB if name.endswith("_bytes") else 1
+    return Gauge(
+        name,
+        text,
+        ("shard",),
+        lambda r: _where_known((((v.shard,), value(v)) for v in r.vitals), unit),
+    )
+
+
+def _of_largest(name: str, text: str, value: Callable[[ClusterReport], float | None]) -> Gauge:
+    def samples(report: Report) -> Samples:
+        rows = (row for cluster in report.clusters for row in cluster.by_member())
+        largest = heapq.nlargest(MAX_LISTED_CLUSTERS, rows, lambda c: (c.memory_mib or 0, c.load))
+        # Clusters may share a name.
+        sums: dict[tuple[object, ...], float] = defaultdict(float)
+        known = (((c.name, shard_number(c.applied)), value(c)) for c in largest)
+        for labels, amount in _where_known(known, MIB if name.endswith("_bytes") else 1):
+            sums[labels] += amount
+        return sums.items()
+
+    return Gauge(name, text, ("name", "shard"), samples)
+
+
+def _latest_moves(report: Report) -> Samples:
+    moves = ((c.name, c.handover) for c in report.clusters if c.handover)
+    latest = heapq.nlargest(MAX_LISTED_CLUSTERS, moves, lambda move: move[1].at)
+    return {(n, shard_number(h.source), h.to, h.reason): h.at for n, h in latest[::-1]}.items()
 
 
 def _of_memory(name: str, text: str, value: Callable[[Outlook], float | None]) -> Gauge:
@@ -117,6 +150,12 @@ GAUGES = (
     ),
     _single("balanced", "1 if the Balanced condition is true.", lambda r: r.holds("Balanced")),
     _single("observing", "1 in Observe mode.", lambda r: r.mode == "Observe"),
+    Gauge(
+        "mode_info",
+        "1 for Apply, Observe or Suspended.",
+        ("mode",),
+        lambda r: [(("Suspended" if r.suspended else r.mode,), 1)],
+    ),
     _single(
         "frozen",
         "1 while half or more of the shards look critical.",
@@ -137,6 +176,34 @@ GAUGES = (
     ),
     _by_pod("shard_memory_limit_bytes", "A pod's memory limit.", lambda m: m.limit_mib),
     _by_pod("shard_memory_measured", "1 if measured, 0 if estimated.", lambda m: m.measured),
+    _vital(
+        "shard_resident_memory_bytes",
+        "What a pod used at its last scrape.",
+        lambda v: v.resident_mib,
+    ),
+    _vital(
+        "shard_queue_depth", "Applications that wait for a refresh or a sync.", lambda v: v.queued
+    ),
+    _vital(
+        "shard_restarts",
+        "Restarts of the controller in a shard's present Pod.",
+        lambda v: v.restarts,
+    ),
+    _vital(
+        "shard_crash_looping", "1 while a pod crashes again and again.", lambda v: v.crash_looping
+    ),
+    _of_largest(
+        "cluster_load", f"The load of the {MAX_LISTED_CLUSTERS} largest clusters.", lambda c: c.load
+    ),
+    _of_largest(
+        "cluster_memory_bytes", "What each of those adds to its pod.", lambda c: c.memory_mib
+    ),
+    Gauge(
+        "move_timestamp_seconds",
+        f"The last move of each of the {MAX_LISTED_CLUSTERS} clusters that moved last.",
+        ("name", "from", "to", "reason"),
+        _latest_moves,
+    ),
     _of_memory(
         "memory_missing_bytes",
         "What the pods lack to hold their clusters.",

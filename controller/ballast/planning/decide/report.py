@@ -14,13 +14,15 @@ from ballast.model.conditions import (
     not_ready,
 )
 from ballast.model.findings import Findings
+from ballast.model.health import Sample
 from ballast.model.objects import Container
 from ballast.model.placement import Placement
 from ballast.model.policy import Mode, PolicySpec
 from ballast.model.problems import Cause, Problem
-from ballast.model.report import ClusterReport, Report, ShardReport, Wait, Waiting
+from ballast.model.report import ClusterReport, Report, ShardReport, Vitals, Wait, Waiting
 from ballast.model.snapshot import Snapshot
 from ballast.model.words import counted
+from ballast.planning.argocd.owners import heard
 from ballast.planning.decide.balance import balanced
 from ballast.planning.decide.clusters.assess import Clusters
 from ballast.planning.decide.clusters.claims import Claims
@@ -33,7 +35,7 @@ from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.pacing import Paced
 from ballast.planning.decide.scaling.recommend import Sizing
 from ballast.planning.decide.scaling.step import ResizeStep
-from ballast.planning.decide.shards.health import Shards
+from ballast.planning.decide.shards.health import Shards, lately_crashed
 from ballast.planning.decide.split.units import Units
 from ballast.planning.decide.targets import Targets
 
@@ -168,6 +170,16 @@ def _shard_rows(
         )
 
 
+def _vitals(inputs: Inputs, shards: Shards) -> Iterator[Vitals]:
+    scrapes = heard(inputs.snapshot)
+    for shard in shards.each:
+        if pod := shard.pod:
+            sample = scrapes[shard.number].sample if shard.number in scrapes else Sample()
+            # A Pod shows its last crash for ever.
+            looping = pod.looping and lately_crashed(inputs, pod)
+            yield Vitals(shard.number, pod.restarts, looping, sample.resident_mib, sample.queued)
+
+
 def _ready(spec: PolicySpec, count: int) -> Condition:
     shards = counted(count, "shard")
     if spec.mode is Mode.OBSERVE:
@@ -249,4 +261,5 @@ def build_report(
         recommendation_basis=sizing.basis,
         selector=",".join(f"{key}={value}" for key, value in sorted(labels.items())),
         admission=admission,
+        vitals=tuple(_vitals(inputs, shards)),
     )

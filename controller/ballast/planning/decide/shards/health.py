@@ -91,7 +91,7 @@ def _fails_probe(scrape: Scrape | None, threshold: int, before: PodSymptom) -> b
     return scrape is not None and scrape.failures >= threshold
 
 
-def _lately_crashed(inputs: Inputs, pod: Pod) -> bool:
+def lately_crashed(inputs: Inputs, pod: Pod) -> bool:
     memory = inputs.spec.health.crash_memory_seconds
     return bool(pod.crashed_at and inputs.now < pod.crashed_at + memory)
 
@@ -103,7 +103,7 @@ def _killed_at(inputs: Inputs, pod: Pod | None, before: float) -> float:
     if pod and pod.crash == OOM_KILLED and pod.crashed_at and pod.crashed_at > before:
         # A Pod shows its last crash for ever, also when it turns unready for another cause.
         down_since = not pod.ready and (pod.unready_at or 0) <= pod.crashed_at + NOTICED_SECONDS
-        if down_since or _lately_crashed(inputs, pod):
+        if down_since or lately_crashed(inputs, pod):
             return min(pod.crashed_at, inputs.now)
     recent = inputs.now < before + inputs.spec.health.crash_memory_seconds
     return before if recent or pod is None or not pod.ready else 0
@@ -114,7 +114,7 @@ def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
     about, pod = Ref("Shard", str(shard.number)), shard.pod
     if shard.record.health is not WARNING:
         return NOTHING
-    if pod and _lately_crashed(inputs, pod):
+    if pod and lately_crashed(inputs, pod):
         remedy = f"See kubectl logs --previous {pod.name}"
         remedy = "Raise its memory limit, or add shards" if pod.crash == OOM_KILLED else remedy
         return problem(Cause.SHARD_CRASHED, about, f"{shard.detail}. {remedy}.")
@@ -131,11 +131,11 @@ def _observe(inputs: Inputs, pod: Pod | None, before: ShardRecord) -> _Seen:
     if pod is None or not pod.ready:
         since = _unready_since(pod, before.unready_since, now)
         detail = f"{pod.name} is not ready" if pod else "it has no pod"
-        detail += f" after a crash ({pod.crash})" if pod and _lately_crashed(inputs, pod) else ""
+        detail += f" after a crash ({pod.crash})" if pod and lately_crashed(inputs, pod) else ""
         if now < (down_at := since + policy.grace_seconds):
             return _Seen(PodSymptom.UNREADY, detail, since, wake_at(down_at))
         return _Seen(PodSymptom.DOWN, detail, since)
-    if pod.crashed_at and _lately_crashed(inputs, pod):
+    if pod.crashed_at and lately_crashed(inputs, pod):
         forgotten_at = pod.crashed_at + policy.crash_memory_seconds
         detail = f"{pod.name} lately crashed ({pod.crash})"
         return _Seen(PodSymptom.CRASHED, detail, findings=wake_at(forgotten_at))
