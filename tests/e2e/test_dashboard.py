@@ -107,10 +107,8 @@ def until_shown(shown, panels):
 
 def check_the_pods(argocd, expect):
     """Shard 0 can be scraped and shard 1 cannot. Then shard 1 crashes."""
-    limit = {"op": "add", "path": "/spec/template/spec/containers/0/resources"}
-    limit["value"] = {"limits": {"memory": "512Mi"}}
+    argocd.controller.limit_memory("512Mi")
     with MetricsPod(pod_ip(0), page=PAGE) as pod:
-        argocd.api.patch(f"{argocd.path('statefulsets')}/{argocd.controller.name}", [limit])
         argocd.controller.start_pod(1)
         argocd.controller.start_pod(0, metrics_port=pod.port)
         memory = {"set": 512 * MIB} | dict.fromkeys(

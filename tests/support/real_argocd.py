@@ -31,6 +31,7 @@ class RealArgoCD(ExitStack):
         self.controllers, self.ip = {}, LOOPBACK
         self._metrics_ports = {}
         self._redis_port, self._repo_port = free_port(), free_port()
+        self.redis = f"{LOOPBACK}:{self._redis_port}"
         example = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "example"}}
         self._repository = self.commit({".": [example]})
         everywhere = [{"server": "*", "namespace": "*"}]
@@ -159,7 +160,7 @@ class RealArgoCD(ExitStack):
             **settings,
         }
         program = Path(os.environ["ARGOCD_BIN"]).absolute()
-        redis = [f"--redis={LOOPBACK}:{self._redis_port}"] * ("applicationset" not in component)
+        redis = [f"--redis={self.redis}"] * ("applicationset" not in component)
         return self._run(name, [program, *redis, "--logformat=json", *flags], env)
 
     def _run(self, name, command, env):

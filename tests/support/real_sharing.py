@@ -40,10 +40,12 @@ class SharedArgoCD(RealArgoCD):
     def application(self, name, by_name=False, namespace=TARGET, project="default", **spec):
         """Its source is the folder of its name."""
         to = {"name": "big"} if by_name else {"server": self.sharing.server}
+        # No garbage collector runs, so a deletion in the foreground would never end.
+        finalizer = "resources-finalizer.argocd.argoproj.io/background"
         return {
             "apiVersion": "argoproj.io/v1alpha1",
             "kind": "Application",
-            "metadata": {"name": name, "finalizers": ["resources-finalizer.argocd.argoproj.io"]},
+            "metadata": {"name": name, "finalizers": [finalizer]},
             "spec": {
                 "project": project,
                 "source": {"repoURL": self._repository, "path": name, "targetRevision": "main"},
@@ -85,8 +87,8 @@ class SharedArgoCD(RealArgoCD):
             after_each()
 
     def start_applicationset_controller(self):
+        kubeconfig = str(self.plane.kubeconfig(self.argocd.namespace))
         flags = [
-            f"--kubeconfig={self.plane.kubeconfig(self.argocd.namespace)}",
             f"--argocd-repo-server={LOOPBACK}:{self._repo_port}",
             "--repo-server-plaintext",
             f"--preserved-annotations={OWNER}",
@@ -95,7 +97,9 @@ class SharedArgoCD(RealArgoCD):
                 for each in ("metrics", "probe", "webhook")
             ),
         ]
-        self._run_argocd("applicationset", "argocd-applicationset-controller", flags)
+        self._run_argocd(
+            "applicationset", "argocd-applicationset-controller", flags, KUBECONFIG=kubeconfig
+        )
 
     def apps(self):
         return {each["metadata"]["name"]: each for each in self.argocd.items("applications")}

@@ -75,6 +75,11 @@ def evidence(problem: Problem, patient: Patient) -> Iterator[str]:
         yield from (_secret(secret) for each in pinned for secret in each.cluster.secrets)
     elif problem.reason is Cause.FORBIDDEN and patient.around.forbidden:
         yield f"the API server answers 403 to your list of {some(patient.around.forbidden, 9)}"
+    elif problem.reason is Cause.UNSUPPORTED_VERSION and controller:
+        runs = {about.name: controller.workload.container}
+        runs |= {member.pod.name: member.pod.container for member in controller.pods}
+        versions = ((name, each.version) for name, each in runs.items() if each.version)
+        yield from (f"{name} has the version {'.'.join(map(str, v))}" for name, v in versions)
     elif problem.reason in _OF_SETTINGS:
         argo = snapshot.argo
         period = f"reconciling every {argo.reconcile_seconds:.0f} s"

@@ -110,13 +110,17 @@ def _writers(problem: Problem, patient: Patient) -> Iterator[str]:
 
 
 def _local_cluster(problem: Problem, patient: Patient) -> Iterator[str]:
-    where = (c.item.shard for c in patient.clusters if c.cluster.server == names.LOCAL_SERVER)
+    local = next((c for c in patient.clusters if c.cluster.server == names.LOCAL_SERVER), None)
+    if local is None:
+        return
+    if local.unplaced:
+        yield "# Where it runs now is unknown, so this may move it."
     data = {"name": names.LOCAL_NAME, "server": names.LOCAL_SERVER, "config": "{}"}
     secret = {
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": {"name": names.LOCAL_NAME, "labels": {names.SECRET_TYPE_LABEL: "cluster"}},
-        "stringData": data | {"shard": str(next(where, None) or 0)},
+        "stringData": data | {"shard": str(local.item.shard or 0)},
     }
     # As Ballast's own, the shard is no pin.
     create = patient.shell.run(
@@ -131,6 +135,8 @@ def _pins(problem: Problem, patient: Patient) -> Iterator[str]:
 
 
 def _false_pin(problem: Problem, patient: Patient) -> Iterator[str]:
+    if problem.about.name not in patient.secrets:
+        return
     shell, (_, secret) = patient.shell, patient.secrets[problem.about.name]
     if names.FALSE_PIN in problem.message:
         removed = {names.FALSE_PIN: None}

@@ -1,0 +1,185 @@
+"""`ballast doctor` on files, and the problems that it shares with the operator."""
+
+import json
+import shlex
+
+import pytest
+
+from ballast.model.health import Scrape
+from ballast.model.objects import Ref
+from ballast.planning.whatif.doctor.diagnose import diagnose
+from ballast.planning.whatif.doctor.patient import Shell, Surroundings
+from ballast.sandbox.manifests import server_of
+from ballast.views.diagnosis import diagnosis_text
+from tests.generated.chart import ROOT
+from tests.support.leaks import leaks
+from tests.support.objects import app, configmap, read, secret, workload
+from tests.support.world import START, World, even
+
+CASES = ROOT / "tests/data/cases"
+NOTHING_KNOWN = Surroundings()
+
+
+def examined(snapshot, around=NOTHING_KNOWN, shell=None):
+    return diagnose(snapshot, around, shell or Shell("argocd"), START)
+
+
+def finding(diagnosis, reason):
+    (found,) = (each for each in diagnosis.findings if each.reason == reason)
+    return found
+
+
+def made_by(kind="", manager="", annotations=None, name="prod", **data):
+    document = secret(name, annotations, **data)
+    document["metadata"] |= {
+        "uid": f"uid-{name}",
+        "ownerReferences": [{"kind": kind, "name": "source"}] if kind else [],
+        "managedFields": [{"manager": manager, "fieldsV1": {"f:data": {"f:config": {}}}}],
+    }
+    return document
+
+
+@pytest.mark.parametrize(
+    ("case", "code", "reasons", "fix"),
+    [
+        ("orphan", 1, ["NoOwner", "ReplicaMismatch"], "ARGOCD_CONTROLLER_REPLICAS=2"),
+        ("argocd-2.10.0", 1, ["UnsupportedVersion"], "2.10.1 or later"),
+        ("count-unreadable", 1, ["NoShardCount"], "ARGOCD_CONTROLLER_REPLICAS=3"),
+        ("dynamic-switch-missing", 1, ["ShardingNotInEffect"], "DISTRIBUTION=true"),
+        ("algorithm-not-wired", 0, ["ArgoSettingIgnored"], "ALGORITHM=round-robin"),
+        ("near-miss-pins", 0, ["FalsePin", "FalsePin", "HandSetPins"], '{"shard":"1"}'),
+    ],
+)
+def test_each_finding_has_its_evidence_and_its_fix(ballast, case, code, reasons, fix):
+    diagnosis = ballast("doctor", CASES / f"{case}.yaml", "-o", "json", code=code).json()
+    findings = diagnosis["findings"]
+    assert (diagnosis["ok"], [each["reason"] for each in findings]) == (not code, reasons)
+    assert all(each["evidence"] and each["fix"] for each in findings)
+    assert any(fix in line for each in findings for line in each["fix"])
+
+
+def test_a_sound_fleet_passes_and_what_a_file_cannot_show_is_said(ballast):
+    objects = [
+        workload(),
+        made_by(),
+        app("a", server=server_of("prod")),
+        configmap("argocd-cm", {}),
+    ]
+    result = ballast("doctor", "-", stdin=json.dumps(objects))
+    assert result.out.endswith("Nothing would keep Ballast from working.\n")
+    assert "Not checked: rights, the CRD and admission" in result.out and not leaks(result.out)
+
+
+@pytest.mark.parametrize(
+    "file", [ROOT / "tests/data/fleet.yaml", CASES / "argocd-cluster-stats.txt"]
+)
+def test_a_file_without_the_controller_is_sent_to_plan(ballast, file):
+    assert "give this file to `ballast plan`" in ballast("doctor", file, code=2).err
+
+
+@pytest.mark.parametrize(
+    ("document", "severity", "fix"),
+    [
+        (made_by("ExternalSecret"), "error", "patch externalsecret/source"),
+        (made_by("SealedSecret"), "error", "sealedsecrets.bitnami.com/patch=true"),
+        (made_by(manager="externalsecrets.external-secrets.io/prod"), "note", "managedFields"),
+        (made_by(manager="Terraform"), "note", "ignore_changes"),
+        (made_by("VaultStaticSecret"), "note", "managedFields"),
+    ],
+)
+def test_a_writer_that_will_undo_the_shard_is_named(document, severity, fix):
+    found = finding(examined(read(workload(), document)), "WillBeUndone")
+    assert found.severity == severity and fix in "\n".join(found.fix)
+    assert "Secret prod has no data.shard" in found.evidence[0]
+
+
+@pytest.mark.parametrize(
+    "objects",
+    [
+        [made_by(manager="argocd-server")],
+        [made_by("SealedSecret", annotations={"sealedsecrets.bitnami.com/patch": "true"})],
+        [made_by("ExternalSecret", annotations={"ballast.dev/enabled": "false"})],
+        [made_by("ExternalSecret", shard=1)],
+        [made_by("ExternalSecret"), configmap("ballast-admission", {})],
+    ],
+    ids=["a plain writer", "told to keep it", "opted out", "hand-set", "held at admission"],
+)
+def test_a_secret_that_is_safe_or_never_written_gets_no_warning(objects):
+    diagnosis = examined(read(workload(), *objects))
+    assert diagnosis.ok and "WillBeUndone" not in diagnosis_text(diagnosis)
+
+
+def test_admission_is_offered_only_where_the_api_server_has_it():
+    snapshot = read(workload(), made_by("ExternalSecret"))
+    texts = [diagnosis_text(examined(snapshot, Surroundings(admission_api=v))) for v in ("v1", "")]
+    assert ["admission.enabled=true" in text for text in texts] == [True, False]
+    assert "has no MutatingAdmissionPolicy" in texts[1]
+
+
+def test_observe_mode_reports_what_doctor_does_and_apply_waits_for_a_real_fight():
+    world = World(3, mode="Observe")
+    for name in ("a", "b"):
+        world.add(name, apps=1, made_from=Ref("ExternalSecret", name))
+    world.run()
+    told = finding(examined(world.snapshot()), "WillBeUndone")
+    assert world.problems("WillBeUndone") == [f"{told.about}: {told.message}"]
+    assert "owns a, b" in told.message and world.report.holds("Degraded")
+    world.set_policy(mode="Apply")
+    assert not world.run().holds("Degraded") and world.problems("WillBeUndone")
+
+
+def test_observe_mode_reports_a_cluster_that_no_pod_owns():
+    world = World(2, mode="Observe")
+    world.add("lost", apps=1, shard=-1)
+    world.run()
+    assert "no pod owns lost" in world.problems("NoOwner")[0]
+
+
+def test_two_owners_and_none_are_found_at_the_first_look():
+    world = even(2)
+    world.scrape({0: ["c0", "c1"], 1: ["c1", "c3"]})
+    diagnosis = examined(world.snapshot())
+    assert finding(diagnosis, "TwoOwners").evidence[-1].endswith("Applications: 0, 1")
+    assert finding(diagnosis, "Unclaimed").about.name == "c2" and not diagnosis.ok
+    world.step()
+    assert not world.problems("TwoOwners")
+
+
+def test_metrics_out_of_reach_are_advice():
+    world = even(2)
+    world.scrapes[world.pod(1).name] = Scrape(failures=3, error="connection refused")
+    assert not world.run().holds("Degraded")
+    assert "connection refused" in world.problems("MetricsUnreachable")[0]
+
+
+def test_a_cluster_too_large_for_its_pod_gets_the_limit_that_it_needs():
+    limited = workload()
+    limited["spec"]["template"]["spec"]["containers"][0]["resources"] = {
+        "limits": {"memory": "200Mi"}
+    }
+    apps = [app(f"a{n}", server=server_of("prod")) for n in range(200)]
+    found = finding(examined(read(limited, made_by(), *apps)), "OverCapacity")
+    (patch,) = json.loads(shlex.split(found.fix[0])[-1])
+    assert f"limit to {patch['value'].removesuffix('Mi')} MiB" in found.message
+
+
+def test_a_halt_does_not_hide_the_other_findings():
+    unsharded = workload(env={"ARGOCD_CONTROLLER_REPLICAS": "1"})
+    diagnosis = examined(read(unsharded, made_by("ExternalSecret")))
+    errors = [each.reason for each in diagnosis.findings if each.severity == "error"]
+    assert errors == ["ShardingNotInEffect", "WillBeUndone"]
+
+
+def test_a_name_stays_one_word_and_a_fix_goes_to_the_cluster_that_was_examined():
+    name = "a; touch $(x) 'b'"
+    snapshot = read(workload(), made_by("SealedSecret", name=name, server="https://a.invalid"))
+    (fix,) = finding(examined(snapshot, shell=Shell("cd", "my prod")), "WillBeUndone").fix
+    words = ["kubectl", "-n", "cd", "--context", "my prod", "annotate", f"secret/{name}"]
+    assert shlex.split(fix)[:-1] == words
+
+
+def test_a_long_diagnosis_stays_short_as_text():
+    names = [f"c{number}" for number in range(300)]
+    secrets = [made_by("ExternalSecret", name=name, shard="x") for name in names]
+    diagnosis = examined(read(workload(), *secrets))
+    assert len(diagnosis.findings) > 300 and len(diagnosis_text(diagnosis).splitlines()) < 100
