@@ -16,7 +16,7 @@ lint: $(VENV)/.dev
 demo: $(VENV)/.demo ## The operator at work on a local control plane; ARGS=--keep leaves it up
 	@$(BIN)/ballast demo $(ARGS)
 
-bench: $(VENV)/.dev ## The figures of docs/performance.md; ARGS picks some
+bench: $(VENV)/.dev ## The figures of docs/internals/benchmarks.md; ARGS picks some
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 generate: $(VENV)/.dev ## Rewrite the files that are rendered from the source

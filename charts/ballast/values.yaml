@@ -17,7 +17,7 @@ policy:
   create: true
   # The ShardPolicy's name.
   name: default
-  # The ShardPolicy's whole spec (docs/policy.md). It also decides which rights are granted.
+  # The ShardPolicy's whole spec (docs/reference/policy.md). It also decides which rights are granted.
   # Empty, it starts to move a lopsided fleet, 5 clusters a minute. `mode: Observe` moves none.
   spec: {}
   # spec:
@@ -26,12 +26,12 @@ policy:
   #   scaling: {mode: Auto, minShards: 2, maxShards: 8}
 
 admission:
-  # Hold each cluster's shard in the API server, and give new clusters one (docs/admission.md).
+  # Hold each cluster's shard in the API server, and give new clusters one (docs/guides/secret-managers.md).
   # It needs MutatingAdmissionPolicy: Kubernetes 1.36, or an earlier one with that turned on.
   enabled: false
 
 rbac:
-  # false: you grant the rights that docs/security.md lists.
+  # false: you grant the rights that docs/guides/security.md lists.
   create: true
   # Set it if Argo CD has application.namespaces. Applications are then read cluster-wide.
   applicationsInAnyNamespace: false
@@ -52,7 +52,7 @@ serviceAccount:
 
 # One leads; the others keep warm watches and take over.
 replicas: 2
-# docs/performance.md says how to size the pod. There is no CPU limit, so that nothing throttles
+# docs/reference/limits.md says how to size the pod. There is no CPU limit, so that nothing throttles
 # the renewal of the Lease.
 resources:
   requests:
@@ -71,7 +71,7 @@ log:
   level: info
   # text or json.
   format: text
-# More flags for `ballast run` (docs/cli.md), such as [--lease-seconds=30].
+# More flags for `ballast run` (docs/reference/commands.md), such as [--lease-seconds=30].
 extraArgs: []
 # More environment variables, as in a container's env.
 extraEnv: []
@@ -85,7 +85,7 @@ service:
   annotations: {}
 
 dns:
-  # Serve the shards' weights as SRV records, over UDP and TCP (docs/weights.md).
+  # Serve the shards' weights as SRV records, over UDP and TCP (docs/reference/http-and-dns.md).
   enabled: false
   # The Service's port.
   port: 53
@@ -122,7 +122,7 @@ serviceMonitor:
   metricRelabelings: []
 
 prometheusRule:
-  # The alerts of docs/runbooks.md, for this namespace. Needs the Prometheus Operator's CRDs.
+  # The alerts of docs/guides/runbooks.md, for this namespace. Needs the Prometheus Operator's CRDs.
   enabled: false
   # What your Prometheus selects by.
   labels: {}
@@ -130,7 +130,7 @@ prometheusRule:
   alertLabels: {}
   # Alerts to leave out, by name.
   disabled: []
-  # Where your copy of docs/runbooks.md is served. With it, each alert gets a runbook_url.
+  # Where your copy of docs/guides/runbooks.md is served. With it, each alert gets a runbook_url.
   runbookUrl: ""
 
 dashboard:

@@ -1,1 +1,1 @@
-"""The figures of docs/performance.md. `make bench` runs them; `make test` does not."""
+"""The figures of docs/internals/benchmarks.md. `make bench` runs them; `make test` does not."""

@@ -112,7 +112,12 @@ def test_a_persons_choice_wins(argocd, operator, kubectl):
     eventually(lambda: argocd.status()["handSetPins"] == pins + 3)
 
     operator.kill()
-    command = (ROOT / "docs/admission.md").read_text().split("```sh\nkubectl ")[1].split("\n")[0]
+    command = (
+        (ROOT / "docs/guides/secret-managers.md")
+        .read_text()
+        .split("```sh\nkubectl ")[1]
+        .split("\n")[0]
+    )
     kubectl(*command.replace("-n argocd ", "").replace("'", "").split())
     assert argocd.shards()["prod-eu"] is None
 

@@ -19,7 +19,9 @@ NAME = "argocd-application-controller"
 
 
 def blocks(heading):
-    section = (ROOT / "docs/ceiling.md").read_text().split(f"### {heading}")[1].split("\n#")[0]
+    section = (
+        (ROOT / "docs/guides/scaling.md").read_text().split(f"### {heading}")[1].split("\n#")[0]
+    )
     return re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
 
 

@@ -102,7 +102,7 @@ def assert_admitted_as_restricted(plane, argocd):
 
 
 def assert_the_documented_admission_policy_allows_only_the_shard(plane, argocd, kubectl):
-    text = (ROOT / "docs/security.md").read_text().split("```yaml")[1].split("```")[0]
+    text = (ROOT / "docs/guides/security.md").read_text().split("```yaml")[1].split("```")[0]
     kubectl("apply", "-f-", stdin=text.replace(":argocd:", f":{argocd.namespace}:"))
     argocd.create("secrets", {"metadata": {"name": "repository"}, "data": {"url": "eA=="}})
 

@@ -105,7 +105,9 @@ def test_an_argo_cd_that_manages_itself_keeps_the_ceiling_through_an_upgrade(rea
     live = argocd.controller.workload()
     workload = {key: live[key] for key in ("apiVersion", "kind", "spec")}
     workload["metadata"] = {"name": live["metadata"]["name"]}
-    recipe = (ROOT / "docs/scaling.md").read_text().split("## Helm and Git")[1].split("```")[1]
+    recipe = (
+        (ROOT / "docs/guides/scaling.md").read_text().split("## Helm and Git")[1].split("```")[1]
+    )
     spec = yaml.safe_load(recipe.removeprefix("yaml"))["spec"]
     options = spec["syncPolicy"]["syncOptions"]
     argocd.patch("applications", "self-0", {"spec": spec | {"source": {"path": "self"}}})

@@ -14,7 +14,7 @@ FILES = {
     "deploy/ballast.yaml": partial(chart.plain_manifests, policy=False),
     "deploy/policy.yaml": partial(chart.plain_manifests, policy=True),
     **{
-        f"docs/{page}.md": partial(references.filled, f"docs/{page}.md")
-        for page in ("policy", "cli", "install", "monitoring")
+        f"docs/reference/{page}.md": partial(references.filled, f"docs/reference/{page}.md")
+        for page in ("policy", "commands", "values", "metrics")
     },
 }

@@ -13,6 +13,9 @@ from ballast.views.gauges import GAUGES
 from tests.generated.chart import ROOT
 from tests.generated.values import values
 
+SHARED_FLAGS = ("kubeconfig", "context", "namespace", "output")
+# Of no use to people, or the same as in any Kubernetes object.
+UNLISTED = ("admission.", "conditions[].")
 SUFFIXES = {"counter": "_total", "info": "_info"}
 
 
@@ -47,7 +50,11 @@ def spec_fields():
 
 def status_fields():
     fields = crd.fields(crd.schema()["properties"]["status"])
-    rows = [[_code(path), _type(field), field["description"]] for path, field in fields]
+    rows = [
+        [_code(path), _type(field), field["description"]]
+        for path, field in fields
+        if not path.startswith(UNLISTED)
+    ]
     return _table(["Field", "Type", "Meaning"], rows)
 
 
@@ -72,14 +79,15 @@ def _metrics(of_the_fleet):
 
 
 def commands():
-    sections = []
+    """The flags that many commands share are described once, above this part."""
+    rows = []
     for name, command in typer.main.get_command(application()).commands.items():
         context = typer.Context(command, info_name=name)
-        records = filter(None, (each.get_help_record(context) for each in command.params))
-        rows = [[_code(usage), " ".join(meaning.split())] for usage, meaning in records]
-        sections += [f"### ballast {name}", command.help.replace("\b\n", "")]
-        sections += [_table(["Argument or flag", "Meaning"], rows)] if rows else []
-    return "\n\n".join(sections)
+        own = (each for each in command.params if each.name not in SHARED_FLAGS)
+        rows.append([f"**{name}**", "", " ".join(command.help.replace("\b", "").split())])
+        for usage, meaning in filter(None, (each.get_help_record(context) for each in own)):
+            rows.append(["", _code(usage), " ".join(meaning.split())])
+    return _table(["Command", "Argument or flag", "Meaning"], rows)
 
 
 PARTS = {

@@ -133,4 +133,4 @@ def test_alerts_use_only_metrics_that_exist():
 
 
 def test_each_alert_has_a_runbook():
-    assert re.findall(r"^## (\w+)", (ROOT / "docs/runbooks.md").read_text(), re.M) == ALERTS
+    assert re.findall(r"^## (\w+)", (ROOT / "docs/guides/runbooks.md").read_text(), re.M) == ALERTS

@@ -17,11 +17,11 @@ from tests.generated.files import FILES
 
 
 def page(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
+    return (ROOT / "docs/reference" / f"{name}.md").read_text()
 
 
 def rows_under(heading):
-    """The first two cells of each row in that section of docs/policy.md."""
+    """The first two cells of each row in that section of docs/reference/policy.md."""
     section = page("policy").split(f"# {heading}\n")[1].split("\n#")[0]
     return dict(re.findall(r"^\| `(\w+)` \| ([^|]+) \|", section, re.MULTILINE))
 
@@ -89,3 +89,14 @@ def test_the_notes_fall_back_on_the_policys_own_defaults():
     stated = dict(re.findall(r'dig "moves" "(\w+)" (\d+)', notes))
     defaults = msgspec.to_builtins(PolicySpec())["moves"]
     assert stated == {key: str(defaults[key]) for key in ("maxPerInterval", "intervalSeconds")}
+
+
+@pytest.mark.parametrize(
+    "file", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda p: p.stem
+)
+def test_each_link_leads_to_a_file_and_a_heading(file):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", file.read_text()):
+        target = file.parent / path if path else file
+        headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+        anchors = {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+        assert not anchor or anchor in anchors, f"{path}#{anchor}"

@@ -62,6 +62,8 @@ def test_two_fleets_are_one_too_many(ballast):
 
 
 def test_the_published_chart_is_what_the_command_draws(ballast, tmp_path):
-    """To refresh it: ballast simulate --runs 10 --svg docs/comparison.svg"""
+    """To refresh it: ballast simulate --runs 10 --svg docs/internals/comparison.svg"""
     ballast("simulate", "--runs", 10, "--svg", tmp_path / "chart.svg")
-    assert (tmp_path / "chart.svg").read_bytes() == (ROOT / "docs/comparison.svg").read_bytes()
+    assert (tmp_path / "chart.svg").read_bytes() == (
+        ROOT / "docs/internals/comparison.svg"
+    ).read_bytes()

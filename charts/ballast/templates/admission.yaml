@@ -7,7 +7,7 @@
 {{- end }}
 {{- end }}
 {{- if not $apiVersion }}
-{{- fail "admission.enabled needs MutatingAdmissionPolicy, which this API server does not serve. Use Kubernetes 1.36 or later, turn that feature on (docs/admission.md), or set admission.enabled=false. With helm template, add --api-versions admissionregistration.k8s.io/v1/MutatingAdmissionPolicy." }}
+{{- fail "admission.enabled needs MutatingAdmissionPolicy, which this API server does not serve. Use Kubernetes 1.36 or later, turn that feature on (docs/guides/secret-managers.md), or set admission.enabled=false. With helm template, add --api-versions admissionregistration.k8s.io/v1/MutatingAdmissionPolicy." }}
 {{- end }}
 {{- $name := printf "ballast-%s" .Release.Namespace }}
 apiVersion: {{ $apiVersion }}

@@ -7,7 +7,7 @@ from ballast.model.policy import Record
 
 
 class Cause(StrEnum):
-    """A problem's reason. docs/policy.md explains each."""
+    """A problem's reason. docs/reference/policy.md explains each."""
 
     # Nothing is written while one of these lasts.
     AMBIGUOUS_WORKLOAD = "AmbiguousWorkload"

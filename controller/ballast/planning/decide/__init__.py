@@ -1,6 +1,6 @@
 """The one decision: from a snapshot and the time to a new state, some writes and a report.
 
-Each stage takes the frozen results of earlier ones. docs/architecture.md has the table.
+Each stage takes the frozen results of earlier ones. docs/internals/architecture.md has the table.
 """
 
 from ballast.model.decision import Decision

@@ -76,7 +76,7 @@ def _back_off(scene: Scene, step: ResizeStep, resize: Resize, controller: Contro
     if resize.ceiling and controller.count != resize.ceiling:
         cause = (
             f"{REPLICAS_VARIABLE} was reset from the ceiling, {resize.ceiling}, most likely by "
-            "Helm or Git. docs/ceiling.md has a recipe for each that keeps it"
+            "Helm or Git. docs/guides/scaling.md has a recipe for each that keeps it"
         )
     message = (
         f"{cause}. Ballast backs off until {timestamp(until)}, or until the ShardPolicy changes."
