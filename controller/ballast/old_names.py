@@ -1,4 +1,4 @@
-"""Keeps the Python names of earlier releases working. docs/internals/development.md says which are public."""
+"""Keeps the Python names of earlier releases working (docs/internals/development.md)."""
 
 import importlib
 import sys

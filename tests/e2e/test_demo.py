@@ -69,6 +69,8 @@ def test_the_demo_balances_grows_and_cleans_up(start_demo, scratch):
     summary = story.partition("$ kubectl get configmap ballast-shard-0")[2]
     apps = re.findall(r"shard 0  [█░]+ +(\d+) apps", story)[-1]
     assert f"{apps} Applications" in summary
+    memory = [int(mib) for mib in re.findall(r"of fair +(\d+) MiB", story)]
+    assert len(memory) == len(shares) and f"{memory[6]} MiB" in summary
     eventually(lambda: not children(scratch))
     assert not list(scratch.iterdir())
 

@@ -1,4 +1,4 @@
-"""The way out, in docs/guides/secret-managers.md, of a server-side apply's conflict with what Ballast wrote."""
+"""The way out of a server-side apply's conflict with Ballast (docs/guides/secret-managers.md)."""
 
 import json
 from base64 import b64encode

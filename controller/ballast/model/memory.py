@@ -1,4 +1,4 @@
-"""What clusters cost a controller pod in resident memory, in MiB. docs/internals/architecture.md has the basis."""
+"""What clusters cost a controller pod in resident MiB. See docs/internals/architecture.md."""
 
 from collections.abc import Iterable
 from typing import Annotated

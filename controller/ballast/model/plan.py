@@ -1,4 +1,4 @@
-"""The Fleet that `ballast plan` reads and the Plan that it prints. docs/reference/formats.md has both."""
+"""The Fleet that `ballast plan` reads and the Plan that it prints (docs/reference/formats.md)."""
 
 from enum import StrEnum
 from typing import Annotated

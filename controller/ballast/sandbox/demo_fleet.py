@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from ballast.model.memory import Costs
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.placement import Algorithm, Registration
 from ballast.planning.argocd import assign
@@ -49,10 +50,11 @@ class DemoFleet:
 
     def bars(self, placed: Shards, shards: int) -> str:
         loads, clusters = self._loads(placed), Counter(placed.values())
+        memory = self._memory(placed, shards)
         # One scale for all of the demo's charts, so that they can be compared.
         return "\n".join(
-            f"shard {n}  {bar(loads[n], self.total, 30)} {loads[n]:4} apps {clusters[n]:3} clusters"
-            f"  {loads[n] * shards / self.total:4.0%} of fair"
+            f"shard {n}  {bar(loads[n], self.total, 20)} {loads[n]:4} apps {clusters[n]:3} clusters"
+            f"  {loads[n] * shards / self.total:4.0%} of fair  {memory[n]:4} MiB"
             for n in range(shards)
         )
 
@@ -72,14 +74,22 @@ class DemoFleet:
         for title, (start, end) in runs.items():
             moved = self._moved(start, end)
             peak = max(self._loads(end).values()) * new / self.total
-            rows.append(
-                (title, len(moved), sum(map(self.apps.__getitem__, moved)), f"{peak:.0%} of fair")
-            )
-        header = ("", "CLUSTERS MOVED", "APPS MOVED", "BUSIEST SHARD")
+            apps = sum(self.apps[name] for name in moved)
+            mib = max(self._memory(end, new))
+            rows.append((title, len(moved), apps, f"{peak:.0%} of fair", mib))
+        header = ("", "MOVES", "APPS MOVED", "BUSIEST SHARD", "MOST MiB")
         return table(header, rows, right=header[1:])
 
     def _moved(self, before: Shards, after: Shards) -> list[str]:
         return [name for name in self.apps if before[name] != after[name]]
+
+    def _memory(self, placed: Shards, shards: int) -> list[int]:
+        """Each pod's MiB, as the operator estimates it where it cannot measure."""
+        costs = Costs()
+        pods = [costs.of_empty_pod(self.total)] * shards
+        for name, shard in placed.items():
+            pods[shard] += round(costs.of_cluster(self.apps[name]))
+        return pods
 
     def _loads(self, placed: Shards) -> Counter[int]:
         return Counter(shard for name, shard in placed.items() for _ in range(self.apps[name]))

@@ -50,7 +50,8 @@ def tour(keep: bool) -> None:
         _say(
             f"{len(fleet.apps)} made-up clusters run {fleet.total} Applications on {_SHARDS} "
             "shards. Argo CD's default algorithm ignores a cluster's size, and in this fleet the "
-            "four largest share a shard:"
+            "four largest share a shard. Memory is Ballast's estimate here; beside a real Argo CD "
+            "it is measured."
         )
         _show(fleet.bars(found, _SHARDS))
 

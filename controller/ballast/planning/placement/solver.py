@@ -1,4 +1,4 @@
-"""Where every cluster belongs. docs/internals/algorithm.md gives the reasoning and the guarantees."""
+"""Where every cluster belongs. docs/internals/algorithm.md has the reasoning and guarantees."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
