@@ -11,7 +11,8 @@ RUN python -m pip --python /opt/ballast/bin/python install --no-cache-dir --cons
 
 FROM ${PYTHON_IMAGE}
 COPY --from=build /opt/ballast /opt/ballast
-ENV PATH=/opt/ballast/bin:$PATH
+# The user has no entry in /etc/passwd, and the Kubernetes client needs a home to be imported.
+ENV PATH=/opt/ballast/bin:$PATH HOME=/
 USER 65532:65532
 EXPOSE 8080
 ENTRYPOINT ["ballast"]
