@@ -149,3 +149,16 @@ def test_the_limit_comes_from_kubectls_output_and_stays_in_a_snapshot(plan, ball
 def test_bad_memory_is_refused_with_its_cause(ballast, cluster, memory, cause):
     text = fleet(2, {"apps": 1, **cluster}, memory=memory)
     assert cause in ballast("plan", "-", stdin=text, code=2).err
+
+
+def test_one_cluster_is_traded_for_several_where_only_that_meets_both_bounds(plan):
+    sizes = {"prod-eu": (30, 32), "prod-us": (24, 29), "prod-ap": (16, 24), "staging": (12, 21)}
+    sizes |= {"dev": (8, 19)} | {f"edge-{n}": (3, 16) for n in range(1, 8)}
+    clusters = [
+        {"name": name, "server": f"https://127.0.0.1:22554?cluster={name}", "shard": 0}
+        | {"apps": apps, "memoryMiB": memory}
+        for name, (apps, memory) in sizes.items()
+    ]
+    result = plan(fleet(3, *clusters, memory={"baseMiB": 101}))
+    assert max(row["after"]["load"] for row in result["shards"]) <= 1.1 * 111 / 3
+    assert result["summary"]["busiestMiB"] <= 101 + 1.1 * 237 / 3

@@ -15,6 +15,8 @@ LEAST_RETURN = 0.1
 LEAST_RETURN_OF_CURE = 0.04
 # A cluster that moves anyway, or is syncing, counts for this many times its size.
 FREE, RELUCTANT = 0.05, 1.5
+# A trade gives or takes up to this many clusters for one.
+MOST_IN_A_TRADE = 3
 
 
 def relieve_second(assignment: Assignment) -> None:
@@ -22,6 +24,10 @@ def relieve_second(assignment: Assignment) -> None:
         over = [shard for shard, bound in second.bound.items() if second.total[shard] > bound]
         for shard in sorted(over, key=second.fullness, reverse=True):
             _Relief(assignment, second, shard).run()
+
+
+def _net(sizes: Sequence[int], out: Sequence[int], back: Sequence[int]) -> int:
+    return sum(sizes[index] for index in out) - sum(sizes[index] for index in back)
 
 
 class _Relief:
@@ -45,6 +51,8 @@ class _Relief:
             best = max(self._moves(partners), default=None)
             if best is None or best[0] < LEAST_RETURN * 2:
                 best = max([*filter(None, [best]), *self._swaps(partners)], default=None)
+            if best is None or best[0] < LEAST_RETURN_OF_CURE:
+                best = max(self._trades(partners), default=None)
             if best is None or best[0] < LEAST_RETURN_OF_CURE:
                 break
             cost += sum(self._cost(index) for index, _ in best[1])
@@ -130,3 +138,38 @@ class _Relief:
                     ):
                         cost = self._cost(index) + self._cost(other)
                         yield gain / cost, [(index, partner), (other, shard)]
+
+    def _trades(self, partners: Sequence[int]) -> Iterator[tuple[float, list[Step]]]:
+        """One cluster for several small ones, either way. That is dear, so it must be a cure."""
+        assignment, shard, second = self._assignment, self._shard, self._second
+        if assignment.intake.get(shard) != 1:
+            return
+        for partner in partners:
+            for out, back in self._bundles(partner):
+                shift = _net(second.sizes, out, back)
+                steps = [*((each, shard) for each in back), *((each, partner) for each in out)]
+                if (
+                    second.total[shard] - shift <= self._limit
+                    and second.holds(partner, shift)
+                    and self._first_holds(partner, _net(assignment.loads, out, back))
+                    and self._allowed(steps)
+                ):
+                    cost = sum(self._cost(each) for each, _ in steps)
+                    yield self._gain(partner, shift) / cost, steps
+
+    def _bundles(self, partner: int) -> Iterator[tuple[list[int], list[int]]]:
+        """What could go out, and what could come back for it."""
+        size, movable = self._second.sizes.__getitem__, self._assignment.movable
+        here, there = movable[self._shard], movable[partner]
+        for count in range(2, MOST_IN_A_TRADE + 1):
+            small = nsmallest(count, there, key=size)
+            yield from (([index], small) for index in nlargest(SAMPLE, here, key=size))
+            yield from ((here[:count], [other]) for other in there[-SAMPLE:])
+
+    def _allowed(self, steps: Sequence[Step]) -> bool:
+        """Whether the rules and the pods' capacity allow each step in its turn."""
+        assignment, start = self._assignment, self._assignment.mark()
+        for step in steps:
+            if assignment.may_go(*step):
+                assignment.move(*step)
+        return len(assignment.rewind(start)) == len(steps)
