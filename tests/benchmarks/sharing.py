@@ -26,10 +26,8 @@ from tests.support.world import UNPACED
 APPS, OBJECTS_PER_APP, REFRESHES = 240, 20, 5
 LEAST_GAIN, MOST_MB = 2.3, 200
 ONE_CLUSTER = fleet.Size(10_000, 1, SHARDS, documents.FULL)
-# How an informer can ask for everything at once.
-STREAMED = (
-    "watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true"
-)
+# The two ways in which an informer gets everything at once.
+QUERIES = {"list": "resourceVersion=0", "watch from the start": "watch=1&resourceVersion=0"}
 STALL_SECONDS = 5
 
 
@@ -51,7 +49,7 @@ def sidecar():
         fleet.running(ONE_CLUSTER) as on,
         Sidecar(on.plane.folder / "pod", on.kubeconfig, sharing, 1) as process,
     ):
-        for name, query in (("list", "resourceVersion=0"), ("streamed list", STREAMED)):
+        for name, query in QUERIES.items():
             before, path = cpu_seconds(process), f"{on.argocd.path('applications')}?{query}"
             _read_all(process.request("GET", path, on.plane.token, preload_content=False))
             show(f"The sidecar's CPU for one {name}", f"{cpu_seconds(process) - before:.2f} s")

@@ -78,10 +78,11 @@ def test_the_example_policy_passes_the_charts_closed_schema():
     assert rendered({"policy": {"spec": spec}})["ShardPolicy"]["spec"] == spec
 
 
-def test_the_chart_and_the_install_page_name_this_release():
+def test_the_chart_and_the_manual_name_this_release():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == __version__
-    assert set(re.findall(r"argocd-ballast:([\d.]+\d)", page("install"))) == {__version__}
+    manual = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
+    assert set(re.findall(r"argocd-ballast:([\d.]+\d)", manual)) == {__version__}
 
 
 def test_the_notes_fall_back_on_the_policys_own_defaults():
