@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ballast.sandbox.binaries import binary
+from ballast.sandbox.binaries import PACKAGES, binary
 from ballast.sandbox.processes import Process
 from tests.support.peers import peer
 
@@ -33,7 +33,7 @@ def in_namespace(*command):
     unshare = [peer("unshare"), "--map-root-user", "--net"]
     if (trial := subprocess.run([*unshare, "true"], capture_output=True, text=True)).returncode:
         pytest.fail(f"needs a network namespace of its own: {trial.stderr}")
-    for program in ("etcd", "kube-apiserver"):
+    for program in PACKAGES:
         binary(program)  # Nothing can be fetched inside.
     return [*unshare, "sh", "-c", '"$0" link set lo up && exec "$@"', peer("ip"), *command]
 
