@@ -86,12 +86,15 @@ def test_the_printed_patch_and_policy_are_all_that_it_takes(
     pod = workload["spec"]["template"]["spec"]
     pod["volumes"] = [{"name": "home", "emptyDir": {}}]
     pod["containers"][0]["volumeMounts"] = [{"name": "home", "mountPath": "/home/argocd"}]
+    pod["initContainers"] = [{"name": "theirs", "image": "theirs"}]
     (tmp_path / "workload.json").write_text(json.dumps(workload))
     text = ballast("split", "big").out
     assert "carry 4. Without sharing it is 12" in text
     patches = text.split("kustomization:\n")[1].split("\n\n")[0]
     (tmp_path / "kustomization.yaml").write_text(f"resources: [workload.json]\n{patches}\n")
     kubectl("replace", "-f-", stdin=kubectl("kustomize", tmp_path))
+    kept = argocd.controller.workload()["spec"]["template"]["spec"]["initContainers"]
+    assert {each["name"] for each in kept} == {"theirs", "ballast-sidecar"}
     argocd.controller.roll()
     values = yaml.safe_load(text.split("Ballast's Helm values:\n")[1].split("\n\n")[0])
     argocd.set_policy(moves=UNPACED, **values["policy"]["spec"])

@@ -57,7 +57,7 @@ class Sidecar(Process):
 def put_in_template(argocd, sharing):
     """As `ballast split` prints it, or with None, taken out again. No Pod changes."""
     spec = argocd.controller.workload()["spec"]["template"]["spec"]
-    parts, container = pod_parts(sharing, "ballast") if sharing else {}, spec["containers"][0]
+    parts, container = pod_parts([sharing], "ballast") if sharing else {}, spec["containers"][0]
     container["args"] = [each for each in container["args"] if "--kubeconfig" not in each]
     container["args"] += parts.get("extraArgs", ())
     container["volumeMounts"] = parts.get("volumeMounts", [])

@@ -7,7 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.model.snapshot import HANDOFFS, Refusal
-from ballast.model.split import OWNER, PRESERVED, Sidecar
+from ballast.model.split import OWNER, PRESERVED, Sharing, Sidecar, parse_sharings
+from ballast.planning.whatif.live_fleet import fleet_of
+from ballast.planning.whatif.release import homecomings
+from ballast.planning.whatif.sharing import share_cluster
 from ballast.storage.formats import STATE
 from ballast.views.configmaps import published
 from ballast.views.explanation import explanation
@@ -98,7 +101,7 @@ def test_nothing_is_annotated_until_every_precondition_holds(cause):
 def test_generated_applications_are_shared_once_their_annotation_is_preserved():
     world = SharingWorld()
     world.edit_apps("big", generated=True)
-    world.configure("argocd-cmd-params-cm", {PRESERVED: f"other,{OWNER}"})
+    world.configure("argocd-cmd-params-cm", {PRESERVED: f"other, {OWNER}"})
     assert is_level(world.share().parts())
 
 
@@ -236,3 +239,85 @@ def test_no_history_gives_an_application_to_a_pod_that_cannot_run_it(seed):
         if world.ordinals() != list(range(world.workload.replicas)):
             world.roll_one()
         world.run(rng.choice([0, 30, 400]), each=check)
+
+
+def test_a_home_that_is_removed_by_hand_fails_over_like_any_member():
+    world = SharingWorld(members=(2, 0, 1)).share()
+    world.scale(2)
+    world.run(600)
+    assert is_level(world.parts(), 2) and 2 not in world.parts()
+    assert "shard 2, does not exist" in world.problems("SplitWaiting")[0]
+
+
+def test_a_scale_down_that_would_remove_a_home_names_it():
+    world = SharingWorld(members=(2, 0, 1)).share()
+    world.set_policy(scaling={"mode": "Auto", "shards": 2})
+    world.run(600)
+    assert world.workload.replicas == 3 and "the home of big" in str(world.report.problems)
+
+
+def test_no_application_is_sent_to_a_dead_home():
+    world = SharingWorld().share()
+    world.set_pod(0, ready=False)
+    world.run(900)
+    world.edit_apps("big", 1, generated=True)
+    world.run(300)
+    assert 0 not in world.parts() and world.problems("SplitWaiting")
+    world.set_pod(0)
+    world.run(300)
+    assert world.parts() == {0: 90}
+
+
+def test_a_sync_is_waited_for_on_the_member_that_the_secret_names():
+    world = SharingWorld().share()
+    before = world.parts()
+    world.edit_apps("big", busy=True)
+    world.set_shard("big", 1)
+    world.run(300)
+    assert world.parts() == before
+
+
+@pytest.mark.parametrize("fault", ["renamed", "bypassed"])
+def test_a_sync_is_not_waited_for_on_a_member_that_no_longer_sees_the_cluster(fault):
+    world = SharingWorld().share()
+    world.edit_apps("big", busy=True)
+    renamed = Sidecar((replace(world.sharing, name="old"),))
+    world.set_sidecar(renamed if fault == "renamed" else Sidecar((world.sharing,), defect="unused"))
+    world.run(300)
+    assert world.parts() == {0: 90}
+
+
+def test_release_waits_for_no_sync_on_a_pod_that_stays_unready():
+    world = SharingWorld().share()
+    world.set_pod(2, ready=False)
+
+    def forced(after):
+        moves = homecomings(world.snapshot(), world.inventory.apps.annotated(), world.now + after)
+        return {each.before for each in moves if each.forced}
+
+    assert (forced(1), forced(3600)) == (set(), {"2"})
+
+
+@pytest.mark.parametrize("name", ["", "a=b", "https://big:6443", "arn:aws:eks:x:1:cluster/a@b"])
+def test_the_flag_holds_any_name(name):
+    sharing = Sharing("https://big/?a=b", name, (1, 0))
+    assert parse_sharings([str(sharing)]) == (sharing,)
+
+
+def _proposal(world, name):
+    return share_cluster(fleet_of(world.snapshot(), world.now, None)[0], name, (1, 2), None, "i")
+
+
+def test_the_proposal_for_a_second_cluster_keeps_the_first():
+    world = SharingWorld(members=(0, 2, 1)).share()
+    world.add("other", 30, shard=1)
+    proposal = _proposal(world, "other")
+    assert [each["shards"] for each in proposal.policy["split"]] == [[0, 2, 1], [1, 2]]
+    assert f"--split={world.sharing}" in str(proposal.helm_values)
+
+
+def test_the_proposal_gives_a_secret_without_a_name_none():
+    world = SharingWorld()
+    secret = world.inventory.secrets.get("big")
+    world.inventory.secrets.put("big", replace(secret, cluster_name=""))
+    assert f"--split=={BIG}@1,2" in str(_proposal(world, "big").helm_values)

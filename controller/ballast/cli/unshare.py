@@ -27,7 +27,8 @@ async def bring_home(api: Api) -> None:
     while True:
         inventory = await live.patiently(lambda: read_once(api))
         left = []
-        if not (handoffs := homecomings(inventory.snapshot(), inventory.apps.annotated())):
+        handoffs = homecomings(inventory.snapshot(), inventory.apps.annotated(), time.time())
+        if not handoffs:
             return tell(f"Brought {counted(moved, 'Application')} home.")
         for each in handoffs:
             try:

@@ -205,7 +205,7 @@ def read_settings(
         algorithm_known=not readings[_ALGORITHM].doubt,
         period_known=not (readings[_TIMEOUT].doubt or readings[_JITTER].doubt),
         skips_clusters=since(3, 4),
-        preserves_owners=OWNER in preserved.split(","),
+        preserves_owners=OWNER in map(str.strip, preserved.split(",")),
         unread=tuple(
             f"{setting.variable}={value}"
             for setting, reading in readings.items()

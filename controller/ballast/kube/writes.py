@@ -17,7 +17,7 @@ from ballast.model.split import OWNER, Handoff
 from ballast.model.words import timestamp
 
 Send = Callable[[str, str, object, str | None], Awaitable[bytes]]
-_ADMISSION = re.compile(r"(admission webhook|ValidatingAdmissionPolicy) [\"'][\w.-]+[\"']")
+ADMISSION = re.compile(r"(admission webhook|ValidatingAdmissionPolicy) [\"'][\w.-]+[\"']")
 _API_VERSIONS = {kind.name: kind.api_version for kind in (kinds.POLICY, kinds.SECRET)}
 
 
@@ -55,7 +55,7 @@ class Writer:
             if not error.code:
                 raise
             # An admission message can quote the Secret, so only its sender is kept.
-            sender = _ADMISSION.search(error.status.message)
+            sender = ADMISSION.search(error.status.message)
             status = Status(error.code, error.status.reason, f"by {sender[0]}" if sender else "")
             raise ApiError(status, error.retry_after) from None
         stored = kinds.SECRET.read(raw)[1]

@@ -45,6 +45,9 @@ class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
     # What it adds to its pod: as measured, or by an estimate that knows more than `apps`.
     memory_mib: MiB | None = field(default=None, name="memoryMiB")
     estimated_mib: MiB | None = field(default=None, name="estimatedMiB")
+    # For `ballast split`: the Secret's data.name where that is not `name`, and spec.split's shards.
+    argocd_name: str | None = None
+    shared_by: tuple[ShardNumber, ...] = ()
 
     @property
     def planned_load(self) -> int:

@@ -14,7 +14,8 @@ OWNER = f"{PREFIX}shard"
 MASKED = f"{PREFIX}masked"
 # The key of argocd-cmd-params-cm that keeps ApplicationSets from stripping OWNER.
 PRESERVED = "applicationsetcontroller.global.preserved.annotations"
-_FLAG = re.compile(r"([^=]*)=(.+)@([0-9]{1,3}(?:,[0-9]{1,3})+)")
+# A name may be a URL, or hold "=". A server without a scheme starts after the first "=".
+_FLAG = re.compile(r"(.*(?==https?://)|[^=]*)=(.+)@([0-9]{1,3}(?:,[0-9]{1,3})+)")
 
 
 class Sharing(Struct, frozen=True, order=True):
@@ -38,7 +39,9 @@ def parse_sharings(flags: Iterable[str]) -> tuple[Sharing, ...]:
     sharings: list[Sharing] = []
     for number, text in enumerate(flags, 1):
         # The text is not quoted, since a URL can hold a credential.
-        if not (found := _FLAG.fullmatch(text.strip())) or "://" in found[1]:
+        if not (found := _FLAG.fullmatch(text.strip())) or (
+            "://" in found[1] and "://" not in found[2]
+        ):
             raise BadInput(
                 f"--split number {number} is not NAME=SERVER@SHARDS with two or more shards, such "
                 "as in-cluster=https://kubernetes.default.svc@0,1,2"

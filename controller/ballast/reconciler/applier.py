@@ -8,7 +8,7 @@ from ballast.discovery import inventory as kinds
 from ballast.discovery.configmaps import content_of
 from ballast.kube.api import ApiError
 from ballast.kube.watches import Watches
-from ballast.kube.writes import NotAllowed, Writer
+from ballast.kube.writes import ADMISSION, NotAllowed, Writer
 from ballast.model.decision import Decision, Scale, Write
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem
@@ -109,7 +109,8 @@ class Applier:
         if earlier := self.refusals.pop(HANDOFFS, None):
             self.refusals[key] = earlier
         current = await self._attempt(key, decided_at, patch())
-        if key in self.refusals and self.refusals[key].message.startswith("403"):
+        answer = self.refusals[key].message if key in self.refusals else ""
+        if answer.startswith("403") and not ADMISSION.search(answer):
             self.refusals[HANDOFFS] = self.refusals.pop(key)
         return current
 

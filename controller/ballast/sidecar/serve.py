@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import socket
 from contextlib import AsyncExitStack
 from pathlib import Path
 from ssl import SSLContext
@@ -22,6 +23,16 @@ log = logging.getLogger("ballast")
 CONNECT_SECONDS = 10
 # Watches never end by themselves.
 SHUTDOWN_SECONDS = 1
+# A quiet watch looks like one whose server has vanished. These find that out within 45 s.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 45_000}
+
+
+def watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    opened = socket.socket(*address[:3])
+    opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in _KEEPALIVE.keys() & dir(socket):
+        opened.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE[option])
+    return opened
 
 
 async def _listen(
@@ -61,7 +72,7 @@ async def serve(
     for each in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(each, stop.set)
     session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=upstream.tls, limit=0),
+        connector=aiohttp.TCPConnector(ssl=upstream.tls, limit=0, socket_factory=watchful_socket),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
         auto_decompress=False,
         cookie_jar=aiohttp.DummyCookieJar(),

@@ -6,7 +6,7 @@ import msgspec
 import yaml
 
 from ballast.model.words import some
-from ballast.planning.whatif.sharing import SIDECAR_MIB, Shared
+from ballast.planning.whatif.sharing import SIDECAR_MIB, Proposal
 from ballast.planning.whatif.split import Split
 from ballast.views.memory import memory_table
 from ballast.views.overview import bulleted
@@ -43,7 +43,7 @@ def _as_yaml(document: object) -> str:
     return yaml.safe_dump(plain, sort_keys=False, default_flow_style=None, width=WIDTH).rstrip()
 
 
-def sharing_text(shared: Shared) -> str:
+def sharing_text(shared: Proposal) -> str:
     before, after = shared.unsplit.busiest_load, shared.split.busiest_load
     gain = f"The busiest shard would carry {after:,}. Without sharing it is {before:,}."
     gain += " On these shards it does not help." if after >= before else ""
@@ -53,9 +53,11 @@ def sharing_text(shared: Shared) -> str:
         "--into."
     )
     memory = {row.shard: row.memory for row in shared.shards if row.memory}
-    patch = shared.kustomize_patch
-    target = _as_yaml({"patches": [{"target": patch["target"]}]})
-    operations = indent(_as_yaml(patch["patch"]), " " * 4)
+    patches = (
+        f"{_as_yaml([{'target': each['target']}])}\n  patch: |\n"
+        + indent(_as_yaml(each["patch"]), " " * 4)
+        for each in shared.kustomize_patches
+    )
     parts = [
         "Experimental: this divides CPU and not memory, and rests on an alpha Argo CD annotation.",
         shards_table(shared.shards),
@@ -64,7 +66,7 @@ def sharing_text(shared: Shared) -> str:
         fill(cost, WIDTH),
         f"1. In Ballast's Helm values:\n{_as_yaml({'policy': {'spec': shared.policy}})}",
         f"2. In argo-helm's values:\n{_as_yaml(shared.helm_values)}",
-        f"Or in your kustomization:\n{target}\n  patch: |\n{operations}",
+        "\n".join(["Or in your kustomization:", "patches:", *patches]),
         "\n".join(["Nothing was changed. Before you do this:", *map(bulleted, shared.caveats)]),
     ]
     return "\n\n".join(filter(None, parts))

@@ -114,6 +114,8 @@ def _cluster(seen: Previewed, in_step: bool) -> FleetCluster:
     hashed = immovable and in_step and (secret is None or secret.shard is None)
     return FleetCluster(
         name=cluster.name,
+        argocd_name="" if secret and not secret.cluster_name else None,
+        shared_by=seen.shared.sharing.shards if seen.shared else (),
         server=cluster.server,
         apps=apps,
         # A Secret that never was in a cluster has no UID yet.

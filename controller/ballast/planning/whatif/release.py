@@ -49,9 +49,16 @@ def still_shared(snapshot: Snapshot) -> Collection[str]:
     return replace(snapshot, wished_splits={}).splits.keys()
 
 
-def homecomings(snapshot: Snapshot, annotated: Mapping[str, App]) -> list[Handoff]:
+def homecomings(snapshot: Snapshot, annotated: Mapping[str, App], now: float) -> list[Handoff]:
+    """A sync is not waited for on a pod that cannot finish it."""
     pods = snapshot.controller.pods if snapshot.controller else ()
-    running = {str(each.shard) for each in pods if each.pod.container.sidecar}
+    grace = (snapshot.policy.spec if snapshot.policy else PolicySpec()).health.grace_seconds
+    running = {
+        str(each.shard)
+        for each in pods
+        if (sidecar := each.pod.container.sidecar) and not sidecar.defect
+        if each.pod.ready or now < (each.pod.unready_at or now) + grace
+    }
     return [
         Handoff(key, app.owner, None, app.owner not in running)
         for key, app in sorted(annotated.items())

@@ -11,7 +11,7 @@ from ballast.model.lookup import the_one_named
 from ballast.model.names import API_VERSION, LOCAL_SERVER
 from ballast.model.plan import Fleet, FleetCluster, PlannedShard, Strategy, Summary
 from ballast.model.policy import Record
-from ballast.model.split import OWNER, PRESERVED, Sharing
+from ballast.model.split import OWNER, PRESERVED, Sharing, parse_sharings
 from ballast.model.words import quoted
 from ballast.planning.whatif.fleet_terms import mib_of
 from ballast.planning.whatif.plan import make_plan
@@ -21,7 +21,7 @@ FOLDER, PORT = "/var/run/ballast", 8089
 SIDECAR_MIB = 60
 
 
-class Shared(Record, frozen=True):
+class Proposal(Record, frozen=True):
     api_version: str
     kind: str
     name: str
@@ -34,8 +34,22 @@ class Shared(Record, frozen=True):
     cache_mib: int = field(name="cacheMiB")
     policy: dict[str, Any]
     helm_values: dict[str, Any]
-    kustomize_patch: dict[str, Any]
+    kustomize_patches: list[dict[str, Any]]
     caveats: tuple[str, ...]
+
+
+def _argocd_name(cluster: FleetCluster) -> str:
+    return cluster.name if cluster.argocd_name is None else cluster.argocd_name
+
+
+def _sharing(cluster: FleetCluster, members: tuple[int, ...]) -> Sharing:
+    sharing = Sharing(cluster.server, _argocd_name(cluster), members)
+    if "redacted-" in str(sharing) or parse_sharings([str(sharing)]) != (sharing,):
+        raise BadInput(
+            f"the sidecar's --split flag cannot name cluster {quoted(cluster.name)}. Give it a "
+            "plain name, and a server URL that holds no credential."
+        )
+    return sharing
 
 
 def as_parts(cluster: FleetCluster, apps: Mapping[int, int]) -> list[FleetCluster]:
@@ -52,12 +66,14 @@ def as_parts(cluster: FleetCluster, apps: Mapping[int, int]) -> list[FleetCluste
             load=cluster.load and round(cluster.load * count / max(1, cluster.apps)),
             memory_mib=cluster.memory_mib,
             estimated_mib=None if measured else mib_of(cluster),
+            argocd_name=None if position else _argocd_name(cluster),
+            shared_by=() if position else cluster.shared_by,
         )
         for position, (shard, count) in enumerate(apps.items())
     ]
 
 
-def pod_parts(sharing: Sharing, image: str) -> dict[str, Any]:
+def pod_parts(sharings: Sequence[Sharing], image: str) -> dict[str, Any]:
     mounts = [{"name": "ballast", "mountPath": FOLDER}]
     probe = {"httpGet": {"path": "/healthz", "port": PORT}}
     sidecar = {
@@ -69,7 +85,7 @@ def pod_parts(sharing: Sharing, image: str) -> dict[str, Any]:
             "sidecar",
             f"--dir={FOLDER}",
             f"--listen=:{PORT}",
-            f"--split={sharing}".replace("$", "$$"),
+            *(f"--split={each}".replace("$", "$$") for each in sharings),
         ],
         "volumeMounts": mounts,
         "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 60},
@@ -92,19 +108,23 @@ def pod_parts(sharing: Sharing, image: str) -> dict[str, Any]:
     }
 
 
-def _kustomization(parts: Mapping[str, Any]) -> dict[str, Any]:
+def _kustomization(parts: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Only a merge adds to a list that may not exist, and only JSON Patch appends a flag."""
     pod = "/spec/template/spec"
     values = {
-        f"{pod}/initContainers": parts["initContainers"],
         f"{pod}/volumes/-": parts["volumes"][0],
         f"{pod}/containers/0/volumeMounts/-": parts["volumeMounts"][0],
         f"{pod}/containers/0/args/-": parts["extraArgs"][0],
     }
     operations = [{"op": "add", "path": path, "value": value} for path, value in values.items()]
-    return {
-        "target": {"kind": "StatefulSet", "name": "argocd-application-controller"},
-        "patch": operations,
+    target = {"kind": "StatefulSet", "name": "argocd-application-controller"}
+    merge = {
+        "apiVersion": "apps/v1",
+        "kind": target["kind"],
+        "metadata": {"name": target["name"]},
+        "spec": {"template": {"spec": {"initContainers": parts["initContainers"]}}},
     }
+    return [{"target": target, "patch": patch} for patch in (merge, operations)]
 
 
 def _caveats(cluster: FleetCluster) -> Iterator[str]:
@@ -112,15 +132,17 @@ def _caveats(cluster: FleetCluster) -> Iterator[str]:
         yield f"The local cluster needs a Secret first, with the name {cluster.name}."
     yield (
         f"If ApplicationSets own any of its Applications, add {OWNER} to {PRESERVED} in "
-        "argocd-cmd-params-cm. The Helm values do; keep what you have there."
+        "argocd-cmd-params-cm. The Helm values do."
     )
+    yield "Each Helm list, and that key, replaces yours. Add back what you have there."
+    yield "Apply step 2 once the Secret's data.shard is the home, or the cluster has no owner."
     yield "Adding the sidecar restarts every controller pod, and takes Kubernetes 1.29 or later."
     yield "To undo it, run `ballast release --split` before you remove the sidecar."
 
 
 def share_cluster(
     fleet: Fleet, wanted: str, members: Sequence[int] | None, shards: int | None, image: str
-) -> Shared:
+) -> Proposal:
     cluster, count = (
         the_one_named(fleet.clusters, wanted, "ballast snapshot"),
         shards or fleet.shards,
@@ -143,8 +165,10 @@ def share_cluster(
     others = tuple(other for other in fleet.clusters if other is not cluster)
     plan = make_plan(replace(fleet, clusters=(*others, *parts)), Strategy.BALLAST, shards)
     before = {row.shard: row for row in unsplit.shards}
-    pod = pod_parts(Sharing(cluster.server, cluster.name, members), image)
-    return Shared(
+    sharings = [_sharing(other, other.shared_by) for other in others if len(other.shared_by) > 1]
+    sharings.append(_sharing(cluster, members))
+    pod = pod_parts(sharings, image)
+    return Proposal(
         API_VERSION,
         "Sharing",
         cluster.name,
@@ -154,8 +178,8 @@ def share_cluster(
         split=plan.summary,
         shards=tuple(starting_from(before.get(row.shard), row) for row in plan.shards),
         cache_mib=mib_of(cluster),
-        policy={"split": [{"server": cluster.server, "shards": list(members)}]},
+        policy={"split": [{"server": s.server, "shards": list(s.shards)} for s in sharings]},
         helm_values={"controller": pod, "configs": {"params": {PRESERVED: OWNER}}},
-        kustomize_patch=_kustomization(pod),
+        kustomize_patches=_kustomization(pod),
         caveats=tuple(_caveats(cluster)),
     )

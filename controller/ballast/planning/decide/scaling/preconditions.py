@@ -87,6 +87,9 @@ def cluster_obstacle(
             f"{some(displaced)} cannot be recorded in place and would change owner. Give each a "
             "Secret that Ballast manages and may write"
         )
+    for cluster in inputs.snapshot.clusters:
+        if inputs.snapshot.wished_splits.get(cluster.server, (0,))[0] in departing:
+            return f"spec.split makes a departing shard the home of {cluster.name}. Choose another"
     if kept:
         return f"a pin or hold keeps {some(kept)} on a departing shard. Remove it"
     if shards.drains.by_people.issuperset(range(to)):

@@ -14,7 +14,7 @@ from ballast.model.words import quoted
 from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.shards.health import Shards
-from ballast.planning.decide.split.preconditions import obstacles
+from ballast.planning.decide.split.preconditions import homeless, obstacles
 from ballast.planning.placement.shares import takes
 
 
@@ -27,6 +27,8 @@ class Shared(Struct, frozen=True):
     ready: bool
     # The members other than home that cache it, which they do once their sidecar runs.
     guests: tuple[int, ...]
+    # The shards whose pod may be working on an Application that is given to it.
+    able: frozenset[int | None]
     # By member: the part of its load that the other clusters are planned around.
     fractions: Mapping[int, float]
 
@@ -56,26 +58,35 @@ def _share(inputs: Inputs, shards: Shards, assessed: Assessed) -> tuple[Shared, 
     running = {
         shard.number: sharing
         for shard in shards.each
-        if shard.pod and (sidecar := shard.pod.container.sidecar)
+        if shard.pod and (sidecar := shard.pod.container.sidecar) and not sidecar.defect
         for sharing in sidecar.sharings
         if sharing.server == cluster.server
     }
+    name = cluster.secrets[-1].cluster_name if cluster.secrets else cluster.name
     if members := snapshot.wished_splits.get(cluster.server):
-        name = cluster.secrets[-1].cluster_name if cluster.secrets else cluster.name
         sharing = Sharing(cluster.server, name, members)
         cause = next(obstacles(snapshot, assessed, sharing, len(shards.each)), "")
         told = f"{cluster.name} is not shared yet: {cause}."
     else:
-        sharing = Sharing(cluster.server, "", snapshot.splits[cluster.server])
+        sharing = Sharing(cluster.server, name, snapshot.splits[cluster.server])
         cause = told = (
             f"sidecars share {cluster.name}, and spec.split does not. Once `ballast release "
             "--split` has nothing left to do, remove the sidecar."
         )
-    guests = tuple(n for n, each in running.items() if n in each.shards and n != assessed.applied)
+    hosts = [n for n, each in running.items() if n in each.shards and each.name == name]
     apps = snapshot.shared[cluster.server]
     shared = Shared(
-        cluster, sharing, apps, not cause, guests, _fractions(shards, sharing, not cause)
+        cluster,
+        sharing,
+        apps,
+        ready=not cause,
+        guests=tuple(n for n in hosts if n != assessed.applied),
+        able=frozenset((*hosts, sharing.home, assessed.applied)),
+        fractions=_fractions(shards, sharing, not cause),
     )
+    if not cause and sharing.home >= len(shards.each):
+        told = f"new Applications of {cluster.name} have no owner at first: {homeless(sharing)}."
+        return shared, cluster_problem(Cause.SPLIT_WAITING, cluster, told)
     # Until an Application has left home, nothing is at risk.
     advice = all(app.owner is None for app in apps.values())
     findings = [cluster_problem(Cause.SPLIT_WAITING, cluster, told, advice)] if cause else []

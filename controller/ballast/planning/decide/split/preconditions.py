@@ -9,11 +9,15 @@ from ballast.model.words import some
 from ballast.planning.decide.clusters.assess import Assessed
 
 
-def _of_the_secret(assessed: Assessed, sharing: Sharing) -> Iterator[str]:
+def homeless(sharing: Sharing) -> str:
+    return f"its home, shard {sharing.home}, does not exist. Add shards, or choose another home"
+
+
+def _of_the_secret(assessed: Assessed, sharing: Sharing, has_home: bool) -> Iterator[str]:
     secrets = assessed.cluster.secrets
     if len(secrets) != 1:
         yield f"it has {len(secrets)} Secrets. Give it exactly one"
-    elif secrets[0].shard != sharing.home:
+    elif has_home and secrets[0].shard != sharing.home:
         free = assessed.restriction in (None, Restriction.PINNED)
         remedy = "Ballast moves it there" if free else f"Set its data.shard to {sharing.home}"
         yield f"its Secret does not name its home, shard {sharing.home}. {remedy}"
@@ -46,10 +50,12 @@ def obstacles(
     if controller is None or controller.workload.ref.kind != "StatefulSet":
         yield "only a StatefulSet's pods keep their shard numbers. Run the controller as one"
         return
-    if sharing.home >= count:
-        yield f"its home, shard {sharing.home}, does not exist. Add shards, or choose another home"
-    yield from _of_the_secret(assessed, sharing)
-    yield from _of_the_pods(controller, sharing)
+    of_the_pods = list(_of_the_pods(controller, sharing))
+    if min(sharing.shards) >= count or (sharing.home >= count and of_the_pods):
+        yield homeless(sharing)
+    # Sidecars that agree hide a missing home's Applications from every pod, so those fail over.
+    yield from _of_the_secret(assessed, sharing, sharing.home < count)
+    yield from of_the_pods
     generated = any(app.generated for app in snapshot.shared[sharing.server].values())
     if generated and not snapshot.argo.preserves_owners:
         yield (

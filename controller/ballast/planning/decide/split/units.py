@@ -149,20 +149,23 @@ class _Pacer:
             grows_at = min((at for at, _ in self.spent), default=inputs.now) + interval
             budget = f"the budget is {counted(self._allowed, 'Application')} in {interval} s"
             return delay_for_pod(shard) or delay(Wait.BUDGET, budget, wake_at(grows_at))
-        return delay_for_pod(shard)
+        return None
 
     def move(self, shared: Shared, key: str, to: int) -> Delay | None:
-        """Going home is right whatever else is wrong, so it does not wait for the budget."""
+        """Going home is right whatever else is wrong, so it waits only for the home pod."""
         app, sharing = shared.apps[key], shared.sharing
         here = sharing.owner(app.owner)
         repairs = not shared.ready or here >= len(self._shards.each)
-        dead = _is_dead(self._shards, here) or not (here == sharing.home or here in shared.guests)
+        dead = _is_dead(self._shards, here) or here not in shared.able
         wait = (
             delay_by_policy(self._inputs)
             or self._refused(HANDOFFS)
             or self._refused(HANDOFFS + key)
         )
-        if wait := wait or (None if repairs else self._delay_of_a_choice(to, dead)):
+        if to >= len(self._shards.each):
+            return wait or delay(Wait.TARGET_UNREADY, f"shard {to} does not exist")
+        paced = None if repairs else self._delay_of_a_choice(to, dead)
+        if wait := wait or paced or delay_for_pod(self._shards.each[to]):
             return wait
         if app.busy and not dead:
             return delay(
