@@ -85,6 +85,15 @@ def test_it_names_every_right_that_its_user_lacks_and_needs_none_to_write(
     eventually(lambda: "pods/proxy" not in findings(limited)["MetricsUnreachable"]["message"])
 
 
+def test_it_names_the_rights_that_show_whether_ballast_runs(plane, argocd, kubeconfig):
+    argocd.install(2)
+    argocd.set_policy()
+    limited = plane.kubeconfig(argocd.namespace, token_with(argocd, READER))
+    you = f"system:serviceaccount:{argocd.namespace}:limited"
+    mend(findings(limited, code=0)["NotRunning"], kubeconfig, you)
+    eventually(lambda: findings(limited)["NotRunning"]["severity"] == "error")
+
+
 def test_it_passes_on_what_only_the_operator_knows(plane, argocd, kubeconfig, start_operator):
     argocd.install(2)
     argocd.add_cluster("a", apps=1)
@@ -119,3 +128,10 @@ class TestOnItsOwnApiServer:
         plane.api.patch(crd, {"spec": {"versions": versions}})
         mend(eventually(lambda: findings(kubeconfig).get("OutdatedCRD")), kubeconfig)
         eventually(lambda: "OutdatedCRD" not in findings(kubeconfig))
+
+    def test_it_needs_no_right_to_policies_before_their_crd_exists(self, plane, argocd, kubectl):
+        argocd.install(2)
+        limited = plane.kubeconfig(argocd.namespace, token_with(argocd, READER[:-1]))
+        assert "Forbidden" in findings(limited, code=1)
+        kubectl("delete", "crd", "shardpolicies.ballast.dev")
+        eventually(lambda: "Forbidden" not in findings(limited))

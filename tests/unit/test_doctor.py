@@ -6,7 +6,9 @@ import shlex
 import pytest
 
 from ballast.model.health import Scrape
+from ballast.model.names import LOCAL_SERVER
 from ballast.model.objects import Ref
+from ballast.model.problems import Cause, Problem
 from ballast.planning.whatif.doctor.diagnose import diagnose
 from ballast.planning.whatif.doctor.patient import Shell, Surroundings
 from ballast.sandbox.manifests import server_of
@@ -161,6 +163,56 @@ def test_a_cluster_too_large_for_its_pod_gets_the_limit_that_it_needs():
     found = finding(examined(read(limited, made_by(), *apps)), "OverCapacity")
     (patch,) = json.loads(shlex.split(found.fix[0])[-1])
     assert f"limit to {patch['value'].removesuffix('Mi')} MiB" in found.message
+
+
+def fix_of(world, reason, around=NOTHING_KNOWN):
+    return "\n".join(finding(examined(world.snapshot(), around), reason).fix)
+
+
+def test_a_crash_that_is_not_for_memory_is_sent_to_the_log():
+    world = even(2)
+    world.set_pod(1, ready=False, crash="Error")
+    assert fix_of(world, "ShardCrashed").endswith(f"logs pod/{world.pod(1).name} --previous")
+
+
+def test_a_pod_without_a_limit_is_not_given_one():
+    world = even(2)
+    world.set_pod(1, ready=False, crash="OOMKilled")
+    assert "patch" not in fix_of(world, "ShardCrashed")
+
+
+def test_a_ceiling_is_not_put_in_effect_by_the_fix_for_something_else():
+    world = World(3, scaling={"ceiling": 12})
+    world.add("a", apps=1)
+    world.edit_workload(3, 4)
+    assert "REPLICAS=3" in fix_of(world, "ReplicaMismatch")
+
+
+def test_a_ceiling_waits_for_every_record():
+    world = World(3, scaling={"ceiling": 12})
+    world.add("a", apps=1)
+    assert fix_of(world, "CeilingNotInEffect").startswith("# Wait until")
+    world.run()
+    assert fix_of(world, "CeilingNotInEffect").splitlines()[0].endswith("REPLICAS=12")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "shard", "warned"),
+    [("legacy", {}, False), ("round-robin", {}, True), ("round-robin", {"shard": 1}, False)],
+)
+def test_a_secret_for_the_local_cluster_may_move_unrecorded_clusters(algorithm, shard, warned):
+    controller = workload(env={"ARGOCD_CONTROLLER_SHARDING_ALGORITHM": algorithm})
+    snapshot = read(controller, made_by(**shard), app("a", server=LOCAL_SERVER))
+    assert ("# Wait until" in finding(examined(snapshot), "LocalCluster").fix[0]) == warned
+
+
+def test_missing_rights_are_granted_for_all_that_the_live_policy_asks():
+    split = [{"server": "https://a,b.invalid", "shards": [0, 1]}]
+    world = World(2, moves={"nudge": True}, split=split)
+    refused = Surroundings((Problem(Cause.NUDGE_REFUSED, Ref("Application", "a"), "forbidden"),))
+    words = shlex.split(fix_of(world, "NudgeRefused", refused).splitlines()[-1])
+    assert "policy.spec.moves.nudge=true" in words and words[-2] == "--set-json"
+    assert json.loads(words[-1].removeprefix("policy.spec.split=")) == split
 
 
 def test_a_halt_does_not_hide_the_other_findings():

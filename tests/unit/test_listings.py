@@ -55,6 +55,7 @@ def test_the_list_may_be_yaml_or_the_apis_own_answer():
         (STATS + "https://d.example.com 1 Successful 4 2\n", "line 5: this is no row"),
         (STATS.replace("1200", "1,200"), "line 2: this is no row"),
         (HEADER, "no rows"),
+        (HEADER + "\n  0  0  0  0\n", "every row of the table is blank"),
         ("SERVER  NAME  VERSION  STATUS  MESSAGE\n", "-o json"),
         ('[{"server": "a", "shard": 5000}]', "cluster 1: Expected `int` <= 999"),
         ('[{"server": "a"}, {"name": "b"}]', "cluster 2: .*server"),

@@ -156,6 +156,11 @@ def cluster_stats(text: str) -> Listing | None:
                     f"line {number}: this is no row of the table, which has a server, a shard, a "
                     "connection and three whole numbers. Mend it, or remove it"
                 )
+    if filtered and not entries:
+        raise BadInput(
+            "every row of the table is blank. Argo CD prints that when --shard matches no cluster, "
+            "or an Application's destination is unknown. Use `argocd cluster list -o json`"
+        )
     if not entries:
         raise BadInput("the table has no rows")
     return Listing(entries, computed=True, filtered=filtered)

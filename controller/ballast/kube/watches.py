@@ -74,6 +74,11 @@ async def read_once(api: Api) -> Inventory:
     return inventory
 
 
+async def _serves(api: Api, kind: Kind) -> bool:
+    """Without the right to list it, a kind that does not exist is forbidden like any other."""
+    return await api.find(f"/apis/{kind.api_version}") is not None
+
+
 async def read_what_can_be(api: Api) -> tuple[Inventory, dict[Source, Problem]]:
     """Also gives why each of the other kinds cannot be read. An outage is an error."""
     inventory, unread = Inventory(api.namespace), {}
@@ -85,7 +90,7 @@ async def read_what_can_be(api: Api) -> tuple[Inventory, dict[Source, Problem]]:
                 for identity, record, flaw in page.read(kind):
                     inventory.put(kind, kind.key(identity), record, flaw)
         except ApiError as error:
-            if kind not in OPTIONAL and (kind, error.code) != (kinds.POLICY, 404):
+            if kind not in OPTIONAL and (kind is not kinds.POLICY or await _serves(api, kind)):
                 unread[source] = unreadable(source, error)
                 if error.code not in (403, 404):
                     raise BallastError(str(unread[source])) from None

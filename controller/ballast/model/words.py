@@ -1,6 +1,6 @@
 """Small pieces of the sentences that Ballast writes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 
 
@@ -19,3 +19,7 @@ def quoted(value: str, limit: int = 60) -> str:
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def dotted(version: Iterable[int]) -> str:
+    return ".".join(map(str, version))

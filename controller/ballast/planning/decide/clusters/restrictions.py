@@ -70,9 +70,9 @@ def _local_advice(owner: Owner) -> str:
     shard = "its present shard" if owner.guessed else f'shard: "{owner.shard or 0}"'
     return (
         "the local cluster has no Secret, so it cannot be moved. To make it movable, create a "
-        f"cluster Secret for {LOCAL_SERVER} with {shard}, which keeps it where it is, and set "
-        "spec.adoptExisting. First check that no ApplicationSet's cluster selector would start "
-        "to match it."
+        f"cluster Secret for {LOCAL_SERVER} with {shard}, which keeps it where it is. `ballast "
+        "doctor` prints the command. First check that no ApplicationSet's cluster selector would "
+        "start to match it."
     )
 
 

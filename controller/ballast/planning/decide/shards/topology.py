@@ -11,7 +11,7 @@ from ballast.model.placement import MAX_SHARDS
 from ballast.model.policy import ScalingMode
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Controller, ControllerPod
-from ballast.model.words import counted, some
+from ballast.model.words import counted, dotted, some
 from ballast.planning.decide.inputs import Halt, Inputs
 
 # In 2.10.0 every pod of a StatefulSet takes itself for shard 0.
@@ -92,7 +92,7 @@ def _template_count(inputs: Inputs, controller: Controller) -> int:
             Cause.UNSUPPORTED_VERSION,
             workload.ref,
             f"its image is tagged Argo CD {'.'.join(map(str, oldest))}, whose pods do not reliably "
-            f"run the shard that a Secret names. Upgrade to {'.'.join(map(str, OLDEST_VERSION))} "
+            f"run the shard that a Secret names. Upgrade to {dotted(OLDEST_VERSION)} "
             "or later.",
         )
     if count is None:

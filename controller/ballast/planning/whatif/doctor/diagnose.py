@@ -12,7 +12,7 @@ from ballast.model.policy import Mode, PolicySpec
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
-from ballast.model.words import counted
+from ballast.model.words import counted, dotted
 from ballast.planning.decide import decide
 from ballast.planning.whatif.doctor.evidence import evidence
 from ballast.planning.whatif.doctor.fixes import fix
@@ -86,7 +86,7 @@ def _severity(problem: Problem, halt: Problem | None) -> Severity:
 def _seen(snapshot: Snapshot, around: Surroundings) -> Iterator[tuple[str, str]]:
     if controller := snapshot.controller:
         workload = controller.workload
-        version = ".".join(map(str, workload.container.version or ())) or "of an unknown version"
+        version = dotted(workload.container.version or ()) or "of an unknown version"
         yield "Argo CD", f"{version}, {workload.ref}, {counted(workload.replicas, 'replica')}"
     if not around.blind:
         apps = counted(sum(each.tally.apps for each in snapshot.clusters), "Application")

@@ -8,7 +8,7 @@ from ballast.model.objects import ClusterSecret
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Restriction
 from ballast.model.snapshot import Cluster, Controller
-from ballast.model.words import counted, quoted, some
+from ballast.model.words import counted, dotted, quoted, some
 from ballast.planning.argocd.owners import claimants
 from ballast.planning.decide.clusters.undoing import Undoer, by_undoer
 from ballast.planning.whatif.doctor.patient import Patient
@@ -79,7 +79,7 @@ def evidence(problem: Problem, patient: Patient) -> Iterator[str]:
         runs = {about.name: controller.workload.container}
         runs |= {member.pod.name: member.pod.container for member in controller.pods}
         versions = ((name, each.version) for name, each in runs.items() if each.version)
-        yield from (f"{name} has the version {'.'.join(map(str, v))}" for name, v in versions)
+        yield from (f"{name} has the version {dotted(v)}" for name, v in versions)
     elif problem.reason in _OF_SETTINGS:
         argo = snapshot.argo
         period = f"reconciling every {argo.reconcile_seconds:.0f} s"

@@ -8,16 +8,26 @@ from msgspec.structs import replace
 
 from ballast.model import names
 from ballast.model.objects import Ref, Workload
+from ballast.model.placement import Algorithm
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Restriction
+from ballast.model.words import dotted
 from ballast.planning.decide.clusters.undoing import Undoer
+from ballast.planning.decide.shards.health import OOM_KILLED
 from ballast.planning.decide.shards.topology import OLDEST_VERSION
+from ballast.planning.whatif.doctor import access
 from ballast.planning.whatif.doctor.evidence import undone_with
 from ballast.planning.whatif.doctor.patient import Patient
 
 Fix = Callable[[Problem, Patient], Iterator[str]]
 _EDITABLE = ("Secret", "ConfigMap", "StatefulSet", "Deployment", "ShardPolicy", "Node")
 _IN_GIT = "# If Helm or Git manages these objects, make the same change there."
+
+
+def _once_recorded(patient: Patient) -> Iterator[str]:
+    """Before a change to what Argo CD computes the shard of an unrecorded cluster from."""
+    if any(not secret.shard_text for _, secret in patient.secrets.values()):
+        yield "# Wait until Ballast has recorded every cluster's shard, or this moves clusters."
 
 
 def _resized(workload: Workload, shards: int, patient: Patient) -> Iterator[str]:
@@ -30,7 +40,10 @@ def _resized(workload: Workload, shards: int, patient: Patient) -> Iterator[str]
         return
     if not (controller and controller.dynamic):
         policy = patient.snapshot.policy
-        count = max(shards, (policy and policy.spec.scaling.ceiling) or 0)
+        ceiling = policy.spec.scaling.ceiling if policy else None
+        # A ceiling that is not yet in effect would leave unrecorded clusters without an owner.
+        held = ceiling and controller and controller.count == ceiling
+        count = max(shards, ceiling) if ceiling and held else shards
         yield shell.kubectl("set env", workload.ref, f"{names.REPLICAS_VARIABLE}={count}")
     if workload.replicas != shards:
         yield shell.kubectl("scale", workload.ref, f"--replicas={shards}")
@@ -57,12 +70,20 @@ def _count(problem: Problem, patient: Patient) -> Iterator[str]:
         yield from _resized(workload, workload.replicas or controller.count or 1, patient)
 
 
+def _ceiling(problem: Problem, patient: Patient) -> Iterator[str]:
+    if (controller := patient.snapshot.controller) and (policy := patient.snapshot.policy):
+        yield from _once_recorded(patient)
+        setting = f"{names.REPLICAS_VARIABLE}={policy.spec.scaling.ceiling}"
+        yield patient.shell.kubectl("set env", controller.workload.ref, setting)
+        yield _IN_GIT
+
+
 def _restart(problem: Problem, patient: Patient) -> Iterator[str]:
     yield patient.shell.kubectl("rollout restart", problem.about)
 
 
 def _version(problem: Problem, patient: Patient) -> Iterator[str]:
-    oldest = ".".join(map(str, OLDEST_VERSION))
+    oldest = dotted(OLDEST_VERSION)
     yield f"# Upgrade all of Argo CD to {oldest} or later, the way you installed it. Then check:"
     yield patient.shell.kubectl("get", problem.about, "-o", "wide")
 
@@ -88,9 +109,10 @@ def _writers(problem: Problem, patient: Patient) -> Iterator[str]:
     shell, (undoer, secrets) = patient.shell, undone_with(problem, patient) or (None, [])
     if problem.reason is Cause.CONTESTED and problem.about.name in patient.secrets:
         secrets = [patient.secrets[problem.about.name][1]]
-    if patient.around.admission_api and undoer is not Undoer.MANIFEST:
-        yield "# This API server can hold the shard at admission, which mends it for every tool:"
-        yield patient.configure("admission.enabled", "true")
+    offered = patient.around.admission_api and not patient.snapshot.admission
+    if offered and undoer is not Undoer.MANIFEST:
+        yield "# This API server can hold the shard at admission, against every tool that drops it."
+        yield from patient.configure({"admission.enabled": True})
         yield "# Or else, for each Secret:"
     for secret in secrets:
         source = secret.made_from or Ref("", "")
@@ -107,6 +129,7 @@ def _writers(problem: Problem, patient: Patient) -> Iterator[str]:
             )
     if undoer is Undoer.EXTERNAL_SECRETS:
         yield "# Merge does not create the Secret, so keep an empty one with its label in Git."
+        yield _IN_GIT
 
 
 def _local_cluster(problem: Problem, patient: Patient) -> Iterator[str]:
@@ -115,6 +138,9 @@ def _local_cluster(problem: Problem, patient: Patient) -> Iterator[str]:
         return
     if local.unplaced:
         yield "# Where it runs now is unknown, so this may move it."
+    argo = patient.snapshot.argo
+    if argo.algorithm is not Algorithm.LEGACY or not argo.algorithm_known:
+        yield from _once_recorded(patient)
     data = {"name": names.LOCAL_NAME, "server": names.LOCAL_SERVER, "config": "{}"}
     secret = {
         "apiVersion": "v1",
@@ -131,7 +157,7 @@ def _local_cluster(problem: Problem, patient: Patient) -> Iterator[str]:
 
 def _pins(problem: Problem, patient: Patient) -> Iterator[str]:
     if any(each.restriction is Restriction.HAND_SET for each in patient.clusters):
-        yield patient.configure("policy.spec.adoptExisting", "true")
+        yield from patient.configure({"policy.spec.adoptExisting": True})
 
 
 def _false_pin(problem: Problem, patient: Patient) -> Iterator[str]:
@@ -150,7 +176,9 @@ def _false_pin(problem: Problem, patient: Patient) -> Iterator[str]:
 
 def _memory(problem: Problem, patient: Patient) -> Iterator[str]:
     controller, outlook = patient.snapshot.controller, patient.report.memory
-    if not controller or not outlook or outlook.needed_limit_mib <= (outlook.limit_mib or 0):
+    if not (controller and outlook and outlook.limit_mib):
+        return
+    if outlook.needed_limit_mib <= outlook.limit_mib:
         return
     workload, limit = controller.workload, f"{outlook.needed_limit_mib}Mi"
     if workload.owner:
@@ -162,6 +190,21 @@ def _memory(problem: Problem, patient: Patient) -> Iterator[str]:
         )
         yield patient.shell.patch(workload.ref, [{"op": "replace", "path": path, "value": limit}])
         yield _IN_GIT
+    else:
+        return
+    # A StatefulSet's rollout waits for such a pod, and so never brings it the new limit.
+    stuck = (each.pod for each in controller.pods if not each.pod.ready)
+    killed = (Ref("Pod", pod.name) for pod in stuck if pod.crash == OOM_KILLED)
+    yield from (patient.shell.kubectl("delete", pod) for pod in killed)
+
+
+def _crashed(problem: Problem, patient: Patient) -> Iterator[str]:
+    controller = patient.snapshot.controller
+    for each in controller.pods if controller else ():
+        if str(each.shard) == problem.about.name and each.pod.crash == OOM_KILLED:
+            yield from _memory(problem, patient)
+        elif str(each.shard) == problem.about.name:
+            yield patient.shell.kubectl("logs", Ref("Pod", each.pod.name), "--previous")
 
 
 def _oversized(problem: Problem, patient: Patient) -> Iterator[str]:
@@ -175,45 +218,6 @@ def _crd(problem: Problem, patient: Patient) -> Iterator[str]:
             "kubectl", "apply", "--server-side", "--force-conflicts", "-f", "-"
         )
         yield f"ballast crd | {apply}"
-
-
-def _rights(problem: Problem, patient: Patient) -> Iterator[str]:
-    shell, forbidden = patient.shell, patient.around.forbidden
-    for wide in sorted(set(forbidden.values())):
-        role = "clusterrole" if wide else "role"
-        kinds = ",".join(sorted(kind for kind, each in forbidden.items() if each is wide))
-        yield "# Have an administrator run these, with your name for YOU:"
-        yield shell.run(
-            "kubectl", "create", role, "ballast-reader", "--verb=list", f"--resource={kinds}"
-        )
-        binding = ("create", f"{role}binding", "ballast-reader", f"--{role}=ballast-reader")
-        yield shell.run("kubectl", *binding, "--user=YOU")
-    if forbidden:
-        return
-    if set(patient.snapshot.argo.app_namespaces) - {shell.namespace}:
-        yield patient.configure("rbac.applicationsInAnyNamespace", "true")
-    if policy := patient.snapshot.policy:
-        yield "# If a right is missing: the chart grants those that its copy of the policy needs."
-        yield patient.configure("policy.spec.mode", policy.spec.mode)
-
-
-def _metrics(problem: Problem, patient: Patient) -> Iterator[str]:
-    shell = patient.shell
-    if "pods/proxy" in problem.message:
-        yield "# Have an administrator run these, with your name for YOU:"
-        yield shell.run(
-            "kubectl", "create", "role", "pod-proxy", "--verb=get", "--resource=pods/proxy"
-        )
-        yield shell.run(
-            "kubectl", "create", "rolebinding", "pod-proxy", "--role=pod-proxy", "--user=YOU"
-        )
-    else:
-        yield "# One of these may close the controller's metrics port:"
-        yield shell.run("kubectl", "describe", "networkpolicies")
-
-
-def _operator(problem: Problem, patient: Patient) -> Iterator[str]:
-    yield patient.shell.run("kubectl", "logs", "-l", "app.kubernetes.io/name=ballast")
 
 
 def _by_hand(problem: Problem, patient: Patient) -> Iterator[str]:
@@ -232,6 +236,7 @@ def _settings(problem: Problem, patient: Patient) -> Iterator[str]:
     if (controller := patient.snapshot.controller) is None:
         return
     shell, ref = patient.shell, controller.workload.ref
+    yield from _once_recorded(patient)
     if problem.about.kind == "ConfigMap":
         yield shell.kubectl("set env", ref, *patient.snapshot.argo.unread)
     elif problem.reason is Cause.ARGO_SETTING_IGNORED:
@@ -252,6 +257,7 @@ _FIXES: dict[Fix, tuple[Cause, ...]] = {
         Cause.SCALED_TO_ZERO,
         Cause.SHARDING_NOT_IN_EFFECT,
     ),
+    _ceiling: (Cause.CEILING_NOT_IN_EFFECT,),
     _restart: (Cause.RESTART_NEEDED,),
     _version: (Cause.UNSUPPORTED_VERSION,),
     _settings: (Cause.ARGO_SETTING_IGNORED, Cause.CONTRADICTORY_SETTINGS),
@@ -261,12 +267,18 @@ _FIXES: dict[Fix, tuple[Cause, ...]] = {
     _local_cluster: (Cause.LOCAL_CLUSTER,),
     _pins: (Cause.HAND_SET_PINS,),
     _false_pin: (Cause.FALSE_PIN,),
-    _memory: (Cause.OVER_CAPACITY, Cause.NO_ROOM, Cause.SHARD_CRASHED),
+    _memory: (Cause.OVER_CAPACITY, Cause.NO_ROOM),
+    _crashed: (Cause.SHARD_CRASHED,),
     _oversized: (Cause.OVERSIZED,),
     _crd: (Cause.OUTDATED_CRD, Cause.MISSING_CRD),
-    _rights: (Cause.FORBIDDEN, Cause.WRITE_REFUSED, Cause.NUDGE_REFUSED, Cause.PUBLISH_REFUSED),
-    _metrics: (Cause.METRICS_UNREACHABLE, Cause.SCRAPE_FAILING),
-    _operator: (Cause.NOT_RUNNING, Cause.INTERNAL_ERROR),
+    access.rights: (
+        Cause.FORBIDDEN,
+        Cause.WRITE_REFUSED,
+        Cause.NUDGE_REFUSED,
+        Cause.PUBLISH_REFUSED,
+    ),
+    access.metrics: (Cause.METRICS_UNREACHABLE, Cause.SCRAPE_FAILING),
+    access.operator: (Cause.NOT_RUNNING, Cause.INTERNAL_ERROR),
 }
 _FIX_OF = {cause: fix for fix, causes in _FIXES.items() for cause in causes}
 

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -59,10 +59,19 @@ class Patient(Struct, frozen=True):
     # By Secret name, each cluster and that Secret.
     secrets: Mapping[str, tuple[Previewed, ClusterSecret]]
 
-    def configure(self, setting: str, value: str) -> str:
-        """Before an install there is nothing to change yet."""
-        flag = f"{setting}={value}"
+    def configure(self, values: Mapping[str, object]) -> Iterator[str]:
+        """Sets values of the chart. Before an install there is nothing to change yet."""
+        flags = [word for name, value in values.items() for word in _helm_flag(name, value)]
         if self.snapshot.policy is None:
-            return f"# Install the chart with --set {flag}"
+            yield f"# Install the chart with {shlex.join(flags)}"
+            return
+        yield "# Without a Helm release, set the same values where you install Ballast."
         upgrade = ("upgrade", "ballast", "charts/ballast", "--reset-then-reuse-values")
-        return self.shell.run("helm", *upgrade, "--set", flag)
+        yield self.shell.run("helm", *upgrade, *flags)
+
+
+def _helm_flag(name: str, value: object) -> tuple[str, str]:
+    text = json.dumps(value, separators=(",", ":"))
+    plain = text.strip('"')
+    # --set gives commas, brackets and backslashes a meaning.
+    return ("--set", f"{name}={plain}") if plain.isalnum() else ("--set-json", f"{name}={text}")
