@@ -10,6 +10,7 @@ from ballast.model.names import REFRESH
 from ballast.model.split import OWNER, Sharing
 from ballast.sandbox.manifests import server_of
 from tests.generated.chart import CHART
+from tests.support.admission import denying
 from tests.support.rbac import token_of
 from tests.support.sidecars import put_in_template
 from tests.support.waiting import consistently, eventually
@@ -55,16 +56,7 @@ def test_it_is_shared_with_the_charts_rights_and_released_with_no_operator(
     eventually(lambda: "the sidecar is missing" in ballast("status").out)
     put_in_template(argocd, SHARING)
     for _ in argocd.controller.rollout():
-        if (
-            len(
-                [
-                    pod
-                    for pod in argocd.controller.pods().values()
-                    if "initContainers" in pod["spec"]
-                ]
-            )
-            < 2
-        ):
+        if sum("initContainers" in pod["spec"] for pod in argocd.controller.pods().values()) < 2:
             consistently(lambda: parts(argocd) == {0: 12}, 0.2)
     eventually(lambda: parts(argocd) == {0: 4, 1: 4, 2: 4})
     assert all((OWNER in each) == (REFRESH in each) for each in marks(argocd))
@@ -77,6 +69,25 @@ def test_it_is_shared_with_the_charts_rights_and_released_with_no_operator(
     operator.stop()
     assert "Brought 8 Applications home" in ballast("release", "--split").err
     assert not any(OWNER in each for each in marks(argocd))
+
+
+def test_an_application_that_admission_forbids_does_not_hold_up_the_others(
+    plane, argocd, start_operator
+):
+    put_in_template(argocd, SHARING)
+    argocd.controller.roll()
+    argocd.set_policy(moves=UNPACED, split=SPLIT)
+    frozen = argocd.apps("big")[0]["metadata"]["name"]
+    trial = ("annotate", f"applications/{frozen}", "trial=1", "--dry-run=server")
+    with denying(argocd, "applications", frozen, "Forbidden"):
+        eventually(
+            lambda: "frozen" in plane.run("kubectl", *trial, namespace=argocd.namespace).stderr
+        )
+        start_operator()
+        eventually(lambda: parts(argocd)[0] == 5)
+        assert OWNER not in marks(argocd)[0]
+        eventually(lambda: frozen in argocd.condition("Degraded")["message"])
+    eventually(lambda: parts(argocd) == {0: 4, 1: 4, 2: 4})
 
 
 def test_the_printed_patch_and_policy_are_all_that_it_takes(

@@ -50,13 +50,19 @@ def _scope(argocd, plural):
 
 
 @contextmanager
-def denying(argocd, plural, name):
-    """Updates of that object get 422, which is a ValidatingAdmissionPolicy's default."""
+def denying(argocd, plural, name, reason="Invalid"):
+    """Updates of that object get 422, as by default, or 403 with the reason Forbidden."""
     rules, selector = _scope(argocd, plural)
     named = {"metadata": {"name": argocd.namespace}}
     policy = {
         "matchConstraints": {"resourceRules": rules, "namespaceSelector": selector},
-        "validations": [{"expression": f"object.metadata.name != '{name}'", "message": "frozen"}],
+        "validations": [
+            {
+                "expression": f"object.metadata.name != '{name}'",
+                "message": "frozen",
+                "reason": reason,
+            }
+        ],
     }
     binding = {"policyName": argocd.namespace, "validationActions": ["Deny"]}
     argocd.api.create(f"{ROOT}/validatingadmissionpolicies", named | {"spec": policy})

@@ -2,6 +2,8 @@
 
 import json
 import random
+import socket
+import sys
 from base64 import b64decode
 from functools import partial
 
@@ -13,6 +15,7 @@ from ballast.model.names import SKIP_RECONCILE
 from ballast.model.split import MASKED, OWNER, parse_sharings
 from ballast.sidecar import framing
 from ballast.sidecar.masks import Masks, Plural, carries_mask, subject_of
+from ballast.sidecar.serve import watchful_socket
 from tests.support.objects import app, secret
 
 SERVER = "https://big.invalid"
@@ -143,3 +146,12 @@ def test_a_mistyped_flag_is_refused_without_quoting_its_url(flags, words):
     with pytest.raises(BadInput, match=words) as raised:
         parse_sharings(flags)
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the sidecar runs on Linux")
+def test_a_vanished_api_server_is_noticed_within_45_seconds():
+    with watchful_socket((socket.AF_INET, socket.SOCK_STREAM, 0, "", ("", 0))) as opened:
+        options = (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT)
+        idle, interval, count = (opened.getsockopt(socket.IPPROTO_TCP, each) for each in options)
+        assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert idle + interval * count == 45
