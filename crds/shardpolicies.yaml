@@ -2,6 +2,8 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: shardpolicies.ballast.dev
+  annotations:
+    argocd.argoproj.io/sync-wave: '-1'
 spec:
   group: ballast.dev
   scope: Namespaced

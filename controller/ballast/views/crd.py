@@ -174,7 +174,11 @@ def manifest() -> dict[str, Any]:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"shardpolicies.{GROUP}"},
+        "metadata": {
+            "name": f"shardpolicies.{GROUP}",
+            # Within one wave, Argo CD may not learn of the new kind, and then fails the policy.
+            "annotations": {"argocd.argoproj.io/sync-wave": "-1"},
+        },
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
