@@ -14,6 +14,7 @@ from msgspec import Struct, field
 from ballast.discovery.nesting import at_any_depth
 from ballast.discovery.wire import Identity
 from ballast.kube.api import Api, ApiError, resource_path
+from ballast.kube.sleep import sleep_unless
 from ballast.model import names
 
 log = logging.getLogger(__name__)
@@ -198,9 +199,8 @@ class Lease:
             elif failed_with != (self.error and self.error.code) or (leading and lapsed):
                 self._on_change()
             pause = self._seconds * (RENEW_EVERY if leading and not self.error else POLL_EVERY)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(max(pause, self.error.retry_after if self.error else 0)):
-                    await self._hurry.wait()
+            retry_after = self.error.retry_after if self.error else 0
+            await sleep_unless(self._hurry, max(pause, retry_after))
             self._hurry.clear()
 
     async def release(self) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from ballast.kube.api import Api, ApiError
+from ballast.kube.sleep import sleep_unless
 from ballast.model.names import API_VERSION, GROUP, VERSION
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem
@@ -47,6 +48,4 @@ class CrdCheck:
                     self.problems = problems
                     self._on_change()
                 pause = WHILE_OUTDATED_SECONDS if problems else WHILE_CURRENT_SECONDS
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self.again.wait()
+            await sleep_unless(self.again, pause)

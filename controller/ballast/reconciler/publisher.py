@@ -15,6 +15,7 @@ from ballast.discovery import inventory as kinds
 from ballast.discovery.configmaps import digest
 from ballast.discovery.policies import in_force
 from ballast.kube.api import ApiError
+from ballast.kube.sleep import sleep_unless
 from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
@@ -271,9 +272,7 @@ class Publisher:
                 done = True
             if not done and self._failures:
                 # Those objects wait for their own time, and a new report need not.
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self._pause()):
-                        await self._work.wait()
+                await sleep_unless(self._work, self._pause())
             elif not done:
                 await asyncio.sleep(RETRY_SECONDS)
             if self._offer or self._events:

@@ -1,9 +1,10 @@
 """When the loop next decides."""
 
 import asyncio
-import contextlib
 import math
 import time
+
+from ballast.kube.sleep import sleep_unless
 
 # Long enough for the events of one kubectl apply to arrive together.
 PROMPT_SECONDS = 0.02
@@ -34,9 +35,7 @@ class Wakeup:
         due = min(self._due, self._lull_ends, self._burst_ends)
         self._changed.clear()
         if (wait := due - time.monotonic()) > 0:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(wait, longest)):
-                    await self._changed.wait()
+            await sleep_unless(self._changed, min(wait, longest))
             return False
         self._due = self._lull_ends = self._burst_ends = math.inf
         await asyncio.sleep(0)

@@ -1,7 +1,6 @@
 """Reads each controller pod's metrics: the health probe, load, memory and ownership in one."""
 
 import asyncio
-import contextlib
 import ipaddress
 import os
 import time
@@ -12,6 +11,7 @@ import aiohttp
 from msgspec.structs import replace
 from yarl import URL
 
+from ballast.kube.sleep import sleep_unless
 from ballast.model.health import Sample, Scrape
 from ballast.model.objects import Pod
 from ballast.model.policy import PolicySpec, Probe
@@ -171,6 +171,4 @@ class Scraper:
                     # Pods that stay out of reach give nothing to decide on.
                     if news or any(s.failures <= threshold for s in self.scrapes.values()):
                         self._on_round()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self._spec.health.probe.interval_seconds):
-                        await self._retuned.wait()
+                await sleep_unless(self._retuned, self._spec.health.probe.interval_seconds)
