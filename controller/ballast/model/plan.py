@@ -108,6 +108,11 @@ class Strategy(StrEnum):
     ROUND_ROBIN = "argocd-round-robin"
     CONSISTENT_HASHING = "argocd-consistent-hashing"
 
+    @property
+    def algorithm(self) -> Algorithm | None:
+        """None for Ballast's own planner."""
+        return None if self is Strategy.BALLAST else Algorithm(self.removeprefix("argocd-"))
+
 
 class Carried(Record, frozen=True):
     clusters: int = 0

@@ -24,7 +24,7 @@ from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.shards.topology import Topology
 from ballast.planning.decide.split.units import Units
 from ballast.planning.decide.targets import Targets
-from ballast.planning.decide.waits import Climate, Delay, delay
+from ballast.planning.decide.waits import BATCH, BATCH_IS_FULL, Climate, Delay, delay
 
 # The budget goes to the most pressing reason first.
 URGENCY = (
@@ -41,9 +41,6 @@ URGENCY = (
     Reason.OWNER_UNKNOWN,
     Reason.OPT_OUT,
 )
-# Keeps one decision's writes short, so that the next is made from a fresh view.
-BATCH = 100
-BATCH_IS_FULL = delay(Wait.RATE_LIMIT, "other writes go first")
 NO_ROOM = delay(Wait.ROOM, "another cluster must leave its target first")
 
 
@@ -243,7 +240,7 @@ def pace(
     }
     required = _required_writes(plan, list(urgent.values()))
 
-    rolling = topology.rollout.active and not topology.rollout.stuck
+    rolling = topology.rollout.advancing
     departure_at = last_departure(inputs, by_server.keys())
     climate = Climate(
         shards, rolling, loads.measured, memory.measuring, topology.count_since, departure_at

@@ -22,6 +22,8 @@ from ballast.planning.decide.targets import cooldown_ends
 
 # After so many failures, a move that holds a place in the budget gives way to the others.
 PERSISTENT_ATTEMPTS = 3
+# Keeps one decision's writes short, so that the next is made from a fresh view.
+BATCH = 100
 
 
 class Delay(Struct, frozen=True):
@@ -44,6 +46,15 @@ def delay(reason: Wait, message: str, findings: Findings = NOTHING) -> Delay:
     return Delay(Waiting(reason, message), findings)
 
 
+FROZEN = delay(Wait.FROZEN, "half or more of the shards look critical")
+ROLLOUT = delay(Wait.ROLLOUT, "the application controller is rolling out")
+BATCH_IS_FULL = delay(Wait.RATE_LIMIT, "other writes go first")
+
+
+def refused_until(retry_at: float) -> Delay:
+    return delay(Wait.REFUSED, "the API server refused the last patch", wake_at(retry_at))
+
+
 def delay_by_policy(inputs: Inputs) -> Delay | None:
     if inputs.spec.mode is Mode.OBSERVE:
         return delay(Wait.OBSERVE, "the policy is in Observe mode")
@@ -59,7 +70,7 @@ def delay_of_any_write(inputs: Inputs, assessed: Assessed) -> Delay | None:
         if refusal.attempts >= PERSISTENT_ATTEMPTS and intent and intent.paced:
             retry_at = max(retry_at, held_until(inputs, intent))
         if inputs.now < retry_at:
-            return delay(Wait.REFUSED, "the API server refused the last patch", wake_at(retry_at))
+            return refused_until(retry_at)
     if assessed.required_write is Change.RECORD and inputs.snapshot.claims_pending:
         return delay(Wait.NO_DATA, "the pods are being asked which of them runs it")
     return None
@@ -100,9 +111,9 @@ def delay_of_move(
         reason is Reason.DRAIN and assessed.baseline in climate.shards.drains.by_people
     )
     if climate.shards.frozen and not by_people:
-        return delay(Wait.FROZEN, "half or more of the shards look critical")
+        return FROZEN
     if climate.rolling:
-        return delay(Wait.ROLLOUT, "the application controller is rolling out")
+        return ROLLOUT
     if not to.ready or reason is Reason.PIN or is_stranded(assessed, climate.shards):
         return delay_for_pod(to)
     if reason is Reason.OUT_OF_MEMORY:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ballast.model.balance import over_the_bound, peak
 from ballast.model.memory import bound_of, conflict
 from ballast.model.names import API_VERSION, LOCAL_SERVER
-from ballast.model.placement import MAX_SHARDS, Algorithm, Placement, Priority, Reason, Slot
+from ballast.model.placement import MAX_SHARDS, Placement, Priority, Reason, Slot
 from ballast.model.plan import (
     Carried,
     Contender,
@@ -53,9 +53,9 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
     priority = pods.priority if pods else Priority.LOAD_ALONE
     placement = place(items, slots, fleet.max_load_percent, priority)
     target, stranded = placement.shards, placement.stranded
-    if strategy is not Strategy.BALLAST:
+    if strategy.algorithm:
         stranded = {}
-        target = hashed(fleet, Algorithm(strategy.removeprefix("argocd-")), shards)
+        target = hashed(fleet, strategy.algorithm, shards)
         # A cluster that only Argo CD's algorithm holds in place follows the algorithm.
         afloat = {each.server for each in clusters if each.immovable and each.shard is None}
         target |= {i.key: i.pin for i in items if i.pin is not None and i.key not in afloat}
@@ -132,13 +132,10 @@ def compare(fleet: Fleet, shards: int | None = None) -> tuple[Contender, ...]:
 def carried_out(fleet: Fleet, plan: Plan) -> Fleet:
     """The fleet once it has reached the plan's target."""
     target = {cluster.server: cluster.shard for cluster in plan.clusters}
-    algorithm = fleet.argocd_algorithm
-    if plan.strategy is not Strategy.BALLAST:
-        algorithm = Algorithm(plan.strategy.removeprefix("argocd-"))
     return replace(
         fleet,
         shards=sum(row.state != "Gone" for row in plan.shards),
-        argocd_algorithm=algorithm,
+        argocd_algorithm=plan.strategy.algorithm or fleet.argocd_algorithm,
         clusters=tuple(
             c if c.immovable else replace(c, shard=target[c.server]) for c in fleet.clusters
         ),

@@ -25,6 +25,10 @@ class Rollout(Struct, frozen=True):
     progress: str
     since: float
 
+    @property
+    def advancing(self) -> bool:
+        return self.active and not self.stuck
+
 
 class Topology(Struct, frozen=True):
     # Shards below this have exactly one owner.

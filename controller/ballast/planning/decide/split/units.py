@@ -25,6 +25,7 @@ from ballast.model.report import Part, Wait, Waiting
 from ballast.model.snapshot import HANDOFFS
 from ballast.model.split import Handoff
 from ballast.model.words import counted
+from ballast.planning.decide import waits
 from ballast.planning.decide.clusters.load import Loads
 from ballast.planning.decide.clusters.stalls import patience_of
 from ballast.planning.decide.inputs import Inputs
@@ -39,7 +40,6 @@ from ballast.planning.placement import place
 APPS_A_MOVE = 20
 # For the same reason the members are kept nearly level.
 LEVEL_PERCENT = 102
-BATCH = 100
 # An Application whose annotation another writer has changed is left where it is for so long.
 OVERRULED_SECONDS = 6 * 3600
 
@@ -132,15 +132,15 @@ class _Pacer:
     def _refused(self, key: str) -> Delay | None:
         refusal, now = self._inputs.snapshot.refusals.get(key), self._inputs.now
         if refusal and now < (retry_at := refusal.due(now)):
-            return delay(Wait.REFUSED, "the API server refused the last patch", wake_at(retry_at))
+            return waits.refused_until(retry_at)
         return None
 
     def _delay_of_a_choice(self, to: int, failover: bool) -> Delay | None:
-        inputs, rollout, shard = self._inputs, self._topology.rollout, self._shards.each[to]
+        inputs, shard = self._inputs, self._shards.each[to]
         if self._shards.frozen:
-            return delay(Wait.FROZEN, "half or more of the shards look critical")
-        if rollout.active and not rollout.stuck:
-            return delay(Wait.ROLLOUT, "the application controller is rolling out")
+            return waits.FROZEN
+        if self._topology.rollout.advancing:
+            return waits.ROLLOUT
         changed_at = max(self._topology.count_since, shard.record.returned_at)
         if not failover and inputs.now < (until := changed_at + inputs.spec.moves.settle_seconds):
             return delay(Wait.SETTLING, "the fleet settles", wake_at(until))
@@ -171,8 +171,8 @@ class _Pacer:
             return delay(
                 Wait.SYNCING, "a sync or a deletion is running", watch(shared.cluster.server)
             )
-        if len(self.handoffs) >= BATCH:
-            return delay(Wait.RATE_LIMIT, "other writes go first")
+        if len(self.handoffs) >= waits.BATCH:
+            return waits.BATCH_IS_FULL
         self.handoffs.append(Handoff(key, app.owner, None if to == sharing.home else str(to), dead))
         self._left -= not repairs
         self.charged += not repairs
