@@ -189,8 +189,16 @@ def test_kubectl_output_reads_the_same_as_a_list_as_documents_and_as_json():
     assert read(retyped.encode()) == objects
 
 
+def test_a_snapshot_still_says_that_a_secret_has_no_name():
+    fleet = read((DATA / "fleet.yaml").read_bytes() + b"    argocdName: ''\n")
+    for each in (fleet, anonymized(fleet)):
+        assert read(msgspec.yaml.encode(each)).clusters[-1].argocd_name == ""
+
+
 def test_an_anonymized_fleet_keeps_no_name_and_plans_alike():
-    fleet = read((DATA / "fleet.yaml").read_bytes() + b"    group: alpine\n")
+    fleet = read(
+        (DATA / "fleet.yaml").read_bytes() + b"    group: alpine\n    argocdName: alpine\n"
+    )
     text = msgspec.yaml.encode(anonymized(fleet))
     for word in ("prod", "example.com", "payments", "alpine", "rich"):
         assert word not in text.decode()

@@ -23,6 +23,7 @@ def anonymized(fleet: Fleet) -> Fleet:
             cluster,
             name=LOCAL_NAME if local else names[cluster.server],
             server=LOCAL_SERVER if local else f"https://{names[cluster.server]}.example",
+            argocd_name="" if cluster.argocd_name == "" else None,
             group=groups.get(cluster.group or ""),
             namespaces={spaces.get(name, ""): apps for name, apps in cluster.namespaces.items()},
         )

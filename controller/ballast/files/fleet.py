@@ -22,6 +22,8 @@ _NUMBER = re.compile(r"[+-]?[0-9]{1,20}(\.[0-9]{0,20})?([eE][+-]?[0-9]{1,2})?")
 # 1.000 is one or a thousand, by the writer's country.
 _AMBIGUOUS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# Empty says that the cluster has none. Under any other key it stands for the default.
+_MAY_BE_EMPTY = ("uid", "argocdName")
 
 
 class _Flaw(Exception):
@@ -135,7 +137,7 @@ def _record(raw: Any, kind: inspect.StructType, path: Path) -> Any:
             near = get_close_matches(key[:60].lower(), fields, n=1)
             hint = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(fields)}"
             raise _Flaw((*path, key), f"unknown key. {hint}")
-        if each is not None and (each != "" or fields[key].required or key == "uid"):
+        if each is not None and (each != "" or fields[key].required or key in _MAY_BE_EMPTY):
             values[fields[key].name] = _value(each, fields[key].type, (*path, key))
     for key, field in fields.items():
         if field.required and field.name not in values:
