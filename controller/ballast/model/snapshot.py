@@ -16,6 +16,7 @@ from ballast.model.objects import (
     Workload,
 )
 from ballast.model.placement import Algorithm
+from ballast.model.policy import PolicySpec
 from ballast.model.problems import Problem
 from ballast.model.settings import Override
 from ballast.model.state import State
@@ -141,10 +142,18 @@ class Snapshot(Struct, frozen=True):
     shared: Mapping[str, Mapping[str, App]] = {}
 
     @property
+    def spec(self) -> PolicySpec:
+        """The defaults, where there is no policy."""
+        return self.policy.spec if self.policy else PolicySpec()
+
+    @property
+    def pods(self) -> tuple[ControllerPod, ...]:
+        return self.controller.pods if self.controller else ()
+
+    @property
     def splits(self) -> dict[str, tuple[int, ...]]:
         """Also those that only the pods' sidecars still share."""
-        pods = self.controller.pods if self.controller else ()
-        sidecars = filter(None, (member.pod.container.sidecar for member in pods))
+        sidecars = filter(None, (member.pod.container.sidecar for member in self.pods))
         running = {each.server: each.shards for sidecar in sidecars for each in sidecar.sharings}
         return {**running, **self.wished_splits}
 

@@ -108,9 +108,9 @@ class Scraper:
         return bool(self._pods.keys() - self.scrapes.keys())
 
     def aim(self, snapshot: Snapshot, asks_pods: bool = False) -> None:
-        spec = snapshot.policy.spec if snapshot.policy else PolicySpec()
+        spec = snapshot.spec
         wanted = spec.scrapes or spec.memory.enabled or asks_pods
-        members = snapshot.controller.pods if snapshot.controller and wanted else ()
+        members = snapshot.pods if wanted else ()
         pods = {
             each.pod.name: each.pod for each in members if each.pod.addresses and each.pod.ready
         }

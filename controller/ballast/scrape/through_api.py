@@ -26,9 +26,8 @@ async def _scrape(api: Api, pod: Pod, spec: PolicySpec) -> Scrape:
 
 async def scrape_once(api: Api, snapshot: Snapshot) -> tuple[dict[str, Scrape], dict[str, str]]:
     """By pod name: the scrapes that worked, and why the others did not."""
-    spec = snapshot.policy.spec if snapshot.policy else PolicySpec()
-    members = snapshot.controller.pods if snapshot.controller and spec.memory.enabled else ()
-    ready = [each.pod for each in members if each.pod.ready]
+    spec = snapshot.spec
+    ready = [each.pod for each in snapshot.pods if each.pod.ready and spec.memory.enabled]
     scrapes, errors = {}, {pod.name: "it did not answer in time" for pod in ready}
     pages = asyncio.Semaphore(MAX_PAGES)
 

@@ -38,8 +38,7 @@ class Owner(Struct, frozen=True, gc=False):
 
 def heard(snapshot: Snapshot) -> dict[int, Scrape]:
     """By shard, each pod whose last scrape worked. One beyond the count may be a second shard 0."""
-    pods = snapshot.controller.pods if snapshot.controller else ()
-    scrapes = ((each.shard, snapshot.scrapes.get(each.pod.name)) for each in pods)
+    scrapes = ((each.shard, snapshot.scrapes.get(each.pod.name)) for each in snapshot.pods)
     return {n: each for n, each in scrapes if n is not None and each and not each.failures}
 
 

@@ -29,8 +29,7 @@ class Inputs(Struct, frozen=True):
 
 def inputs_of(snapshot: Snapshot, now: float, spec: PolicySpec | None = None) -> Inputs:
     """Without a `spec`, the policy's own holds, or else the defaults."""
-    spec = spec or (snapshot.policy.spec if snapshot.policy else PolicySpec())
-    return Inputs(snapshot, spec, now, (snapshot.state or State()).as_of(now))
+    return Inputs(snapshot, spec or snapshot.spec, now, (snapshot.state or State()).as_of(now))
 
 
 class Halt(Exception):

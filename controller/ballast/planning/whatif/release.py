@@ -51,11 +51,10 @@ def still_shared(snapshot: Snapshot) -> Collection[str]:
 
 def homecomings(snapshot: Snapshot, annotated: Mapping[str, App], now: float) -> list[Handoff]:
     """A sync is not waited for on a pod that cannot finish it."""
-    pods = snapshot.controller.pods if snapshot.controller else ()
-    grace = (snapshot.policy.spec if snapshot.policy else PolicySpec()).health.grace_seconds
+    grace = snapshot.spec.health.grace_seconds
     running = {
         str(each.shard)
-        for each in pods
+        for each in snapshot.pods
         if (sidecar := each.pod.container.sidecar) and not sidecar.defect
         if each.pod.ready or now < (each.pod.unready_at or now) + grace
     }
