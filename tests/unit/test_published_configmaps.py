@@ -87,7 +87,7 @@ def test_a_summary_gives_load_then_clusters_by_size_then_what_waits(clusters):
     # A trailing space would make `kubectl get -o yaml` print one long quoted string.
     assert len(lines) < 80 and all(len(line) <= 100 and line == line.rstrip() for line in lines)
     assert len(json.loads(data["clusters.json"])) == clusters
-    assert read_back(written["ballast-report"]) == report
+    assert read_back(written["ballast-report"]) == replace(report, vitals=())
 
 
 @pytest.mark.parametrize(
@@ -103,4 +103,5 @@ def test_nothing_published_passes_a_mebibyte_and_what_is_cut_is_said(naming, sha
     assert listed + omitted == MAX_CLUSTERS and listed > 1000 and len(stored.clusters) > 1000
     said = " ".join(overview(stored, "leader").split())
     assert f"Fleet: {MAX_CLUSTERS:,} clusters" in said
-    assert stored == report or f"see {len(stored.clusters):,} of {MAX_CLUSTERS:,} clusters" in said
+    whole = stored == replace(report, vitals=())
+    assert whole or f"see {len(stored.clusters):,} of {MAX_CLUSTERS:,} clusters" in said
