@@ -93,7 +93,8 @@ def test_pods_that_cannot_be_scraped_leave_an_estimate_and_no_fault():
     world.scrape(5)
     assert not world.report.memory.measured and not world.cluster("a").memory_measured
     assert world.report.memory.priority is Priority.LOAD_ALONE
-    assert not world.report.problems and world.report.holds("Balanced") and not world.moves()
+    assert [(p.reason, p.advice) for p in world.report.problems] == [("MetricsUnreachable", True)]
+    assert world.report.holds("Balanced") and not world.moves()
 
 
 def test_a_pod_that_falls_silent_keeps_its_figure_marked_as_an_estimate():
