@@ -78,6 +78,9 @@ class Waiting(Record, frozen=True):
     reason: Wait
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.message}"
+
 
 class Part(Record, frozen=True):
     """What one member has of a shared cluster."""
@@ -127,6 +130,11 @@ class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
     @property
     def apps_to_move(self) -> int:
         return sum(max(0, part.apps - part.target_apps) for part in self.parts)
+
+    @property
+    def pending(self) -> bool:
+        """It, or some of its Applications, are not at their target."""
+        return bool(self.reason or (self.parts and self.apps_to_move))
 
     def by_member(self, planned: bool = False) -> list["ClusterReport"]:
         """A shared cluster as one row for each member, with its part now or as it is planned."""

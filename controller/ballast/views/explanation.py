@@ -55,7 +55,7 @@ def _last_move(cluster: ClusterReport) -> str:
 
 def _blocked(cluster: ClusterReport) -> str:
     if cluster.waiting:
-        return f"{cluster.waiting.reason}: {cluster.waiting.message}"
+        return str(cluster.waiting)
     return f"{cluster.hold}: {HOLDS[cluster.hold]}" if cluster.hold else "nothing"
 
 

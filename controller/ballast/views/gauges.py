@@ -35,28 +35,27 @@ def _by_shard(name: str, text: str, value: Callable[[ShardReport], float]) -> Ga
     return Gauge(name, text, ("shard",), lambda r: [((s.shard,), value(s)) for s in r.shards])
 
 
-def _where_known(values: Iterable[tuple[tuple[object, ...], float | None]], unit: int) -> Samples:
+def _where_known(name: str, values: Iterable[tuple[tuple[object, ...], float | None]]) -> Samples:
+    """A report counts memory in MiB."""
+    unit = MIB if name.endswith("_bytes") else 1
     return [(labels, unit * value) for labels, value in values if value is not None]
 
 
 def _by_pod(name: str, text: str, value: Callable[[ShardMemory], float | None]) -> Gauge:
-    unit = MIB if name.endswith("_bytes") else 1
-
     def samples(report: Report) -> Samples:
         return _where_known(
-            (((s.shard,), value(s.memory)) for s in report.shards if s.memory), unit
+            name, (((s.shard,), value(s.memory)) for s in report.shards if s.memory)
         )
 
     return Gauge(name, text, ("shard",), samples)
 
 
 def _vital(name: str, text: str, value: Callable[[Vitals], float | None]) -> Gauge:
-    unit = MIB if name.endswith("_bytes") else 1
     return Gauge(
         name,
         text,
         ("shard",),
-        lambda r: _where_known((((v.shard,), value(v)) for v in r.vitals), unit),
+        lambda r: _where_known(name, (((v.shard,), value(v)) for v in r.vitals)),
     )
 
 
@@ -67,7 +66,7 @@ def _of_largest(name: str, text: str, value: Callable[[ClusterReport], float | N
         # Clusters may share a name.
         sums: dict[tuple[object, ...], float] = defaultdict(float)
         known = (((c.name, shard_number(c.applied)), value(c)) for c in largest)
-        for labels, amount in _where_known(known, MIB if name.endswith("_bytes") else 1):
+        for labels, amount in _where_known(name, known):
             sums[labels] += amount
         return sums.items()
 
@@ -81,9 +80,8 @@ def _latest_moves(report: Report) -> Samples:
 
 
 def _of_memory(name: str, text: str, value: Callable[[Outlook], float | None]) -> Gauge:
-    unit = MIB if name.endswith("_bytes") else 1
     return Gauge(
-        name, text, (), lambda r: _where_known([((), value(r.memory) if r.memory else None)], unit)
+        name, text, (), lambda r: _where_known(name, [((), value(r.memory) if r.memory else None)])
     )
 
 
@@ -228,11 +226,7 @@ GAUGES = (
     Gauge("shard_signal", "A shard's sum of each load signal.", ("shard", "signal"), _signals),
     _by_part("split_applications", "A member's part of a shared cluster.", lambda p: p.apps),
     _by_part("split_target_applications", "The same after the plan.", lambda p: p.target_apps),
-    _clusters(
-        "moves_pending",
-        "Clusters that are not at their target.",
-        lambda c: c.reason or c.apps_to_move,
-    ),
+    _clusters("moves_pending", "Clusters that are not at their target.", lambda c: c.pending),
     _by_reason(
         "moves_waiting",
         "Clusters whose move or other write waits, by what for.",

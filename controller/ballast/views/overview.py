@@ -62,7 +62,7 @@ def pending_table(clusters: Sequence[ClusterReport], limit: int) -> list[str]:
             c.load,
             f"{shard_number(c.applied)} -> {shard_number(c.target)}",
             c.reason,
-            f"{c.waiting.reason}: {c.waiting.message}" if c.waiting else "under way",
+            c.waiting or "under way",
         ]
         for c in moving[:limit]
     ]
@@ -74,9 +74,7 @@ def parts_table(clusters: Sequence[ClusterReport]) -> list[str]:
     rows = [
         [
             *(_name(c), part.shard, part.apps, part.target_apps),
-            f"{c.waiting.reason}: {c.waiting.message}"
-            if c.waiting and part.apps > part.target_apps
-            else "",
+            c.waiting if c.waiting and part.apps > part.target_apps else "",
         ]
         for c in clusters
         for part in c.parts

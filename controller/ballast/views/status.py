@@ -81,7 +81,7 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
         clusters=len(clusters),
         applications=sum(each.signals.applications for each in clusters),
         peak_load_percent=round(100 * report.peak),
-        pending_moves=sum(bool(each.reason or each.apps_to_move) for each in clusters),
+        pending_moves=sum(each.pending for each in clusters),
         unconfirmed_moves=sum(each.unconfirmed for each in clusters),
         hand_set_pins=sum(each.hold is Restriction.HAND_SET for each in clusters),
         stalled_clusters=sum(bool(each.stalled) for each in clusters),

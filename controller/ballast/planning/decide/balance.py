@@ -21,11 +21,7 @@ def balanced(
 ) -> Condition:
     if shards.frozen:
         return condition(Balanced.FROZEN, "Half or more of the shards look critical.")
-    if pending := [
-        cluster
-        for cluster in clusters
-        if cluster.reason or (cluster.parts and cluster.apps_to_move)
-    ]:
+    if pending := [cluster for cluster in clusters if cluster.pending]:
         waits = Counter(cluster.waiting.reason for cluster in pending if cluster.waiting)
         detail = ", ".join(f"{number} on {wait}" for wait, number in sorted(waits.items()))
         waiting = f", waiting: {detail}" if waits else ""
