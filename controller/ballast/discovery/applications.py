@@ -12,7 +12,7 @@ import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
-from ballast.discovery.wire import Identity, Wire, cluster_name, go_true, seconds, server_url
+from ballast.discovery.wire import Identity, Named, Wire, cluster_name, go_true, seconds, server_url
 from ballast.model.names import REFRESH, SKIP_RECONCILE
 from ballast.model.objects import App, Route, Tally
 from ballast.model.split import OWNER
@@ -78,10 +78,6 @@ class _Application(Wire):
     operation: _Unread | None = None
 
 
-class _Nameable(Wire):
-    metadata: Identity
-
-
 _decode = msgspec.json.Decoder(_Application).decode
 _summed = attrgetter(
     "mute", "busy", "comparison_failed", "disowned", "resources", "reconciled_at", "created_at"
@@ -112,7 +108,7 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
         application = _decode(raw)
     except msgspec.ValidationError:
         # Argo CD cannot read it either. It is reported as having no destination.
-        named = msgspec.json.decode(raw, type=_Nameable).metadata
+        named = msgspec.json.decode(raw, type=Named).metadata
         return named, App(_route(named.namespace, "", "", ""), "", 0, 0, False, False, 0)
     metadata = application.metadata
     marks, owners = metadata.annotations or _NO_MARKS, metadata.owner_references

@@ -7,7 +7,7 @@ from itertools import groupby
 import durationpy
 from msgspec import Struct
 
-from ballast.discovery.configmaps import ConfigMap
+from ballast.discovery.configmaps import ABSENT, ConfigMap
 from ballast.discovery.wire import go_integer
 from ballast.model.objects import Container, Pod, Ref, Variable, Workload
 from ballast.model.placement import Algorithm
@@ -18,7 +18,6 @@ from ballast.model.words import quoted
 
 ConfigMaps = Mapping[str, ConfigMap]
 GENERAL, PARAMETERS = "argocd-cm", "argocd-cmd-params-cm"
-_EMPTY = ConfigMap()
 _PLAIN_DURATION = re.compile(r"[0-9]+[smhd]")
 _GO_DURATION = re.compile(r"\+?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[nu\u00b5m]?s|m|h)){1,9}|0")
 
@@ -84,7 +83,7 @@ def read_variable(container: Container, name: str, configmaps: ConfigMaps) -> Re
             return Reading(source.value, doubt)
         elif source.configmap is None:
             return Reading(None, doubt or "Ballast cannot read its source. Make it a literal")
-        elif source.key in (configmap := configmaps.get(source.configmap, _EMPTY)).data:
+        elif source.key in (configmap := configmaps.get(source.configmap, ABSENT)).data:
             return Reading(
                 configmap.data[source.key], doubt, configmap.edited_at.get(source.key, 0)
             )
@@ -110,7 +109,7 @@ def _read(
     setting: _Setting, workload: Workload | None, pods: Sequence[Pod], configmaps: ConfigMaps
 ) -> Reading:
     """What the running pods read when they started."""
-    stock = configmaps.get(setting.configmap, _EMPTY).data.get(setting.key)
+    stock = configmaps.get(setting.configmap, ABSENT).data.get(setting.key)
     if workload is None:
         return Reading(stock, "there is no controller to read it from")
     # Pods are mostly alike, and each reading takes time.
@@ -126,7 +125,7 @@ def _read(
     edited_at = first.edited_at
     if setting is _ALGORITHM and first.text is None and not first.unwired:
         # A removed key leaves no time of its own, so any edit may have removed it.
-        edited_at = max(configmaps.get(setting.configmap, _EMPTY).edited_at.values(), default=0)
+        edited_at = max(configmaps.get(setting.configmap, ABSENT).edited_at.values(), default=0)
     if any(0 < pod.started_at < edited_at for pod in pods):
         restart = f"kubectl rollout restart {workload.ref.kind.lower()}/{workload.ref.name}"
         return Reading(text, f"its ConfigMap was edited after the pods started. Run {restart}")
@@ -147,7 +146,7 @@ def _seconds(reading: Reading, like_go: bool) -> float | None:
 def _unread(setting: _Setting, reading: Reading, configmaps: ConfigMaps) -> str | None:
     """The value of the key, if nothing in the container refers to it."""
     return (
-        configmaps.get(setting.configmap, _EMPTY).data.get(setting.key) if reading.unwired else None
+        configmaps.get(setting.configmap, ABSENT).data.get(setting.key) if reading.unwired else None
     )
 
 
@@ -194,8 +193,8 @@ def read_settings(
     timeout, jitter = (_seconds(readings[each], since(2, 14)) for each in (_TIMEOUT, _JITTER))
     # Where the version is unknown, the longer of each, so that nothing is called stalled early.
     defaults = (180, 60) if version is None else (120, 60) if since(3) else (180, 0)
-    local = configmaps.get(GENERAL, _EMPTY).data.get("cluster.inClusterEnabled") != "false"
-    preserved = configmaps.get(PARAMETERS, _EMPTY).data.get(PRESERVED, "")
+    local = configmaps.get(GENERAL, ABSENT).data.get("cluster.inClusterEnabled") != "false"
+    preserved = configmaps.get(PARAMETERS, ABSENT).data.get(PRESERVED, "")
     settings = ArgoSettings(
         algorithm=algorithm or Algorithm.LEGACY,
         app_namespaces=tuple(each for each in patterns if since(2, 13) or each[0] != "/"),

@@ -35,6 +35,9 @@ class ConfigMap(Struct, frozen=True):
     edited_at: Mapping[str, float] = {}
 
 
+ABSENT = ConfigMap()
+
+
 class _ManagedData(Wire):
     keys: dict[str, Any] | None = field(default=None, name="f:data")
 

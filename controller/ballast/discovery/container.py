@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ballast.discovery.sidecar import find_sidecar
 from ballast.discovery.wire import Wire, go_integer
 from ballast.model.memory import MIB
-from ballast.model.names import DYNAMIC_VARIABLE, REPLICAS_VARIABLE
+from ballast.model.names import DYNAMIC_VARIABLE, NAME_VARIABLE, REPLICAS_VARIABLE, SHARD_VARIABLE
 from ballast.model.objects import Container, Variable
 
 PROGRAM = "argocd-application-controller"
@@ -16,10 +16,10 @@ PROGRAM = "argocd-application-controller"
 VARIABLES = frozenset(
     {
         REPLICAS_VARIABLE,
-        "ARGOCD_CONTROLLER_SHARD",
+        SHARD_VARIABLE,
         "ARGOCD_CONTROLLER_SHARDING_ALGORITHM",
         DYNAMIC_VARIABLE,
-        "ARGOCD_APPLICATION_CONTROLLER_NAME",
+        NAME_VARIABLE,
         "ARGOCD_APPLICATION_NAMESPACES",
         "ARGOCD_RECONCILIATION_TIMEOUT",
         "ARGOCD_RECONCILIATION_JITTER",

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ballast.discovery.argo_settings import ConfigMaps, read_variable
-from ballast.discovery.configmaps import SHARD_MAP, ConfigMap
+from ballast.discovery.configmaps import ABSENT, SHARD_MAP
 from ballast.discovery.container import DYNAMIC_FLAG, PROGRAM
 from ballast.discovery.wire import go_integer, go_true
 from ballast.model.names import DYNAMIC_VARIABLE, NAME_VARIABLE, REPLICAS_VARIABLE, SHARD_VARIABLE
@@ -12,8 +12,6 @@ from ballast.model.objects import ArgoResource, Container, Pod, Ref, Workload
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Controller, ControllerPod
 from ballast.model.words import quoted, some
-
-_EMPTY = ConfigMap()
 
 
 def _count(text: str | None) -> int:
@@ -113,7 +111,7 @@ def find_controller(
 ) -> Controller:
     container, stateful = workload.container, workload.ref.kind == "StatefulSet"
     dynamic = not stateful and _asks_for_dynamic(container, configmaps)
-    shard_of_pod = configmaps.get(SHARD_MAP, _EMPTY).shard_of_pod if dynamic else None
+    shard_of_pod = configmaps.get(SHARD_MAP, ABSENT).shard_of_pod if dynamic else None
 
     def literal_count(of: Container) -> int | None:
         variable = of.env.get(REPLICAS_VARIABLE)

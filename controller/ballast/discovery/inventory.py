@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ballast.discovery import applications, workloads
 from ballast.discovery.argo_settings import read_settings
-from ballast.discovery.configmaps import ConfigMap, decode_configmap
+from ballast.discovery.configmaps import ABSENT, ConfigMap, decode_configmap
 from ballast.discovery.controller import (
     choose_workload,
     contradictions,
@@ -25,7 +25,7 @@ from ballast.discovery.nesting import CUT, MAX_DEPTH, at_any_depth, shallow
 from ballast.discovery.policies import decode_policy, in_force
 from ballast.discovery.routing import Router
 from ballast.discovery.secrets import decode_secret
-from ballast.discovery.wire import Identity, Wire, server_url
+from ballast.discovery.wire import Identity, Named, server_url
 from ballast.model import names
 from ballast.model.objects import (
     App,
@@ -62,11 +62,7 @@ _TOO_DEEP = Flaw(
 )
 
 
-class _Named(Wire):
-    metadata: Identity
-
-
-_decode_name = msgspec.json.Decoder(_Named).decode
+_decode_name = msgspec.json.Decoder(Named).decode
 
 
 class Kind(Struct, frozen=True):
@@ -219,8 +215,8 @@ class Inventory:
             {name: labels for name, labels in self.nodes.items() if name in used},
             spec.weights.node_label,
         )
-        stored = self.configmaps.get(names.STATE_CONFIGMAP, ConfigMap())
-        overrides = self.configmaps.get(names.OVERRIDES_CONFIGMAP, ConfigMap())
+        stored = self.configmaps.get(names.STATE_CONFIGMAP, ABSENT)
+        overrides = self.configmaps.get(names.OVERRIDES_CONFIGMAP, ABSENT)
         if overrides.defect and spec.discovery.allow_overrides:
             # It may hold a pin or a hold that someone counts on.
             about = Ref("ConfigMap", names.OVERRIDES_CONFIGMAP)

@@ -31,6 +31,12 @@ class Identity(Wire):
     resource_version: str = ""
 
 
+class Named(Wire):
+    """All that is read of an object that cannot be decoded."""
+
+    metadata: Identity
+
+
 class Owner(Wire):
     kind: str = ""
     name: str = ""

@@ -1,1 +1,1 @@
-"""Frozen records and enums that every other package shares. No behaviour beyond lookups."""
+"""Frozen records and enums that every other package shares, with their own small rules."""

@@ -67,8 +67,8 @@ class Format(Generic[T]):
         text = msgspec.json.encode(value)
         if not self.zipped:
             return {"data": {"version": self.version, self.key: msgspec.json.format(text).decode()}}
-        # What would not open again must not fit either.
         text = _LATER.sub(_with_stand_in, text)
+        # What would not open again must not fit either.
         level = 0 if _too_large(text) else 3
         packed = base64.b64encode(gzip.compress(text, compresslevel=level, mtime=0)).decode()
         version = WITH_RANGES if _RANGES in text else self.version
