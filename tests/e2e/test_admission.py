@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -87,7 +86,9 @@ def test_writers_that_replace_or_recreate_leave_every_shard_in_place(
     for verb in (["apply", "--server-side"], ["replace"], ["apply", "--server-side"]):
         kubectl(*verb, "-f-", stdin=late)
         assert argocd.shards()["late"] in range(3)
-    assert len(Counter(would_get(argocd, f"edge-{n}") for n in range(20))) == 3
+    roomy = {each["shard"] for each in argocd.status()["admission"]["shards"] if each["hasRoom"]}
+    assert len(roomy) > 1
+    assert {would_get(argocd, f"edge-{n}") for n in range(20)} == roomy
     argocd.set_policy(adoptExisting=False)
     argocd.delete("configmaps", "ballast-state")
     start_operator("--identity", "only")

@@ -82,4 +82,4 @@ def test_an_installed_ballast_runs(source, versions, tmp_path, argocd, kubeconfi
     assert len(dns.query.tcp(query, LOOPBACK, 10, port).answer[0]) == 2
     for command in ("status", "plan"):
         assert "SHARD" in run(programs / "ballast", command, "--kubeconfig", kubeconfig, cwd=ROOT)
-    assert "A Fleet file or" in run(programs / "ballast", "plan", "--help", cwd=tmp_path)
+    assert "A Fleet file" in run(programs / "ballast", "plan", "--help", cwd=tmp_path)

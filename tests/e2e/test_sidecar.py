@@ -51,7 +51,14 @@ def is_masked(document):
 
 def watch(sidecar, argocd, token, query=""):
     path = f"{argocd.path('applications')}?watch=1{query}"
-    return map(json.loads, sidecar.request("GET", path, token, preload_content=False))
+
+    def opened():
+        # An API server whose watch cache is still filling answers 429.
+        answer = sidecar.request("GET", path, token, preload_content=False)
+        assert answer.status == 200
+        return map(json.loads, answer)
+
+    return eventually(opened)
 
 
 def status_of(action, *args):

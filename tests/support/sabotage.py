@@ -15,7 +15,7 @@ def sabotaged(*args):
     if (folder / "fail").exists():
         raise ZeroDivisionError("as the test asked")
     result = real(*args)
-    if (folder / "stall").exists() and result.writes:
+    if (folder / "stall").exists() and (result.writes or result.handoffs):
         turn = folder / f"stalled-{len(list(folder.glob('stalled-*')))}"
         turn.touch()
         while (folder / "stall").exists() and not turn.read_text():
