@@ -14,6 +14,10 @@ from ballast.model.errors import BallastError
 Json = dict[str, Any]
 T = TypeVar("T")
 _WORKERS = 8
+# A watch cache that is still filling answers 429, with Retry-After.
+_WHEN_ASKED = urllib3.Retry(
+    connect=False, read=False, redirect=False, other=0, allowed_methods=None, raise_on_status=False
+)
 
 GROUPS = {
     "api/v1": "configmaps events namespaces nodes pods secrets serviceaccounts services",
@@ -56,7 +60,7 @@ class Api:
         # The API server takes the default field manager from the user agent.
         self._headers = {"Authorization": f"Bearer {token}", "User-Agent": "sandbox"}
         self._pool = urllib3.PoolManager(
-            maxsize=2 * _WORKERS, ca_certs=str(ca_file), retries=False, timeout=120
+            maxsize=2 * _WORKERS, ca_certs=str(ca_file), retries=_WHEN_ASKED, timeout=120
         )
 
     def request(
