@@ -219,4 +219,5 @@ def test_generated_applications_stay_synced_and_a_project_in_use_stays(
     )
     until_all_synced(real)
     argocd.delete("applications", NAMES[-1])
-    eventually(lambda: not argocd.find("appprojects", "team"), 120)
+    # Argo CD looks once from a cache that may still hold it, and then at its resync, in 3 minutes.
+    eventually(lambda: not argocd.find("appprojects", "team"), 240)
