@@ -80,7 +80,7 @@ def pods():
     against = lines(
         "Memory against the limit", description, {SHARD: OF_THE_LIMIT}, "percentunit", 12
     )
-    yield with_limit(against, 1)
+    yield with_limit(against, 1).no_value("The pods have no memory limit, or cannot be scraped")
     yield lines(
         "Memory by shard",
         "Resident memory. Compare the highest line before and after the marks, which are moves.",

@@ -44,11 +44,11 @@ def made_by(kind="", manager="", annotations=None, name="prod", **data):
 @pytest.mark.parametrize(
     ("case", "code", "reasons", "fix"),
     [
-        ("orphan", 1, ["NoOwner", "ReplicaMismatch"], "ARGOCD_CONTROLLER_REPLICAS=2"),
+        ("orphan", 1, ["ReplicaMismatch", "NoOwner"], "ARGOCD_CONTROLLER_REPLICAS=2"),
         ("argocd-2.10.0", 1, ["UnsupportedVersion"], "2.10.1 or later"),
         ("count-unreadable", 1, ["NoShardCount"], "ARGOCD_CONTROLLER_REPLICAS=3"),
         ("dynamic-switch-missing", 1, ["ShardingNotInEffect"], "DISTRIBUTION=true"),
-        ("algorithm-not-wired", 0, ["ArgoSettingIgnored"], "ALGORITHM=round-robin"),
+        ("algorithm-not-wired", 0, ["ArgoSettingIgnored"], '"key":"controller.sharding.algorithm"'),
         ("near-miss-pins", 0, ["FalsePin", "FalsePin", "HandSetPins"], '{"shard":"1"}'),
     ],
 )
@@ -128,6 +128,7 @@ def test_observe_mode_reports_what_doctor_does_and_apply_waits_for_a_real_fight(
     assert "owns a, b" in told.message and world.report.holds("Degraded")
     world.set_policy(mode="Apply")
     assert not world.run().holds("Degraded") and world.problems("WillBeUndone")
+    assert finding(examined(world.snapshot()), "WillBeUndone").severity == "error"
 
 
 def test_observe_mode_reports_a_cluster_that_no_pod_owns():
@@ -179,6 +180,46 @@ def test_a_pod_without_a_limit_is_not_given_one():
     world = even(2)
     world.set_pod(1, ready=False, crash="OOMKilled")
     assert "patch" not in fix_of(world, "ShardCrashed")
+    assert "no limit" in finding(examined(world.snapshot()), "ShardCrashed").message
+
+
+@pytest.mark.parametrize(
+    ("mode", "immutable", "told"),
+    [("Observe", False, True), ("Apply", True, True), ("Apply", False, False)],
+)
+def test_a_shard_past_the_count_is_told_unless_ballast_mends_it(mode, immutable, told):
+    world = World(3, mode=mode)
+    world.add("lost", apps=1, shard=7, immutable=immutable)
+    world.step()
+    said = "there is no shard 7, so Argo CD runs lost on shard 0"
+    assert any(said in each for each in world.problems("NoSuchShard")) == told
+
+
+def test_a_shard_past_the_count_gets_one_that_exists():
+    found = finding(examined(read(workload(), made_by(shard=7))), "NoSuchShard")
+    assert int(json.loads(shlex.split(found.fix[0])[-1])["stringData"]["shard"]) in range(3)
+
+
+def test_a_count_that_disagrees_comes_first_and_each_orphan_once():
+    world = World(1, mode="Observe")
+    for number in range(9):
+        world.add(f"c{number}", apps=1)
+    world.edit_workload(1, 3)
+    world.start_pod(0)
+    world.scrape({0: []})
+    first, *others = examined(world.snapshot()).findings
+    assert first.reason == "ReplicaMismatch" and first.fix[0].endswith("--replicas=3")
+    orphans = [each for each in others if each.reason in ("NoOwner", "Unclaimed")]
+    assert len({each.about for each in orphans}) == len(orphans) > 0
+
+
+def test_a_pin_that_a_manifest_sets_is_not_offered_for_adoption():
+    world = World(3)
+    world.add("typed", apps=1, shard=1)
+    assert "adoptExisting=true" in fix_of(world, "HandSetPins")
+    world.add("charted", apps=1, shard=1, shard_declared=True)
+    assert fix_of(world, "HandSetPins").startswith("# Remove shard from the manifest of charted")
+    assert "adoptExisting" not in fix_of(world, "HandSetPins")
 
 
 def test_a_ceiling_is_not_put_in_effect_by_the_fix_for_something_else():

@@ -190,7 +190,7 @@ groups:
       - alert: BallastMisconfigured
         expr: >-
           max by (namespace, reason) (ballast_problems{namespace="argocd", reason=~
-          "AllDraining|CeilingRefused|DuplicatePolicy|OutdatedCRD|ReplicaMismatch|RestartNeeded|RolloutStuck"})
+          "AllDraining|CeilingRefused|DuplicatePolicy|NoSuchShard|OutdatedCRD|ReplicaMismatch|RestartNeeded|RolloutStuck"})
         for: 30m
         labels: {severity: warning}
         annotations:

@@ -1,6 +1,7 @@
 """What `ballast doctor` reads from a live cluster. Every request is a GET."""
 
 import contextlib
+from collections.abc import Mapping
 
 import msgspec
 
@@ -49,16 +50,24 @@ def _resource(source: Source) -> str:
     return f"{source.kind.plural}.{group}".rstrip(".")
 
 
+def _blind(unread: Mapping[Source, Problem]) -> Surroundings:
+    """One Role mends all that is forbidden, so that is one problem."""
+    refused = {source: each for source, each in unread.items() if each.reason is Cause.FORBIDDEN}
+    problems = [each for source, each in unread.items() if source not in refused]
+    if refused:
+        message = (
+            "you may not list all that doctor reads. The right to list Secrets shows their "
+            "credentials, so you may prefer to have an administrator run doctor."
+        )
+        problems.insert(0, Problem(Cause.FORBIDDEN, next(iter(refused.values())).about, message))
+    forbidden = {_resource(source): source.namespace is None for source in refused}
+    return Surroundings(tuple(problems), forbidden, blind=True, live=True)
+
+
 async def examine(api: Api) -> tuple[Snapshot, Surroundings]:
     inventory, unread = await read_what_can_be(api)
     if unread:
-        forbidden = {
-            _resource(source): source.namespace is None
-            for source, problem in unread.items()
-            if problem.reason is Cause.FORBIDDEN
-        }
-        around = Surroundings(tuple(unread.values()), forbidden, blind=True, live=True)
-        return inventory.snapshot(), around
+        return inventory.snapshot(), _blind(unread)
     snapshot, errors = await with_metrics(api, inventory)
     problems, leader = list[Problem](), None
     if errors:

@@ -78,7 +78,7 @@ def load_fleet(
             return found
         if isinstance(found, Listing):
             fleet = found.fleet(assumed_shards)
-            for caveat in found.caveats(fleet):
+            for caveat in found.caveats(fleet, assumed_shards is not None):
                 tell(f"note: {caveat}")
             return fleet
         from ballast.discovery.offline import snapshot_of

@@ -206,9 +206,9 @@ def read_settings(
         skips_clusters=since(3, 4),
         preserves_owners=OWNER in map(str.strip, preserved.split(",")),
         unread=tuple(
-            f"{setting.variable}={value}"
+            (setting.variable, setting.configmap, setting.key)
             for setting, reading in readings.items()
-            if (value := _unread(setting, reading, configmaps))
+            if _unread(setting, reading, configmaps)
         ),
         local_lingers=not local and not since(3),
         shows_named_servers=version is not None and not (3, 0, 0) <= version < (3, 0, 6),

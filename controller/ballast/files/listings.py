@@ -76,13 +76,17 @@ class Listing(Struct, frozen=True):
             estimated_mib=round(Costs().of_cluster(apps, kinds, cache.resources_count)),
         )
 
-    def caveats(self, fleet: Fleet) -> Iterator[str]:
+    def caveats(self, fleet: Fleet, count_given: bool) -> Iterator[str]:
         """What the listing does not tell, and what is taken in its place."""
         if any(each.shard is not None for each in self.entries):
+            if not count_given:
+                yield (
+                    f"the highest shard that is shown makes it {counted(fleet.shards, 'shard')}. "
+                    "If there are more, give --shards."
+                )
             yield (
-                f"the highest shard that is shown makes it {counted(fleet.shards, 'shard')}. If "
-                "there are more, give --shards. Every shard counts as movable, though Ballast "
-                "keeps a hand-set one unless spec.adoptExisting is set."
+                "every shard counts as movable, though Ballast keeps a hand-set one unless "
+                "spec.adoptExisting is set."
             )
         if self.computed:
             yield (

@@ -117,7 +117,7 @@ class Outlook(Record, frozen=True, kw_only=True):
 
     @property
     def verdict(self) -> str:
-        has = "none is set" if self.limit_mib is None else f"it is {self.limit_mib:,} MiB"
+        has = "none is known" if self.limit_mib is None else f"it is {self.limit_mib:,} MiB"
         needs = f"The pods need a memory limit of {self.needed_limit_mib:,} MiB; {has}."
         if self.failover_limit_mib is None:
             return f"{needs} With one working shard, the fleet does not survive its loss."

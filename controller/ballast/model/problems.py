@@ -20,6 +20,7 @@ class Cause(StrEnum):
     MISSING_CRD = "MissingCRD"
     NO_POLICY = "NoPolicy"
     NO_SHARD_COUNT = "NoShardCount"
+    NO_SUCH_SHARD = "NoSuchShard"
     REQUEST_REFUSED = "RequestRefused"
     SCALED_TO_ZERO = "ScaledToZero"
     SHARDING_NOT_IN_EFFECT = "ShardingNotInEffect"

@@ -81,8 +81,8 @@ class ArgoSettings(Struct, frozen=True):
     shows_named_servers: bool = True
     # ApplicationSets leave the annotation that names an Application's shard alone.
     preserves_owners: bool = False
-    # As VARIABLE=value: what Argo CD's ConfigMaps set, and the controller does not read.
-    unread: tuple[str, ...] = ()
+    # A variable, ConfigMap and key for each setting that is made and the controller does not read.
+    unread: tuple[tuple[str, str, str], ...] = ()
 
     def would_show(self, cluster: Cluster) -> bool:
         """The metrics of a pod that runs this cluster would say so."""

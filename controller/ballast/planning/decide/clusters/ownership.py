@@ -16,7 +16,7 @@ from ballast.model.settings import Settings
 from ballast.model.snapshot import Cluster
 from ballast.model.state import Change, ClusterRecord
 from ballast.model.words import some
-from ballast.planning.argocd.owners import Owner
+from ballast.planning.argocd.owners import Basis, Owner
 from ballast.planning.decide.clusters.facts import ClusterFacts, FleetFacts
 from ballast.planning.decide.clusters.other_writers import explain_contest, note_contest
 
@@ -141,6 +141,18 @@ def _values(
     return ours, foreign
 
 
+def _explain_fallback(facts: ClusterFacts) -> Findings:
+    """For a value that Ballast does not replace, since it may not write."""
+    named = facts.cluster.secrets[-1].shard if facts.cluster.secrets else None
+    if not named or facts.owner != Owner(0, Basis.CERTAIN):
+        return NOTHING
+    message = (
+        f"there is no shard {named}, so Argo CD runs {facts.cluster.name} on shard 0. Set a valid "
+        "data.shard."
+    )
+    return cluster_problem(Cause.NO_SUCH_SHARD, facts.cluster, message)
+
+
 def _leave(
     facts: ClusterFacts, record: ClusterRecord, why: Restriction, findings: Findings = NOTHING
 ) -> Ownership:
@@ -148,6 +160,7 @@ def _leave(
         remedy = NO_OWNER_REMEDIES.get(why, "Set a valid data.shard.")
         message = f"no pod owns {facts.cluster.name}, and Ballast may not give it one. {remedy}"
         findings += cluster_problem(Cause.NO_OWNER, facts.cluster, message)
+    findings += _explain_fallback(facts)
     return Ownership(record, facts.owner.shard, why, None, findings, facts.owner.guessed)
 
 
@@ -226,8 +239,8 @@ def _without_valid_value(
     orphaned = owner.shard is None and not owner.guessed
     if orphaned or any(secret.shard is not None for secret in cluster.secrets):
         message = f"no pod owns {cluster.name}, and Ballast gives it one only in Apply mode."
-        stays = orphaned and not fleet.spec.writes
-        findings = cluster_problem(Cause.NO_OWNER, cluster, message) if stays else NOTHING
+        lost = cluster_problem(Cause.NO_OWNER, cluster, message) if orphaned else NOTHING
+        findings = NOTHING if fleet.spec.writes else lost + _explain_fallback(facts)
         return Ownership(record, None, None, Change.REPAIR, findings)
     return Ownership(record, owner.shard, None, Change.RECORD, NOTHING, owner.guessed)
 

@@ -116,7 +116,12 @@ def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
         return NOTHING
     if pod and lately_crashed(inputs, pod):
         remedy = f"See kubectl logs --previous {pod.name}"
-        remedy = "Raise its memory limit, or add shards" if pod.crash == OOM_KILLED else remedy
+        if pod.crash == OOM_KILLED:
+            limited = pod.container.memory_limit_mib
+            more = (
+                "Raise its memory limit" if limited else "It has no limit: free memory on its Node"
+            )
+            remedy = f"{more}, or add shards"
         return problem(Cause.SHARD_CRASHED, about, f"{shard.detail}. {remedy}.")
     if shard.ready or rolling:
         return NOTHING
@@ -233,6 +238,7 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
             slot = replace(slot, emptying=Reason.DRAIN)
         if record.killed_at and number not in drains.by_people:
             slot = _after_a_kill(slot, _widespread(failing, topology.count))
+            detail = detail or "its pod was lately killed for memory"
         pod = members[number].pod if number in members else None
         shards.append(Shard(number, record, detail, weight[record.health], slot, pod, draining))
         findings.append(_explain_warning(inputs, shards[-1], topology.rollout.active))

@@ -27,6 +27,7 @@ def rights(problem: Problem, patient: Patient) -> Iterator[str]:
         values["rbac.applicationsInAnyNamespace"] = True
     if policy := patient.snapshot.policy:
         yield "# If a right is missing: the chart grants those that its copy of the policy needs."
+        yield "# If the Role was edited by hand, Helm 4 also needs --force-conflicts."
         spec = policy.spec
         needing = {
             "mode": spec.mode,

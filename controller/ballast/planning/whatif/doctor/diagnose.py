@@ -14,7 +14,7 @@ from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
 from ballast.model.words import counted, dotted
 from ballast.planning.decide import decide
-from ballast.planning.whatif.doctor.evidence import evidence
+from ballast.planning.whatif.doctor.evidence import evidence, undone_with
 from ballast.planning.whatif.doctor.fixes import fix
 from ballast.planning.whatif.doctor.patient import Patient, Shell, Surroundings
 from ballast.planning.whatif.preview import Preview, preview
@@ -29,6 +29,7 @@ CONTAINED = (
     Cause.INVALID_SECRET,
     Cause.INVALID_SETTING,
     Cause.MOVED_DURING_SYNC,
+    Cause.NO_SUCH_SHARD,
     Cause.NUDGE_REFUSED,
     Cause.OVERRIDE_IGNORED,
     Cause.QUARANTINED,
@@ -77,8 +78,17 @@ def _joined(*sources: Sequence[Problem]) -> list[Problem]:
     return problems
 
 
-def _severity(problem: Problem, halt: Problem | None) -> Severity:
-    if problem.advice:
+def _causes_first(problems: Sequence[Problem]) -> list[Problem]:
+    """A wrong count orphans clusters, and no pod claims an orphan."""
+    orphans = {each.about for each in problems if each.reason is Cause.NO_OWNER}
+    own = (p for p in problems if not (p.reason is Cause.UNCLAIMED and p.about in orphans))
+    return sorted(own, key=lambda each: each.reason is not Cause.REPLICA_MISMATCH)
+
+
+def _severity(problem: Problem, halt: Problem | None, patient: Patient) -> Severity:
+    undone = undone_with(problem, patient) if problem.reason is Cause.WILL_BE_UNDONE else None
+    # An operator that writes waits for the real fight. The verdict need not.
+    if problem.advice and not (undone and undone[0].certain):
         return Severity.NOTE
     return Severity.WARNING if problem.reason in CONTAINED and problem != halt else Severity.ERROR
 
@@ -116,6 +126,8 @@ def _not_checked(snapshot: Snapshot, around: Surroundings, report: Report) -> It
         yield "the pods' health, since no Pod was found"
     if not around.live:
         yield "rights, the CRD and admission, which a file does not show"
+    elif snapshot.policy and snapshot.policy.spec.writes:
+        yield "the operator's rights to write, until a write is refused"
 
 
 def diagnose(snapshot: Snapshot, around: Surroundings, shell: Shell, now: float) -> Diagnosis:
@@ -134,14 +146,14 @@ def diagnose(snapshot: Snapshot, around: Surroundings, shell: Shell, now: float)
     halt = None if report.shards else report.problems[0]
     findings = [
         Diagnosed(
-            _severity(each, halt),
+            _severity(each, halt, patient),
             each.reason,
             each.about,
             each.message,
             tuple(evidence(each, patient)),
             fix(each, patient),
         )
-        for each in _joined([] if around.blind else found, around.problems)
+        for each in _causes_first(_joined([] if around.blind else found, around.problems))
     ]
     findings.sort(key=lambda each: list(Severity).index(each.severity))
     return Diagnosis(

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from ballast.model import names
-from ballast.model.objects import Ref, Workload
+from ballast.model.objects import ClusterSecret, Container, Ref, Workload
 from ballast.model.placement import Algorithm
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Restriction
+from ballast.model.snapshot import ArgoSettings
 from ballast.model.words import dotted
 from ballast.planning.decide.clusters.undoing import Undoer
 from ballast.planning.decide.shards.health import OOM_KILLED
@@ -67,6 +68,9 @@ def _count(problem: Problem, patient: Patient) -> Iterator[str]:
     elif controller.count == workload.replicas:
         yield shell.kubectl("rollout restart", workload.ref)
     else:
+        if workload.replicas and (controller.count or 0) > workload.replicas and not workload.owner:
+            scale = shell.kubectl("scale", workload.ref, f"--replicas={controller.count}")
+            yield f"# If you meant to have {controller.count} shards, run only: {scale}"
         yield from _resized(workload, workload.replicas or controller.count or 1, patient)
 
 
@@ -92,6 +96,8 @@ def _owner(problem: Problem, patient: Patient) -> Iterator[str]:
     """The plan's own shard, written so that it does not become a pin."""
     if (found := patient.secrets.get(problem.about.name)) is None or found[1].immutable:
         return
+    if any(each.reason is Cause.REPLICA_MISMATCH for each in patient.report.problems):
+        yield "# Mend the shard count first. If this is then still reported:"
     cluster = found[0].cluster
     targets = (each.target for each in patient.report.clusters if each.server == cluster.server)
     change = {"stringData": {"shard": str(next(targets, None) or 0)}}
@@ -105,6 +111,11 @@ def _claims(problem: Problem, patient: Patient) -> Iterator[str]:
         yield patient.shell.kubectl("rollout restart", controller.workload.ref)
 
 
+def _undeclare(secret: ClusterSecret) -> str:
+    pin = f"{names.PREFIX}pin"
+    return f"# Remove shard from the manifest of {secret.name}. To hold it there, annotate {pin}."
+
+
 def _writers(problem: Problem, patient: Patient) -> Iterator[str]:
     shell, (undoer, secrets) = patient.shell, undone_with(problem, patient) or (None, [])
     if problem.reason is Cause.CONTESTED and problem.about.name in patient.secrets:
@@ -115,11 +126,13 @@ def _writers(problem: Problem, patient: Patient) -> Iterator[str]:
         yield from patient.configure({"admission.enabled": True})
         yield "# Or else, for each Secret:"
     for secret in secrets:
-        source = secret.made_from or Ref("", "")
+        source = (undoer is not Undoer.MANIFEST and secret.made_from) or Ref("", "")
         if source.kind == "ExternalSecret":
             yield shell.patch(source, {"spec": {"target": {"creationPolicy": "Merge"}}})
         elif source.kind == "SealedSecret":
             yield shell.kubectl("annotate", secret.ref, f"{names.SEALED_PATCH}=true")
+        elif undoer is Undoer.MANIFEST:
+            yield _undeclare(secret)
         elif undoer is Undoer.TERRAFORM:
             ignored = 'lifecycle { ignore_changes = [data["shard"]] }'
             yield f"# In the resource of {secret.name}: {ignored}"
@@ -156,7 +169,12 @@ def _local_cluster(problem: Problem, patient: Patient) -> Iterator[str]:
 
 
 def _pins(problem: Problem, patient: Patient) -> Iterator[str]:
-    if any(each.restriction is Restriction.HAND_SET for each in patient.clusters):
+    """Adopting a value that a manifest sets would start a fight with its next apply."""
+    pinned = [s for each, s in patient.secrets.values() if each.restriction is Restriction.HAND_SET]
+    if declared := [each for each in pinned if each.shard_declared]:
+        yield from map(_undeclare, declared)
+    elif pinned:
+        yield f"# This frees all of them. First annotate {names.PREFIX}pin on any that must stay."
         yield from patient.configure({"policy.spec.adoptExisting": True})
 
 
@@ -232,13 +250,28 @@ def _by_hand(problem: Problem, patient: Patient) -> Iterator[str]:
         yield shell.kubectl("describe", Ref("Pod", rows[int(about.name)].pod))
 
 
+def _wiring(container: Container, argo: ArgoSettings) -> Iterator[object]:
+    path = f"/spec/template/spec/containers/{container.position}/env"
+    if not container.has_env:
+        yield {"op": "add", "path": path, "value": []}
+    for variable, configmap, key in argo.unread:
+        source = {"configMapKeyRef": {"name": configmap, "key": key, "optional": True}}
+        yield {"op": "add", "path": f"{path}/-", "value": {"name": variable, "valueFrom": source}}
+
+
+def _unknown_setting(problem: Problem, patient: Patient) -> Iterator[str]:
+    if "rollout restart" in problem.message:
+        yield from _once_recorded(patient)
+        yield from _restart(problem, patient)
+
+
 def _settings(problem: Problem, patient: Patient) -> Iterator[str]:
     if (controller := patient.snapshot.controller) is None:
         return
     shell, ref = patient.shell, controller.workload.ref
     yield from _once_recorded(patient)
     if problem.about.kind == "ConfigMap":
-        yield shell.kubectl("set env", ref, *patient.snapshot.argo.unread)
+        yield shell.patch(ref, [*_wiring(controller.workload.container, patient.snapshot.argo)])
     elif problem.reason is Cause.ARGO_SETTING_IGNORED:
         yield shell.run("kubectl", "edit", "configmap", "argocd-cm", "argocd-cmd-params-cm")
         yield shell.kubectl("rollout restart", ref)
@@ -261,7 +294,8 @@ _FIXES: dict[Fix, tuple[Cause, ...]] = {
     _restart: (Cause.RESTART_NEEDED,),
     _version: (Cause.UNSUPPORTED_VERSION,),
     _settings: (Cause.ARGO_SETTING_IGNORED, Cause.CONTRADICTORY_SETTINGS),
-    _owner: (Cause.NO_OWNER,),
+    _unknown_setting: (Cause.ARGO_SETTING_UNKNOWN,),
+    _owner: (Cause.NO_OWNER, Cause.NO_SUCH_SHARD),
     _claims: (Cause.TWO_OWNERS, Cause.UNCLAIMED),
     _writers: (Cause.WILL_BE_UNDONE, Cause.CONTESTED),
     _local_cluster: (Cause.LOCAL_CLUSTER,),
