@@ -47,6 +47,8 @@ class Restriction(StrEnum):
     PINNED = "Pinned"
     HELD = "Held"
     QUARANTINED = "Quarantined"
+    # How a shared cluster's pin is reported.
+    HOME = "Home"
 
     @property
     def hand_set(self) -> bool:

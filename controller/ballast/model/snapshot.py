@@ -152,10 +152,11 @@ class Snapshot(Struct, frozen=True):
 
     @property
     def splits(self) -> dict[str, tuple[int, ...]]:
-        """Also those that only the pods' sidecars still share."""
-        sidecars = filter(None, (member.pod.container.sidecar for member in self.pods))
+        """What the sidecars run outranks the policy, and the pod that rolls last the others."""
+        pods = sorted(self.pods, key=lambda member: -(member.shard or 0))
+        sidecars = filter(None, (member.pod.container.sidecar for member in pods))
         running = {each.server: each.shards for sidecar in sidecars for each in sidecar.sharings}
-        return {**running, **self.wished_splits}
+        return {**self.wished_splits, **running}
 
 
 # No server URL and no Secret name ends in a slash.

@@ -133,7 +133,7 @@ class Reconciler:
         if self._touched is not None:
             self._touched.add(server)
         changed_hands = after.disowned != before.disowned or after.owner != before.owner
-        if server in self._watched or changed_hands:
+        if server in self._watched or changed_hands or after.generated != before.generated:
             self._wakeup.within(WATCHED_SECONDS)
         elif self._weighs_resources and after.resources != before.resources:
             self._wakeup.after_lull()

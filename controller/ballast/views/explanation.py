@@ -16,6 +16,7 @@ HOLDS = {
     Restriction.CONFLICT: "its Secrets have conflicting hand-set shards",
     Restriction.CONTESTED: "another tool keeps undoing its data.shard",
     Restriction.PINNED: "its pin setting decides",
+    Restriction.HOME: "it is shared, and keeps its home until sharing is turned off",
     Restriction.HELD: "its hold-until setting has not expired",
     Restriction.QUARANTINED: "it may be what brings its shards down",
 }

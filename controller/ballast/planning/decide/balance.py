@@ -28,6 +28,8 @@ def balanced(
         return condition(Balanced.MOVES_PENDING, f"{counted(len(pending), 'move')} to go{waiting}.")
     by_load = {row.shard for row in rows if over_the_bound(row.load, row.bound)}
     by_memory = {row.shard for row in rows if row.memory and row.memory.over_the_bound}
+    # A member holds the whole cache of a shared cluster, whatever is moved.
+    by_memory &= {cluster.applied for cluster in clusters if len(cluster.parts) < 2}
     if not (over := by_load | by_memory):
         return condition(Balanced.WITHIN_BOUND, "Every shard is within its bound.")
     kinds = bool(by_load), bool(by_memory)

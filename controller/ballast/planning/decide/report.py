@@ -19,7 +19,15 @@ from ballast.model.objects import Container
 from ballast.model.placement import Placement
 from ballast.model.policy import Mode, PolicySpec
 from ballast.model.problems import Cause, Problem
-from ballast.model.report import ClusterReport, Report, ShardReport, Vitals, Wait, Waiting
+from ballast.model.report import (
+    ClusterReport,
+    Report,
+    Restriction,
+    ShardReport,
+    Vitals,
+    Wait,
+    Waiting,
+)
 from ballast.model.snapshot import Snapshot
 from ballast.model.words import counted
 from ballast.planning.argocd.owners import heard
@@ -91,6 +99,7 @@ def _cluster_rows(
     others = {**units.waiting, **{s: _no_room(lack) for s, lack in targets.stranded.items()}}
     placement, unblended = targets.placement, dict[str, float]()
     for server, each in clusters.by_server.items():
+        at_home = each.restriction is Restriction.PINNED and server in units.parts
         yield ClusterReport(
             each.cluster.name,
             server,
@@ -103,7 +112,7 @@ def _cluster_rows(
             each.explicit,
             targets.reasons.get(server),
             paced.waiting.get(server) or others.get(server),
-            each.restriction,
+            Restriction.HOME if at_home else each.restriction,
             handovers.advanced.get(server, each.record.handover),
             server in handovers.overdue,
             stalls.by_server.get(server, False),

@@ -172,9 +172,9 @@ def _overload_is_gone(
 
 
 def _explain(
-    shards: Shards, clusters: Clusters, placement: Placement, spread: Set[str]
+    shards: Shards, clusters: Clusters, placement: Placement, spread: Set[str], shared: Set[str]
 ) -> Iterator[Findings]:
-    for cluster in (clusters.by_server[server].cluster for server in sorted(placement.giants)):
+    for cluster in (clusters.by_server[s].cluster for s in sorted(placement.giants - shared)):
         message = (
             f"{cluster.name} alone is over a shard's bound, so more shards cannot help by "
             "themselves. `ballast split` shows how to share or divide it."
@@ -258,7 +258,8 @@ def plan(
         placement = replace(
             placement, shards=own, giants=placement.giants.intersection(own) - spread
         )
-    findings = merged(_explain(shards, clusters, placement, spread))
+    away = {s for s, each in shared.items() if any(app.owner for app in each.apps.values())}
+    findings = merged(_explain(shards, clusters, placement, spread | away, shared.keys()))
     stranded = {**placement.stranded, **stuck}
     return Targets(placement, reasons, layout, resume, items, stranded, guests, findings)
 

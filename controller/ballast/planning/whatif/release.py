@@ -13,6 +13,7 @@ from ballast.model.problems import Cause
 from ballast.model.snapshot import Snapshot
 from ballast.model.split import Handoff
 from ballast.model.state import ClusterRecord
+from ballast.model.words import quoted
 from ballast.planning.argocd.owners import Owners
 from ballast.planning.decide.clusters.ownership import is_ours
 from ballast.planning.decide.inputs import Halt, inputs_of
@@ -51,6 +52,14 @@ def still_shared(snapshot: Snapshot) -> Collection[str]:
 
 def homecomings(snapshot: Snapshot, annotated: Mapping[str, App], now: float) -> list[Handoff]:
     """A sync is not waited for on a pod that cannot finish it."""
+    ready = {each.shard for each in snapshot.pods if each.pod.ready}
+    for server in still_shared(snapshot):
+        home = snapshot.splits[server][0]
+        if home not in ready and not annotated.keys().isdisjoint(snapshot.shared[server]):
+            raise BallastError(
+                f"shard {home}, the home of {quoted(server, 200)}, is not ready, so nothing would "
+                "run its Applications there. Keep the sidecar, and first bring that pod back."
+            )
     grace = snapshot.spec.health.grace_seconds
     running = {
         str(each.shard)

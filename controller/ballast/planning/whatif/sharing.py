@@ -52,12 +52,16 @@ def _sharing(cluster: FleetCluster, members: tuple[int, ...]) -> Sharing:
     return sharing
 
 
+def _part_name(name: str, shard: int | None) -> str:
+    return f"{name} (shard {shard})"
+
+
 def as_parts(cluster: FleetCluster, apps: Mapping[int, int]) -> list[FleetCluster]:
     """One immovable cluster for each member, with its Applications and the whole cache."""
     measured = cluster.memory_mib is not None
     return [
         FleetCluster(
-            name=f"{cluster.name} (shard {shard})",
+            name=_part_name(cluster.name, shard),
             server=f"{cluster.server}#{shard}" if position else cluster.server,
             apps=count,
             uid=cluster.uid,
@@ -127,7 +131,7 @@ def _kustomization(parts: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{"target": target, "patch": patch} for patch in (merge, operations)]
 
 
-def _caveats(cluster: FleetCluster) -> Iterator[str]:
+def _caveats(cluster: FleetCluster, home: int) -> Iterator[str]:
     if cluster.server == LOCAL_SERVER and cluster.uid == "":
         yield f"The local cluster needs a Secret first, with the name {cluster.name}."
     yield (
@@ -135,7 +139,9 @@ def _caveats(cluster: FleetCluster) -> Iterator[str]:
         "argocd-cmd-params-cm. The Helm values do."
     )
     yield "Each Helm list, and that key, replaces yours. Add back what you have there."
-    yield "Apply step 2 once the Secret's data.shard is the home, or the cluster has no owner."
+    if cluster.shard != home:
+        yield f"It is not on its home yet. If Ballast may not move it, set data.shard: {home}."
+    yield f"Apply step 2 once its Secret names shard {home}, or it gets two owners or none."
     yield "Adding the sidecar restarts every controller pod, and takes Kubernetes 1.29 or later."
     yield "To undo it, run `ballast release --split` before you remove the sidecar."
 
@@ -143,14 +149,11 @@ def _caveats(cluster: FleetCluster) -> Iterator[str]:
 def share_cluster(
     fleet: Fleet, wanted: str, members: Sequence[int] | None, shards: int | None, image: str
 ) -> Proposal:
-    cluster, count = (
-        the_one_named(fleet.clusters, wanted, "ballast snapshot"),
-        shards or fleet.shards,
-    )
-    if any(
-        each.server.startswith(f"{cluster.server.partition('#')[0]}#") for each in fleet.clusters
-    ):
-        raise BadInput(f"cluster {quoted(cluster.name)} is shared already. See `ballast explain`.")
+    parted = (each for each in fleet.clusters if each.name == _part_name(wanted, each.shard))
+    cluster = next(parted, None) or the_one_named(fleet.clusters, wanted, "ballast snapshot")
+    count, server = shards or fleet.shards, cluster.server.partition("#")[0]
+    if any(each.server.startswith(f"{server}#") for each in fleet.clusters):
+        raise BadInput(f"cluster {quoted(wanted)} is shared already. See `ballast explain`.")
     unsplit = make_plan(fleet, Strategy.BALLAST, shards)
     planned = next(each for each in unsplit.clusters if each.server == cluster.server)
     home = planned.previous_shard if planned.previous_shard in range(count) else planned.shard
@@ -181,5 +184,5 @@ def share_cluster(
         policy={"split": [{"server": s.server, "shards": list(s.shards)} for s in sharings]},
         helm_values={"controller": pod, "configs": {"params": {PRESERVED: OWNER}}},
         kustomize_patches=_kustomization(pod),
-        caveats=tuple(_caveats(cluster)),
+        caveats=tuple(_caveats(cluster, members[0])),
     )

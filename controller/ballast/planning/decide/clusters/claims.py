@@ -7,7 +7,9 @@ from msgspec import Struct
 from ballast.model.findings import Findings, cluster_problem, merged, wake_at
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Cluster
+from ballast.model.words import counted
 from ballast.planning.argocd.owners import claimants, heard
+from ballast.planning.argocd.shared_owners import misowned
 from ballast.planning.decide.clusters.assess import Clusters
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.shards.health import Shards
@@ -34,6 +36,16 @@ def _explain(cluster: Cluster, owners: tuple[int, ...]) -> Findings:
     )
 
 
+def _explain_shared(cluster: Cluster, owners: tuple[int, ...], apps: int) -> Findings:
+    who = f"pods {' and '.join(map(str, owners))} each run" if owners else "no pod runs"
+    return cluster_problem(
+        Cause.TWO_OWNERS if owners else Cause.UNCLAIMED,
+        cluster,
+        f"{who} {counted(apps, 'Application')} of {cluster.name}, since the pods' sidecars and its "
+        "Secret do not agree. Finish or undo the controller's rollout, and see SplitWaiting.",
+    )
+
+
 def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     claiming, now = claimants(inputs.snapshot), inputs.now
     all_heard = heard(inputs.snapshot).keys() >= set(range(len(shards.each)))
@@ -41,8 +53,13 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     patience = 0 if inputs.snapshot.simultaneous else patience
     splits = inputs.snapshot.splits
     changed: dict[str, float | None] = {}
-    claimed_by, findings = {}, []
+    claimed_by, findings = {}, list[Findings]()
     for server, each in clusters.by_server.items():
+        shared = server in splits and each.applied is not None
+        if shared and (wrong := misowned(inputs.snapshot, each.cluster, each.applied or 0)):
+            claimed_by[server] = max(wrong)
+            findings += (_explain_shared(each.cluster, *pair) for pair in sorted(wrong.items()))
+            continue
         owners, since = claiming.get(server, ()), each.record.misclaimed_since
         unclaimed = all_heard and not owners and inputs.snapshot.argo.would_show(each.cluster)
         expected = len(owners) <= 1 or set(owners) <= {*splits.get(server, ())}

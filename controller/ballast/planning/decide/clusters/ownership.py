@@ -195,7 +195,7 @@ def _keep_hand_set(
         findings = cluster_problem(Cause.CONFLICTING_PINS, cluster, message)
         return _leave(facts, record, Restriction.CONFLICT, findings)
     (shard,) = values
-    if pin not in (None, shard):
+    if pin not in (None, shard) and facts.home is None:
         message = f"its hand-set data.shard {shard} wins over ballast.dev/pin. Remove one of them."
         findings = cluster_problem(Cause.CONFLICTING_PINS, cluster, message)
     if shard >= count:

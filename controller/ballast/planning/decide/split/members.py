@@ -11,6 +11,7 @@ from ballast.model.problems import Cause
 from ballast.model.snapshot import Cluster
 from ballast.model.split import Sharing
 from ballast.model.words import quoted
+from ballast.planning.argocd.shared_owners import name_in_argocd, sharing_in
 from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.shards.health import Shards
@@ -20,7 +21,7 @@ from ballast.planning.placement.shares import takes
 
 class Shared(Struct, frozen=True):
     cluster: Cluster
-    # As the policy wishes or, once it no longer does, as the pods still run it.
+    # As the pods run it or, until they do, as the policy wishes.
     sharing: Sharing
     apps: Mapping[str, App]
     # Every precondition holds. Otherwise each Application belongs at home.
@@ -58,23 +59,22 @@ def _share(inputs: Inputs, shards: Shards, assessed: Assessed) -> tuple[Shared, 
     running = {
         shard.number: sharing
         for shard in shards.each
-        if shard.pod and (sidecar := shard.pod.container.sidecar) and not sidecar.defect
-        for sharing in sidecar.sharings
-        if sharing.server == cluster.server
+        if shard.pod and (sharing := sharing_in(shard.pod, cluster.server))
     }
-    name = cluster.secrets[-1].cluster_name if cluster.secrets else cluster.name
+    name, apps = name_in_argocd(cluster), snapshot.shared[cluster.server]
+    sharing = Sharing(cluster.server, name, snapshot.splits[cluster.server])
+    away = sum(app.owner is not None for app in apps.values())
     if members := snapshot.wished_splits.get(cluster.server):
-        sharing = Sharing(cluster.server, name, members)
-        cause = next(obstacles(snapshot, assessed, sharing, len(shards.each)), "")
+        wished = Sharing(cluster.server, name, members)
+        cause = next(obstacles(snapshot, assessed, wished, len(shards.each)), "")
         told = f"{cluster.name} is not shared yet: {cause}."
     else:
-        sharing = Sharing(cluster.server, name, snapshot.splits[cluster.server])
+        first = f"Run `ballast release --split` for the {away:,} that are away, and then remove"
         cause = told = (
-            f"sidecars share {cluster.name}, and spec.split does not. Once `ballast release "
-            "--split` has nothing left to do, remove the sidecar."
+            f"sidecars share the Applications of {cluster.name}, and spec.split does not. "
+            f"{first if away else 'Remove'} the sidecar."
         )
     hosts = [n for n, each in running.items() if n in each.shards and each.name == name]
-    apps = snapshot.shared[cluster.server]
     shared = Shared(
         cluster,
         sharing,
@@ -87,8 +87,8 @@ def _share(inputs: Inputs, shards: Shards, assessed: Assessed) -> tuple[Shared, 
     if not cause and sharing.home >= len(shards.each):
         told = f"new Applications of {cluster.name} have no owner at first: {homeless(sharing)}."
         return shared, cluster_problem(Cause.SPLIT_WAITING, cluster, told)
-    # Until an Application has left home, nothing is at risk.
-    advice = all(app.owner is None for app in apps.values())
+    # Nothing is at risk before an Application has left home, nor on the documented way out.
+    advice = not (away and members)
     findings = [cluster_problem(Cause.SPLIT_WAITING, cluster, told, advice)] if cause else []
     return shared, merged(findings)
 

@@ -37,7 +37,10 @@ def _of_the_pods(controller: Controller, sharing: Sharing) -> Iterator[str]:
         if sidecar.defect:
             yield f"in {name}, {sidecar.defect}"
         elif sharing not in sidecar.sharings:
-            yield f"the sidecar of {name} lacks --split={sharing}. Add that, or change spec.split"
+            yield (
+                f"the sidecar of {name} lacks --split={sharing}. Once no Application is away from "
+                "home, give it that in place of any other for this cluster"
+            )
         elif shard is not None and sidecar.shard not in (None, str(shard)):
             yield f"the sidecar of {name} takes itself for another shard. Remove its --shard"
 
@@ -50,6 +53,11 @@ def obstacles(
     if controller is None or controller.workload.ref.kind != "StatefulSet":
         yield "only a StatefulSet's pods keep their shard numbers. Run the controller as one"
         return
+    if (home := snapshot.splits[sharing.server][0]) != sharing.home:
+        yield (
+            f"its sidecars have shard {home} for its home. Once no Application is away from there, "
+            "remove the sidecar, wait for the Secret to name the new home, and add it again"
+        )
     of_the_pods = list(_of_the_pods(controller, sharing))
     if min(sharing.shards) >= count or (sharing.home >= count and of_the_pods):
         yield homeless(sharing)

@@ -181,7 +181,8 @@ class _Pacer:
 
 def _explain_refusal(inputs: Inputs) -> Iterator[Findings]:
     refused = sorted(key for key in inputs.snapshot.refusals if key.startswith(HANDOFFS))
-    for key in refused[:1]:
+    # The chart takes the right away with spec.split, and SplitWaiting then says what to run.
+    for key in refused[:1] if inputs.snapshot.wished_splits else ():
         message = (
             f"the patch of {key.removeprefix(HANDOFFS) or 'an Application'} fails "
             f"({inputs.snapshot.refusals[key].message}), and is retried. Check any admission "
@@ -220,7 +221,8 @@ def place_units(
             waiting[server] = next(iter(delays))
         if count := len(pacer.handoffs) - sent:
             where = "among its shards" if shared.ready else "home"
-            message = f"Moving {counted(count, 'Application')} of {shared.cluster.name} {where}"
+            verb = "Trying again to move" if HANDOFFS in inputs.snapshot.refusals else "Moving"
+            message = f"{verb} {counted(count, 'Application')} of {shared.cluster.name} {where}"
             findings.append(notice("ApplicationsMoved", message))
         if any(part.unconfirmed for part in parts[server]) and any(s.draining for s in shards.each):
             findings.append(watch(server))
