@@ -177,6 +177,8 @@ def test_each_pod_takes_exactly_what_ballast_gave_it(real, argocd, start_operato
 
     argocd.set_policy(adoptExisting=True, moves=UNPACED | {"nudge": True})
     start_operator()
+    eventually(lambda: "memory is being measured" in argocd.status()["waiting"][0])
+    argocd.set_policy(memory={"enabled": False})
     eventually(lambda: sorted(argocd.shards().values()) == [0, 0, 1, 1, 2, 2])
     eventually(lambda: argocd.published() == argocd.shards())
 

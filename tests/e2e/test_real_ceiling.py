@@ -86,7 +86,7 @@ def test_three_to_five_to_two_builds_one_cache_for_each_move(
 
 
 @isolated
-def test_an_argo_cd_that_manages_itself_keeps_the_ceiling_through_an_upgrade(real, argocd):
+def test_an_argo_cd_that_manages_itself_keeps_the_ceiling_through_an_upgrade(real, argocd, kubectl):
     def sync(image):
         workload["spec"]["template"]["spec"]["containers"][0]["image"] = image
         real.commit({"self": [workload]})
@@ -96,6 +96,9 @@ def test_an_argo_cd_that_manages_itself_keeps_the_ceiling_through_an_upgrade(rea
             {"operation": {"sync": {"revision": "main", "syncOptions": options}}},
         )
         eventually(lambda: container()["image"] == image, 120, 1)
+
+    def sync_status():
+        return argocd.get("applications", "self-0")["status"]["sync"]["status"]
 
     def container():
         return argocd.controller.workload()["spec"]["template"]["spec"]["containers"][0]
@@ -115,6 +118,10 @@ def test_an_argo_cd_that_manages_itself_keeps_the_ceiling_through_an_upgrade(rea
     eventually(lambda: "operation" not in argocd.get("applications", "self-0"), 60)
 
     argocd.controller.edit(replicas=4, env=CEILING, manager="ballast")
+    # Argo CD keeps what its cache holds. A later change that shows proves that it has caught up.
+    eventually(lambda: sync_status() == "Synced", 60)
+    kubectl("set", "image", f"statefulset/{argocd.controller.name}", "*=argocd:drifted")
+    eventually(lambda: sync_status() == "OutOfSync", 60)
     sync("argocd:v3.5.3")
     assert argocd.controller.workload()["spec"]["replicas"] == 4
     assert {"name": REPLICAS_VARIABLE, "value": "32"} in container()["env"]
