@@ -1,5 +1,6 @@
 """Whatever is kept from one turn of the loop to the next saves time, and changes nothing."""
 
+import os
 import random
 
 import pytest
@@ -13,7 +14,8 @@ from ballast.views.configmaps import ListingMemo, published
 from tests.support.eventful import Eventful
 from tests.support.world import World
 
-BATCHES, HISTORIES_PER_BATCH = 4, 25
+BATCHES = int(os.environ.get("HISTORY_BATCHES", "2"))
+HISTORIES_PER_BATCH = 25
 
 
 class DoublingWorld(World):

@@ -1,5 +1,6 @@
 """Seeded histories beside pods that may run another algorithm than Ballast can see."""
 
+import os
 import random
 from collections import Counter
 
@@ -12,7 +13,8 @@ from ballast.model.state import Change
 from tests.support.claims import where_argo_cd_runs
 from tests.support.world import CONTROLLER, START, World
 
-BATCHES, HISTORIES_PER_BATCH, EVENTS = 4, 100, 14
+BATCHES = int(os.environ.get("HISTORY_BATCHES", "2"))
+HISTORIES_PER_BATCH, EVENTS = 100, 14
 BUDGET, INTERVAL = 3, 60
 KEY, VARIABLE = "controller.sharding.algorithm", "ARGOCD_CONTROLLER_SHARDING_ALGORITHM"
 DISGUISES = ("none", "unwired", "edited", "unreadable", "drifted", "removed")

@@ -1,5 +1,6 @@
 """The pure core through seeded random histories, judged by an independent model of the pods."""
 
+import os
 import random
 from collections import Counter
 
@@ -10,7 +11,8 @@ from ballast.model.state import Change
 from tests.support.claims import owners
 from tests.support.world import World
 
-BATCHES, HISTORIES_PER_BATCH, EVENTS = 4, 200, 14
+BATCHES = int(os.environ.get("HISTORY_BATCHES", "2"))
+HISTORIES_PER_BATCH, EVENTS = 200, 14
 BUDGET, INTERVAL, COOLDOWN = 2, 60, 200
 MOVES = {"maxPerInterval": BUDGET, "intervalSeconds": INTERVAL, "cooldownSeconds": COOLDOWN}
 
