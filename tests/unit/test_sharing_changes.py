@@ -52,7 +52,10 @@ def test_a_new_home_in_the_policy_does_not_take_the_secret_from_the_sidecars_hom
 
 @pytest.mark.parametrize(
     ("before", "after", "told"),
-    [((0, 1, 2), (1, 0, 2), "pods 0 and 1 each run 90"), ((1, 0, 2), (0, 1, 2), "no pod runs 90")],
+    [
+        ((0, 1, 2), (1, 0, 2), "pods 0 and 1 each claim 90"),
+        ((1, 0, 2), (0, 1, 2), "no pod claims 90"),
+    ],
 )
 def test_sidecars_that_disagree_on_home_are_a_fault(before, after, told):
     world = SharingWorld(members=before).share()
@@ -67,7 +70,7 @@ def test_a_sidecar_before_the_secret_is_home_is_two_owners_and_no_conflict_of_pi
     world.set_shard("big", 0)
     world.wish()
     roll(world, Sidecar((world.sharing,)), 2)
-    assert "pods 0 and 1 each run 90" in misowned(world)[0]
+    assert "pods 0 and 1 each claim 90" in misowned(world)[0]
     assert not world.problems("ConflictingPins")
 
 
@@ -77,7 +80,7 @@ def test_annotations_that_were_left_behind_are_two_owners_when_the_sidecar_retur
     roll(world, None, 3)
     assert not misowned(world)
     roll(world, Sidecar((world.sharing,)), 1)
-    assert f"pods 0 and 2 each run {world.parts()[2]}" in misowned(world)[0]
+    assert f"pods 0 and 2 each claim {world.parts()[2]}" in misowned(world)[0]
 
 
 def test_release_brings_nothing_to_a_dead_home_and_the_members_work_is_not_denied():

@@ -26,23 +26,19 @@ class Claims(Struct, frozen=True):
     findings: Findings
 
 
-def _explain(cluster: Cluster, owners: tuple[int, ...]) -> Findings:
+def _explain(cluster: Cluster, owners: tuple[int, ...], shared_apps: int = 0) -> Findings:
     who = f"pods {' and '.join(map(str, owners))} each claim" if owners else "no pod claims"
-    return cluster_problem(
-        Cause.TWO_OWNERS if owners else Cause.UNCLAIMED,
-        cluster,
-        f"{who} {cluster.name}, by their own metrics. Check that all pods have the same shard "
-        "count, and restart those that disagree.",
+    what = (
+        f"{cluster.name}, by their own metrics. Check that all pods have the same shard count, and "
+        "restart those that disagree."
     )
-
-
-def _explain_shared(cluster: Cluster, owners: tuple[int, ...], apps: int) -> Findings:
-    who = f"pods {' and '.join(map(str, owners))} each run" if owners else "no pod runs"
+    if shared_apps:
+        what = (
+            f"{counted(shared_apps, 'Application')} of {cluster.name}, since the pods' sidecars "
+            "and its Secret do not agree. Finish or undo the rollout, and see SplitWaiting."
+        )
     return cluster_problem(
-        Cause.TWO_OWNERS if owners else Cause.UNCLAIMED,
-        cluster,
-        f"{who} {counted(apps, 'Application')} of {cluster.name}, since the pods' sidecars and its "
-        "Secret do not agree. Finish or undo the controller's rollout, and see SplitWaiting.",
+        Cause.TWO_OWNERS if owners else Cause.UNCLAIMED, cluster, f"{who} {what}"
     )
 
 
@@ -58,7 +54,7 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
         shared = server in splits and each.applied is not None
         if shared and (wrong := misowned(inputs.snapshot, each.cluster, each.applied or 0)):
             claimed_by[server] = max(wrong)
-            findings += (_explain_shared(each.cluster, *pair) for pair in sorted(wrong.items()))
+            findings += (_explain(each.cluster, *pair) for pair in sorted(wrong.items()))
             continue
         owners, since = claiming.get(server, ()), each.record.misclaimed_since
         unclaimed = all_heard and not owners and inputs.snapshot.argo.would_show(each.cluster)
