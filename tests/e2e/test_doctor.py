@@ -60,6 +60,20 @@ def test_its_fixes_mend_what_it_finds(argocd, kubeconfig, kubectl):
     assert argocd.shards()["in-cluster"] == 0
 
 
+def test_a_key_that_the_pods_do_not_read_is_wired_to_them(argocd, kubeconfig, kubectl):
+    variable, key = "ARGOCD_CONTROLLER_SHARDING_ALGORITHM", "controller.sharding.algorithm"
+    argocd.install(2)
+    argocd.add_cluster("a", apps=1)
+    kubectl("set", "env", f"statefulset/{argocd.controller.name}", f"{variable}-")
+    argocd.configure("argocd-cmd-params-cm", {key: "round-robin"})
+    argocd.controller.roll()
+    mend(findings(kubeconfig)["ArgoSettingIgnored"], kubeconfig)
+    argocd.controller.roll()
+    assert "ArgoSettingIgnored" not in findings(kubeconfig)
+    added = argocd.controller.workload()["spec"]["template"]["spec"]["containers"][0]["env"][-1]
+    assert (added["name"], added["valueFrom"]["configMapKeyRef"]["key"]) == (variable, key)
+
+
 def test_it_shows_how_to_turn_sharding_on(argocd, kubeconfig):
     argocd.install(1)
     argocd.add_cluster("a", apps=1)
