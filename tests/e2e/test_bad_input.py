@@ -30,7 +30,12 @@ def test_each_bad_object_is_named_once_and_the_fleet_carries_on(argocd, start_op
     named = [f"Secret {name}:" for name in ("no-server", "not-text", "bad-config")]
     named += [f"Application {argocd.namespace}/{name}:" for name in ("none", "two", "unknown")]
     named += ["ShardPolicy another:"]
-    eventually(lambda: len(argocd.status()["problems"]) == len(named))
+
+    def of_input():
+        # The stand-in pods have no metrics, which is told after the first scrape.
+        return [line for line in argocd.status()["problems"] if not line.startswith("Pod ")]
+
+    eventually(lambda: len(of_input()) == len(named))
     eventually(lambda: argocd.shards()["later"] in range(2) and "forged" in operator.log())
     for name in named:
         assert sum(line.startswith(name) for line in argocd.status()["problems"]) == 1

@@ -101,7 +101,8 @@ def until_shown(shown, panels):
     def agrees():
         assert {title: shown(title) for title in panels} == panels
 
-    eventually(agrees, interval=0.5)
+    # A new pod is first read at the next round of scrapes.
+    eventually(agrees, 75, 0.5)
     return set(panels)
 
 

@@ -3,6 +3,7 @@
 import json
 from base64 import b64decode
 from contextlib import ExitStack
+from itertools import chain
 
 import pytest
 import urllib3
@@ -49,14 +50,15 @@ def is_masked(document):
     return SKIP_RECONCILE in document["metadata"].get("annotations", {})
 
 
-def watch(sidecar, argocd, token, query=""):
-    path = f"{argocd.path('applications')}?watch=1{query}"
+def watch(sidecar, argocd, token, version=0, first_type="ADDED"):
+    """An API server whose watch cache lags refuses a watch, or ends it with an error."""
+    path = f"{argocd.path('applications')}?watch=1&resourceVersion={version}"
 
     def opened():
-        # An API server whose watch cache is still filling answers 429.
-        answer = sidecar.request("GET", path, token, preload_content=False)
-        assert answer.status == 200
-        return map(json.loads, answer)
+        events = map(json.loads, sidecar.request("GET", path, token, preload_content=False))
+        first = next(events)
+        assert first.get("type") == first_type, first
+        return chain([first], events)
 
     return eventually(opened)
 
@@ -130,5 +132,5 @@ def test_it_outlasts_its_own_restart_an_api_server_restart_and_an_expired_watch(
     pod = sidecar.seen_by(plane.token, argocd.namespace)
     eventually(lambda: sidecar.request("GET", pod.path("applications"), plane.token).status == 200)
     assert [is_masked(each) for each in pod.items("applications")] == [True, False]
-    (event,) = watch(sidecar, argocd, plane.token, "&resourceVersion=1")
+    (event,) = watch(sidecar, argocd, plane.token, 1, "ERROR")
     assert (event["type"], event["object"]["code"]) == ("ERROR", 410)
