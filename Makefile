@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Without bytecode, each of the many processes that the tests start compiles Ballast again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint demo bench generate lock
 

@@ -24,6 +24,7 @@ from ballast.sandbox.launcher import BALLAST, Operator
 from tests.support.cli import run_ballast
 from tests.support.leaks import leaks
 from tests.support.proxy import Proxy
+from tests.support.warm import WarmOperator
 
 _serial = itertools.count()
 _LOGGED = pytest.StashKey[list]()
@@ -106,9 +107,8 @@ def start_operator(argocd, kubeconfig, tmp_path, show_log):
         *flags, kubeconfig=kubeconfig, namespace="", wait="/healthz", program=BALLAST, env=None
     ):
         log_file = tmp_path / f"operator-{len(started)}.log"
-        operator = Operator(
-            namespace or argocd.namespace, kubeconfig, log_file, flags, program, env
-        )
+        launch = WarmOperator if program is BALLAST and not env else Operator
+        operator = launch(namespace or argocd.namespace, kubeconfig, log_file, flags, program, env)
         started.append(operator)
         show_log(operator)
         return operator.wait_for(wait) if wait else operator

@@ -138,7 +138,7 @@ def test_a_report_that_lags_for_no_stated_reason_is_stale(fleet, start_operator,
 
 def test_a_leader_whose_watch_fails_gives_way(fleet, proxy, start_operator, ballast):
     leader = start_operator(*SHORT_LEASE, kubeconfig=proxy.kubeconfig, wait="/readyz")
-    eventually(lambda: leads(leader) and fleet.holds("Ready"))
+    eventually(lambda: leads(leader) and fleet.holds("Ready") and is_current(fleet))
     proxy.fail(503, "GET|WATCH", "/pods")
     proxy.cut_watches("/pods")
     eventually(lambda: not is_current(fleet))

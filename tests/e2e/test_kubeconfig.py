@@ -14,7 +14,7 @@ import yaml
 from ballast.kube import config
 from ballast.kube.api import Api, resource_path
 from ballast.model.errors import BadInput
-from ballast.sandbox.binaries import binary
+from ballast.sandbox.binaries import binary, cache_folder
 from ballast.sandbox.launcher import BALLAST
 from ballast.sandbox.processes import LOOPBACK, environment, free_port
 from tests.support.login_peers import Issuer, Tunnel
@@ -27,6 +27,7 @@ EXEC_VERSION = "client.authentication.k8s.io/v1"
 @pytest.fixture
 def files(plane, tmp_path, monkeypatch):
     """`files(name, ...)` writes a kubeconfig that works unless told otherwise."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache_folder().parent))  # Or kubectl is fetched anew.
     monkeypatch.setenv("HOME", str(tmp_path))
 
     def write(name, context="a", namespace="ns-a", user=None, cluster=None, encoding="utf-8"):

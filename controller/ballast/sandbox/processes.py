@@ -81,17 +81,22 @@ class Process:
         cwd: Path | None = None,
     ) -> None:
         self.log_file = log_file
-        with log_file.open("ab") as output:
-            self._child = subprocess.Popen(
+        self._child = self._start(command, environment() if env is None else env, cwd)
+        self.pid = self._child.pid
+
+    def _start(
+        self, command: Sequence[object], env: Mapping[str, str], cwd: Path | None
+    ) -> subprocess.Popen[bytes]:
+        with self.log_file.open("ab") as output:
+            return subprocess.Popen(
                 ["/bin/sh", "-c", _TETHER, "sh", *map(str, command)],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                env=environment() if env is None else env,
+                env=env,
                 cwd=cwd,
                 start_new_session=True,
             )
-        self.pid = self._child.pid
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,22 @@
+"""What a fork of `warm` does. It imports none of Ballast, so that the command does so itself."""
+
+import os
+import runpy
+import subprocess
+import sys
+
+
+def become_ballast(args, env, cwd, streams, tether):
+    os.setsid()
+    # As in sandbox.processes, a watcher kills the group once the test's end of the tether closes.
+    subprocess.run(["/bin/sh", "-c", "exec 3<&0; (read _ <&3; kill -KILL 0) &"], stdin=tether)
+    for number, (path, mode) in enumerate(zip(streams, ("rb", "ab", "ab"), strict=True)):
+        with open(path, mode) as file:
+            os.dup2(file.fileno(), number)
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd or ".")
+    tether.send(os.getpid())
+    with open(0) as sys.stdin:
+        sys.argv[1:] = args
+        runpy.run_module("ballast", run_name="__main__", alter_sys=True)
