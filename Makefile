@@ -31,5 +31,5 @@ lock: $(VENV)/.dev
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml requirements.lock
 	@echo "Installing Ballast and its $* dependencies into $(VENV) ..."
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	@$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[$*]'
+	@$(BIN)/pip install --quiet --no-compile --constraint requirements.lock --editable '.[$*]'
 	@touch $@

@@ -11,7 +11,7 @@ def become_ballast(args, env, cwd, streams, tether):
     # As in sandbox.processes, a watcher kills the group once the test's end of the tether closes.
     subprocess.run(["/bin/sh", "-c", "exec 3<&0; (read _ <&3; kill -KILL 0) &"], stdin=tether)
     for number, (path, mode) in enumerate(zip(streams, ("rb", "ab", "ab"), strict=True)):
-        with open(path, mode) as file:
+        with path.open(mode) as file:
             os.dup2(file.fileno(), number)
     os.environ.clear()
     os.environ.update(env)

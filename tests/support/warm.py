@@ -10,6 +10,7 @@ import os
 import signal
 import subprocess
 import threading
+from pathlib import Path
 
 from ballast.sandbox.launcher import BALLAST, Operator
 from tests.support.forked import become_ballast
@@ -58,5 +59,5 @@ class Forked:
 
 class WarmOperator(Operator):
     def _start(self, command, env, cwd):
-        streams = (os.devnull, self.log_file, self.log_file)
+        streams = (Path(os.devnull), self.log_file, self.log_file)
         return Forked(command[len(BALLAST) :], dict(env), cwd, streams)
