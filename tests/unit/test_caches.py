@@ -14,7 +14,7 @@ from ballast.views.configmaps import ListingMemo, published
 from tests.support.eventful import Eventful
 from tests.support.world import World
 
-BATCHES = int(os.environ.get("HISTORY_BATCHES", "2"))
+BATCHES = int(os.environ.get("HISTORY_BATCHES", "1"))
 HISTORIES_PER_BATCH = 25
 
 

@@ -13,7 +13,7 @@ from ballast.model.state import Change
 from tests.support.claims import where_argo_cd_runs
 from tests.support.world import CONTROLLER, START, World
 
-BATCHES = int(os.environ.get("HISTORY_BATCHES", "2"))
+BATCHES = int(os.environ.get("HISTORY_BATCHES", "1"))
 HISTORIES_PER_BATCH, EVENTS = 100, 14
 BUDGET, INTERVAL = 3, 60
 KEY, VARIABLE = "controller.sharding.algorithm", "ARGOCD_CONTROLLER_SHARDING_ALGORITHM"

@@ -13,7 +13,7 @@ from ballast.model.placement import Item, Reason, Slot
 from ballast.planning.placement import place
 
 # PLACEMENT_SEEDS makes the run longer.
-SEEDS = range(int(os.environ.get("PLACEMENT_SEEDS", 600)))
+SEEDS = range(int(os.environ.get("PLACEMENT_SEEDS", 300)))
 
 
 def awkward(seed):

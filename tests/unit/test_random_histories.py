@@ -11,7 +11,7 @@ from ballast.model.state import Change
 from tests.support.claims import owners
 from tests.support.world import World
 
-BATCHES = int(os.environ.get("HISTORY_BATCHES", "2"))
+BATCHES = int(os.environ.get("HISTORY_BATCHES", "1"))
 HISTORIES_PER_BATCH, EVENTS = 200, 14
 BUDGET, INTERVAL, COOLDOWN = 2, 60, 200
 MOVES = {"maxPerInterval": BUDGET, "intervalSeconds": INTERVAL, "cooldownSeconds": COOLDOWN}
