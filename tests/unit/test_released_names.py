@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from ballast.files import documents
 from ballast.old_names import MOVED, RENAMED
 
 RELEASED = Path(__file__).parents[1] / "data" / "released-names.txt"
@@ -29,3 +30,7 @@ def test_an_old_name_is_the_same_object_as_todays(module):
     for old, new in RENAMED[module].items():
         owner, dot, _ = old.rpartition(".")
         assert attrgetter(old)(imported) is attrgetter(owner + dot + new)(imported)
+
+
+def test_documents_are_still_parsed_from_bytes():
+    assert documents.parse(data=b"a: b\n---\n---\nc: d\n") == [{"a": "b"}, {"c": "d"}]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from ballast.files.documents import decoded, parse
+from ballast.files.documents import decoded, parse_text
 from ballast.files.fleet import fleet_from
 from ballast.files.listings import Listing, cluster_list, cluster_stats
 from ballast.files.values import SMALLER
@@ -29,7 +29,7 @@ def read(data: bytes) -> Fleet | Listing | list[dict[str, Any]]:
     text = decoded(data)
     if listing := cluster_stats(text):
         return listing
-    documents = parse(text)
+    documents = parse_text(text)
     del text
     return cluster_list(documents) or _fleet_or_objects(documents)
 

@@ -34,8 +34,12 @@ def decoded(data: bytes) -> str:
         raise BadInput(f"line {line}: not valid UTF-8. Save the file as UTF-8") from None
 
 
-def parse(text: str) -> list[Any]:
+def parse(data: bytes) -> list[Any]:
     """The documents in a file, without the empty ones."""
+    return parse_text(decoded(data))
+
+
+def parse_text(text: str) -> list[Any]:
     json_error = None
     if re.match(r"\s*[{\[]", text):
         try:
