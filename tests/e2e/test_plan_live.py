@@ -6,7 +6,8 @@ import yaml
 from ballast.sandbox.manifests import server_of
 from tests.support.leaks import leaks
 
-APPS = {"a": 12, "b": 10, "c": 8, "d": 6, "e": 4, "f": 2, "g": 0}
+# Random UIDs decide where these start. The sizes leave a gain worth moving for from every start.
+APPS = {"a": 12, "b": 10, "c": 8, "d": 6, "e": 5, "f": 2, "g": 0}
 KINDS = "secrets,applications,appprojects,statefulsets,pods,configmaps,shardpolicies"
 
 
