@@ -6,10 +6,9 @@ import subprocess
 import sys
 
 
-def become_ballast(args, env, cwd, streams, tether):
+def become_ballast(args, env, cwd, streams, watcher, tether):
     os.setsid()
-    # As in sandbox.processes, a watcher kills the group once the test's end of the tether closes.
-    subprocess.run(["/bin/sh", "-c", "exec 3<&0; (read _ <&3; kill -KILL 0) &"], stdin=tether)
+    subprocess.run(["/bin/sh", "-c", watcher], stdin=tether)
     for number, (path, mode) in enumerate(zip(streams, ("rb", "ab", "ab"), strict=True)):
         with path.open(mode) as file:
             os.dup2(file.fileno(), number)

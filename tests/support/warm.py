@@ -13,6 +13,7 @@ import threading
 from pathlib import Path
 
 from ballast.sandbox.launcher import BALLAST, Operator
+from ballast.sandbox.processes import WATCHER
 from tests.support.forked import become_ballast
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -33,7 +34,7 @@ class Forked:
         self.args = [*map(str, args)]
         self.stdin, tether = _FORKS.Pipe()
         self._process = _FORKS.Process(
-            target=become_ballast, args=(self.args, env, cwd, streams, tether)
+            target=become_ballast, args=(self.args, env, cwd, streams, WATCHER, tether)
         )
         with _REAPING, tether:
             self._process.start()

@@ -1,6 +1,5 @@
 """Whatever is kept from one turn of the loop to the next saves time, and changes nothing."""
 
-import os
 import random
 
 import pytest
@@ -12,9 +11,9 @@ from ballast.model.snapshot import ArgoSettings
 from ballast.planning.decide import decide
 from ballast.views.configmaps import ListingMemo, published
 from tests.support.eventful import Eventful
+from tests.support.seeds import in_batches
 from tests.support.world import World
 
-BATCHES = int(os.environ.get("HISTORY_BATCHES", "1"))
 HISTORIES_PER_BATCH = 25
 
 
@@ -35,9 +34,9 @@ class DoublingWorld(World):
         assert list(published(self.report, self.listings)) == list(published(self.report))
 
 
-@pytest.mark.parametrize("batch", range(BATCHES))
-def test_a_cached_decision_and_its_configmaps_equal_those_made_from_nothing(batch):
-    for seed in range(batch * HISTORIES_PER_BATCH, (batch + 1) * HISTORIES_PER_BATCH):
+@in_batches(HISTORIES_PER_BATCH)
+def test_a_cached_decision_and_its_configmaps_equal_those_made_from_nothing(seeds):
+    for seed in seeds:
         history = Eventful(seed, DoublingWorld)
         try:
             history.play()

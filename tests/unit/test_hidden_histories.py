@@ -1,19 +1,17 @@
 """Seeded histories beside pods that may run another algorithm than Ballast can see."""
 
-import os
 import random
 from collections import Counter
 
-import pytest
 from msgspec.structs import replace
 
 from ballast.model.objects import Variable
 from ballast.model.placement import Reason
 from ballast.model.state import Change
 from tests.support.claims import where_argo_cd_runs
+from tests.support.seeds import in_batches
 from tests.support.world import CONTROLLER, START, World
 
-BATCHES = int(os.environ.get("HISTORY_BATCHES", "1"))
 HISTORIES_PER_BATCH, EVENTS = 100, 14
 BUDGET, INTERVAL = 3, 60
 KEY, VARIABLE = "controller.sharding.algorithm", "ARGOCD_CONTROLLER_SHARDING_ALGORITHM"
@@ -178,10 +176,10 @@ def play(seed):
     return world.seen
 
 
-@pytest.mark.parametrize("batch", range(BATCHES))
-def test_owners_change_only_by_moves_that_have_room_and_are_truly_confirmed(batch):
+@in_batches(HISTORIES_PER_BATCH)
+def test_owners_change_only_by_moves_that_have_room_and_are_truly_confirmed(seeds):
     seen = Counter()
-    for seed in range(batch * HISTORIES_PER_BATCH, (batch + 1) * HISTORIES_PER_BATCH):
+    for seed in seeds:
         try:
             seen += play(seed)
         except Exception as error:

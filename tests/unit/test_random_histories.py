@@ -1,17 +1,14 @@
 """The pure core through seeded random histories, judged by an independent model of the pods."""
 
-import os
 import random
 from collections import Counter
-
-import pytest
 
 from ballast.model.names import REPLICAS_VARIABLE
 from ballast.model.state import Change
 from tests.support.claims import owners
+from tests.support.seeds import in_batches
 from tests.support.world import World
 
-BATCHES = int(os.environ.get("HISTORY_BATCHES", "1"))
 HISTORIES_PER_BATCH, EVENTS = 200, 14
 BUDGET, INTERVAL, COOLDOWN = 2, 60, 200
 MOVES = {"maxPerInterval": BUDGET, "intervalSeconds": INTERVAL, "cooldownSeconds": COOLDOWN}
@@ -137,10 +134,10 @@ class History:
         self.judge_pace()
 
 
-@pytest.mark.parametrize("batch", range(BATCHES))
-def test_no_write_gives_a_cluster_two_owners_or_none(batch):
+@in_batches(HISTORIES_PER_BATCH)
+def test_no_write_gives_a_cluster_two_owners_or_none(seeds):
     changes = Counter()
-    for seed in range(batch * HISTORIES_PER_BATCH, (batch + 1) * HISTORIES_PER_BATCH):
+    for seed in seeds:
         history = History(seed)
         try:
             history.play()

@@ -22,7 +22,8 @@ LOOPBACK = "127.0.0.1"
 
 # The shell becomes the program, and leaves a watcher in its process group. The watcher reads a
 # pipe that only we hold open, so it kills the group however we end, SIGKILL included.
-_TETHER = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
+WATCHER = "exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) &"
+_TETHER = f'{WATCHER} exec "$@" 3<&-'
 
 # Below the ports that kernels give to outgoing connections.
 _PORTS = range(20_000, 26_000)
