@@ -1,12 +1,15 @@
 """Keeps the Python names of earlier releases working (docs/internals/development.md)."""
 
+import functools
 import importlib
+import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from operator import attrgetter
 from types import ModuleType
+from typing import Any
 
 # Each old module, and the one that it is now. Both are under `ballast`.
 MOVED = {
@@ -16,34 +19,49 @@ MOVED = {
     "kube.publisher": "reconciler.publisher",
     "kube.scraper": "scrape.scraper",
     "kube.stored": "storage.access",
+    "planning.fallback": "planning.argocd.owners",
     "planning.fleet_terms": "planning.whatif.fleet_terms",
     "planning.health": "planning.decide.shards.health",
     "planning.histories": "planning.whatif.histories",
     "planning.live_fleet": "planning.whatif.live_fleet",
+    "planning.owner_settings": "planning.settings.resolve",
+    "planning.ownership": "planning.decide.clusters.ownership",
     "planning.preview": "planning.whatif.preview",
     "planning.release": "planning.whatif.release",
+    "planning.reporting": "planning.decide.report",
+    "planning.resize_safety": "planning.decide.scaling.preconditions",
     "planning.ring": "planning.placement.ring",
+    "planning.rivals": "planning.decide.clusters.other_writers",
     "planning.setting_values": "planning.settings.parse",
+    "planning.shares": "planning.placement.shares",
     "planning.simulation": "planning.whatif.simulate",
     "planning.sizing": "planning.decide.scaling.recommend",
     "planning.smoothing": "scrape.smoothing",
     "planning.splitting": "planning.whatif.split",
     "planning.strategies": "planning.whatif.plan",
+    "planning.topology": "planning.decide.shards.topology",
     "reconciler.alarm": "reconciler.wakeup",
     "serve.board": "serve.latest",
 }
-# By today's module: each old name or attribute, and what it is called now.
+# By today's module: each old name, attribute or `callable(keyword)`, and what it is called now.
+# A name that has gone to another module is given as `module:name`.
 RENAMED = {
+    "discovery.controller": {"argo_settings": "old_calls:argo_settings"},
+    "discovery.inventory": {"Kind(decode)": "trim"},
+    "discovery.routing": {"route_applications": "old_calls:route_applications"},
+    "files.documents": {"Lined": "files.values:Lined"},
     "kube.api": {"ApiError.passing": "transient"},
-    "model.decision": {"Decision.attention": "watched"},
-    "model.health": {"Sign": "PodSymptom"},
-    "model.report": {"Hold": "Restriction"},
-    "model.state": {
+    "model.cluster_record": {
         "Change.PIN": "RECORD",
         "ClusterRecord.busy_since": "syncing_since",
         "ClusterRecord.rival": "other_writer",
         "Handover.flight": "left_failing_shard",
         "Intent.flight": "leaves_failing_shard",
+    },
+    "model.decision": {"Decision.attention": "watched"},
+    "model.health": {"Sign": "PodSymptom"},
+    "model.report": {"Hold": "Restriction"},
+    "model.state": {
         "Memory": "ClusterRecord",
         "ShardMemory": "ShardRecord",
         "ShardRecord.sign": "symptom",
@@ -52,10 +70,62 @@ RENAMED = {
         "State.wish": "pending_resize",
         "Wish": "PendingResize",
     },
+    "planning.argocd.owners": {"Fallback": "old_calls:Fallback"},
+    "planning.decide.clusters.ownership": {"is_ours(memory)": "record"},
+    "planning.decide.shards.health": {"Shard.memory": "record"},
+    "planning.placement.shares": {"carries": "_carries"},
+    "planning.settings.resolve": {"values_of": "planning.settings.values:values_of"},
+    "planning.whatif.preview": {"Previewed.hold": "restriction"},
+    "reconciler.loop": {"Reconciler(board)": "latest"},
     "reconciler.wakeup": {"Alarm": "Wakeup"},
     "sandbox.demo_fleet": {"DemoFleet.pinned": "recorded"},
+    "serve.dns": {"Responder(board)": "latest"},
+    "serve.http": {"serve_http(board)": "latest"},
     "serve.latest": {"Board": "LatestReport"},
+    "serve.metrics": {"Metrics(board)": "latest"},
+    "views.overview": {"shard_summary": "old_calls:shard_summary"},
+    "views.plan": {"shards_table(giants)": "oversized"},
 }
+
+
+def todays_keywords(called: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """A renamed attribute is a renamed keyword of its class too."""
+    names = RENAMED.get(called.__module__.removeprefix("ballast."), {})
+    owner, today = called.__qualname__.removesuffix(".__init__"), {}
+    for given, value in keywords.items():
+        name = names.get(f"{owner}({given})") or names.get(f"{owner}.{given}", given)
+        if name in today:
+            raise TypeError(f"{owner}() got {name!r} under both its old name and its new one")
+        today[name] = value
+    return today
+
+
+def _taking_old_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        return function(*args, **todays_keywords(function, keywords))
+
+    return call
+
+
+def _from_elsewhere(module: str, places: dict[str, str], name: str) -> Any:
+    """On first use, since that other module may itself import this one."""
+    if name not in places:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"ballast.{places[name]}")
+
+
+def _restore(module: ModuleType, old: str, new: str) -> None:
+    called, is_keyword, _ = old.partition("(")
+    if not is_keyword:
+        path, _, name = old.rpartition(".")
+        owner = attrgetter(path)(module) if path else module
+        setattr(owner, name, getattr(owner, new))
+    elif not isinstance(target := getattr(module, called), type):
+        setattr(module, called, _taking_old_keywords(target))
+    # A record has no __init__, and its metaclass translates.
+    elif init := vars(target).get("__init__"):
+        target.__init__ = _taking_old_keywords(init)  # type: ignore[misc]
 
 
 class _Moved(Loader):
@@ -75,10 +145,10 @@ class _Renamed(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)
-        for old, new in self._names.items():
-            path, _, name = old.rpartition(".")
-            owner = attrgetter(path)(module) if path else module
-            setattr(owner, name, getattr(owner, new))
+        places = {old: new for old, new in self._names.items() if ":" in new}
+        vars(module)["__getattr__"] = functools.partial(_from_elsewhere, module.__name__, places)
+        for old in self._names.keys() - places.keys():
+            _restore(module, old, self._names[old])
 
 
 class OldNames(MetaPathFinder):

@@ -39,6 +39,7 @@ from ballast.model.objects import (
 )
 from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
+from ballast.model.renamed import TakesOldKeywords
 from ballast.model.snapshot import ArgoSettings, Snapshot
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ _TOO_DEEP = Flaw(
 _decode_name = msgspec.json.Decoder(Named).decode
 
 
-class Kind(Struct, frozen=True):
+class Kind(Struct, frozen=True, metaclass=TakesOldKeywords):
     name: str
     api_version: str
     plural: str

@@ -24,6 +24,8 @@ V = TypeVar("V")
 
 class Routed(Struct, frozen=True):
     clusters: tuple[Cluster, ...]
+    # The router's own, so it follows later calls.
+    server_of: Mapping[Route, str]
     problems: list[Problem]
     # Registered with Argo CD, but not weighed. They still hold a rank in its algorithms.
     unlisted: tuple[Cluster, ...]
@@ -233,4 +235,4 @@ class Router:
         listed, unlisted = (
             tuple(map(each.__getitem__, sorted(each))) for each in (self._listed, self._unlisted)
         )
-        return Routed(listed, self._problems(), unlisted)
+        return Routed(listed, self.server_of, self._problems(), unlisted)

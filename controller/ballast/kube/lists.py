@@ -57,11 +57,11 @@ class _List(Struct):
 
 class Page(Struct):
     metadata: _ListMetadata
-    items: list[Raw] | None
+    items: list[Raw] | None = None
     # Something in it was nested too deeply, and is left out.
-    cut: bool
+    cut: bool = False
     # How many objects to ask for next, by the size of these.
-    next_limit: int
+    next_limit: int = PAGE_SIZE
 
     def read(self, kind: Kind) -> Iterator[tuple[Identity, Any, Flaw | None]]:
         return (kind.read(raw, self.cut) for raw in self.items or ())

@@ -13,6 +13,7 @@ from ballast.model.memory import Footprint
 from ballast.model.objects import Tally
 from ballast.model.placement import Reason
 from ballast.model.policy import Record
+from ballast.model.renamed import TakesOldKeywords
 from ballast.model.settings import Settings
 
 # So many restores within a short time make a cluster contested.
@@ -31,7 +32,7 @@ class Change(StrEnum):
     RELEASE = "Release"  # a move back to where Argo CD puts it, by removing the value
 
 
-class Intent(Record, frozen=True, omit_defaults=True):
+class Intent(Record, frozen=True, omit_defaults=True, metaclass=TakesOldKeywords):
     """A write, recorded before it is sent, so that a crash cannot lose it."""
 
     change: Change
@@ -65,7 +66,7 @@ class Intent(Record, frozen=True, omit_defaults=True):
         return self.paced or self.change is Change.REPAIR
 
 
-class Handover(Record, frozen=True, omit_defaults=True):
+class Handover(Record, frozen=True, omit_defaults=True, metaclass=TakesOldKeywords):
     """The cluster's last move."""
 
     at: float
@@ -108,7 +109,7 @@ class Target(Record, frozen=True):
     reason: Reason
 
 
-class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
+class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False, metaclass=TakesOldKeywords):
     """All that is remembered of one cluster. It changes only through these methods."""
 
     # The value that Ballast last wrote.

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from ballast.model.objects import Ref
+from ballast.model.renamed import TakesOldKeywords
 from ballast.model.report import Report
 from ballast.model.snapshot import Controller
 from ballast.model.split import Handoff
@@ -45,7 +46,7 @@ class Landed(Struct, frozen=True):
     apps: int
 
 
-class Decision(Struct, frozen=True):
+class Decision(Struct, frozen=True, metaclass=TakesOldKeywords):
     report: Report
     # To be saved before anything else is done. None leaves the saved state as it is.
     state: State | None = None

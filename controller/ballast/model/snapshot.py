@@ -122,6 +122,13 @@ class Snapshot(Struct, frozen=True):
     halt: Problem | None = None
     # By pod name.
     scrapes: Mapping[str, Scrape] = {}
+    # By server URL; a refused resize is under RESIZE.
+    refusals: Mapping[str, Refusal] = {}
+    # The time of the last intent whose writes all succeeded, under the same keys. Another writer
+    # can undo a write before a watch shows it.
+    written: Mapping[str, float] = {}
+    # Application counts by server and destination namespace. Only the CLI fills this in.
+    target_namespaces: Mapping[str, Mapping[str, int]] = {}
     # The pods have not been asked which clusters they run since the fleet last changed.
     claims_pending: bool = False
     # Some pod is about to be scraped for the first time.
@@ -130,13 +137,6 @@ class Snapshot(Struct, frozen=True):
     simultaneous: bool = False
     # The admission policy is installed.
     admission: bool = False
-    # By server URL; a refused resize is under RESIZE.
-    refusals: Mapping[str, Refusal] = {}
-    # The time of the last intent whose writes all succeeded, under the same keys. Another writer
-    # can undo a write before a watch shows it.
-    written: Mapping[str, float] = {}
-    # Application counts by server and destination namespace. Only the CLI fills this in.
-    target_namespaces: Mapping[str, Mapping[str, int]] = {}
     # By server: the members that spec.split names, and the Applications of each of `splits`.
     wished_splits: Mapping[str, tuple[int, ...]] = {}
     shared: Mapping[str, Mapping[str, App]] = {}

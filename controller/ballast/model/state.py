@@ -20,6 +20,7 @@ from ballast.model.health import Health, PodSymptom
 from ballast.model.memory import Costs
 from ballast.model.placement import Algorithm
 from ballast.model.policy import Record
+from ballast.model.renamed import TakesOldKeywords
 
 __all__ = [
     "MAX_RESTORES",
@@ -36,7 +37,7 @@ __all__ = [
 ]
 
 
-class ShardRecord(Record, frozen=True, omit_defaults=True):
+class ShardRecord(Record, frozen=True, omit_defaults=True, metaclass=TakesOldKeywords):
     health: Health = Health.PASSING
     symptom: PodSymptom = field(default=PodSymptom.WELL, name="sign")
     # When it entered this health, and when its pod was last seen to stop being ready.
@@ -108,7 +109,7 @@ class PendingResize(Record, frozen=True):
     shards: int = 0
 
 
-class State(Record, frozen=True, omit_defaults=True):
+class State(Record, frozen=True, omit_defaults=True, metaclass=TakesOldKeywords):
     clusters: dict[str, ClusterRecord] = {}
     shards: dict[int, ShardRecord] = {}
     drains: tuple[int, ...] = ()

@@ -10,6 +10,7 @@ from ballast.model.names import SKIP_RECONCILE
 from ballast.model.placement import Item, Reason, Slot
 from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
+from ballast.model.renamed import TakesOldKeywords
 from ballast.model.report import Restriction, Signals
 from ballast.model.snapshot import Cluster, Snapshot
 from ballast.model.state import Change
@@ -26,7 +27,7 @@ from ballast.planning.decide.targets import item_of, repair_reason
 from ballast.planning.headroom import Pods
 
 
-class Previewed(Struct, frozen=True):
+class Previewed(Struct, frozen=True, metaclass=TakesOldKeywords):
     cluster: Cluster
     signals: Signals
     # item.shard is where it runs now. Immovable load has item.pin set, and `restriction` says why.
@@ -35,7 +36,7 @@ class Previewed(Struct, frozen=True):
     # Application counts by destination namespace.
     namespaces: Mapping[str, int]
     # Why it has no shard now, unless it is simply new.
-    unplaced: Reason | None
+    unplaced: Reason | None = None
     memory_measured: bool = False
     shared: Shared | None = None
     undone: tuple[Undone, ...] = ()

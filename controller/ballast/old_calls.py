@@ -1,0 +1,47 @@
+"""Released calls that today's code answers in another form. Only `old_names` leads here."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from ballast.discovery.argo_settings import read_settings
+from ballast.discovery.configmaps import ConfigMap
+from ballast.discovery.routing import Routed, Router
+from ballast.model.objects import ClusterSecret, Route, Tally, Workload
+from ballast.model.report import ClusterReport, Report, ShardReport
+from ballast.model.snapshot import ArgoSettings, Cluster, Snapshot
+from ballast.planning.argocd.owners import Owners
+from ballast.views.overview import shard_heading, shard_tables
+
+
+def argo_settings(workload: Workload | None, configmaps: Mapping[str, ConfigMap]) -> ArgoSettings:
+    return read_settings(workload, (), configmaps)[0]
+
+
+def route_applications(
+    namespace: str,
+    secrets: Iterable[ClusterSecret],
+    tallies: Mapping[Route, Tally],
+    projects: Mapping[str, tuple[str, ...]],
+    argo: ArgoSettings,
+) -> Routed:
+    return Router(namespace, projects, argo).route({each.name: each for each in secrets}, tallies)
+
+
+def shard_summary(
+    report: Report,
+    shard: ShardReport,
+    members: Sequence[ClusterReport],
+    passing: Sequence[ClusterReport],
+    limit: int = 40,
+) -> str:
+    return shard_heading(report, shard, members) + shard_tables(members, passing, limit)
+
+
+class Fallback(Owners):
+    def __init__(self, snapshot: Snapshot, believed: int, count: int) -> None:
+        super().__init__(snapshot, believed, count)
+
+    def unpinned(self, cluster: Cluster) -> int | None:
+        return self.by_default(cluster).shard
+
+    def owner(self, cluster: Cluster) -> int | None:
+        return self.of(cluster, ask=False).shard
