@@ -103,7 +103,7 @@ def todays_keywords(called: Any, keywords: dict[str, Any]) -> dict[str, Any]:
 def _taking_old_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
-        return function(*args, **todays_keywords(function, keywords))
+        return function(*args, **(keywords and todays_keywords(function, keywords)))
 
     return call
 

@@ -79,5 +79,8 @@ def test_a_router_that_follows_changes_agrees_with_a_new_one(local):
                 del tallies[chance.choice(list(tallies))]
         if chance.random() < 0.5:
             fresh = Router(*rules)
-            assert router.route(secrets, tallies) == fresh.route(secrets, tallies)
-            assert router.server_of == fresh.server_of
+            routed = router.route(secrets, tallies)
+            assert routed == fresh.route(secrets, tallies)
+            for cluster in (*routed.clusters, *routed.unlisted):
+                routes = [r for r, server in routed.server_of.items() if server == cluster.server]
+                assert cluster.tally.apps == sum(tallies[route].apps for route in routes)

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import datetime
 from itertools import compress
@@ -86,6 +87,10 @@ _NO_MARKS = _Annotations()
 _NO_SPEC, _NO_STATUS, _NO_DESTINATION = _Spec(), _Status(), _Destination()
 
 
+# So that the Applications of one second share one number.
+_shared_seconds = functools.lru_cache(maxsize=1024)(seconds)
+
+
 @functools.lru_cache(maxsize=32_768)
 def _route(namespace: str, project: str, server: str, name: str) -> Route:
     """Cached, so that the Applications of a cluster share one record."""
@@ -112,17 +117,19 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
         return named, App(_route(named.namespace, "", "", ""), "", 0, 0, False, False, 0)
     metadata = application.metadata
     marks, owners = metadata.annotations or _NO_MARKS, metadata.owner_references
-    if go_true(marks.skip):
+    if marks.skip and go_true(marks.skip):
         return metadata, None
     spec, status = application.spec or _NO_SPEC, application.status or _NO_STATUS
     to = spec.destination or _NO_DESTINATION
+    # Most projects are not kept, so they must not multiply the cache's entries.
+    known = _route(metadata.namespace, "", to.server or "", to.name or "")
     phase = status.operation_state and status.operation_state.phase
     failed, mute, disowned = _errors(status.conditions) if status.conditions else (False,) * 3
     return metadata, App(
-        _route(metadata.namespace, spec.project or "", to.server or "", to.name or ""),
+        Route(known.namespace, spec.project or known.project, known.server, known.cluster_name),
         sys.intern(to.namespace or ""),
-        seconds(metadata.creation_timestamp),
-        seconds(status.reconciled_at),
+        _shared_seconds(metadata.creation_timestamp),
+        _shared_seconds(status.reconciled_at),
         failed,
         application.operation is not None
         or metadata.deletion_timestamp is not None
@@ -175,23 +182,22 @@ class AppIndex:
 
     def __init__(self, home: str, clock: Callable[[], float] = lambda: math.inf) -> None:
         self._home, self._clock = home, clock
-        self._routes: dict[str, Route] = {}
-        self._apps: dict[Route, dict[str, App]] = {}
+        self._by_key: dict[str, App] = {}
+        self._apps = defaultdict[Route, dict[str, App]](dict)
         self._tallies: dict[Route, Tally] = {}
         self._changed: set[Route] = set()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._routes)
+        return iter(self._by_key)
 
     def get(self, key: str) -> App | None:
-        route = self._routes.get(key)
-        return self._apps[route][key] if route else None
+        return self._by_key.get(key)
 
     def _kept(self, app: App, before: App | None) -> App:
         route = app.route
-        if route.namespace == self._home:
-            # There every project is allowed, so a cluster needs one sum and not one for each.
-            route = _route(route.namespace, "", route.server, route.cluster_name)
+        # At home every project is allowed, so a cluster needs one sum and not one for each.
+        project = "" if route.namespace == self._home else route.project
+        route = _route(route.namespace, project, route.server, route.cluster_name)
         # A failed comparison empties status.resources.
         resources = app.resources or (before.resources if before and app.comparison_failed else 0)
         # A time from a clock that was far ahead would hide every later one of the cluster.
@@ -209,18 +215,17 @@ class AppIndex:
         )
 
     def put(self, key: str, app: App | None) -> None:
-        before = self.get(key)
+        before = self._by_key.get(key)
         app = app and self._kept(app, before)
         if app == before:
             return
         if before and (not app or app.route != before.route):
             self._changed.add(before.route)
-            del self._routes[key], self._apps[before.route][key]
+            del self._by_key[key], self._apps[before.route][key]
             if not self._apps[before.route]:
                 del self._apps[before.route]
         if app:
-            self._routes[key] = app.route
-            self._apps.setdefault(app.route, {})[key] = app
+            self._by_key[key] = self._apps[app.route][key] = app
             self._changed.add(app.route)
 
     def tallies(self) -> dict[Route, Tally]:
@@ -232,12 +237,11 @@ class AppIndex:
         return dict(self._tallies)
 
     def on(self, route: Route) -> Mapping[str, App]:
-        return self._apps[route]
+        return self._apps.get(route, {})
 
     def annotated(self) -> dict[str, App]:
         """Those that name an owner, on whatever cluster."""
-        every = (pair for apps in self._apps.values() for pair in apps.items())
-        return {key: app for key, app in every if app.owner is not None}
+        return {key: app for key, app in self._by_key.items() if app.owner is not None}
 
 
 class _ProjectSpec(Wire):

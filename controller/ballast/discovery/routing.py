@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import compress
 from operator import is_not
 from typing import TypeVar
@@ -127,16 +127,15 @@ class Router:
         self._by_server: dict[str, dict[str, ClusterSecret]] = {}
         self._by_name: dict[str, dict[str, ClusterSecret]] = {}
         self._faulty: dict[str, ClusterSecret] = {}
-        # Routes by the URL or name that they give, by the server that is, or by why there is none.
+        # Routes by the URL or name that they give. Then why each has no server, or which it has.
         self._addressed: dict[str, dict[Route, Tally]] = {}
-        self._counted: dict[str, dict[Route, Tally]] = {}
         self._refused: dict[Route, str] = {}
         self.server_of: dict[Route, str] = {}
         self._listed: dict[str, Cluster] = {}
         self._unlisted: dict[str, Cluster] = {}
         if argo.local_enabled or argo.local_lingers:
             # An entry that no Secret can take out, since the local cluster needs none.
-            self._by_server[LOCAL_SERVER] = {"": ClusterSecret("", "")}
+            self._by_server[LOCAL_SERVER] = {"": ClusterSecret("", "", cluster_name=LOCAL_NAME)}
             self._assemble(LOCAL_SERVER)
 
     def _note_secret(self, secret: ClusterSecret, present: bool) -> Iterator[Route]:
@@ -160,7 +159,6 @@ class Router:
         yield route.server
         self._refused.pop(route, None)
         if (before := self.server_of.pop(route, None)) is not None:
-            _file(self._counted, before, route, None)
             yield before
         if route not in self._tallies:
             return
@@ -177,7 +175,6 @@ class Router:
         except _Unroutable as why:
             self._refused[route] = str(why)
         else:
-            _file(self._counted, server, route, self._tallies[route])
             yield server
 
     def _assemble(self, server: str) -> None:
@@ -187,7 +184,7 @@ class Router:
             return
         secrets = tuple(each for name, each in sorted(self._by_server[server].items()) if name)
         name = (secrets[0].cluster_name or secrets[0].name) if secrets else LOCAL_NAME
-        tally = combined(self._counted.get(server, {}).values())
+        tally = combined([self._tallies[route] for route in self.routes_to(server)])
         routes = self._addressed.get(server, {}) if server else self._tallies
         by_url = sum(
             each.apps
@@ -199,8 +196,12 @@ class Router:
         into = self._listed if weighed and server else self._unlisted
         into[server] = Cluster(server, name if server else "", secrets, tally, by_url)
 
-    def routes_to(self, server: str) -> Iterable[Route]:
-        return self._counted.get(server, ())
+    def routes_to(self, server: str) -> Iterator[Route]:
+        names = [secret.cluster_name for secret in self._by_server.get(server, {}).values()]
+        for address in dict.fromkeys([server, *names]):
+            for route in self._addressed.get(address, ()):
+                if self.server_of.get(route) == server:
+                    yield route
 
     def _handled(self, route: Route) -> bool:
         home = route.namespace == self._namespace

@@ -89,14 +89,15 @@ class Reflector:
             self.versions.pop(key, None)
         elif self.source.kind is not APPLICATION:
             self.versions[key] = version
-        before = self._store.get(key)
+        tells = self.listed and not quietly
+        before = self._store.get(key) if tells else None
         if flaw or key in self._flaws:
             if flaw != self._flaws.get(key):
                 self._on_standing()
             self._inventory.put(self.source.kind, key, record, flaw)
         else:
             self._store.put(key, record)
-        if self.listed and not quietly and (after := self._store.get(key)) != before:
+        if tells and (after := self._store.get(key)) != before:
             self._on_record(self.source.kind, before, after)
 
     def assume(self, raw: bytes) -> None:

@@ -15,7 +15,8 @@ class Memo(Generic[Input, Result]):
 
     def find(self, name: object, given: Input) -> Result | None:
         kept = self._kept.get(name)
-        return kept[1] if kept and kept[0] == given else None
+        # Put again, so that no older, equal input is kept alive beside today's.
+        return self.put(name, given, kept[1]) if kept and kept[0] == given else None
 
     def put(self, name: object, given: Input, result: Result) -> Result:
         self._kept[name] = given, result

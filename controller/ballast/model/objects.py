@@ -53,7 +53,7 @@ class ClusterSecret(Struct, frozen=True):
         return Ref("Secret", self.name, self.uid)
 
 
-class Route(Struct, frozen=True, cache_hash=True):
+class Route(Struct, frozen=True, cache_hash=True, gc=False):
     """All that decides which cluster an Application counts for."""
 
     namespace: str

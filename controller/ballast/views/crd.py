@@ -1,5 +1,6 @@
 """The ShardPolicy CRD, rendered from the model so that the two cannot drift."""
 
+import functools
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any
@@ -160,10 +161,15 @@ def fields(of: Schema, path: str = "") -> Iterator[tuple[str, Schema]]:
             yield from fields(field, f"{path}{name}.")
 
 
+@functools.cache
+def _own_fields() -> tuple[str, ...]:
+    return tuple(path for path, _ in fields(schema()))
+
+
 def missing_fields(installed: Schema) -> list[str]:
     """The fields of this release that an installed CRD would silently drop."""
     known = dict(fields(installed))
-    return [path for path, _ in fields(schema()) if path not in known]
+    return [path for path in _own_fields() if path not in known]
 
 
 def manifest() -> dict[str, Any]:

@@ -27,18 +27,20 @@ def wrapped(text: str, lead: str = "") -> str:
     )
 
 
+def _aligned(cells: Sequence[object], to_right: bool) -> list[str]:
+    texts = list(map(printable, map(str, cells)))
+    # Each printable ASCII character takes one cell, and measuring others is slow.
+    widths = list(map(len if "".join(texts).isascii() else cell_len, texts))
+    pad, widest = str.rjust if to_right else str.ljust, max(widths)
+    return [pad(text, len(text) + widest - own) for text, own in zip(texts, widths, strict=True)]
+
+
 def table(
     header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
 ) -> str:
     """Aligned columns in kubectl's style; those named in `right` are right-aligned."""
-    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-
-    def pad(cell: str, title: str, width: int) -> str:
-        gap = " " * (width - cell_len(cell))
-        return gap + cell if title in right else cell + gap
-
-    return "\n".join("  ".join(map(pad, line, header, widths)).rstrip() for line in lines)
+    columns = (_aligned(cells, cells[0] in right) for cells in zip(header, *rows, strict=True))
+    return "\n".join(["  ".join(line).rstrip() for line in zip(*columns, strict=True)])
 
 
 def bar(value: float, full: float, width: int = 24) -> str:
