@@ -8,6 +8,7 @@ from tests.benchmarks import (
     comparison,
     core,
     fleet,
+    measured,
     planner,
     real_memory,
     response,
@@ -23,12 +24,14 @@ ON_STANDARD = {
     "idle": response.idle,
     "latency": response.latency,
     "burst": response.burst,
+    "measured": measured.measure,
 }
 ON_LARGE = {
     "disturbances": scale.disturbances,
     "large-idle": response.idle,
     "large-latency": response.latency_with_entries,
     "large-burst": response.burst,
+    "large-measured": measured.measure,
     # Last, since it leaves the fleet changed.
     "soak": soak.measure,
 }

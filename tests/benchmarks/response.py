@@ -88,18 +88,25 @@ def burst(fleet, _):
     show(f"Plans for {BURST:,} new Applications in {took:.0f} s", plans, "a few", plans <= 10)
 
 
-def idle(fleet, options):
-    shares = []
-    with fleet.operator() as operator:
-        meters.until_synced(operator)
-        plans, writes = meters.plans(operator), meters.writes(fleet.plane)
-        for _ in range(options.runs):
-            before = meters.cpu_seconds(operator)
-            time.sleep(IDLE_SECONDS)
-            shares.append(100 * (meters.cpu_seconds(operator) - before) / IDLE_SECONDS)
-        plans = meters.plans(operator) - plans
-        writes = (meters.writes(fleet.plane) - writes).total()
+def watch_idle(fleet, operator, options, most):
+    shares, plans, writes = [], meters.plans(operator), meters.writes(fleet.plane)
+    for _ in range(options.runs):
+        before = meters.cpu_seconds(operator)
+        time.sleep(IDLE_SECONDS)
+        shares.append(100 * (meters.cpu_seconds(operator) - before) / IDLE_SECONDS)
+    plans = meters.plans(operator) - plans
+    writes = (meters.writes(fleet.plane) - writes).total()
     print(f" Idle, {options.runs} times {IDLE_SECONDS} s")
-    show("Share of a core", spread(shares, "%"), "under 1%", max(shares) < 1)
+    show("Share of a core", spread(shares, "%"), f"under {most}%", max(shares) < most)
     show("Writes but the Lease", writes, "none", writes == 0)
     show("Plans", plans)
+
+
+def idle(fleet, options):
+    """With no pod to read. Part `measured` has the cost of that."""
+    fleet.argocd.set_policy(memory={"enabled": False})
+    with fleet.operator() as operator:
+        meters.until_synced(operator)
+        watch_idle(fleet, operator, options, most=1)
+    fleet.argocd.set_policy(memory={"enabled": True})
+    fleet.settle()

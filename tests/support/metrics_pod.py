@@ -12,12 +12,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class MetricsPod:
-    def __init__(self, address="127.0.0.1", port=0, page="go_goroutines 42\n"):
+    def __init__(self, address="127.0.0.1", port=0, page="go_goroutines 42\n", poll_seconds=0.02):
         assert ipaddress.IPv4Address(address).is_loopback
         self.page, self.status, self.headers, self.hanging = page, 200, {}, False
         # The path of each request so far.
         self.requests = []
-        self._closed = threading.Event()
+        self._closed, self._poll_seconds = threading.Event(), poll_seconds
         pod = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -46,7 +46,8 @@ class MetricsPod:
             request.wfile.write(body)
 
     def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        serve = self._server.serve_forever
+        threading.Thread(target=serve, args=(self._poll_seconds,), daemon=True).start()
         return self
 
     def __exit__(self, *_):

@@ -3,14 +3,19 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from ballast.discovery.routing import Router
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.objects import ClusterSecret, Route, Tally
 from ballast.model.snapshot import ArgoSettings
 from ballast.planning.decide import decide
+from ballast.planning.decide.clusters import assess
+from ballast.planning.decide.memory import sizes
+from ballast.planning.decide.memory.readings import learn
 from ballast.views.configmaps import ListingMemo, published
 from tests.support.eventful import Eventful
+from tests.support.memory import MemoryWorld, hubs_and_edges
 from tests.support.seeds import in_batches
 from tests.support.world import World
 
@@ -43,6 +48,39 @@ def test_a_cached_decision_and_its_configmaps_equal_those_made_from_nothing(seed
         except Exception as error:
             error.add_note(f"seed {seed}: {history.events}")
             raise
+
+
+class DoublingMemoryWorld(DoublingWorld, MemoryWorld):
+    pass
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_what_the_pods_memory_teaches_is_the_same_with_a_cache(seed):
+    chance, world = random.Random(seed), DoublingMemoryWorld(3, limit=500)
+    world.noise = lambda: chance.uniform(0.9, 1.1)
+    for step in range(40):
+        name = f"c{chance.randrange(9)}"
+        if name not in world.sizes:
+            world.place(**{name: (step % 3, chance.randint(0, 9), chance.randint(20, 150))})
+        elif chance.random() < 0.5:
+            world.set_apps(name, chance.randint(0, 9))
+        else:
+            world.kinds[name] = chance.randint(58, 300)
+            world.edit_apps(name, busy=chance.random() < 0.5)
+        world.run(5)
+        world.scrape()
+    assert any(cluster.memory_measured for cluster in world.report.clusters)
+
+
+def test_the_pods_memory_is_studied_for_a_new_scrape_and_not_for_a_new_cluster(monkeypatch):
+    world, lessons = hubs_and_edges(), []
+    world.scrape(30)
+    monkeypatch.setattr(sizes, "learn", lambda evidence: lessons.append(1) or learn(evidence))
+    world.place(newcomer=(None, 0, 0))
+    world.run(1)
+    assert world.shards()["newcomer"] is not None and not lessons
+    world.scrape()
+    assert lessons
 
 
 SERVERS = ["https://a", "https://b", "https://c ", LOCAL_SERVER]
@@ -84,3 +122,16 @@ def test_a_router_that_follows_changes_agrees_with_a_new_one(local):
             for cluster in (*routed.clusters, *routed.unlisted):
                 routes = [r for r, server in routed.server_of.items() if server == cluster.server]
                 assert cluster.tally.apps == sum(tallies[route].apps for route in routes)
+
+
+def test_a_scrape_for_memory_alone_has_no_cluster_assessed_again(monkeypatch):
+    world, assessed = hubs_and_edges(), []
+    world.scrape(30)
+    world.run(1)
+    real = assess._assess
+    monkeypatch.setattr(assess, "_assess", lambda *given: assessed.append(1) or real(*given))
+    for pod, scrape in world.scrapes.items():
+        assert scrape.objects
+        world.scrapes[pod] = replace(scrape, objects=dict.fromkeys(scrape.objects, 101))
+    world.decide()
+    assert not assessed

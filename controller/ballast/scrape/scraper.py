@@ -5,6 +5,7 @@ import ipaddress
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import aiohttp
@@ -23,6 +24,8 @@ MAX_PAGE_BYTES = 32 * 2**20
 # Many pods may be slow to answer at once, but each page is held whole while it is read.
 MAX_REQUESTS = 100
 MAX_PAGES = 4
+# A large page must not hold up the Lease. More threads would only take turns from a decision.
+_READER = ThreadPoolExecutor(max_workers=1)
 
 
 class _Fleet(NamedTuple):
@@ -70,8 +73,7 @@ async def _sample(
             async with pages:
                 async with asyncio.timeout(left):
                     page = await read_body(response)
-                # A large page must not hold up the Lease.
-                return await asyncio.to_thread(read_sample, page)
+                return await asyncio.wrap_future(_READER.submit(read_sample, page))
     except TimeoutError:
         raise ScrapeFailed(f"timed out after {probe.timeout_seconds} s") from None
     except OSError as error:

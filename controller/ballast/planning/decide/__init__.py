@@ -9,7 +9,8 @@ from ballast.model.objects import Ref
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Snapshot
 from ballast.planning.decide.admission import offer_shards
-from ballast.planning.decide.clusters.assess import Cache, assess_clusters
+from ballast.planning.decide.cache import Cache
+from ballast.planning.decide.clusters.assess import assess_clusters
 from ballast.planning.decide.clusters.claims import check_claims
 from ballast.planning.decide.clusters.handover import follow_handovers
 from ballast.planning.decide.clusters.load import weigh
@@ -60,10 +61,10 @@ def _check_size_and_policy(snapshot: Snapshot) -> None:
 def _stages(inputs: Inputs, cache: Cache) -> Decision:
     topology = read_topology(inputs)
     shards = assess_shards(inputs, topology)
-    clusters = assess_clusters(inputs, topology, shards, cache)
+    clusters = assess_clusters(inputs, topology, shards, cache.assessments)
     splits = find_splits(inputs, shards, clusters)
     loads = weigh(inputs, clusters)
-    memory = size_memory(inputs, shards, clusters, splits)
+    memory = size_memory(inputs, shards, clusters, splits, cache.lessons)
     handovers = follow_handovers(inputs, clusters)
     stalls = find_stalls(inputs, shards, clusters)
     claims = check_claims(inputs, shards, clusters)

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.model.errors import BadInput
+from ballast.model.memo import Memo
 from ballast.model.names import SKIP_RECONCILE
 from ballast.model.placement import Item, Reason, Slot
 from ballast.model.policy import PolicySpec
@@ -15,7 +16,7 @@ from ballast.model.report import Restriction, Signals
 from ballast.model.snapshot import Cluster, Snapshot
 from ballast.model.state import Change
 from ballast.model.words import some
-from ballast.planning.decide.clusters.assess import Assessed, Cache, assess_clusters
+from ballast.planning.decide.clusters.assess import Assessed, Assessments, assess_clusters
 from ballast.planning.decide.clusters.load import weigh
 from ballast.planning.decide.clusters.undoing import Undone
 from ballast.planning.decide.inputs import Halt, Inputs, inputs_of
@@ -93,10 +94,10 @@ def preview(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -
         inputs = inputs_of(replace(snapshot, controller=None), now)
         topology = assumed_topology(inputs, assumed_shards)
     shards = assess_shards(inputs, topology)
-    clusters = assess_clusters(inputs, topology, shards, Cache())
+    clusters = assess_clusters(inputs, topology, shards, Assessments())
     loads = weigh(inputs, clusters)
     splits = find_splits(inputs, shards, clusters)
-    memory = size_memory(inputs, shards, clusters, splits)
+    memory = size_memory(inputs, shards, clusters, splits, Memo())
     # A file without Pods says nothing of health.
     judged = inputs.snapshot.controller is None or inputs.snapshot.controller.pods
     for stage in (topology, shards, clusters, splits, loads):

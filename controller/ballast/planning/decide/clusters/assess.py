@@ -79,8 +79,8 @@ class Clusters(Struct, frozen=True):
         return iter(self.by_server.values())
 
 
-class Cache:
-    """What one decision leaves for the next. One decision at a time may use it."""
+class Assessments:
+    """Those of earlier decisions."""
 
     def __init__(self) -> None:
         self.entries = Memo[tuple[ClusterEntry, ...], Entries]()
@@ -157,7 +157,9 @@ def _facts(inputs: Inputs, owners: Owners) -> Iterator[ClusterFacts]:
     homes = {server: members[0] for server, members in snapshot.splits.items()}
     objects: dict[str, float] = {}
     seconds: dict[str, float] = {}
-    for scrape in sorted(snapshot.scrapes.values(), key=lambda each: each.at):
+    # Pods that are read for their memory alone must not have every cluster assessed again.
+    scrapes = snapshot.scrapes.values() if inputs.spec.scrapes else ()
+    for scrape in sorted(scrapes, key=lambda each: each.at):
         objects.update(scrape.objects)
         seconds.update(scrape.reconcile_seconds)
     for cluster in snapshot.clusters:
@@ -176,7 +178,9 @@ def _facts(inputs: Inputs, owners: Owners) -> Iterator[ClusterFacts]:
         )
 
 
-def assess_clusters(inputs: Inputs, topology: Topology, shards: Shards, cache: Cache) -> Clusters:
+def assess_clusters(
+    inputs: Inputs, topology: Topology, shards: Shards, cache: Assessments
+) -> Clusters:
     snapshot, spec, now = inputs.snapshot, inputs.spec, inputs.now
     states = tuple(
         ShardFacts(
