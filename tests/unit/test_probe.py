@@ -7,7 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.sandbox.processes import free_port
-from ballast.scrape.scraper import MAX_PAGE_BYTES, MAX_PAGES, Scraper
+from ballast.scrape import scraper as scraping
+from ballast.scrape.scraper import MAX_PAGE_BYTES, MAX_PAGES, Scraper, _delays
 from tests.support.metrics_pod import MetricsPod
 from tests.support.world import World
 
@@ -112,6 +113,35 @@ def test_pods_that_hang_do_not_hold_up_the_others(pod):
         world = world_of(*[hung.port] * MAX_PAGES, pod.port, timeoutSeconds=300)
         *waiting, last = scrape(world, lambda results: results[-1])
     assert not any(waiting) and not last.failures
+
+
+def test_a_routine_round_is_spread_over_at_most_half_of_the_interval():
+    assert _delays(3, 30, awaited=False) == [0, 0.1, 0.2]
+    assert 14 < max(_delays(1000, 30, awaited=False)) < 15
+    assert _delays(3, 30, awaited=True) == [0, 0, 0]
+
+
+def test_a_pod_that_goes_while_it_waits_for_its_turn_is_not_asked(pod, monkeypatch):
+    monkeypatch.setattr(scraping, "_delays", lambda *_, **__: [0, 300])
+
+    async def main(world):
+        ended = asyncio.Event()
+        scraper = Scraper(ended.set)
+        scraper.aim(world.snapshot())
+        running = asyncio.create_task(scraper.run())
+        async with asyncio.timeout(60):
+            while not scraper.scrapes:
+                await asyncio.sleep(0.01)
+            world.delete_pod(1)
+            # A change of the probe also ends the wait.
+            world.set_policy(health={"probe": {"timeoutSeconds": 9}})
+            scraper.aim(world.snapshot())
+            await ended.wait()
+        running.cancel()
+
+    with MetricsPod() as leaving:
+        asyncio.run(main(world_of(pod.port, leaving.port)))
+    assert pod.requests and not leaving.requests
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ MAX_PAGE_BYTES = 32 * 2**20
 # Many pods may be slow to answer at once, but each page is held whole while it is read.
 MAX_REQUESTS = 100
 MAX_PAGES = 4
+GAP_SECONDS = 0.1
 # A large page must not hold up the Lease. More threads would only take turns from a decision.
 _READER = ThreadPoolExecutor(max_workers=1)
 
@@ -82,6 +83,12 @@ async def _sample(
         ) from None
     except (aiohttp.ClientError, ValueError):
         raise ScrapeFailed("no whole HTTP answer") from None
+
+
+def _delays(pods: int, interval: float, awaited: bool) -> list[float]:
+    """A routine round is spread out, so that it never takes most of the time from a decision."""
+    gap = 0 if awaited else min(GAP_SECONDS, interval / 2 / (pods or 1))
+    return [gap * position for position in range(pods)]
 
 
 class Scraper:
@@ -157,20 +164,25 @@ class Scraper:
     async def run(self) -> None:
         requests = asyncio.Semaphore(MAX_REQUESTS)
 
-        async def scrape(pod: Pod) -> None:
+        async def scrape(pod: Pod, after: float) -> None:
+            await sleep_unless(self._retuned, after)
             async with requests:
-                await self._scrape(session, pod)
+                # The address of a pod that has gone meanwhile may be someone else's.
+                if self._same_run(pod):
+                    await self._scrape(session, pod)
 
         connector = aiohttp.TCPConnector(force_close=True, limit=0)
         async with aiohttp.ClientSession(connector=connector) as session:
             while True:
+                interval = self._spec.health.probe.interval_seconds
+                delays = _delays(len(self._pods), interval, awaited=self._retuned.is_set())
                 self._retuned.clear()
                 if self._pods:
                     fleet = self._fleet
-                    await asyncio.gather(*map(scrape, self._pods.values()))
+                    await asyncio.gather(*map(scrape, self._pods.values(), delays))
                     news, self._asked_about = self._asked_about is not fleet, fleet
                     threshold = self._spec.health.probe.failure_threshold
                     # Pods that stay out of reach give nothing to decide on.
                     if news or any(s.failures <= threshold for s in self.scrapes.values()):
                         self._on_round()
-                await sleep_unless(self._retuned, self._spec.health.probe.interval_seconds)
+                await sleep_unless(self._retuned, interval - max(delays, default=0))
