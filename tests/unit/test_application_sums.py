@@ -47,6 +47,8 @@ def test_sums_follow_every_change_and_projects_matter_only_in_other_namespaces()
         namespace = chance.choice(["argocd", "team"])
         key = f"{namespace}/{chance.randrange(12)}"
         app = random_app(chance, namespace) if chance.random() < 0.7 else None
+        if key in apps and chance.random() < 0.5:
+            app = replace(apps[key], reconciled_at=chance.randrange(9))
         index.put(key, app)
         before = apps.pop(key, None)
         if app:

@@ -131,6 +131,7 @@ def test_a_pod_that_goes_while_it_waits_for_its_turn_is_not_asked(pod, monkeypat
         running = asyncio.create_task(scraper.run())
         async with asyncio.timeout(60):
             while not scraper.scrapes:
+                assert not running.done(), running.exception()
                 await asyncio.sleep(0.01)
             world.delete_pod(1)
             # A change of the probe also ends the wait.

@@ -160,6 +160,21 @@ def _tally(apps: Mapping[str, App]) -> Tally:
     )
 
 
+def _only_reconciled(before: App, app: App) -> bool:
+    """Nearly every event, and one that needs no new sum."""
+    later = app.reconciled_at >= before.reconciled_at
+    return later and replace(before, reconciled_at=app.reconciled_at) == app
+
+
+def _reconciled(tally: Tally, app: App) -> Tally:
+    compared_at = 0 if app.comparison_failed or app.mute else app.reconciled_at
+    return replace(
+        tally,
+        reconciled_at=max(tally.reconciled_at, app.reconciled_at),
+        compared_at=max(tally.compared_at, compared_at),
+    )
+
+
 def combined(tallies: Collection[Tally]) -> Tally:
     if len(tallies) <= 1:
         return next(iter(tallies), Tally())
@@ -226,7 +241,10 @@ class AppIndex:
                 del self._apps[before.route]
         if app:
             self._by_key[key] = self._apps[app.route][key] = app
-            self._changed.add(app.route)
+            if before and app.route not in self._changed and _only_reconciled(before, app):
+                self._tallies[app.route] = _reconciled(self._tallies[app.route], app)
+            else:
+                self._changed.add(app.route)
 
     def tallies(self) -> dict[Route, Tally]:
         while self._changed:

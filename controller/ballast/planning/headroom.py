@@ -9,6 +9,7 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ballast.model.memo import Memo
 from ballast.model.memory import Outlook, ShardMemory, capacity_of, mostly_measured, priority_of
 from ballast.model.placement import Bounds, Item, Priority, Slot
 from ballast.planning.placement.capacity import past_capacity
@@ -87,12 +88,31 @@ def _after_loss(
     return round(max([excess + room[shard] for excess, shard in heap])), max(heap)[0] <= 0
 
 
+# By shard: its movable clusters, the largest first; its MiB; and its capacity, if it takes work.
+_Filled = tuple[Mapping[int, Sequence[Item]], Mapping[int, int], Mapping[int, float]]
+Losses = Memo[_Filled, list[tuple[int, bool]]]
+
+
+def _each_loss(filled: _Filled) -> list[tuple[int, bool]]:
+    movable, used, room = filled
+    emptiest = sorted(room, key=lambda shard: (used[shard] - room[shard], shard))
+
+    def loss_of(lost: int) -> tuple[int, bool]:
+        orphans = movable.get(lost, ())
+        # So many clusters reach no more than so many shards, unless rules send them further.
+        reached = None if any(map(_ALLOWED, orphans)) else len(orphans) + 2
+        return _after_loss(orphans, used, {n: room[n] for n in emptiest[:reached] if n != lost})
+
+    return list(map(loss_of, room)) if len(room) > 1 else []
+
+
 def outlook(
     items: Sequence[Item],
     slots: Sequence[Slot],
     shards: Mapping[str, int],
     stranded: Mapping[str, int],
     pods: Pods,
+    memo: Losses | None = None,
 ) -> Outlook:
     used, movable = dict.fromkeys((slot.shard for slot in slots), 0), defaultdict(list)
     for item in items:
@@ -105,15 +125,7 @@ def outlook(
     limited = any(slot.capacity is not None for slot in slots)
     widest = max((slot.capacity or 0 for slot in slots), default=0)
     room = {slot.shard: widest if slot.capacity is None else slot.capacity for slot in working}
-    emptiest = sorted(room, key=lambda shard: (used[shard] - room[shard], shard))
-
-    def loss_of(lost: int) -> tuple[int, bool]:
-        orphans = movable[lost]
-        # So many clusters reach no more than so many shards, unless rules send them further.
-        reached = None if any(map(_ALLOWED, orphans)) else len(orphans) + 2
-        return _after_loss(orphans, used, {n: room[n] for n in emptiest[:reached] if n != lost})
-
-    losses = list(map(loss_of, room)) if len(room) > 1 else []
+    losses = (memo or Losses()).get(None, (movable, used, room), _each_loss)
     waiting = [item for item in items if item.key in stranded] if stranded else []
     waiting.sort(key=attrgetter("memory"), reverse=True)
     peak = max(*used.values(), _after_loss(waiting, used, room)[0] if room else 0)

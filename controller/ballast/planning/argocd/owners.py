@@ -36,6 +36,11 @@ class Owner(Struct, frozen=True, gc=False):
         return self.basis is Basis.GUESSED
 
 
+@functools.cache
+def _certainly(shard: int | None) -> Owner:
+    return Owner(shard, Basis.CERTAIN)
+
+
 def heard(snapshot: Snapshot) -> dict[int, Scrape]:
     """By shard, each pod whose last scrape worked. One beyond the count may be a second shard 0."""
     scrapes = ((each.shard, snapshot.scrapes.get(each.pod.name)) for each in snapshot.pods)
@@ -142,4 +147,4 @@ class Owners:
         if shard >= self.believed:
             # A pod that has yet to restart may still run it.
             return Owner(0, Basis.CERTAIN if self.agreed else Basis.GUESSED)
-        return Owner(shard if 0 <= shard < self.count else None, Basis.CERTAIN)
+        return _certainly(shard if 0 <= shard < self.count else None)

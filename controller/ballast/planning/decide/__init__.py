@@ -70,7 +70,7 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
     claims = check_claims(inputs, shards, clusters)
     targets = plan(inputs, shards, clusters, loads, memory, splits)
     units = place_units(inputs, topology, shards, loads, splits, targets)
-    prospects = look_ahead(inputs, shards, clusters, memory, targets)
+    prospects = look_ahead(inputs, shards, clusters, memory, targets, cache.losses)
     sizing = size_up(inputs, topology, shards, loads, memory, splits)
     resize = advance_resize(inputs, topology, shards, clusters, handovers, targets, units, sizing)
     if resize.plan_is_stale or resize.scale:

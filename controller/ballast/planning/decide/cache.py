@@ -3,6 +3,7 @@
 from ballast.model.memo import Memo
 from ballast.planning.decide.clusters.assess import Assessments
 from ballast.planning.decide.memory.readings import Evidence, Lesson
+from ballast.planning.headroom import Losses
 
 
 class Cache:
@@ -11,3 +12,4 @@ class Cache:
     def __init__(self) -> None:
         self.assessments = Assessments()
         self.lessons = Memo[Evidence, Lesson]()
+        self.losses = Losses()

@@ -16,7 +16,7 @@ from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.memory.sizes import Memory
 from ballast.planning.decide.shards.health import Shards
 from ballast.planning.decide.targets import Targets
-from ballast.planning.headroom import outlook, shard_memories, worsening
+from ballast.planning.headroom import Losses, outlook, shard_memories, worsening
 from ballast.planning.placement.capacity import past_capacity
 
 
@@ -65,7 +65,12 @@ def _warn_of_estimate(inputs: Inputs, memory: Memory, rows: Mapping[int, ShardMe
 
 
 def look_ahead(
-    inputs: Inputs, shards: Shards, clusters: Clusters, memory: Memory, targets: Targets
+    inputs: Inputs,
+    shards: Shards,
+    clusters: Clusters,
+    memory: Memory,
+    targets: Targets,
+    memo: Losses,
 ) -> Prospects:
     if (pods := memory.pods) is None:
         return Prospects(None, {}, NOTHING)
@@ -82,7 +87,7 @@ def look_ahead(
     # The plan keeps to the last measurement when pods fall silent, but the figures are estimates.
     heard = mostly_measured((row.mib - pods.base, row.measured) for row in rows.values())
     pods = replace(pods, measured=pods.measured and heard)
-    summed = outlook(targets.items, memory.slots, targets.shards, targets.stranded, pods)
+    summed = outlook(targets.items, memory.slots, targets.shards, targets.stranded, pods, memo)
     prospects = Prospects(summed, rows, NOTHING)
     shortage = _explain_shortage(shards, clusters, memory, targets, prospects)
     optional = any(reason.rebalances for reason in targets.reasons.values())
