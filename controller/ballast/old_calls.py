@@ -41,7 +41,9 @@ class Fallback(Owners):
         super().__init__(snapshot, believed, count)
 
     def unpinned(self, cluster: Cluster) -> int | None:
-        return self.by_default(cluster).shard
+        shard = self._assigned.get(cluster.server, 0)
+        return shard if shard < self.count else None
 
     def owner(self, cluster: Cluster) -> int | None:
-        return self.of(cluster, ask=False).shard
+        named = cluster.secrets and cluster.secrets[-1].shard is not None
+        return self.of(cluster).shard if named else self.unpinned(cluster)

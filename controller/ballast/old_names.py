@@ -88,14 +88,22 @@ RENAMED = {
 }
 
 
+def _todays_keyword(called: Any, given: str) -> str:
+    """A renamed attribute is a renamed keyword of its class too, and of every subclass."""
+    for each in getattr(called, "__mro__", [called]):
+        names = RENAMED.get(each.__module__.removeprefix("ballast."), {})
+        owner = each.__qualname__.removesuffix(".__init__")
+        if name := names.get(f"{owner}({given})") or names.get(f"{owner}.{given}"):
+            return name
+    return given
+
+
 def todays_keywords(called: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """A renamed attribute is a renamed keyword of its class too."""
-    names = RENAMED.get(called.__module__.removeprefix("ballast."), {})
-    owner, today = called.__qualname__.removesuffix(".__init__"), {}
+    today = {}
     for given, value in keywords.items():
-        name = names.get(f"{owner}({given})") or names.get(f"{owner}.{given}", given)
+        name = _todays_keyword(called, given)
         if name in today:
-            raise TypeError(f"{owner}() got {name!r} under both its old name and its new one")
+            raise TypeError(f"{name!r} is given under both its old name and its new one")
         today[name] = value
     return today
 
@@ -121,6 +129,7 @@ def _restore(module: ModuleType, old: str, new: str) -> None:
         path, _, name = old.rpartition(".")
         owner = attrgetter(path)(module) if path else module
         setattr(owner, name, getattr(owner, new))
+        getattr(owner, "__all__", []).append(name)
     elif not isinstance(target := getattr(module, called), type):
         setattr(module, called, _taking_old_keywords(target))
     # A record has no __init__, and its metaclass translates.

@@ -116,33 +116,86 @@ def test_pods_that_hang_do_not_hold_up_the_others(pod):
 
 
 def test_a_routine_round_is_spread_over_at_most_half_of_the_interval():
-    assert _delays(3, 30, awaited=False) == [0, 0.1, 0.2]
-    assert 14 < max(_delays(1000, 30, awaited=False)) < 15
-    assert _delays(3, 30, awaited=True) == [0, 0, 0]
+    assert _delays(3, 30) == [0, 0.1, 0.2]
+    assert 14 < max(_delays(1000, 30)) < 15
 
 
-def test_a_pod_that_goes_while_it_waits_for_its_turn_is_not_asked(pod, monkeypatch):
-    monkeypatch.setattr(scraping, "_delays", lambda *_, **__: [0, 300])
+class Paused:
+    """A scraper of two pods, whose pauses last until the test ends them."""
 
-    async def main(world):
-        ended = asyncio.Event()
-        scraper = Scraper(ended.set)
-        scraper.aim(world.snapshot())
-        running = asyncio.create_task(scraper.run())
+    def __init__(self, world, monkeypatch):
+        self.world, self.rounds, self.pauses = world, [], {}
+        self.scraper = Scraper(lambda: self.rounds.append(dict(self.scraper.scrapes)))
+        monkeypatch.setattr(scraping, "sleep_unless", self._pause)
+
+    async def _pause(self, event, seconds):
+        self.pauses[seconds] = None
+        while seconds and seconds in self.pauses and not event.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        self.pauses.pop(seconds, None)
+
+    async def until(self, condition):
         async with asyncio.timeout(60):
-            while not scraper.scrapes:
-                assert not running.done(), running.exception()
-                await asyncio.sleep(0.01)
-            world.delete_pod(1)
-            # A change of the probe also ends the wait.
-            world.set_policy(health={"probe": {"timeoutSeconds": 9}})
-            scraper.aim(world.snapshot())
-            await ended.wait()
-        running.cancel()
+            while not condition():
+                assert not self.running.done(), self.running.exception()
+                await asyncio.sleep(0.005)
 
-    with MetricsPod() as leaving:
-        asyncio.run(main(world_of(pod.port, leaving.port)))
-    assert pod.requests and not leaving.requests
+    async def end_pause(self, seconds):
+        await self.until(lambda: seconds in self.pauses)
+        del self.pauses[seconds]
+
+    async def into_second_round(self, first_pod):
+        """Its first pod has answered, and its second one waits."""
+        self.scraper.aim(self.world.snapshot())
+        self.running = asyncio.create_task(self.scraper.run())
+        await self.end_pause(30)
+        await self.until(lambda: len(first_pod.requests) == 2)
+        await asyncio.sleep(0.05)
+
+
+@pytest.fixture
+def second_pod():
+    with MetricsPod(page=PAGE) as running:
+        yield running
+
+
+@pytest.fixture
+def paused(pod, second_pod, monkeypatch):
+    return Paused(world_of(pod.port, second_pod.port, intervalSeconds=30), monkeypatch)
+
+
+def test_a_routine_rounds_answers_count_together_and_it_keeps_the_interval(paused, pod):
+    async def main():
+        await paused.into_second_round(pod)
+        assert paused.rounds == [paused.scraper.scrapes]
+        await paused.end_pause(0.1)
+        await paused.until(lambda: 29.9 in paused.pauses)
+
+    asyncio.run(main())
+    first, second = paused.rounds
+    assert len(first) == 2 and all(second[name].at > first[name].at for name in first)
+
+
+def test_a_routine_round_gives_way_to_an_awaited_one(paused, pod, second_pod):
+    async def main():
+        await paused.into_second_round(pod)
+        paused.scraper.aim(paused.world.snapshot(), asks_pods=True)
+        await paused.until(lambda: not paused.scraper.claims_pending)
+
+    asyncio.run(main())
+    assert (len(paused.rounds), len(second_pod.requests)) == (2, 2)
+
+
+def test_a_pod_that_goes_while_it_waits_for_its_turn_is_not_asked(paused, pod, second_pod):
+    async def main():
+        await paused.into_second_round(pod)
+        paused.world.delete_pod(1)
+        paused.scraper.aim(paused.world.snapshot())
+        await paused.end_pause(0.1)
+        await paused.until(lambda: len(paused.rounds) == 2)
+
+    asyncio.run(main())
+    assert len(second_pod.requests) == 1
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,13 @@ import dns.message
 import dns.name
 import pytest
 from msgspec import Struct
+from msgspec.structs import replace
 from prometheus_client import generate_latest
 
 from ballast.files import documents
+from ballast.model.objects import ClusterSecret
 from ballast.model.placement import Algorithm
+from ballast.model.snapshot import Cluster
 from ballast.old_names import MOVED, todays_keywords
 from ballast.serve.dns import Responder
 from ballast.serve.latest import LatestReport
@@ -35,7 +38,7 @@ REPLACED = """
     planning.topology:Topology planning.topology:survey
     planning.board:* planning.filling:* planning.relief:*
     kube.kopf_session:* kube.publisher:Publisher kube.reflector:Reflector
-    reconciler.applier:Applier reconciler.loop:Reconciler
+    reconciler.applier:Applier
 """.split()  # noqa: SIM905
 
 
@@ -134,7 +137,9 @@ def test_classes_and_functions_take_their_old_keywords(world):
     assert b"ballast_shard_applications" in generate_latest(Metrics(board=board).registry)
     big = world.snapshot().clusters[0]
     assert is_ours(big.secrets[0], memory=world.state.clusters[big.server])
-    with pytest.raises(TypeError, match="'latest' under both its old name and its new one"):
+    with pytest.raises(
+        TypeError, match="'latest' is given under both its old name and its new one"
+    ):
         Metrics(board=board, latest=board)
 
 
@@ -159,8 +164,26 @@ def test_the_calls_that_have_another_form_today_still_answer(world):
     assert [fallback.owner(each) for each in routed.clusters] == [2, 1]
     assert {fallback.unpinned(each) for each in (*routed.clusters, *routed.unlisted)} == {0, 1, 2}
 
+    no_uid = Cluster("https://x", "x", (ClusterSecret("x", ""),))
+    assert Fallback(replace(snapshot, clusters=(no_uid,)), 3, 3).owner(no_uid) == 1
+
     summary = shard_summary(report, report.shards[2], report.clusters[:1], passing=[])
     assert summary == list(published(report))[2][2]["data"]["summary"]
+
+
+def test_a_subclass_takes_old_keywords_and_a_star_gives_old_names():
+    names = {}
+    exec("from ballast.model.state import *", names)
+
+    class Noted(names["Memory"], frozen=True):
+        note: str = ""
+
+    assert Noted(rival="helm", note="x").other_writer == "helm"
+
+
+def test_the_index_gives_a_routes_applications(world):
+    index = world.inventory.apps
+    assert sorted(len([app.route for app in index.on(each)]) for each in index.tallies()) == [2, 5]
 
 
 def test_a_name_that_never_was_is_an_import_error():

@@ -126,7 +126,7 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
     phase = status.operation_state and status.operation_state.phase
     failed, mute, disowned = _errors(status.conditions) if status.conditions else (False,) * 3
     return metadata, App(
-        Route(known.namespace, spec.project or known.project, known.server, known.cluster_name),
+        Route(known.namespace, spec.project or "default", known.server, known.cluster_name),
         sys.intern(to.namespace or ""),
         _shared_seconds(metadata.creation_timestamp),
         _shared_seconds(status.reconciled_at),
@@ -254,8 +254,11 @@ class AppIndex:
                 self._tallies.pop(route, None)
         return dict(self._tallies)
 
-    def on(self, route: Route) -> Mapping[str, App]:
+    def keyed_on(self, route: Route) -> Mapping[str, App]:
         return self._apps.get(route, {})
+
+    def on(self, route: Route) -> Collection[App]:
+        return self.keyed_on(route).values()
 
     def annotated(self) -> dict[str, App]:
         """Those that name an owner, on whatever cluster."""

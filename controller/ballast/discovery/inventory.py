@@ -253,7 +253,7 @@ class Inventory:
 
     def _apps_of(self, server: str) -> dict[str, App]:
         routes = self._router.routes_to(server)
-        return {key: app for route in routes for key, app in self.apps.on(route).items()}
+        return {key: app for route in routes for key, app in self.apps.keyed_on(route).items()}
 
     def detailed_snapshot(self) -> Snapshot:
         """With each cluster's destination namespaces, which the operator has no use for."""
@@ -261,7 +261,5 @@ class Inventory:
         counts: dict[str, Counter[str]] = {}
         for route, server in self.server_of.items():
             apps = self.apps.on(route)
-            counts.setdefault(server, Counter()).update(
-                app.target_namespace for app in apps.values()
-            )
+            counts.setdefault(server, Counter()).update(app.target_namespace for app in apps)
         return replace(snapshot, target_namespaces=counts)

@@ -92,6 +92,10 @@ class Reconciler:
         latest.leading = lambda: self._lease.remaining > 0
         latest.last_leader = lambda: self._lease.last_holder
 
+    def policy_changed(self) -> None:
+        self._crd.again.set()
+        self._wakeup.within()
+
     def _on_record(self, kind: Kind, before: Any, after: Any) -> None:
         if kind is kinds.APPLICATION:
             self._on_application(before, after)

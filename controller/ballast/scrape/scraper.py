@@ -36,6 +36,13 @@ class _Fleet(NamedTuple):
     shardless: set[str]
 
 
+class _Answer(NamedTuple):
+    pod: Pod
+    # Or why there is none.
+    said: Sample | str
+    at: float
+
+
 class ScrapeFailed(Exception):
     pass
 
@@ -85,9 +92,9 @@ async def _sample(
         raise ScrapeFailed("no whole HTTP answer") from None
 
 
-def _delays(pods: int, interval: float, awaited: bool) -> list[float]:
-    """A routine round is spread out, so that it never takes most of the time from a decision."""
-    gap = 0 if awaited else min(GAP_SECONDS, interval / 2 / (pods or 1))
+def _delays(pods: int, interval: float) -> list[float]:
+    """A routine round is spread out, which leaves time for the decisions that fall into it."""
+    gap = min(GAP_SECONDS, interval / 2 / (pods or 1))
     return [gap * position for position in range(pods)]
 
 
@@ -98,6 +105,7 @@ class Scraper:
         self._pods: dict[str, Pod] = {}
         self._smoother = Smoother()
         self._retuned = asyncio.Event()
+        self._requests = asyncio.Semaphore(MAX_REQUESTS)
         self._pages = asyncio.Semaphore(MAX_PAGES)
         self.scrapes: dict[str, Scrape] = {}
         # The fleet as it is, and as it was before the last whole round.
@@ -147,42 +155,72 @@ class Scraper:
         known = self._pods.get(pod.name)
         return known is not None and (known.uid, known.started_at) == (pod.uid, pod.started_at)
 
-    async def _scrape(self, session: aiohttp.ClientSession, pod: Pod) -> None:
-        before = self.scrapes.get(pod.name, Scrape())
-        try:
-            sample = await _sample(session, pod, self._spec.health.probe, self._pages)
+    async def _ask(self, session: aiohttp.ClientSession, pod: Pod) -> _Answer | None:
+        async with self._requests:
+            # The address of a pod that has gone meanwhile may be someone else's.
+            if not self._same_run(pod):
+                return None
+            try:
+                sample = await _sample(session, pod, self._spec.health.probe, self._pages)
+            except ScrapeFailed as error:
+                return _Answer(pod, str(error), time.time())
+            return _Answer(pod, sample, time.time())
+
+    def _note(self, answer: _Answer | None) -> None:
+        if answer is None or not self._same_run(answer.pod):
+            return
+        before = self.scrapes.get(answer.pod.name, Scrape())
+        if isinstance(answer.said, Sample):
             half_life = self._spec.load.smoothing_seconds
-            after = self._smoother.absorb(before, sample, time.time(), half_life)
-        except ScrapeFailed as error:
+            after = self._smoother.absorb(before, answer.said, answer.at, half_life)
+        else:
             failures = before.failures + 1
             after = replace(
-                before, failures=failures, error=str(error), objects={}, reconcile_seconds={}
+                before, failures=failures, error=answer.said, objects={}, reconcile_seconds={}
             )
-        if self._same_run(pod):
-            self.scrapes[pod.name] = after
+        self.scrapes[answer.pod.name] = after
+
+    async def _awaited_round(self, session: aiohttp.ClientSession) -> None:
+        async def scrape(pod: Pod) -> None:
+            self._note(await self._ask(session, pod))
+
+        await asyncio.gather(*map(scrape, self._pods.values()))
+
+    async def _routine_round(self, session: aiohttp.ClientSession, delays: list[float]) -> bool:
+        """False if it gave way to an awaited one.
+
+        Its answers count together, since costs that are learnt from the first pods alone are off.
+        """
+
+        async def in_turn(pod: Pod, delay: float) -> _Answer | None:
+            await sleep_unless(self._retuned, delay)
+            return None if self._retuned.is_set() else await self._ask(session, pod)
+
+        answers = await asyncio.gather(*map(in_turn, self._pods.values(), delays))
+        if self._retuned.is_set():
+            return False
+        for answer in answers:
+            self._note(answer)
+        return True
+
+    def _end_round(self, fleet: _Fleet | None) -> None:
+        news, self._asked_about = self._asked_about is not fleet, fleet
+        threshold = self._spec.health.probe.failure_threshold
+        # Pods that stay out of reach give nothing to decide on.
+        if news or any(each.failures <= threshold for each in self.scrapes.values()):
+            self._on_round()
 
     async def run(self) -> None:
-        requests = asyncio.Semaphore(MAX_REQUESTS)
-
-        async def scrape(pod: Pod, after: float) -> None:
-            await sleep_unless(self._retuned, after)
-            async with requests:
-                # The address of a pod that has gone meanwhile may be someone else's.
-                if self._same_run(pod):
-                    await self._scrape(session, pod)
-
         connector = aiohttp.TCPConnector(force_close=True, limit=0)
         async with aiohttp.ClientSession(connector=connector) as session:
             while True:
-                interval = self._spec.health.probe.interval_seconds
-                delays = _delays(len(self._pods), interval, awaited=self._retuned.is_set())
+                fleet, interval = self._fleet, float(self._spec.health.probe.interval_seconds)
+                awaited, delays = self._retuned.is_set(), _delays(len(self._pods), interval)
                 self._retuned.clear()
-                if self._pods:
-                    fleet = self._fleet
-                    await asyncio.gather(*map(scrape, self._pods.values(), delays))
-                    news, self._asked_about = self._asked_about is not fleet, fleet
-                    threshold = self._spec.health.probe.failure_threshold
-                    # Pods that stay out of reach give nothing to decide on.
-                    if news or any(s.failures <= threshold for s in self.scrapes.values()):
-                        self._on_round()
-                await sleep_unless(self._retuned, interval - max(delays, default=0))
+                if self._pods and awaited:
+                    await self._awaited_round(session)
+                    self._end_round(fleet)
+                elif self._pods and await self._routine_round(session, delays):
+                    self._end_round(fleet)
+                    interval -= delays[-1]
+                await sleep_unless(self._retuned, interval)
