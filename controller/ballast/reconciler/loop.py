@@ -321,7 +321,8 @@ class Reconciler:
                 if await self._wakeup.rings(HEARTBEAT_SECONDS):
                     try:
                         self._watches.adjust(tasks)
-                        await self._turn()
+                        with self._publisher.precedence.taken():
+                            await self._turn()
                     except Exception as error:
                         self._on_bug(error)
                         self._touched = None

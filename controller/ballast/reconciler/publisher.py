@@ -27,6 +27,7 @@ from ballast.model.status import PolicyStatus
 from ballast.model.words import some
 from ballast.reconciler.applier import back_off
 from ballast.reconciler.freshness import Basis, Freshness
+from ballast.reconciler.precedence import Precedence
 from ballast.reconciler.troubles import remedy
 from ballast.views.configmaps import Content, ListingMemo, published
 from ballast.views.status import duplicate_status, policy_status
@@ -34,6 +35,8 @@ from ballast.views.text import printable
 
 log = logging.getLogger(__name__)
 
+# How long after its start the publishing of one report stops waiting for decisions.
+GIVE_WAY_SECONDS = 3
 RETRY_SECONDS = 2
 MAX_QUEUED_EVENTS = 10_000
 # Events take turns with reports, so that a flood of them does not hold status back.
@@ -70,7 +73,7 @@ class Publisher:
         self._offer: _Offer | None = None
         self._events: deque[tuple[Notice, int]] = deque(maxlen=MAX_QUEUED_EVENTS)
         self._listings = ListingMemo()
-        self._work = asyncio.Event()
+        self._work, self.precedence = asyncio.Event(), Precedence()
         self._failures: dict[Ref, _Failure] = {}
         self._events_refused = False
         self.problems: tuple[Problem, ...] = ()
@@ -143,7 +146,7 @@ class Publisher:
         reflector, known = self._watches[kinds.CONFIGMAP], self._watches.inventory.configmaps
         # A stale report has no shards. It tells `ballast status` why, and the rest stays.
         leftover = {name for name, each in known.items() if each.digest and not offer.report.stale}
-        unwritten = set[Ref]()
+        unwritten, patient_until = set[Ref](), time.monotonic() + GIVE_WAY_SECONDS
         for name, labels, content in published(offer.report, self._listings):
             leftover.discard(name)
             entries = {key: text for part in content.values() for key, text in part.items()}
@@ -151,8 +154,8 @@ class Publisher:
                 put = functools.partial(self._put, name, labels, content, owner)
                 if not await self._attempt(about := Ref("ConfigMap", name), put):
                     unwritten.add(about)
-            # Rendering a large fleet must not hold up probes or the Lease.
-            await asyncio.sleep(0)
+            # Rendering a large fleet must not hold up a decision, the probes or the Lease.
+            await self.precedence.give_way(patient_until)
         if _REPORT not in unwritten:
             # Trouble may have withdrawn it meanwhile.
             if self._offer and self._offer.basis:
