@@ -88,7 +88,7 @@ def burst(fleet, _):
     show(f"Plans for {BURST:,} new Applications in {took:.0f} s", plans, "a few", plans <= 10)
 
 
-def watch_idle(fleet, operator, options, most):
+def watch_idle(fleet, operator, options, most=None):
     shares, plans, writes = [], meters.plans(operator), meters.writes(fleet.plane)
     for _ in range(options.runs):
         before = meters.cpu_seconds(operator)
@@ -97,7 +97,8 @@ def watch_idle(fleet, operator, options, most):
     plans = meters.plans(operator) - plans
     writes = (meters.writes(fleet.plane) - writes).total()
     print(f" Idle, {options.runs} times {IDLE_SECONDS} s")
-    show("Share of a core", spread(shares, "%"), f"under {most}%", max(shares) < most)
+    goal = (f"under {most}%", max(shares) < most) if most else ()
+    show("Share of a core", spread(shares, "%"), *goal)
     show("Writes but the Lease", writes, "none", writes == 0)
     show("Plans", plans)
 
