@@ -88,6 +88,7 @@ RENAMED = {
 }
 
 
+@functools.cache
 def _todays_keyword(called: Any, given: str) -> str:
     """A renamed attribute is a renamed keyword of its class too, and of every subclass."""
     for each in getattr(called, "__mro__", [called]):
