@@ -10,6 +10,7 @@ from ballast.sandbox.manifests import ago
 from tests.benchmarks.documents import name_of
 
 MERGE_PATCH = "application/merge-patch+json"
+SENDERS = 8
 _turns = itertools.count()
 
 
@@ -17,13 +18,18 @@ def reconcile(fleet, count, per_second, stop=None):
     """Patch reconciledAt as Argo CD does, on each Application in turn. Returns the rate reached."""
     started, stop, sent = time.monotonic(), stop or threading.Event(), []
 
-    def patch(position):
-        if not stop.wait(started + position / per_second - time.monotonic()):
+    # Shared, since a job for each patch would stall this process, and count as Ballast's latency.
+    positions = iter(range(count))
+
+    def send(_):
+        for position in positions:
+            if stop.wait(started + position / per_second - time.monotonic()):
+                return
             path = fleet.argocd.path("applications", name_of(next(_turns) % fleet.size.apps))
             fleet.plane.api.request("PATCH", path, {"status": {"reconciledAt": ago()}}, MERGE_PATCH)
             sent.append(time.monotonic())
 
-    in_parallel(patch, range(count))
+    in_parallel(send, range(SENDERS))
     return len(sent) / (max(sent) - started)
 
 
