@@ -69,6 +69,19 @@ def test_a_decision_that_outlasts_the_lease_keeps_it_and_is_carried_out(argocd, 
     assert "on standby" not in operator.log()
 
 
+def test_publishing_pauses_while_a_decision_is_made(argocd, proxy, slow, start):
+    held = proxy.hold(WRITES, "/configmaps", skip=1)
+    start()
+    eventually(lambda: len(proxy.seen(WRITES, "/configmaps")) == 2)
+    slow.catch("writes")
+    argocd.add_cluster("new")
+    with slow.under_way():
+        held.lift()
+        eventually(lambda: argocd.find("configmaps", "ballast-shard-0"))
+        consistently(lambda: not argocd.find("configmaps", "ballast-shard-1"), 0.7)
+    eventually(lambda: argocd.published() == {"new": 1})
+
+
 def test_a_decision_is_dropped_if_the_policy_changed_meanwhile(argocd, proxy, slow, start):
     start()
     with placing_a_cluster(argocd, slow), until_heard(slow, "shardpolicies"):

@@ -108,7 +108,7 @@ def test_a_controller_pod_that_cannot_be_read_is_not_a_lost_shard(fleet, start_o
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [("loop", "decide"), ("publisher", "published")],
+    [("loop", "choose"), ("publisher", "published")],
     ids=["deciding", "rendering"],
 )
 def test_an_exception_makes_it_not_ready_and_it_lives_and_writes_nothing(

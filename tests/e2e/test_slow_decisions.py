@@ -124,3 +124,24 @@ def test_a_member_that_turned_unready_meanwhile_gets_no_application(
 
     eventually(lambda: "1" in owners())
     consistently(lambda: "2" not in owners(), 1)
+
+
+def test_no_write_waits_for_a_report_and_none_follows_one_that_failed(
+    argocd, start_operator, tmp_path
+):
+    sabotage = Sabotage(tmp_path, "ballast.planning.decide", "build_report")
+    argocd.install(shards=2)
+    argocd.set_policy()
+    operator = start_operator(program=sabotage.program, wait="/readyz")
+    sabotage.stall.touch()
+    argocd.add_cluster("first")
+    sabotage.stalled()
+    assert argocd.shards()["first"] in (0, 1) and operator.get("/healthz").status == 200
+
+    sabotage.fail.touch()
+    sabotage.stall.unlink()
+    eventually(lambda: argocd.condition("Ready")["reason"] == "InternalError")
+    argocd.add_cluster("second")
+    consistently(lambda: argocd.shards()["second"] is None, 1)
+    sabotage.fail.unlink()
+    eventually(lambda: argocd.published().keys() == {"first", "second"} and argocd.holds("Ready"))

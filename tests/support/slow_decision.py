@@ -48,14 +48,16 @@ class SlowDecision:
 
     def install(self):
         """In the operator's process. The real decision and the real watches do the work."""
-        from ballast.reconciler import loop
+        from ballast.reconciler import loop, publisher
 
-        decide, watches = loop.decide, loop.Watches
+        # So that no test depends on how soon it gets to look.
+        publisher.GIVE_WAY_SECONDS = 600
+        choose, watches = loop.choose, loop.Watches
 
-        def slow_decide(*args):
-            decision = decide(*args)
+        def slow_choose(*args):
+            decision = choose(*args)
             writes = [name for write in decision.writes for name in write.secrets]
-            problems = [problem.reason for problem in decision.report.problems]
+            problems = [problem.reason for problem in decision.report().problems]
             _append(self._made, {"writes": writes, "problems": problems})
             if self._wanted.exists() and getattr(decision, self._wanted.read_text()):
                 self._wanted.rename(self._busy)
@@ -70,7 +72,7 @@ class SlowDecision:
 
             return watches(api, tell, *args)
 
-        loop.decide, loop.Watches = slow_decide, telling_watches
+        loop.choose, loop.Watches = slow_choose, telling_watches
 
 
 def _append(path, value):

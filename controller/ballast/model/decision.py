@@ -1,6 +1,10 @@
 """What one pass of the loop asks for."""
 
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from ballast.model.objects import Ref
 from ballast.model.renamed import TakesOldKeywords
@@ -8,6 +12,8 @@ from ballast.model.report import Report
 from ballast.model.snapshot import Controller
 from ballast.model.split import Handoff
 from ballast.model.state import Intent, State
+
+R_co = TypeVar("R_co", covariant=True)
 
 
 class Write(Struct, frozen=True):
@@ -46,8 +52,8 @@ class Landed(Struct, frozen=True):
     apps: int
 
 
-class Decision(Struct, frozen=True, metaclass=TakesOldKeywords):
-    report: Report
+class Actions(Struct, Generic[R_co], frozen=True):
+    report: R_co
     # To be saved before anything else is done. None leaves the saved state as it is.
     state: State | None = None
     writes: tuple[Write, ...] = ()
@@ -67,3 +73,14 @@ class Decision(Struct, frozen=True, metaclass=TakesOldKeywords):
     @property
     def acts(self) -> bool:
         return bool(self.writes or self.scale or self.handoffs)
+
+
+class Decision(Actions[Report], frozen=True, metaclass=TakesOldKeywords):
+    """What to do, and what people are told."""
+
+
+class Choice(Actions[Callable[[], Report]], frozen=True):
+    """A decision whose report is built when it is first asked for, so no write waits for that."""
+
+    def reported(self) -> Decision:
+        return Decision(self.report(), *astuple(self)[1:])

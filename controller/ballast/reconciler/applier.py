@@ -9,7 +9,7 @@ from ballast.discovery.configmaps import content_of
 from ballast.kube.api import ApiError
 from ballast.kube.watches import Watches
 from ballast.kube.writes import ADMISSION, NotAllowed, Writer
-from ballast.model.decision import Decision, Scale, Write
+from ballast.model.decision import Choice, Decision, Scale, Write
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import HANDOFFS, RESIZE, Refusal
@@ -52,14 +52,17 @@ class Applier:
             kind: dict(self._watches[kind].versions) for kind in GUARDED if kind in self._watches
         }
 
-    async def save(self, decision: Decision, versions: Versions, decided_at: float) -> None:
+    async def save(self, choice: Choice, versions: Versions) -> None:
         """The state goes first. Its precondition also stops a leader whose view is out of date."""
-        if decision.state is not None:
-            configmaps, content = self._watches[kinds.CONFIGMAP], content_of(decision.state)
+        if choice.state is not None:
+            configmaps, content = self._watches[kinds.CONFIGMAP], content_of(choice.state)
             version = versions[kinds.CONFIGMAP].get(STATE.configmap)
             configmaps.assume(await self._writer.configmap(STATE.configmap, version, content))
         self.written = {}
-        self._nudges.extend(decision.nudges)
+        self._nudges.extend(choice.nudges)
+
+    def forget_refusals(self, decision: Decision, decided_at: float) -> None:
+        """Those of writes that are no longer wanted."""
         wanting = {c.server for c in decision.report.clusters if c.waiting}
         wanting.update((RESIZE, *(write.server for write in decision.writes)))
         if decision.handoffs or any(c.waiting and c.parts for c in decision.report.clusters):
@@ -115,21 +118,21 @@ class Applier:
         return current
 
     async def write(
-        self, decision: Decision, versions: Versions, decided_at: float, intended_at: float
+        self, choice: Choice, versions: Versions, decided_at: float, intended_at: float
     ) -> bool:
         """Whether every write was made against the newest version of its object."""
         current, ends_at = True, time.monotonic() + BATCH_SECONDS
-        for write in decision.writes:
+        for write in choice.writes:
             current &= await self._attempt(
                 write.server, intended_at, self._set_shard(write, versions)
             )
             if time.monotonic() > ends_at:
                 break
-        for handoff in decision.handoffs:
+        for handoff in choice.handoffs:
             current &= await self._hand_off(handoff, decided_at)
             if HANDOFFS in self.refusals:
                 break
-        if scale := decision.scale:
+        if scale := choice.scale:
             current &= await self._attempt(RESIZE, decided_at, self._resize(scale, versions))
         return current
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ballast.discovery.configmaps import ConfigMap
-from ballast.model.decision import Decision
+from ballast.model.decision import Choice
 from ballast.model.objects import ClusterSecret, Policy
 from ballast.model.state import State
 
@@ -18,9 +18,9 @@ class Echoes:
         self._shards: dict[str, int | None] = {}
         self.wait = 0.0
 
-    def expect(self, decision: Decision, took: float) -> None:
-        self._state = decision.state
-        self._shards = {name: write.shard for write in decision.writes for name in write.secrets}
+    def expect(self, choice: Choice, took: float) -> None:
+        self._state = choice.state
+        self._shards = {name: write.shard for write in choice.writes for name in write.secrets}
         self.wait = min(LONGEST_SECONDS, PATIENCE * took)
 
     def heard(self, record: object, before: object = None) -> bool:

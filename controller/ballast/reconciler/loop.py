@@ -15,16 +15,15 @@ from ballast.discovery.inventory import Kind
 from ballast.discovery.policies import in_force
 from ballast.kube.api import DEADLINE_SECONDS, Api, ApiError
 from ballast.kube.lease import Lease
-from ballast.kube.threads import in_thread
 from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
-from ballast.model.decision import Decision
+from ballast.model.decision import Choice, Decision
 from ballast.model.objects import App, Ref
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
-from ballast.planning.decide import Cache, decide
+from ballast.planning.decide import Cache, choose
 from ballast.planning.decide.report import halted
 from ballast.reconciler import meanwhile, troubles
 from ballast.reconciler.applier import Applier, Versions
@@ -33,6 +32,7 @@ from ballast.reconciler.echoes import Echoes
 from ballast.reconciler.freshness import STARTING, Basis, Freshness
 from ballast.reconciler.publisher import Publisher
 from ballast.reconciler.teller import Teller
+from ballast.reconciler.thinker import HEARTBEAT_SECONDS, Thinker
 from ballast.reconciler.wakeup import PROMPT_SECONDS, Wakeup
 from ballast.scrape.scraper import Scraper
 from ballast.serve.latest import LatestReport
@@ -40,10 +40,7 @@ from ballast.serve.metrics import Metrics
 
 log = logging.getLogger("ballast")
 
-HEARTBEAT_SECONDS = 5
 RETRY_SECONDS = 1
-# A decision that takes longer has hung, and the liveness probe may say so.
-LONGEST_DECISION_SECONDS = 600
 # How soon a status that someone is waiting for is looked at.
 WATCHED_SECONDS = 0.5
 # While writes follow one another, the report is published this often.
@@ -73,7 +70,7 @@ class Reconciler:
             watches, Writer(api, self._send_as_leader), fresh, wake, self._on_bug
         )
         self._applier = Applier(self._watches, Writer(api, self._send_from_whole_view), metrics)
-        self._cache = Cache()
+        self._cache, self._thinker = Cache(), Thinker(latest.beat, metrics.loop_seconds.observe)
         self._policy: tuple[Ref, int] | None = None
         self._watched: frozenset[str] = frozenset()
         # While a decision is made: the servers whose Applications' status it has missed.
@@ -219,27 +216,20 @@ class Reconciler:
             written=dict(self._applier.written),
         )
 
-    async def _decide(self, snapshot: Snapshot, now: float) -> Decision:
-        """In a thread, so that the Lease, the watches and the probes go on meanwhile."""
+    async def _choose(self, snapshot: Snapshot, now: float) -> Choice:
         self._touched = touched = set[str]()
         self._syncs, cache = Counter(), self._cache
-        with self._metrics.loop_seconds.time():
-            deciding = in_thread(lambda: decide(snapshot, now, cache))
-            hung_at = time.monotonic() + LONGEST_DECISION_SECONDS
-            while not (await asyncio.wait([deciding], timeout=HEARTBEAT_SECONDS))[0]:
-                if time.monotonic() < hung_at:
-                    self._latest.beat()
-        decision = deciding.result()
+        choice = await self._thinker.run(lambda: choose(snapshot, now, cache))
         if not self._renders:
-            await self._publisher.rehearse(decision.report, snapshot.policy)
+            await self._publisher.rehearse(await self._thinker.run(choice.report), snapshot.policy)
             self._renders, self._bug = True, None
-        self._touched, self._watched = None, decision.watched
-        if not touched.isdisjoint(decision.watched):
+        self._touched, self._watched = None, choice.watched
+        if not touched.isdisjoint(choice.watched):
             self._wakeup.within(WATCHED_SECONDS)
-        if decision.asks_pods and not self._asks_pods:
+        if choice.asks_pods and not self._asks_pods:
             self._wakeup.within(0)
-        self._asks_pods = decision.asks_pods
-        return decision
+        self._asks_pods = choice.asks_pods
+        return choice
 
     async def _turn(self) -> None:
         if trouble := self._trouble():
@@ -250,48 +240,57 @@ class Reconciler:
             self._snapshot(),
             self._applier.versions(),
         )
-        decided = await self._decide(snapshot, basis.at)
+        chosen = await self._choose(snapshot, basis.at)
         if trouble := self._trouble():
             return self._stand_still(trouble)
-        decision = self._review.of(decided, snapshot, self._watches.inventory, self._syncs)
-        if decision is not decided:
+        choice = self._review.of(chosen, snapshot, self._watches.inventory, self._syncs)
+        if choice is not chosen:
             self._wakeup.within(0)
-        if decision is None:
+        if choice is None:
             return None
         leading = self._lease.remaining > 0
-        self._wakeup.within(max(decision.wake_at - time.time(), 0 if leading else RETRY_SECONDS))
+        self._wakeup.within(max(choice.wake_at - time.time(), 0 if leading else RETRY_SECONDS))
         if not leading:
             self._publisher.step_down()
-            return self._show(decision.report)
-        async with self._turning:
-            return await self._carry_out(decision, versions, basis)
-
-    async def _carry_out(self, decision: Decision, versions: Versions, basis: Basis) -> None:
-        decided_at = intended_at = basis.at
-        if (now := time.time()) > decided_at + SLOW_SECONDS:
-            decision, intended_at = meanwhile.restamped(decision, now), now
-        applier = self._applier
-        self._echoes.expect(decision, took=now - decided_at)
-        try:
-            await applier.save(decision, versions, decided_at)
-        except ApiError as error:
-            return self._not_saved(error)
-        self._unsaved_since = math.inf
-        self._metrics.count(decision)
-        self._teller.decision(decision)
+        elif not await self._carry_out(choice, versions, basis.at):
+            return None
+        decision = await self._thinker.run(choice.reported)
+        if trouble := self._trouble() or self._bug:
+            return self._stand_still(trouble)
         self._show(decision.report)
+        return self._tell(decision, basis) if leading else None
+
+    async def _carry_out(self, choice: Choice, versions: Versions, decided_at: float) -> bool:
+        """Whether its state was saved. If not, nothing else was done."""
+        async with self._turning:
+            intended_at = decided_at
+            if (now := time.time()) > decided_at + SLOW_SECONDS:
+                choice, intended_at = meanwhile.restamped(choice, now), now
+            self._echoes.expect(choice, took=now - decided_at)
+            try:
+                await self._applier.save(choice, versions)
+            except ApiError as error:
+                self._not_saved(error)
+                return False
+            self._unsaved_since = math.inf
+            self._metrics.count(choice)
+            self._teller.news(choice)
+            try:
+                current = await self._applier.write(choice, versions, decided_at, intended_at)
+                if choice.acts:
+                    self._wakeup.within(self._echoes.wait if current else RETRY_SECONDS)
+                await self._nudge()
+            except ApiError as error:
+                log.debug("Writing stopped: %s", error)
+                self._wakeup.within(max(RETRY_SECONDS, error.retry_after))
+            return True
+
+    def _tell(self, decision: Decision, basis: Basis) -> None:
+        self._applier.forget_refusals(decision, basis.at)
+        self._teller.problems(decision.report)
         if not decision.acts or time.monotonic() > self._offered_at + PUBLISH_SECONDS:
             self._publisher.offer(decision.report, basis)
             self._offered_at = time.monotonic()
-        try:
-            current = await applier.write(decision, versions, decided_at, intended_at)
-            if decision.acts:
-                self._wakeup.within(self._echoes.wait if current else RETRY_SECONDS)
-            await self._nudge()
-        except ApiError as error:
-            log.debug("Writing stopped: %s", error)
-            self._wakeup.within(max(RETRY_SECONDS, error.retry_after))
-        return None
 
     async def _nudge(self) -> None:
         spec, applier = self._watches.inventory.spec(), self._applier
@@ -321,7 +320,7 @@ class Reconciler:
                 if await self._wakeup.rings(HEARTBEAT_SECONDS):
                     try:
                         self._watches.adjust(tasks)
-                        with self._publisher.precedence.taken():
+                        with self._publisher.precedence.taken(), self._thinker.timed():
                             await self._turn()
                     except Exception as error:
                         self._on_bug(error)

@@ -9,7 +9,7 @@ from ballast.discovery.controller import pods_of
 from ballast.discovery.inventory import Inventory
 from ballast.discovery.policies import in_force
 from ballast.model import names
-from ballast.model.decision import Decision
+from ballast.model.decision import Choice
 from ballast.model.placement import Reason
 from ballast.model.snapshot import HANDOFFS, RESIZE, Snapshot
 from ballast.model.state import Intent
@@ -26,9 +26,9 @@ def rules_changed(snapshot: Snapshot, inventory: Inventory) -> bool:
     return (policy and policy.spec, inventory.workload()[0]) != (spec, workload)
 
 
-def _intents(decision: Decision) -> dict[str, Intent]:
-    records = decision.state.clusters if decision.state else {}
-    found = {each.server: records.get(each.server) for each in decision.writes}
+def _intents(choice: Choice) -> dict[str, Intent]:
+    records = choice.state.clusters if choice.state else {}
+    found = {each.server: records.get(each.server) for each in choice.writes}
     return {server: record.intent for server, record in found.items() if record and record.intent}
 
 
@@ -62,49 +62,49 @@ def _interrupting(snapshot: Snapshot, intents: Mapping[str, Intent], began: set[
     return {c.server for c in snapshot.clusters if c.server in moving and not c.tally.busy}
 
 
-def _receivers(snapshot: Snapshot, decision: Decision) -> set[int]:
+def _receivers(snapshot: Snapshot, choice: Choice) -> set[int]:
     homes = {members[0] for members in snapshot.splits.values()}
-    return {n for each in decision.handoffs for n in ([int(each.after)] if each.after else homes)}
+    return {n for each in choice.handoffs for n in ([int(each.after)] if each.after else homes)}
 
 
 def doubts(
-    snapshot: Snapshot, decision: Decision, inventory: Inventory, syncs: Counter[str]
+    snapshot: Snapshot, choice: Choice, inventory: Inventory, syncs: Counter[str]
 ) -> set[str] | None:
     """None if the decision stands. Otherwise the writes that a change bears on directly.
 
     `syncs` has the change in each server's number of running syncs.
     """
-    if not decision.acts:
+    if not choice.acts:
         return None
-    intents, began = _intents(decision), set(+syncs)
+    intents, began = _intents(choice), set(+syncs)
     overridden, flipped = _overridden(snapshot, inventory), _flipped(snapshot, inventory)
     direct = _interrupting(snapshot, intents, began)
-    if not (direct or overridden or flipped or (decision.scale and began)):
+    if not (direct or overridden or flipped or (choice.scale and began)):
         return None
     shards = flipped - {None}
     direct |= {s for s, i in intents.items() if s in overridden or {i.source, i.to} & shards}
-    if any(shard in flipped for shard in _receivers(snapshot, decision)):
+    if any(shard in flipped for shard in _receivers(snapshot, choice)):
         direct.add(HANDOFFS)
-    return direct | {RESIZE} if decision.scale and flipped else direct
+    return direct | {RESIZE} if choice.scale and flipped else direct
 
 
-def without(decision: Decision, snapshot: Snapshot, keys: set[str]) -> Decision:
+def without(choice: Choice, snapshot: Snapshot, keys: set[str]) -> Choice:
     """The same but for these writes, which leave no intent behind."""
-    state = decision.state
+    state = choice.state
     if state:
         records, earlier = dict(state.clusters), snapshot.state.clusters if snapshot.state else {}
         for server in keys - {RESIZE, HANDOFFS}:
             before = earlier.get(server)
-            landed = before and any(each.intent == before.intent for each in decision.landed)
+            landed = before and any(each.intent == before.intent for each in choice.landed)
             intent = before.intent if before and not landed else None
             records[server] = records[server].intending(intent)
         state = replace(state, clusters=records)
     return replace(
-        decision,
+        choice,
         state=state,
-        writes=tuple(each for each in decision.writes if each.server not in keys),
-        scale=None if RESIZE in keys else decision.scale,
-        handoffs=() if HANDOFFS in keys else decision.handoffs,
+        writes=tuple(each for each in choice.writes if each.server not in keys),
+        scale=None if RESIZE in keys else choice.scale,
+        handoffs=() if HANDOFFS in keys else choice.handoffs,
     )
 
 
@@ -115,25 +115,25 @@ class Review:
         self._dropped = 0
 
     def of(
-        self, decision: Decision, snapshot: Snapshot, inventory: Inventory, syncs: Counter[str]
-    ) -> Decision | None:
+        self, choice: Choice, snapshot: Snapshot, inventory: Inventory, syncs: Counter[str]
+    ) -> Choice | None:
         """What is left of it, which is the very same object if all of it stands."""
         if rules_changed(snapshot, inventory):
             return None
-        doubtful = doubts(snapshot, decision, inventory, syncs)
+        doubtful = doubts(snapshot, choice, inventory, syncs)
         if doubtful is not None and self._dropped < MAX_DROPPED:
             self._dropped += 1
             return None
-        if decision.acts:
+        if choice.acts:
             self._dropped = 0
-        return without(decision, snapshot, doubtful) if doubtful else decision
+        return without(choice, snapshot, doubtful) if doubtful else choice
 
 
-def restamped(decision: Decision, now: float) -> Decision:
+def restamped(choice: Choice, now: float) -> Choice:
     """The budget counts on a write to land soon after its intent's time."""
-    if not decision.state or not (intents := _intents(decision)):
-        return decision
-    records = dict(decision.state.clusters)
+    if not choice.state or not (intents := _intents(choice)):
+        return choice
+    records = dict(choice.state.clusters)
     for server, intent in intents.items():
         records[server] = records[server].intending(replace(intent, at=now))
-    return replace(decision, state=replace(decision.state, clusters=records))
+    return replace(choice, state=replace(choice.state, clusters=records))

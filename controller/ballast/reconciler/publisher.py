@@ -142,11 +142,13 @@ class Publisher:
         version = reflector.versions.get(name)
         reflector.assume(await self._writer.configmap(name, version, content, labels, owner))
 
-    async def _configmaps(self, offer: _Offer, basis: Basis, owner: Ref) -> bool:
+    async def _configmaps(
+        self, offer: _Offer, basis: Basis, owner: Ref, patient_until: float
+    ) -> bool:
         reflector, known = self._watches[kinds.CONFIGMAP], self._watches.inventory.configmaps
         # A stale report has no shards. It tells `ballast status` why, and the rest stays.
         leftover = {name for name, each in known.items() if each.digest and not offer.report.stale}
-        unwritten, patient_until = set[Ref](), time.monotonic() + GIVE_WAY_SECONDS
+        unwritten = set[Ref]()
         for name, labels, content in published(offer.report, self._listings):
             leftover.discard(name)
             entries = {key: text for part in content.values() for key, text in part.items()}
@@ -235,13 +237,17 @@ class Publisher:
             return True
 
     async def _publish(self) -> bool:
+        patient_until = time.monotonic() + GIVE_WAY_SECONDS
+        await self.precedence.give_way(patient_until)
         policy, _ = in_force(self._watches.inventory.policies.values())
         posted = await self._post_events(policy.ref if policy else None)
         offer, done = self._offer, True
         if offer and policy:
             # Status goes last, so whoever waits for a condition finds ConfigMaps that agree.
             if offer.basis and self._watches[kinds.CONFIGMAP].listed:
-                done = await self._unless_bug(self._configmaps(offer, offer.basis, policy.ref))
+                done = await self._unless_bug(
+                    self._configmaps(offer, offer.basis, policy.ref, patient_until)
+                )
             elif offer.basis:
                 self._freshness.behind(offer.report.conditions[0].message)
             done &= await self._unless_bug(self._statuses(offer.report))

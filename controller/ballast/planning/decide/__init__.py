@@ -3,10 +3,13 @@
 Each stage takes the frozen results of earlier ones. docs/internals/architecture.md has the table.
 """
 
-from ballast.model.decision import Decision
+import functools
+
+from ballast.model.decision import Choice, Decision
 from ballast.model.findings import Findings, merged
 from ballast.model.objects import Ref
-from ballast.model.problems import Cause
+from ballast.model.problems import Cause, Problem
+from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
 from ballast.planning.decide.admission import offer_shards
 from ballast.planning.decide.cache import Cache
@@ -29,7 +32,7 @@ from ballast.planning.decide.split.units import place_units
 from ballast.planning.decide.state import next_state
 from ballast.planning.decide.targets import plan
 
-__all__ = ["MAX_CLUSTERS", "Cache", "decide"]
+__all__ = ["MAX_CLUSTERS", "Cache", "choose", "decide"]
 
 # The state and the report must each fit in one ConfigMap.
 MAX_CLUSTERS = 10_000
@@ -37,13 +40,22 @@ MAX_CLUSTERS = 10_000
 
 def decide(snapshot: Snapshot, now: float, cache: Cache | None = None) -> Decision:
     """A `cache` that is passed from one decision to the next saves time, and changes nothing."""
+    return choose(snapshot, now, cache or Cache()).reported()
+
+
+def choose(snapshot: Snapshot, now: float, cache: Cache) -> Choice:
+    """Its report uses the cache too, so ask for that before the next choice or not at all."""
     if snapshot.halt:
-        return Decision(halted(snapshot, snapshot.halt))
+        return _standstill(snapshot, snapshot.halt)
     try:
         _check_size_and_policy(snapshot)
-        return _stages(inputs_of(snapshot, now), cache or Cache())
+        return _stages(inputs_of(snapshot, now), cache)
     except Halt as halt:
-        return Decision(halted(snapshot, halt.problem))
+        return _standstill(snapshot, halt.problem)
+
+
+def _standstill(snapshot: Snapshot, halt: Problem) -> Choice:
+    return Choice(lambda: halted(snapshot, halt))
 
 
 def _check_size_and_policy(snapshot: Snapshot) -> None:
@@ -58,7 +70,7 @@ def _check_size_and_policy(snapshot: Snapshot) -> None:
         raise Halt(Cause.TOO_MANY_CLUSTERS, namespace, message)
 
 
-def _stages(inputs: Inputs, cache: Cache) -> Decision:
+def _stages(inputs: Inputs, cache: Cache) -> Choice:
     topology = read_topology(inputs)
     shards = assess_shards(inputs, topology)
     clusters = assess_clusters(inputs, topology, shards, cache.assessments)
@@ -70,7 +82,6 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
     claims = check_claims(inputs, shards, clusters)
     targets = plan(inputs, shards, clusters, loads, memory, splits)
     units = place_units(inputs, topology, shards, loads, splits, targets)
-    prospects = look_ahead(inputs, shards, clusters, memory, targets, cache.losses)
     sizing = size_up(inputs, topology, shards, loads, memory, splits)
     resize = advance_resize(inputs, topology, shards, clusters, handovers, targets, units, sizing)
     if resize.plan_is_stale or resize.scale:
@@ -78,14 +89,21 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
     else:
         paced = pace(inputs, topology, shards, clusters, loads, memory, targets, units)
 
-    seen = (topology, shards, clusters, splits, loads, memory, handovers, stalls, claims)
-    stages = (*seen, targets, units, prospects, resize, paced)
-    findings = merged([Findings(inputs.snapshot.problems), *(each.findings for each in stages)])
+    stages = (topology, shards, clusters, splits, loads, memory, handovers, stalls, claims)
+    seen = (*(each.findings for each in stages), targets.findings, units.findings)
+    before, after = (
+        merged([Findings(inputs.snapshot.problems), *seen]),
+        resize.findings + paced.findings,
+    )
+    findings = before + after
     state = next_state(
         inputs, topology, shards, clusters, memory, handovers, claims, targets, units, resize, paced
     )
-    return Decision(
-        report=build_report(
+
+    @functools.cache
+    def report() -> Report:
+        prospects = look_ahead(inputs, shards, clusters, memory, targets, cache.losses)
+        return build_report(
             inputs,
             shards,
             clusters,
@@ -101,8 +119,11 @@ def _stages(inputs: Inputs, cache: Cache) -> Decision:
             resize,
             paced,
             offer_shards(inputs, topology, shards, clusters, memory, targets),
-            findings,
-        ),
+            before + prospects.findings + after,
+        )
+
+    return Choice(
+        report=report,
         state=state if state != inputs.snapshot.state else None,
         writes=paced.writes,
         nudges=handovers.nudges,

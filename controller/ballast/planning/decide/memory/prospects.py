@@ -24,6 +24,7 @@ class Prospects(Struct, frozen=True):
     # None and empty where the policy turns memory off.
     outlook: Outlook | None
     by_shard: Mapping[int, ShardMemory]
+    # For the report alone: it comes after the writes, and sets no deadline.
     findings: Findings
 
 
