@@ -23,6 +23,13 @@ def world_of(*ports, **probe):
     return world
 
 
+async def run_until(running, condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            assert not running.done(), running.exception()
+            await asyncio.sleep(0.005)
+
+
 def scrape(world, until=None):
     """Each pod's result by shard, after one round or as soon as `until(results)` holds."""
 
@@ -35,10 +42,7 @@ def scrape(world, until=None):
         def results():
             return [scraper.scrapes.get(world.pod(shard).name) for shard in world.ordinals()]
 
-        async with asyncio.timeout(60):
-            while not (until(results()) if until else ended.is_set()):
-                assert not running.done(), running.exception()
-                await asyncio.sleep(0.01)
+        await run_until(running, lambda: until(results()) if until else ended.is_set())
         running.cancel()
         return results()
 
@@ -135,10 +139,7 @@ class Paused:
         self.pauses.pop(seconds, None)
 
     async def until(self, condition):
-        async with asyncio.timeout(60):
-            while not condition():
-                assert not self.running.done(), self.running.exception()
-                await asyncio.sleep(0.005)
+        await run_until(self.running, condition)
 
     async def end_pause(self, seconds):
         await self.until(lambda: seconds in self.pauses)
