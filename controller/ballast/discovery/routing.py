@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import compress
-from operator import is_not
+from operator import attrgetter, is_not
 from typing import TypeVar
 
 from msgspec import Struct
@@ -178,9 +178,9 @@ class Router:
             yield server
 
     def _assemble(self, server: str) -> None:
-        self._listed.pop(server, None)
-        self._unlisted.pop(server, None)
         if server not in self._by_server:
+            self._listed.pop(server, None)
+            self._unlisted.pop(server, None)
             return
         secrets = tuple(each for name, each in sorted(self._by_server[server].items()) if name)
         name = (secrets[0].cluster_name or secrets[0].name) if secrets else LOCAL_NAME
@@ -193,7 +193,9 @@ class Router:
         )
         skipped = self.argo.skips_clusters and all(each.skipped for each in secrets)
         weighed = not skipped if secrets else tally.apps > 0
-        into = self._listed if weighed and server else self._unlisted
+        both = self._listed, self._unlisted
+        into, other = both if weighed and server else reversed(both)
+        other.pop(server, None)
         into[server] = Cluster(server, name if server else "", secrets, tally, by_url)
 
     def routes_to(self, server: str) -> Iterator[Route]:
@@ -231,9 +233,11 @@ class Router:
                 routes.add(route)
         for route in routes:
             servers.update(self._reroute(route))
-        for server in servers:
+        # Each keeps its place from then on, so that sorting them again costs next to nothing.
+        for server in sorted(servers):
             self._assemble(server)
         listed, unlisted = (
-            tuple(map(each.__getitem__, sorted(each))) for each in (self._listed, self._unlisted)
+            tuple(sorted(each.values(), key=attrgetter("server")))
+            for each in (self._listed, self._unlisted)
         )
         return Routed(listed, self.server_of, self._problems(), unlisted)

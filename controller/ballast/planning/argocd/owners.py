@@ -1,7 +1,7 @@
 """Where stock Argo CD runs a cluster, with or without a shard in its Secret, and how surely."""
 
 import functools
-from collections import defaultdict
+from collections.abc import Mapping
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -14,6 +14,9 @@ from ballast.planning.argocd.algorithms import assign
 
 # A pod has listed an Application by the time that it is this old.
 LISTED_SECONDS = 10
+
+# By server: the shards whose pods say that they run it.
+Claimants = Mapping[str, tuple[int, ...]]
 
 
 class Basis(Enum):
@@ -47,11 +50,17 @@ def heard(snapshot: Snapshot) -> dict[int, Scrape]:
     return {n: each for n, each in scrapes if n is not None and each and not each.failures}
 
 
-def claimants(snapshot: Snapshot) -> dict[str, list[int]]:
-    by_server = defaultdict(list)
-    for shard, scrape in heard(snapshot).items():
-        for server in scrape.sample.claimed:
-            by_server[server].append(shard)
+def claimants(snapshot: Snapshot) -> Claimants:
+    return _by_server(tuple((n, each.sample.claimed) for n, each in heard(snapshot).items()))
+
+
+@functools.lru_cache(maxsize=1)
+def _by_server(claims: tuple[tuple[int, frozenset[str]], ...]) -> Claimants:
+    by_server: dict[str, tuple[int, ...]] = {}
+    for shard, servers in claims:
+        alone = (shard,)
+        for server in servers:
+            by_server[server] = by_server.get(server, ()) + alone
     return by_server
 
 
@@ -60,6 +69,11 @@ def _registration(cluster: Cluster) -> Registration:
     # After a restart that is the last by name.
     uid = cluster.secrets[-1].uid if cluster.secrets else ""
     return Registration(cluster.server, uid, cluster.apps_by_url)
+
+
+def written_shard(cluster: Cluster) -> int | None:
+    """With one, a cluster's owner depends on no other cluster and on no pod's word."""
+    return cluster.secrets[-1].shard if cluster.secrets else None
 
 
 def _has_one_uid(cluster: Cluster) -> bool:
@@ -87,7 +101,7 @@ class Owners:
         return all(map(_has_one_uid, self._registered))
 
     @functools.cached_property
-    def _claims(self) -> tuple[dict[int, Scrape], dict[str, list[int]]]:
+    def _claims(self) -> tuple[dict[int, Scrape], Claimants]:
         snapshot = self._snapshot
         return ({}, {}) if snapshot.claims_pending else (heard(snapshot), claimants(snapshot))
 
@@ -125,7 +139,7 @@ class Owners:
     def _by_claims(self, cluster: Cluster, computed: Owner) -> Owner:
         """What the pods say outranks what their settings suggest."""
         scrapes, claims = self._claims
-        claiming = claims.get(cluster.server, [])
+        claiming = claims.get(cluster.server, ())
         if len(claiming) == 1 and claiming[0] < self.count:
             agrees = computed == Owner(claiming[0], Basis.CERTAIN)
             return computed if agrees else Owner(claiming[0], Basis.CLAIMED, not computed.guessed)
@@ -140,8 +154,7 @@ class Owners:
 
     def of(self, cluster: Cluster, ask: bool = True) -> Owner:
         """`ask` is whether the running pods' word counts."""
-        shard = cluster.secrets[-1].shard if cluster.secrets else None
-        if shard is None:
+        if (shard := written_shard(cluster)) is None:
             computed = self.by_default(cluster)
             return self._by_claims(cluster, computed) if ask else computed
         if shard >= self.believed:

@@ -225,7 +225,8 @@ def pace(
         clusters.by_server,
         targets.reasons,
     )
-    wanting = {s: each for s, each in by_server.items() if each.required_write or s in reasons}
+    table = clusters.table
+    wanting = table.among(table.column(lambda each: each.required_write).keys() | reasons.keys())
     barred = {
         s: wait for s, each in wanting.items() if (wait := waits.delay_of_any_write(inputs, each))
     }
@@ -246,7 +247,7 @@ def pace(
         shards, rolling, loads.measured, memory.measuring, topology.count_since, departure_at
     )
     landed_at = charged(inputs, clusters.landed)
-    pending = {s: each.record.intent for s, each in by_server.items() if each.record.intent}
+    pending = table.column(lambda each: each.record.intent)
     allowed = allowance(inputs, landed_at, {**pending, **required.intents})
     moving = [
         each
@@ -267,9 +268,8 @@ def pace(
     delays = {**records.delays, **podless, **moves.delays, **required.delays, **barred}
     synced = [
         server
-        for server, each in by_server.items()
-        if each.record.syncing_since is not None
-        and not (server in reasons and each.cluster.tally.busy)
+        for server, each in table.where(lambda each: each.record.syncing_since is not None).items()
+        if not (server in reasons and each.cluster.tally.busy)
     ]
     # Old times are dropped only beside another change, so that a quiet fleet saves no state.
     landed_at = in_window(inputs, landed_at) if clusters.landed or moving else landed_at

@@ -122,18 +122,28 @@ def repair_reason(inputs: Inputs, assessed: Assessed) -> Reason:
     return Reason.SHARD_GONE if once_valid else Reason.INVALID_SHARD
 
 
+def _is_left_out(each: Assessed) -> bool:
+    return each.baseline is None and each.restriction not in (None, Restriction.PINNED)
+
+
+def _has_target(each: Assessed) -> bool:
+    return each.record.target is not None
+
+
 def _solve(
     inputs: Inputs,
-    plannable: Sequence[Assessed],
+    clusters: Clusters,
     items: Sequence[Item],
     memory: Memory,
     resume: bool,
 ) -> tuple[Placement, dict[str, Reason]]:
     placement = place(items, memory.slots, inputs.spec.max_load_percent, memory.priority)
     reasons = {}
-    for each in plannable:
-        server = each.cluster.server
-        if not each.required_write and placement.shards[server] == each.baseline:
+    due = clusters.table.where(lambda each: each.required_write or each.record.target)
+    for server, each in clusters.table.among(due.keys() | placement.reasons.keys()).items():
+        if _is_left_out(each) or (
+            not each.required_write and placement.shards[server] == each.baseline
+        ):
             continue
         if each.required_write is Change.RELEASE:
             if each.moves_when_written:
@@ -220,16 +230,13 @@ def plan(
 
     Planning afresh from a half-done one could stop a fill early, or undo half of a swap.
     """
-    plannable = [
-        each
-        for each in clusters
-        if each.baseline is not None or each.restriction in (None, Restriction.PINNED)
-    ]
+    left_out = clusters.table.where(_is_left_out)
+    plannable = [e for s, e in clusters.by_server.items() if s not in left_out]
     layout, limited = _layout(inputs, memory), bool(memory.pods and memory.pods.limits)
     under_way = (
         inputs.spec.writes
         and layout == inputs.previous.layout
-        and any(each.record.target for each in plannable)
+        and bool(clusters.table.where(_has_target).keys() - left_out.keys())
     )
     shared = splits.by_server
     guests = [
@@ -244,11 +251,11 @@ def plan(
         loads = replace(loads, by_server={**loads.by_server, **at_home})
     for resume in (True, False) if under_way else (False,):
         items = [*_items(inputs, shards, plannable, loads, memory, resume), *guests]
-        placement, reasons = _solve(inputs, plannable, items, memory, resume)
+        placement, reasons = _solve(inputs, clusters, items, memory, resume)
         running = _as_they_run(plannable, items) if resume or (limited and reasons) else []
         if seats := limited and seat_arrivals(running, memory.slots, placement.shards):
             items = [replace(i, pin=seats[i.key]) if i.key in seats else i for i in items]
-            placement, reasons = _solve(inputs, plannable, items, memory, resume)
+            placement, reasons = _solve(inputs, clusters, items, memory, resume)
         stuck = unfitting(running, memory.slots, placement.shards) if limited else {}
         if not (resume and (stuck or _overload_is_gone(running, placement, reasons))):
             break
@@ -266,9 +273,7 @@ def plan(
 
 def targets_to_store(clusters: Clusters, targets: Targets, moved: bool) -> dict[str, Target | None]:
     """For each cluster that has a stored target or needs one. A plan is kept once it starts."""
-    stored: dict[str, Target | None] = {
-        server: None for server, each in clusters.by_server.items() if each.record.target
-    }
+    stored: dict[str, Target | None] = dict.fromkeys(clusters.table.where(_has_target))
     for server, reason in targets.reasons.items() if targets.resumed or moved else ():
         if clusters.by_server[server].baseline is not None and reason not in FROM_SETTINGS:
             stored[server] = Target(targets.placement.shards[server], reason)

@@ -1,22 +1,22 @@
 """Each cluster by itself: its last write, its settings, who owns its shard, and what it costs."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
 from ballast.model.decision import Landed
-from ballast.model.findings import Findings, merged
+from ballast.model.findings import NOTHING, Findings, merged
 from ballast.model.memo import Memo
 from ballast.model.placement import Algorithm
 from ballast.model.policy import ClusterEntry
 from ballast.model.report import Restriction, Signals
-from ballast.model.settings import Override, Settings
+from ballast.model.settings import Settings
 from ballast.model.snapshot import Cluster
 from ballast.model.state import Change, ClusterRecord
+from ballast.model.table import Table
 from ballast.planning.argocd.owners import Basis, Owner, Owners
 from ballast.planning.decide.clusters.departures import welcome_back
-from ballast.planning.decide.clusters.facts import ClusterFacts, FleetFacts, ShardFacts
+from ballast.planning.decide.clusters.facts import ClusterFacts, FactFinder, FleetFacts, ShardFacts
 from ballast.planning.decide.clusters.ownership import has_our_shard, is_enabled, resolve_ownership
 from ballast.planning.decide.clusters.recovery import recover
 from ballast.planning.decide.clusters.restrictions import (
@@ -54,6 +54,7 @@ class Assessed(Struct, frozen=True, gc=False):
     required_write: Change | None
     undone: tuple[Undone, ...]
     findings: Findings
+    facts: ClusterFacts
     # The same facts give the same result from the first time until, but not at, the second.
     valid_from: float
     valid_until: float
@@ -67,25 +68,29 @@ class Assessed(Struct, frozen=True, gc=False):
 
 
 class Clusters(Struct, frozen=True):
-    # In the snapshot's order.
-    by_server: Mapping[str, Assessed]
+    # By server, in the snapshot's order. A stage that asks this for a column, and does not walk
+    # the fleet, works only on the clusters that have changed.
+    table: Table[Assessed]
     landed: tuple[Landed, ...]
     # Only the pods can tell for sure where some of them run.
     asks_pods: bool
     disproved: Algorithm | None
     findings: Findings
 
+    @property
+    def by_server(self) -> Mapping[str, Assessed]:
+        return self.table.rows
+
     def __iter__(self) -> Iterator[Assessed]:
         return iter(self.by_server.values())
 
 
 class Assessments:
-    """Those of earlier decisions."""
+    """Those of the last decision."""
 
     def __init__(self) -> None:
         self.entries = Memo[tuple[ClusterEntry, ...], Entries]()
-        # A change of the fleet's facts starts a new memo of the clusters.
-        self.clusters = Memo[FleetFacts, Memo[ClusterFacts, Assessed]]()
+        self.clusters = Memo[tuple[FleetFacts, object], Table[Assessed]]()
 
 
 def _assess(
@@ -129,7 +134,7 @@ def _assess(
     return Assessed(
         cluster=cluster,
         secret_names=tuple(secret.name for secret in cluster.secrets),
-        record=record,
+        record=facts.record if lasts else record,
         landed=recovered.landed,
         settings=settings,
         signals=signals,
@@ -143,39 +148,10 @@ def _assess(
         required_write=owned.required_write,
         undone=foresee(cluster, owned.restriction, fleet.spec, facts.admission),
         findings=findings,
+        facts=facts,
         valid_from=now,
         valid_until=findings.wake_at if lasts else now,
     )
-
-
-def _facts(inputs: Inputs, owners: Owners) -> Iterator[ClusterFacts]:
-    snapshot, records = inputs.snapshot, inputs.previous.clusters
-    newcomer = ClusterRecord(arriving=snapshot.state is not None and inputs.spec.writes)
-    overrides: dict[str, tuple[Override, ...]] = defaultdict(tuple)
-    for override in snapshot.overrides:
-        overrides[override.server] += (override,)
-    homes = {server: members[0] for server, members in snapshot.splits.items()}
-    objects: dict[str, float] = {}
-    seconds: dict[str, float] = {}
-    # Pods that are read for their memory alone must not have every cluster assessed again.
-    scrapes = snapshot.scrapes.values() if inputs.spec.scrapes else ()
-    for scrape in sorted(scrapes, key=lambda each: each.at):
-        objects.update(scrape.objects)
-        seconds.update(scrape.reconcile_seconds)
-    for cluster in snapshot.clusters:
-        server = cluster.server
-        yield ClusterFacts(
-            cluster,
-            records.get(server, newcomer),
-            owners.of(cluster),
-            overrides.get(server, ()),
-            snapshot.refusals.get(server),
-            snapshot.written.get(server),
-            objects.get(server),
-            seconds.get(server),
-            snapshot.admission,
-            homes.get(server),
-        )
 
 
 def assess_clusters(
@@ -193,24 +169,30 @@ def assess_clusters(
     fleet = FleetFacts(spec, states, topology.desired, whole, ceiling)
     owners = Owners(snapshot, topology.believed, topology.count, topology.agreed)
     entries = cache.entries.get(None, spec.discovery.clusters, Entries)
-    memo = cache.clusters.get(None, fleet, lambda _: Memo())
+    finder = FactFinder(inputs, owners)
+    earlier = cache.clusters.find(None, (fleet, finder.basis)) or Table({})
     # Pods that disagree on the count would give a released cluster two owners, or none.
     released = owners if topology.agreed else None
-    by_server = {}
-    for facts in _facts(inputs, owners):
-        server = facts.cluster.server
-        assessed = memo.find(server, facts)
-        if assessed is None or not assessed.valid_from <= now < assessed.valid_until:
-            assessed = memo.put(server, facts, _assess(facts, fleet, entries, now, released))
-        by_server[server] = assessed
-    memo.keep_only(by_server.keys())
+    by_server, changed = {}, []
+    for cluster in snapshot.clusters:
+        each = earlier.rows.get(cluster.server)
+        if not (
+            each and each.valid_from <= now < each.valid_until and finder.same(each.facts, cluster)
+        ):
+            each = _assess(finder.of(cluster), fleet, entries, now, released)
+            changed.append(cluster.server)
+        by_server[cluster.server] = each
+    table = cache.clusters.put(None, (fleet, finder.basis), Table(by_server, earlier, changed))
 
-    every = by_server.values()
-    restricted = [(e.cluster, e.restriction, e.owner) for e in every if e.restriction]
+    held = table.where(lambda each: each.restriction).values()
+    restricted = [(e.cluster, e.restriction, e.owner) for e in held if e.restriction]
     # A new cluster, and one whose shard is put back, get theirs wherever they are.
-    left = [e for e in every if not e.explicit and e.required_write in (None, Change.RECORD)]
+    left = table.where(
+        lambda e: not e.explicit and e.required_write in (None, Change.RECORD)
+    ).values()
     guessed = [each.cluster.name for each in left if each.owner.guessed]
-    undone = [pair for each in every if each.undone for pair in each.undone]
+    every = table.where(lambda e: e.findings is not NOTHING or e.undone or e.landed).values()
+    undone = [pair for each in every for pair in each.undone]
     findings = merged(
         [
             *[each.findings for each in every],
@@ -224,4 +206,4 @@ def assess_clusters(
     contradicted = any(each.owner.contradicts for each in left)
     disproved = snapshot.argo.algorithm if contradicted else inputs.previous.disproved
     landed = tuple(each.landed for each in every if each.landed)
-    return Clusters(by_server, landed, asks, disproved, findings)
+    return Clusters(table, landed, asks, disproved, findings)

@@ -50,7 +50,10 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     splits = inputs.snapshot.splits
     changed: dict[str, float | None] = {}
     claimed_by, findings = {}, list[Findings]()
-    for server, each in clusters.by_server.items():
+    doubted = {*splits, *clusters.table.column(lambda each: each.record.misclaimed_since)}
+    doubted.update(server for server, owners in claiming.items() if len(owners) > 1)
+    doubted.update(clusters.by_server.keys() - claiming.keys() if all_heard else ())
+    for server, each in clusters.table.among(doubted).items():
         shared = server in splits and each.applied is not None
         if shared and (wrong := misowned(inputs.snapshot, each.cluster, each.applied or 0)):
             claimed_by[server] = max(wrong)

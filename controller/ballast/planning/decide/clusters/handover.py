@@ -11,7 +11,7 @@ from ballast.model.snapshot import Cluster
 from ballast.model.state import Handover
 from ballast.model.words import some, timestamp
 from ballast.planning.argocd.owners import heard
-from ballast.planning.decide.clusters.assess import Clusters
+from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.inputs import Inputs
 
 # The new owner sees the Secret and the Application through watches that are not ordered.
@@ -80,30 +80,37 @@ def _explain_handover(cluster: Cluster, handover: Handover, overdue: bool) -> Fi
     return NOTHING
 
 
+def _is_followed(each: Assessed) -> bool:
+    handover = each.record.handover
+    return bool(
+        handover and (not handover.confirmed or handover.during_sync or each.cluster.tally.disowned)
+    )
+
+
 def follow_handovers(inputs: Inputs, clusters: Clusters) -> Handovers:
     now, scrapes = inputs.now, heard(inputs.snapshot)
     advanced, unconfirmed, overdue, seconds, findings = {}, {}, [], [], []
     nudges: list[str] = []
-    for server, each in clusters.by_server.items():
+    for server, each in clusters.table.where(_is_followed).items():
         cluster, handover, tally = each.cluster, each.record.handover, each.cluster.tally
-        if handover and (not handover.confirmed or handover.during_sync or tally.disowned):
-            if not handover.confirmed and _taken_over(cluster, handover, scrapes):
-                handover = advanced[server] = handover.as_confirmed()
-                seconds.append(max(0, now - handover.at))
-            wanted, nudging = _nudges(inputs, cluster, handover)
-            if wanted:
-                handover = advanced[server] = handover.as_nudged(now)
-                nudges += wanted
-            late = now >= (deadline := handover.at + inputs.spec.moves.confirm_seconds)
-            findings += [nudging, _explain_handover(cluster, handover, late)]
-            if not late and (handover.during_sync or not handover.confirmed):
-                findings.append(wake_at(deadline))
-            if wanted and tally.disowned:
-                findings.append(wake_at(now + RENUDGE_SECONDS))
-            if not handover.confirmed:
-                unconfirmed[server] = handover
-                findings.append(watch(server))
-                overdue += [server] if late else []
+        assert handover
+        if not handover.confirmed and _taken_over(cluster, handover, scrapes):
+            handover = advanced[server] = handover.as_confirmed()
+            seconds.append(max(0, now - handover.at))
+        wanted, nudging = _nudges(inputs, cluster, handover)
+        if wanted:
+            handover = advanced[server] = handover.as_nudged(now)
+            nudges += wanted
+        late = now >= (deadline := handover.at + inputs.spec.moves.confirm_seconds)
+        findings += [nudging, _explain_handover(cluster, handover, late)]
+        if not late and (handover.during_sync or not handover.confirmed):
+            findings.append(wake_at(deadline))
+        if wanted and tally.disowned:
+            findings.append(wake_at(now + RENUDGE_SECONDS))
+        if not handover.confirmed:
+            unconfirmed[server] = handover
+            findings.append(watch(server))
+            overdue += [server] if late else []
     return Handovers(
         advanced, unconfirmed, frozenset(overdue), tuple(nudges), tuple(seconds), merged(findings)
     )

@@ -10,7 +10,7 @@ from ballast.model.policy import LoadBlend
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Signals
 from ballast.model.words import some
-from ballast.planning.decide.clusters.assess import Clusters
+from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.inputs import Inputs
 
 # The signals that can be missing, each with its name in spec.load.
@@ -81,6 +81,10 @@ def _explain_gaps(inputs: Inputs, missing: Sequence[str]) -> Iterator[Findings]:
         yield problem(Cause.NO_LOAD_DATA, inputs.policy, message, advice=not failing)
 
 
+def _given_or_counted(each: Assessed) -> int:
+    return (each.signals.applications or 1) if each.settings.load is None else each.settings.load
+
+
 def weigh(inputs: Inputs, clusters: Clusters) -> Loads:
     blend = inputs.spec.load
     found = {name: _per_application(clusters, name) for name in MEASURED if getattr(blend, name)}
@@ -88,13 +92,9 @@ def weigh(inputs: Inputs, clusters: Clusters) -> Loads:
     needed = any(each.signals.applications and each.settings.load is None for each in clusters)
     missing = [name for name in found if name not in means] if needed else []
     plain = missing or (blend.applications == 1 and not blend.per_cluster and not found)
-    loads, blended = {}, {}
-    for server, each in clusters.by_server.items():
-        if each.settings.load is not None:
-            loads[server] = each.settings.load
-        elif plain:
-            loads[server] = each.signals.applications or 1
-        else:
+    loads, blended = dict(clusters.table.column(_given_or_counted)), {}
+    for server, each in () if plain else clusters.by_server.items():
+        if each.settings.load is None:
             parts = _parts(each.signals, blend, means)
             blended[server] = {label: round(part, 1) for label, part in parts.items() if part}
             loads[server] = max(1, round(sum(parts.values())))

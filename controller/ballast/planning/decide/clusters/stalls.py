@@ -47,22 +47,26 @@ def patience_of(inputs: Inputs) -> float:
     return STALL_PERIODS * argo.reconcile_seconds + argo.jitter_seconds if timed else 0
 
 
+def _cannot_be_told(each: Assessed, timed: bool) -> bool | None:
+    tally = each.cluster.tally
+    return True if tally.apps and (not timed or tally.mute == tally.apps) else None
+
+
+def _stalls_at(each: Assessed, patience: float) -> float | None:
+    tally = each.cluster.tally
+    if not tally.apps or _cannot_be_told(each, bool(patience)):
+        return None
+    last = (tally.compared_at and tally.reconciled_at) or max(tally.reconciled_at, tally.created_at)
+    return last + patience if last else None
+
+
 def find_stalls(inputs: Inputs, shards: Shards, clusters: Clusters) -> Stalls:
-    now, patience, next_stall = inputs.now, patience_of(inputs), math.inf
-    stalled: dict[str, bool | None] = {}
-    findings = []
-    for server, each in clusters.by_server.items():
-        tally = each.cluster.tally
-        if not tally.apps:
-            continue
-        if not patience or tally.mute == tally.apps:
-            stalled[server] = None
-        elif last := (tally.compared_at and tally.reconciled_at) or max(
-            tally.reconciled_at, tally.created_at
-        ):
-            if now >= (stalls_at := last + patience):
-                stalled[server] = True
-                findings.append(_explain_stall(each, shards, now, patience))
-            elif stalls_at < next_stall:
-                next_stall = stalls_at
-    return Stalls(stalled, merged([*findings, wake_at(next_stall)]))
+    now, patience, table = inputs.now, patience_of(inputs), clusters.table
+    stalls_at = table.column(_stalls_at, patience)
+    next_stall, stalled = min(stalls_at.values(), default=math.inf), dict[str, Assessed]()
+    if now >= next_stall:
+        stalled = table.among(server for server, at in stalls_at.items() if now >= at)
+        next_stall = min((at for at in stalls_at.values() if now < at), default=math.inf)
+    untold = dict.fromkeys(table.column(_cannot_be_told, bool(patience)))
+    findings = [_explain_stall(each, shards, now, patience) for each in stalled.values()]
+    return Stalls(untold | dict.fromkeys(stalled, True), merged([*findings, wake_at(next_stall)]))

@@ -20,13 +20,14 @@ SETTLE_SECONDS = 330
 UNSETTLED = 0.05
 # What one running sync can take for a while.
 SYNC_MIB = 4
+UNKNOWN = Footprint()
 
 
 class Known(Struct, frozen=True, gc=False):
     """Of one cluster."""
 
     apps: int
-    footprint: Footprint
+    footprint: Footprint | None
     # The syncs that can still be in a reading.
     syncs: int
     has_witnesses: bool
@@ -49,13 +50,17 @@ class Lesson(Struct, frozen=True):
     costs: Costs
     # For the clusters where this has changed.
     footprints: Mapping[str, Footprint]
+    # Of the clusters that now have a footprint: their MiB, and those measured or blamed for a kill.
+    sizes: Mapping[str, int]
+    measured: frozenset[str]
+    blamed: Mapping[str, Footprint]
 
 
 def _observed(evidence: Evidence) -> Iterator[tuple[str, Footprint]]:
     """The footprints whose kinds or objects have changed by more than noise."""
     for sample in (scrape.sample for scrape in evidence.scrapes.values()):
         for server in sample.cached & evidence.clusters.keys():
-            was = evidence.clusters[server].footprint
+            was = evidence.clusters[server].footprint or UNKNOWN
             kinds = max(0, round(sample.kinds.get(server, 0)) - BUILT_IN_KINDS)
             objects = round(sample.objects.get(server, 0))
             if server in sample.kinds and (
@@ -77,7 +82,7 @@ class _Fleet:
         return self.costs.of_empty_pod(self.apps)
 
     def footprint(self, server: str) -> Footprint:
-        return self.changed.get(server) or self._clusters[server].footprint
+        return self.changed.get(server) or self._clusters[server].footprint or UNKNOWN
 
     def member(self, server: str) -> Member:
         return Member(self._clusters[server].apps, self.footprint(server))
@@ -144,4 +149,15 @@ def learn(evidence: Evidence) -> Lesson:
         for shard, hosted in evidence.metered.items()
     )
     fleet.calibrate([reading for reading in readings if reading])
-    return Lesson(fleet.costs, fleet.changed)
+    sized = {
+        s: f
+        for s, each in evidence.clusters.items()
+        if (f := fleet.changed.get(s) or each.footprint)
+    }
+    return Lesson(
+        costs=fleet.costs,
+        footprints=fleet.changed,
+        sizes={s: round(f.size(fleet.costs, evidence.clusters[s].apps)) for s, f in sized.items()},
+        measured=frozenset(server for server, each in sized.items() if each.measured),
+        blamed={server: each for server, each in sized.items() if each.least},
+    )

@@ -1,6 +1,6 @@
 """Each cluster's MiB and each pod's capacity, from estimates that the pods' own figures correct."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,9 +17,16 @@ from ballast.model.memory import (
 from ballast.model.objects import Pod
 from ballast.model.placement import Priority, Slot
 from ballast.planning.argocd.owners import heard
-from ballast.planning.decide.clusters.assess import Clusters
+from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.inputs import Inputs
-from ballast.planning.decide.memory.readings import SETTLE_SECONDS, Evidence, Known, Lesson, learn
+from ballast.planning.decide.memory.readings import (
+    SETTLE_SECONDS,
+    UNKNOWN,
+    Evidence,
+    Known,
+    Lesson,
+    learn,
+)
 from ballast.planning.decide.shards.health import Shard, Shards
 from ballast.planning.decide.split.members import Splits
 from ballast.planning.headroom import Pods
@@ -28,7 +35,6 @@ from ballast.planning.headroom import Pods
 PATIENCE_SECONDS = 600
 # What a kill showed is believed for this long, unless a reading replaces it.
 KILL_SECONDS = 24 * 3600
-_UNKNOWN = Footprint()
 
 
 class Memory(Struct, frozen=True):
@@ -65,26 +71,39 @@ def _hoards(pod: Pod) -> bool:
     return variable is not None and (variable.value or "").lower() == "off"
 
 
+def _known(each: Assessed, brief: bool) -> Known:
+    tally = each.cluster.tally
+    syncs = tally.busy if brief else 0
+    return Known(each.signals.applications, each.record.footprint, syncs, tally.witnesses > 0)
+
+
+def _known_if_sized(each: Assessed, brief: bool) -> Known | None:
+    return _known(each, brief) if each.record.footprint else None
+
+
 def _evidence(
     inputs: Inputs,
     shards: Shards,
     clusters: Clusters,
     splits: Splits,
     scrapes: Mapping[int, Scrape],
-    apps: Mapping[str, int],
+    emptied: Set[str],
+    fleet_apps: int,
 ) -> Evidence:
     """It leaves out what no pod has heard of, so that a new cluster starts no new lesson."""
-    left = {
-        server: move.source
-        for server, each in clusters.by_server.items()
-        if (move := each.record.handover) and inputs.now < move.at + SETTLE_SECONDS
-    }
-    samples = [each.sample for each in scrapes.values()]
-    named = set(left).union(*(each.cached for each in samples), *(each.claimed for each in samples))
+    table = clusters.table
+    moves = table.column(lambda each: each.record.handover)
+    settling = table.among(s for s, move in moves.items() if inputs.now < move.at + SETTLE_SECONDS)
     brief = any(each.usage and not each.usage.outlasts_a_burst for each in scrapes.values())
+    known = dict(table.column(_known_if_sized, brief))
+    unsized = frozenset(table.column(lambda each: None if each.record.footprint else True))
+    samples = [each.sample for each in scrapes.values()]
+    for named in (settling.keys(), *(s.cached for s in samples), *(s.claimed for s in samples)):
+        known |= {s: _known(table.rows[s], brief) for s in unsized.intersection(named)}
+    known |= {server: replace(known[server], apps=1) for server in emptied}
     return Evidence(
         costs=inputs.previous.memory_costs,
-        fleet_apps=sum([each.signals.applications for each in clusters]),
+        fleet_apps=fleet_apps,
         scrapes=scrapes,
         metered={
             shard.number: [s for s, each in splits.by_server.items() if shard.number in each.guests]
@@ -92,18 +111,13 @@ def _evidence(
             # A pod that was just killed has yet to grow back.
             if shard.number in scrapes and not shard.killed
         },
-        clusters={
-            server: Known(
-                apps[server],
-                each.record.footprint or _UNKNOWN,
-                each.cluster.tally.busy if brief else 0,
-                each.cluster.tally.witnesses > 0,
-            )
-            for server, each in clusters.by_server.items()
-            if each.record.footprint or server in named
-        },
-        left=left,
+        clusters=known,
+        left={server: moves[server].source for server in settling},
     )
+
+
+def _estimate(each: Assessed, costs: Costs) -> int | None:
+    return None if each.record.footprint else round(costs.of_cluster(each.signals.applications))
 
 
 def _least(footprint: Footprint, now: float) -> int:
@@ -130,13 +144,14 @@ def _after_kills(
     apps: Mapping[str, int],
     base: int,
 ) -> dict[str, Footprint]:
-    changed = dict(lesson.footprints)
+    """The footprints that a new kill changes."""
+    changed: dict[str, Footprint] = {}
     for shard in shards.each:
         before = inputs.previous.shards.get(shard.number)
         news = shard.killed and (before is None or before.killed_at != shard.record.killed_at)
         if news and (limit := _limit(inputs, shard)):
             there = {
-                server: changed.get(server) or each.record.footprint or _UNKNOWN
+                server: lesson.footprints.get(server) or each.record.footprint or UNKNOWN
                 for server, each in clusters.by_server.items()
                 if each.applied == shard.number
             }
@@ -161,26 +176,23 @@ def size_memory(
         number: replace(each, usage=None) if number in hoarding else each
         for number, each in heard(inputs.snapshot).items()
     }
-    apps = {server: each.signals.applications for server, each in clusters.by_server.items()}
+    counted = clusters.table.column(lambda each: each.signals.applications)
     # A cache outlives its cluster's last Application.
-    unused = {server for server, count in apps.items() if not count}
-    apps |= {server: 1 for each in scrapes.values() for server in each.sample.cached & unused}
-    evidence = _evidence(inputs, shards, clusters, splits, scrapes, apps)
+    unused = frozenset(clusters.table.column(lambda e: None if e.signals.applications else True))
+    emptied = {server for each in scrapes.values() for server in each.sample.cached & unused}
+    apps = {**counted, **dict.fromkeys(emptied, 1)}
+    evidence = _evidence(inputs, shards, clusters, splits, scrapes, emptied, sum(counted.values()))
     lesson = lessons.get(None, evidence, learn)
     costs, base = lesson.costs, lesson.costs.of_empty_pod(evidence.fleet_apps)
-    changed = _after_kills(inputs, shards, clusters, lesson, apps, base)
-    sizes, measured, blamed = {}, set(), set()
-    for server, each in clusters.by_server.items():
-        if footprint := changed.get(server) or each.record.footprint:
-            sizes[server] = round(footprint.size(costs, apps[server]))
-            if footprint.least and (least := _least(footprint, inputs.now)) > sizes[server]:
-                sizes[server] = least
-                blamed.add(each.applied)
-            if footprint.measured:
-                measured.add(server)
-        else:
-            sizes[server] = round(costs.of_cluster(each.signals.applications))
-    known = bool(measured) and mostly_measured((mib, s in measured) for s, mib in sizes.items())
+    killed = _after_kills(inputs, shards, clusters, lesson, apps, base)
+    sizes, blamed = {**clusters.table.column(_estimate, costs), **lesson.sizes}, set()
+    for server, footprint in {**lesson.blamed, **killed}.items():
+        size, least = round(footprint.size(costs, apps[server])), _least(footprint, inputs.now)
+        sizes[server] = max(size, least)
+        if least > size:
+            blamed.add(clusters.by_server[server].applied)
+    measured = sum(map(sizes.__getitem__, lesson.measured))
+    known = mostly_measured([(measured, True), (sum(sizes.values()) - measured, False)])
 
     limits = {shard.number: mib for shard in shards.each if (mib := _limit(inputs, shard))}
     pods = Pods(known, priority_of(known, bool(limits)), base, limits, policy.limit_percent)
@@ -197,11 +209,11 @@ def size_memory(
     return Memory(
         pods=pods,
         sizes=sizes,
-        measured=frozenset(measured),
+        measured=lesson.measured,
         silent=frozenset(silent),
         slots=tuple(map(pods.with_capacity, slots)),
         measuring=not known and any(sizes.values()) and (awaited or inputs.snapshot.pods_unasked),
         costs=costs,
-        footprints=changed,
+        footprints={**lesson.footprints, **killed},
         findings=wake_at(until) if awaited else NOTHING,
     )
