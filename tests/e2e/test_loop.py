@@ -82,6 +82,16 @@ def test_publishing_pauses_while_a_decision_is_made(argocd, proxy, slow, start):
     eventually(lambda: argocd.published() == {"new": 1})
 
 
+def test_a_write_that_hangs_does_not_hold_up_the_report(argocd, proxy, start):
+    argocd.add_cluster("lost", shard=7)
+    held = proxy.hold("PATCH", "/secrets/")
+    start()
+    assert patches(proxy) == [None] and argocd.shards() == {"lost": 7}
+    held.lift()
+    eventually(lambda: argocd.shards() == {"lost": 1})
+    assert patches(proxy) == [200]
+
+
 def test_a_decision_is_dropped_if_the_policy_changed_meanwhile(argocd, proxy, slow, start):
     start()
     with placing_a_cluster(argocd, slow), until_heard(slow, "shardpolicies"):

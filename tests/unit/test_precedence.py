@@ -3,7 +3,9 @@
 import asyncio
 import time
 
-from ballast.reconciler.precedence import Precedence
+import pytest
+
+from ballast.reconciler.precedence import Precedence, in_turn
 
 
 async def is_held(waiting):
@@ -32,3 +34,31 @@ def test_it_goes_on_beside_a_decision_that_outlasts_its_patience():
             assert time.monotonic() >= until - 0.001
 
     asyncio.run(main())
+
+
+def test_what_comes_second_waits_for_the_first():
+    order = []
+
+    async def step(name, seconds):
+        await asyncio.sleep(seconds)
+        order.append(name)
+
+    asyncio.run(in_turn(step("write", 0.02), lambda: step("report", 0), patience=600))
+    assert order == ["write", "report"]
+
+
+def test_it_goes_on_beside_a_first_that_hangs_and_fails_only_once_that_has_ended():
+    failing, order = asyncio.Event(), []
+
+    async def write():
+        await asyncio.wait_for(failing.wait(), 60)
+        await asyncio.sleep(0.01)
+        order.append("written")
+
+    async def report():
+        failing.set()
+        raise LookupError
+
+    with pytest.raises(LookupError):
+        asyncio.run(in_turn(write(), report, patience=0.01))
+    assert order == ["written"]

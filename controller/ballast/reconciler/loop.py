@@ -18,7 +18,7 @@ from ballast.kube.lease import Lease
 from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
-from ballast.model.decision import Choice, Decision
+from ballast.model.decision import Choice
 from ballast.model.objects import App, Ref
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report
@@ -30,6 +30,7 @@ from ballast.reconciler.applier import Applier, Versions
 from ballast.reconciler.crd_check import CrdCheck
 from ballast.reconciler.echoes import Echoes
 from ballast.reconciler.freshness import STARTING, Basis, Freshness
+from ballast.reconciler.precedence import in_turn
 from ballast.reconciler.publisher import Publisher
 from ballast.reconciler.teller import Teller
 from ballast.reconciler.thinker import HEARTBEAT_SECONDS, Thinker
@@ -45,6 +46,8 @@ RETRY_SECONDS = 1
 WATCHED_SECONDS = 0.5
 # While writes follow one another, the report is published this often.
 PUBLISH_SECONDS = 2
+# Past this, the report is built beside the writes, so that one that hangs hides nothing.
+REPORT_WAITS_SECONDS = 1
 # How long a clean stop waits for the writes under way.
 FINISH_SECONDS = 5
 # The intents of a decision that took longer get the time of their saving.
@@ -252,45 +255,53 @@ class Reconciler:
         self._wakeup.within(max(choice.wake_at - time.time(), 0 if leading else RETRY_SECONDS))
         if not leading:
             self._publisher.step_down()
-        elif not await self._carry_out(choice, versions, basis.at):
-            return None
+            return await self._report(choice, None)
+        async with self._turning:
+            return await self._carry_out(choice, versions, basis)
+
+    async def _carry_out(self, choice: Choice, versions: Versions, basis: Basis) -> None:
+        decided_at = intended_at = basis.at
+        if (now := time.time()) > decided_at + SLOW_SECONDS:
+            choice, intended_at = meanwhile.restamped(choice, now), now
+        self._echoes.expect(choice, took=now - decided_at)
+        try:
+            await self._applier.save(choice, versions)
+        except ApiError as error:
+            return self._not_saved(error)
+        self._unsaved_since = math.inf
+        self._metrics.count(choice)
+        self._teller.news(choice)
+        return await in_turn(
+            self._write(choice, versions, decided_at, intended_at),
+            lambda: self._report(choice, basis),
+            patience=REPORT_WAITS_SECONDS,
+        )
+
+    async def _write(
+        self, choice: Choice, versions: Versions, decided_at: float, intended_at: float
+    ) -> None:
+        try:
+            current = await self._applier.write(choice, versions, decided_at, intended_at)
+            if choice.acts:
+                self._wakeup.within(self._echoes.wait if current else RETRY_SECONDS)
+            await self._nudge()
+        except ApiError as error:
+            log.debug("Writing stopped: %s", error)
+            self._wakeup.within(max(RETRY_SECONDS, error.retry_after))
+
+    async def _report(self, choice: Choice, basis: Basis | None) -> None:
+        """Without a basis the choice was not carried out, and its report is only served."""
         decision = await self._thinker.run(choice.reported)
         if trouble := self._trouble() or self._bug:
             return self._stand_still(trouble)
         self._show(decision.report)
-        return self._tell(decision, basis) if leading else None
-
-    async def _carry_out(self, choice: Choice, versions: Versions, decided_at: float) -> bool:
-        """Whether its state was saved. If not, nothing else was done."""
-        async with self._turning:
-            intended_at = decided_at
-            if (now := time.time()) > decided_at + SLOW_SECONDS:
-                choice, intended_at = meanwhile.restamped(choice, now), now
-            self._echoes.expect(choice, took=now - decided_at)
-            try:
-                await self._applier.save(choice, versions)
-            except ApiError as error:
-                self._not_saved(error)
-                return False
-            self._unsaved_since = math.inf
-            self._metrics.count(choice)
-            self._teller.news(choice)
-            try:
-                current = await self._applier.write(choice, versions, decided_at, intended_at)
-                if choice.acts:
-                    self._wakeup.within(self._echoes.wait if current else RETRY_SECONDS)
-                await self._nudge()
-            except ApiError as error:
-                log.debug("Writing stopped: %s", error)
-                self._wakeup.within(max(RETRY_SECONDS, error.retry_after))
-            return True
-
-    def _tell(self, decision: Decision, basis: Basis) -> None:
-        self._applier.forget_refusals(decision, basis.at)
-        self._teller.problems(decision.report)
-        if not decision.acts or time.monotonic() > self._offered_at + PUBLISH_SECONDS:
-            self._publisher.offer(decision.report, basis)
-            self._offered_at = time.monotonic()
+        if basis and self._lease.remaining:
+            self._applier.forget_refusals(decision, basis.at)
+            self._teller.problems(decision.report)
+            if not decision.acts or time.monotonic() > self._offered_at + PUBLISH_SECONDS:
+                self._publisher.offer(decision.report, basis)
+                self._offered_at = time.monotonic()
+        return None
 
     async def _nudge(self) -> None:
         spec, applier = self._watches.inventory.spec(), self._applier

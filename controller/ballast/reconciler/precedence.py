@@ -1,14 +1,35 @@
-"""Lets a decision and its writes go ahead of publishing, which would take half of their time."""
+"""Lets a decision and its writes go ahead of reporting and publishing, but not for ever."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from ballast.kube.sleep import sleep_unless
 
 
+async def in_turn(
+    first: Awaitable[None], then: Callable[[], Awaitable[None]], patience: float
+) -> None:
+    """The second waits at most so many seconds for the first, which its failure does not stop."""
+    ended = asyncio.Event()
+
+    async def follow() -> None:
+        await sleep_unless(ended, patience)
+        await then()
+
+    following = asyncio.create_task(follow())
+    try:
+        await first
+        ended.set()
+        await following
+    finally:
+        following.cancel()
+
+
 class Precedence:
+    """Publishing beside a decision would take half of its time."""
+
     def __init__(self) -> None:
         self._free = asyncio.Event()
         self._free.set()
