@@ -8,16 +8,21 @@ from msgspec.structs import replace
 from ballast.discovery.routing import Router
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.objects import ClusterSecret, Route, Tally
+from ballast.model.report import Restriction
 from ballast.model.snapshot import ArgoSettings
+from ballast.model.split import Sidecar
 from ballast.planning.decide import decide
 from ballast.planning.decide.clusters import assess
 from ballast.planning.decide.memory import sizes
 from ballast.planning.decide.memory.readings import learn
+from ballast.planning.decide.memory.sizes import KILL_SECONDS
 from ballast.views.configmaps import ListingMemo, published
 from tests.support.eventful import Eventful
 from tests.support.memory import MemoryWorld, hubs_and_edges
 from tests.support.seeds import in_batches
-from tests.support.world import World
+from tests.support.sharing import SharingWorld
+from tests.support.world import World, server_of
+from tests.unit.test_ceiling import with_admission
 
 HISTORIES_PER_BATCH = 25
 
@@ -31,7 +36,9 @@ class DoublingWorld(World):
 
     def decide(self):
         decision = super().decide()
-        assert decision == decide(self.snapshot(), self.now)
+        fresh = decide(self.snapshot(), self.now)
+        assert decision == fresh
+        assert not fresh.state or list(decision.state.clusters) == list(fresh.state.clusters)
         return decision
 
     def run(self, *args, **options):
@@ -70,6 +77,33 @@ def test_what_the_pods_memory_teaches_is_the_same_with_a_cache(seed):
         world.run(5)
         world.scrape()
     assert any(cluster.memory_measured for cluster in world.report.clusters)
+
+
+def test_a_kills_blame_and_its_end_are_the_same_with_a_cache():
+    world = DoublingMemoryWorld(3, limit=500)
+    world.place(big=(0, 9, 100), small=(0, 1, 30), other=(1, 5, 100))
+    world.scrape(3)
+    world.set_pod(0, crash="OOMKilled")
+    world.run(60)
+    blamed = world.cluster("big").memory_mib
+    world.now += KILL_SECONDS
+    world.run()
+    assert blamed > 300 > world.cluster("big").memory_mib
+
+
+class DoublingSharingWorld(DoublingWorld, SharingWorld):
+    pass
+
+
+def test_admission_and_sharing_reach_clusters_that_have_not_changed():
+    world = DoublingSharingWorld(apps=6)
+    world.add("by-hand", apps=1, shard=1)
+    world.run(60)
+    with_admission(world).run(60)
+    assert world.state.clusters[server_of("by-hand")].seen_on == 1
+    world.set_sidecar(Sidecar((world.sharing,)))
+    world.run(60)
+    assert world.cluster("big").hold is Restriction.HOME
 
 
 def test_the_pods_memory_is_studied_for_a_new_scrape_and_not_for_a_new_cluster(monkeypatch):

@@ -54,7 +54,8 @@ def test_names_come_back_in_its_order_without_those_that_have_no_row():
     assert list(Table({"z": 1, "a": 2, "m": 3}).among(["m", "gone", "z"])) == ["z", "m"]
 
 
-def test_a_question_that_reads_a_variable_is_refused():
-    now = 5
-    with pytest.raises(TypeError, match="not its argument"):
-        Table({"a": 1}).where(lambda row: row < now)
+def test_a_question_that_can_read_anything_else_is_refused():
+    now, table = 5, Table({"a": 1})
+    for test in (lambda row: row < now, lambda row, now=now: row < now, table.among):
+        with pytest.raises(TypeError, match="not its argument"):
+            table.where(test)

@@ -78,9 +78,12 @@ class Actions(Struct, Generic[R_co], frozen=True):
 class Decision(Actions[Report], frozen=True, metaclass=TakesOldKeywords):
     """What to do, and what people are told."""
 
+    report: Report
+
 
 class Choice(Actions[Callable[[], Report]], frozen=True):
     """A decision whose report is built when it is first asked for, so no write waits for that."""
 
     def reported(self) -> Decision:
-        return Decision(self.report(), *astuple(self)[1:])
+        build, *actions = astuple(self)
+        return Decision(build(), *actions)

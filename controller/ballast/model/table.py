@@ -1,6 +1,7 @@
 """Answers questions about every row by looking only at those that changed since the last table."""
 
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
@@ -53,8 +54,8 @@ class Table(Generic[Row]):
     def _made(
         self, function: Callable[..., object], given: object, of: Callable[[Row], Value | None]
     ) -> Mapping[str, Value]:
-        if function.__closure__:
-            raise TypeError(f"{function.__qualname__} reads a variable that is not its argument")
+        if function.__closure__ or function.__defaults__ or not inspect.isfunction(function):
+            raise TypeError(f"{function.__qualname__} can read a value that is not its argument")
         # Unlike a lambda, its code is the same object from one table to the next.
         key = id(function.__code__)
         if (kept := self._columns.get(key)) and kept[0] == given:

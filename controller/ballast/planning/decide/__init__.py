@@ -90,12 +90,11 @@ def _stages(inputs: Inputs, cache: Cache) -> Choice:
         paced = pace(inputs, topology, shards, clusters, loads, memory, targets, units)
 
     stages = (topology, shards, clusters, splits, loads, memory, handovers, stalls, claims)
-    seen = (*(each.findings for each in stages), targets.findings, units.findings)
-    before, after = (
-        merged([Findings(inputs.snapshot.problems), *seen]),
-        resize.findings + paced.findings,
-    )
-    findings = before + after
+    planned = (each.findings for each in (*stages, targets, units))
+    # The prospects' problems are listed between those of the plan and those of acting on it.
+    of_plan = merged([Findings(inputs.snapshot.problems), *planned])
+    of_acting = resize.findings + paced.findings
+    findings = of_plan + of_acting
     state = next_state(
         inputs, topology, shards, clusters, memory, handovers, claims, targets, units, resize, paced
     )
@@ -119,7 +118,7 @@ def _stages(inputs: Inputs, cache: Cache) -> Choice:
             resize,
             paced,
             offer_shards(inputs, topology, shards, clusters, memory, targets),
-            before + prospects.findings + after,
+            of_plan + prospects.findings + of_acting,
         )
 
     return Choice(

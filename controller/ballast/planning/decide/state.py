@@ -29,7 +29,7 @@ def next_state(
     resize: ResizeStep,
     paced: Paced,
 ) -> State:
-    records = dict(clusters.table.column(lambda each: each.record))
+    records = {server: each.record for server, each in clusters.by_server.items()}
     for server, footprint in memory.footprints.items():
         records[server] = records[server].sized(footprint)
     for server, handover in handovers.advanced.items():

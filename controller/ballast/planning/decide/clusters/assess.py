@@ -170,7 +170,7 @@ def assess_clusters(
     owners = Owners(snapshot, topology.believed, topology.count, topology.agreed)
     entries = cache.entries.get(None, spec.discovery.clusters, Entries)
     finder = FactFinder(inputs, owners)
-    earlier = cache.clusters.find(None, (fleet, finder.basis)) or Table({})
+    earlier = cache.clusters.find(None, (fleet, finder.premises)) or Table({})
     # Pods that disagree on the count would give a released cluster two owners, or none.
     released = owners if topology.agreed else None
     by_server, changed = {}, []
@@ -182,7 +182,7 @@ def assess_clusters(
             each = _assess(finder.of(cluster), fleet, entries, now, released)
             changed.append(cluster.server)
         by_server[cluster.server] = each
-    table = cache.clusters.put(None, (fleet, finder.basis), Table(by_server, earlier, changed))
+    table = cache.clusters.put(None, (fleet, finder.premises), Table(by_server, earlier, changed))
 
     held = table.where(lambda each: each.restriction).values()
     restricted = [(e.cluster, e.restriction, e.owner) for e in held if e.restriction]
@@ -191,11 +191,11 @@ def assess_clusters(
         lambda e: not e.explicit and e.required_write in (None, Change.RECORD)
     ).values()
     guessed = [each.cluster.name for each in left if each.owner.guessed]
-    every = table.where(lambda e: e.findings is not NOTHING or e.undone or e.landed).values()
-    undone = [pair for each in every for pair in each.undone]
+    telling = table.where(lambda e: e.findings is not NOTHING or e.undone or e.landed).values()
+    undone = [pair for each in telling for pair in each.undone]
     findings = merged(
         [
-            *[each.findings for each in every],
+            *[each.findings for each in telling],
             advise(inputs.policy, restricted),
             explain_guesses(inputs.policy, guessed),
             *explain_undoing(undone, writing=spec.writes and snapshot.policy is not None),
@@ -205,5 +205,5 @@ def assess_clusters(
     asks = any(each.required_write or each.owner.basis is not Basis.CERTAIN for each in left)
     contradicted = any(each.owner.contradicts for each in left)
     disproved = snapshot.argo.algorithm if contradicted else inputs.previous.disproved
-    landed = tuple(each.landed for each in every if each.landed)
+    landed = tuple(each.landed for each in telling if each.landed)
     return Clusters(table, landed, asks, disproved, findings)

@@ -52,7 +52,7 @@ class ClusterFacts(Struct, frozen=True, gc=False):
     admission: bool = False
     # Of a shared cluster.
     home: int | None = None
-    # They all follow from the cluster, its record and the finder's basis.
+    # The other fields follow from `cluster`, `record` and the finder's `premises` alone.
     plain: bool = False
 
 
@@ -63,7 +63,7 @@ class FactFinder:
         self._snapshot = snapshot = inputs.snapshot
         self._owners, self._records = owners, inputs.previous.clusters
         self._newcomer = ClusterRecord(arriving=snapshot.state is not None and inputs.spec.writes)
-        self.basis = owners.believed, owners.count, owners.agreed, snapshot.admission
+        self.premises = owners.believed, owners.count, owners.agreed, snapshot.admission
         self._overrides: dict[str, tuple[Override, ...]] = defaultdict(tuple)
         for override in snapshot.overrides:
             self._overrides[override.server] += (override,)
@@ -96,7 +96,7 @@ class FactFinder:
         )
 
     def same(self, facts: ClusterFacts, cluster: Cluster) -> bool:
-        """Whether these, from a finder with the same basis, are still the cluster's."""
+        """Whether these, from a finder with the same premises, are still the cluster's."""
         server = cluster.server
         if facts.plain and server not in self._named:
             return facts.cluster == cluster and facts.record == self._records.get(
