@@ -16,7 +16,7 @@ from ballast.model.settings import Settings
 from ballast.model.snapshot import Cluster
 from ballast.model.state import Change, ClusterRecord
 from ballast.model.words import some
-from ballast.planning.argocd.owners import Basis, Owner
+from ballast.planning.argocd.owners import Basis, Owner, written_shard
 from ballast.planning.decide.clusters.facts import ClusterFacts, FleetFacts
 from ballast.planning.decide.clusters.other_writers import explain_contest, note_contest
 
@@ -143,7 +143,7 @@ def _values(
 
 def _explain_fallback(facts: ClusterFacts) -> Findings:
     """For a value that Ballast does not replace, since it may not write."""
-    named = facts.cluster.secrets[-1].shard if facts.cluster.secrets else None
+    named = written_shard(facts.cluster)
     if not named or facts.owner != Owner(0, Basis.CERTAIN):
         return NOTHING
     message = (
