@@ -6,9 +6,12 @@ from ballast.discovery.argo_settings import read_settings
 from ballast.discovery.configmaps import ConfigMap
 from ballast.discovery.routing import Routed, Router
 from ballast.model.objects import ClusterSecret, Route, Tally, Workload
+from ballast.model.placement import Item, Slot
 from ballast.model.report import ClusterReport, Report, ShardReport
 from ballast.model.snapshot import ArgoSettings, Cluster, Snapshot
-from ballast.planning.argocd.owners import Owners
+from ballast.planning.argocd.owners import Owners, written_shard
+from ballast.planning.placement.lineup import Lineup, ruled_among
+from ballast.planning.placement.shares import Shares, pour
 from ballast.views.overview import shard_heading, shard_tables
 
 
@@ -24,6 +27,13 @@ def route_applications(
     argo: ArgoSettings,
 ) -> Routed:
     return Router(namespace, projects, argo).route({each.name: each for each in secrets}, tallies)
+
+
+def divide(
+    items: Sequence[Item], at: Sequence[int | None], slots: Sequence[Slot], percent: int
+) -> Shares:
+    lineup = Lineup(items, [item.load for item in items], None, ruled_among(items))
+    return pour(lineup, lineup.loads, at, slots, percent)
 
 
 def shard_summary(
@@ -45,5 +55,5 @@ class Fallback(Owners):
         return shard if shard < self.count else None
 
     def owner(self, cluster: Cluster) -> int | None:
-        named = cluster.secrets and cluster.secrets[-1].shard is not None
+        named = written_shard(cluster) is not None
         return self.of(cluster).shard if named else self.unpinned(cluster)

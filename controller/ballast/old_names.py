@@ -73,7 +73,7 @@ RENAMED = {
     "planning.argocd.owners": {"Fallback": "old_calls:Fallback"},
     "planning.decide.clusters.ownership": {"is_ours(memory)": "record"},
     "planning.decide.shards.health": {"Shard.memory": "record"},
-    "planning.placement.shares": {"carries": "_carries"},
+    "planning.placement.shares": {"carries": "_carries", "divide": "old_calls:divide"},
     "planning.settings.resolve": {"values_of": "planning.settings.values:values_of"},
     "planning.whatif.preview": {"Previewed.hold": "restriction"},
     "reconciler.loop": {"Reconciler(board)": "latest"},

@@ -17,7 +17,7 @@ from prometheus_client import generate_latest
 
 from ballast.files import documents
 from ballast.model.objects import ClusterSecret
-from ballast.model.placement import Algorithm
+from ballast.model.placement import Algorithm, Item, Slot
 from ballast.model.snapshot import Cluster
 from ballast.old_names import MOVED, todays_keywords
 from ballast.serve.dns import Responder
@@ -169,6 +169,14 @@ def test_the_calls_that_have_another_form_today_still_answer(world):
 
     summary = shard_summary(report, report.shards[2], report.clusters[:1], passing=[])
     assert summary == list(published(report))[2][2]["data"]["summary"]
+
+
+def test_loads_are_still_divided_around_a_pin_and_a_giant():
+    from ballast.planning.shares import divide
+
+    items = [Item("a", 10), Item("b", 10), Item("pinned", 50, pin=0), Item("giant", 100)]
+    shares = divide(items, [1, 1, 0, None], [Slot(n) for n in range(4)], 110)
+    assert (shares.fair, shares.seats) == (dict.fromkeys(range(4), 10), {3: 2})
 
 
 def test_a_subclass_takes_old_keywords_and_a_star_gives_old_names():

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
-from ballast.model.placement import Item, Reason, Slot
+from ballast.model.placement import Reason, Slot
 from ballast.planning.placement.assignment import Assignment
+from ballast.planning.placement.lineup import Lineup
 from ballast.planning.placement.ring import Ring
 from ballast.planning.placement.shares import takes
 
@@ -14,15 +15,16 @@ RING_CHOICES = 4
 _ring = lru_cache(maxsize=2)(Ring)
 
 
-def obey_rules(
-    items: Sequence[Item], slots: Sequence[Slot]
-) -> tuple[list[int | None], dict[int, Reason]]:
+def obey_rules(lineup: Lineup, slots: Sequence[Slot]) -> tuple[list[int | None], dict[int, Reason]]:
     """Where each cluster is once pins are obeyed, or None if it needs a shard, and why."""
     emptying = {slot.shard: slot.emptying for slot in slots}
     takers = {slot.shard for slot in slots if takes(slot)}
-    at: list[int | None] = []
+    keepers = {slot.shard for slot in slots if not slot.emptying}
+    at = [item.shard for item in lineup.items]
+    homeless = [index for index, shard in enumerate(at) if shard not in keepers]
     reasons = {}
-    for index, item in enumerate(items):
+    for index in sorted({*lineup.ruled, *homeless}):
+        item = lineup.items[index]
         reason = None
         if item.pin is not None:
             reason = Reason.PIN
@@ -35,27 +37,26 @@ def obey_rules(
         elif item.allowed & takers:
             barred = item.shard not in item.allowed
             reason = emptying[item.shard] or (Reason.NOT_ALLOWED if barred else None)
-        at.append(item.pin if reason else item.shard)
         if reason:
-            reasons[index] = reason
+            at[index], reasons[index] = item.pin, reason
     if not takers:
-        _place_anywhere(items, at, slots)
+        _place_anywhere(lineup.loads, at, slots)
     return at, reasons
 
 
-def _place_anywhere(items: Sequence[Item], at: list[int | None], slots: Sequence[Slot]) -> None:
+def _place_anywhere(loads: Sequence[int], at: list[int | None], slots: Sequence[Slot]) -> None:
     """No shard wants work, but a cluster without an owner is worse than one on a poor shard."""
     total: Counter[int | None] = Counter()
-    for item, shard in zip(items, at, strict=True):
-        total[shard] += item.load
+    for load, shard in zip(loads, at, strict=True):
+        total[shard] += load
 
     def drawback(slot: Slot) -> tuple[bool, bool, int]:
         return slot.emptying is Reason.SHARD_CRITICAL, bool(slot.emptying), total[slot.shard]
 
-    for index in reversed(range(len(items))):
+    for index in reversed(range(len(loads))):
         if at[index] is None:
             at[index] = min(slots, key=drawback).shard
-            total[at[index]] += items[index].load
+            total[at[index]] += loads[index]
 
 
 def place_unplaced(assignment: Assignment) -> None:

@@ -4,29 +4,29 @@ from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from ballast.model.placement import Item, Slot
-from ballast.planning.placement.ledgers import Capacity, Measure, Second
-from ballast.planning.placement.shares import Shares, takes
+from ballast.model.placement import Slot
+from ballast.planning.placement.ledgers import Capacity, Second, totals
+from ballast.planning.placement.lineup import Lineup
+from ballast.planning.placement.shares import Shares, pour, takes
 
 # Shedding aims this far from the fair share towards the bound, so as not to trip again at once.
 SHED_TARGET = 0.75
 NEARLY_EMPTY = 0.5
 
-# Clusters are known by their position in `items`, so a sorted list of them is sorted by load.
+# Clusters are known by their index in the lineup, so a sorted list of them is sorted by load.
 Step = tuple[int, int]  # a cluster, and where it goes
 
 
 class Assignment:
     def __init__(
         self,
-        items: Sequence[Item],
+        lineup: Lineup,
         at: Sequence[int | None],
         slots: Sequence[Slot],
         shares: Shares,
-        measure: Measure | None = None,
+        percent: int,
     ) -> None:
-        self.items = items
-        self.loads = [item.load for item in items]
+        self.items, self.loads = lineup.items, lineup.loads
         self.shares = shares
         self.fair = shares.fair
         self.bound = shares.bound
@@ -34,26 +34,24 @@ class Assignment:
         self.top_weight = max(self.weight.values())
         self.at = {index: shard for index, shard in enumerate(at) if shard is not None}
         self.at.update(shares.seats)
-        self.total = dict.fromkeys(self.weight, 0)
-        self.movable: dict[int, list[int]] = {shard: [] for shard in self.fair}
+        on: dict[int, list[int]] = {shard: [] for shard in self.weight}
+        for index, shard in self.at.items():
+            on[shard].append(index)
+        self.total = totals(self.loads, on)
+        self.second: Second | None = None
+        if (sizes := lineup.second) is not None:
+            its_shares = pour(lineup, sizes, at, slots, percent, reseat=False)
+            self.second = Second(sizes, on, its_shares, percent)
+        limited = any(slot.capacity is not None for slot in slots)
+        self.capacity = Capacity(self.items, on, slots) if limited else None
+        self._ledgers = [each for each in (self.second, self.capacity) if each]
+        self.movable = {shard: on[shard] for shard in self.fair}
         self.giants: dict[int, list[int]] = {shard: [] for shard in self.fair}
         self.members: defaultdict[str, Counter[int]] = defaultdict(Counter)
         # The movable load on each shard, by the shards that it is allowed.
         self._confined: defaultdict[int, Counter[frozenset[int]]] = defaultdict(Counter)
-        self._pinned = dict.fromkeys(self.weight, 0)
-        for index, shard in self.at.items():
-            item = items[index]
-            self.total[shard] += item.load
-            if item.pin is not None or shard not in self.fair:
-                self._pinned[shard] += item.load
-            elif index in shares.seats:
-                self.giants[shard].append(index)
-            else:
-                self.movable[shard].append(index)
-                if item.allowed is not None:
-                    self._confined[shard][item.allowed] += item.load
-            if item.group is not None:
-                self.members[item.group][shard] += 1
+        self._pinned = dict.fromkeys(self.fair, 0)
+        self._apply_rules(sorted(self.at.keys() & {*lineup.ruled, *shares.seats}))
         self.limit: dict[int, float] = {}
         self.shed_target: dict[int, float] = {}
         for shard in self.fair:
@@ -66,17 +64,31 @@ class Assignment:
         }
         self._by_room = sorted((-self.room(shard), shard) for shard in self.intake)
         self._journal: list[tuple[int, int, int]] = []
-        self.second = (
-            Second(measure, self.at, slots, measure.shares(at, slots)) if measure else None
-        )
-        limited = any(slot.capacity is not None for slot in slots)
-        self.capacity = Capacity(items, self.at, slots) if limited else None
-        self._ledgers = [each for each in (self.second, self.capacity) if each]
         # While this is set, no move may take a shard over its second bound.
         self.minds_second = False
 
+    def _apply_rules(self, placed: Iterable[int]) -> None:
+        """For the giants and the ruled clusters. The others are simply movable."""
+        fixed = defaultdict(set)
+        for index in placed:
+            item, shard = self.items[index], self.at[index]
+            if item.group is not None:
+                self.members[item.group][shard] += 1
+            if shard not in self.fair:
+                continue
+            if item.pin is not None:
+                self._pinned[shard] += self.loads[index]
+                fixed[shard].add(index)
+            elif index in self.shares.seats:
+                self.giants[shard].append(index)
+                fixed[shard].add(index)
+            elif item.allowed is not None:
+                self._confined[shard][item.allowed] += self.loads[index]
+        for shard, there in fixed.items():
+            self.movable[shard] = [index for index in self.movable[shard] if index not in there]
+
     def positions(self) -> list[int | None]:
-        return [self.at[index] for index in range(len(self.items))]
+        return list(map(self.at.__getitem__, range(len(self.items))))
 
     def room(self, shard: int) -> float:
         return self.bound[shard] * self.intake[shard] - self.total[shard]
@@ -262,10 +274,10 @@ class Assignment:
         self.shed_target[shard] = max(share + SHED_TARGET * (bound - share), fixed)
 
     def _book(self, index: int, shard: int, sign: int) -> None:
-        item = self.items[index]
+        item, load = self.items[index], self.loads[index]
         if shard in self.intake:
             del self._by_room[bisect_left(self._by_room, (-self.room(shard), shard))]
-        self.total[shard] += sign * item.load
+        self.total[shard] += sign * load
         if shard in self.intake:
             insort(self._by_room, (-self.room(shard), shard))
         for ledger in self._ledgers:
@@ -275,4 +287,4 @@ class Assignment:
         if index in self.shares.seats:
             self._set_limits(shard)
         elif item.allowed is not None:
-            self._confined[shard][item.allowed] += sign * item.load
+            self._confined[shard][item.allowed] += sign * load

@@ -83,7 +83,7 @@ def _trade(
     """Where the shard has its part of a group, it gives a light member for a heavier one."""
     if not assignment.members:
         return []
-    items = assignment.items
+    items, loads = assignment.items, assignment.loads
     lightest = {
         items[index].group: index
         for index in reversed(assignment.movable[shard])
@@ -93,8 +93,8 @@ def _trade(
         (abs(gain - wanted), index, back)
         for index in (assignment.movable[donor] if donor in assignment.intake else ())
         if (back := lightest.get(items[index].group)) is not None
-        and (gain := items[index].load - items[back].load) <= most
-        and gain >= LEAST_RETURN * (items[index].load + items[back].load)
+        and (gain := loads[index] - loads[back]) <= most
+        and gain >= LEAST_RETURN * (loads[index] + loads[back])
         and _evens_out(assignment, donor, shard, gain)
         and assignment.allows(index, shard)
         and assignment.affords_swap(index, back)

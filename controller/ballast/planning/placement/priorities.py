@@ -12,6 +12,7 @@ from ballast.planning.placement.solver import solve
 
 # Holding back what does not fit changes the plan for the rest. One more round is usual.
 MOST_ROUNDS = 4
+_LOAD = attrgetter("load")
 _EXCHANGED = {Reason.OVERLOAD: Reason.MEMORY, Reason.MEMORY: Reason.OVERLOAD}
 # These moves are due whatever the balance, so one that does not fit is worth telling.
 _DUE = (Reason.SHARD_CRITICAL, Reason.OUT_OF_MEMORY, Reason.DRAIN, Reason.PIN, Reason.NOT_ALLOWED)
@@ -113,12 +114,10 @@ def _by_priority(
     items: Sequence[Item], slots: Sequence[Slot], percent: int, priority: Priority
 ) -> Placement:
     if priority is Priority.LOAD_ALONE:
-        return solve(items, slots, percent)
+        return solve(items, slots, percent, _LOAD)
     if priority is Priority.LOAD_FIRST:
-        return solve(items, slots, percent, lambda item: item.memory)
-    loads = {item.key: item.load for item in items}
-    by_memory = [replace(item, load=item.memory or 1) for item in items]
-    solved = solve(by_memory, slots, percent, lambda item: loads[item.key])
+        return solve(items, slots, percent, _LOAD, attrgetter("memory"))
+    solved = solve(items, slots, percent, lambda item: item.memory or 1, _LOAD)
     assert solved.memory
     return Placement(
         shards=solved.shards,

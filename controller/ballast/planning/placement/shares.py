@@ -3,10 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from msgspec import Struct
 
-from ballast.model.placement import Item, Slot
+from ballast.model.placement import Slot
+from ballast.planning.placement.lineup import Lineup
 
 
 class Shares(Struct, frozen=True):
@@ -25,39 +27,48 @@ def takes(slot: Slot) -> bool:
     return _carries(slot) and slot.intake != 0
 
 
-def divide(
-    items: Sequence[Item],
+def pour(
+    lineup: Lineup,
+    sizes: Sequence[int],
     at: Sequence[int | None],
     slots: Sequence[Slot],
     percent: int,
     reseat: bool = True,
-    loads: Sequence[int] | None = None,
 ) -> Shares:
-    """Pour the load over the shards like water. `items` run from light to heavy.
+    """Pour the clusters' sizes, by either measure, over the shards like water.
 
     A shard that pins or a giant fill past the bound stands out of the water: it and
     its load leave the sum, which lowers the level for the others, and may uncover another.
-    Without `reseat`, a giant that has a shard is given no other. `loads` replace the items' own.
+    Without `reseat`, a giant that has a shard is given no other.
     """
-    sizes = [item.load for item in items] if loads is None else loads
+    items = lineup.items
     weight = {slot.shard: slot.weight for slot in slots if _carries(slot)}
     takers = {slot.shard for slot in slots if takes(slot)}
     resting = {slot.shard for slot in slots} - weight.keys()
+    # The clusters that are not poured: those on a resting shard, and the pinned.
+    aside = {index for index, shard in enumerate(at) if shard in resting} if resting else set()
+    left = sum(sizes) - sum(sizes[index] for index in aside)
     pinned = dict.fromkeys(weight, 0)
-    present = dict.fromkeys(weight, 0)
     confined: Counter[frozenset[int]] = Counter()
-    movable = []
-    for index, (item, shard, size) in enumerate(zip(items, at, sizes, strict=True)):
-        if shard in resting:
-            continue
-        if shard is not None:
-            present[shard] += size
+    for index in [index for index in lineup.ruled if index not in aside]:
+        item, shard = items[index], at[index]
         if shard is not None and item.pin is not None:
-            pinned[shard] += size
-        else:
-            movable.append(index)
-            if item.allowed:
-                confined[item.allowed] += size
+            pinned[shard] += sizes[index]
+            aside.add(index)
+        elif item.allowed:
+            confined[item.allowed] += sizes[index]
+
+    # Only a fleet with a giant needs these two.
+    @cache
+    def movable() -> list[int]:
+        return sorted((i for i in range(len(sizes)) if i not in aside), key=sizes.__getitem__)
+
+    @cache
+    def present() -> Counter[int | None]:
+        total: Counter[int | None] = Counter()
+        for shard, size in zip(at, sizes, strict=True):
+            total[shard] += size
+        return total
 
     def bound_of(share: float) -> float:
         # Loads are whole numbers, so a bound under the next one could not be met.
@@ -73,13 +84,13 @@ def divide(
         def strain(shard: int) -> float:
             return (pinned[shard] + trapped[shard] + sizes[index]) / weight[shard]
 
-        best = min(choices, key=lambda s: (strain(s), present[s], s), default=None)
+        best = min(choices, key=lambda s: (strain(s), present()[s], s), default=None)
         if here in pool and (best is None or strain(here) <= strain(best) * percent / 100):
             return here
         return best
 
     pool = dict(weight)
-    left = sum(pinned.values()) + sum(map(sizes.__getitem__, movable))
+    heaviest = max(sizes, default=0)
     seats = {}
     level = 0.0
     while pool:
@@ -87,9 +98,10 @@ def divide(
         shard = max(pool, key=lambda s: pinned[s] / weight[s])
         load = pinned[shard]
         if load <= bound_of(level * weight[shard]):
-            if not movable or sizes[movable[-1]] <= bound_of(level * max(pool.values())):
+            widest = bound_of(level * max(pool.values()))
+            if heaviest <= widest or not movable() or sizes[movable()[-1]] <= widest:
                 break
-            largest = movable.pop()
+            largest = movable().pop()
             if allowed := items[largest].allowed:
                 confined[allowed] -= sizes[largest]
             if (shard := seat_for(largest)) is None:

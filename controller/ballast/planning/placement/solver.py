@@ -12,12 +12,12 @@ from ballast.planning.placement.arrivals import obey_rules, place_unplaced
 from ballast.planning.placement.assignment import Assignment
 from ballast.planning.placement.capacity import relieve_full
 from ballast.planning.placement.fill import fill_new, new_shards, top_up
-from ballast.planning.placement.ledgers import Measure
+from ballast.planning.placement.lineup import Lineup, Measure, line_up
 from ballast.planning.placement.outcome import outcome
 from ballast.planning.placement.peaks import cut_peaks
 from ballast.planning.placement.rebalance import relieve_overloaded
 from ballast.planning.placement.second import relieve_second
-from ballast.planning.placement.shares import Shares, divide
+from ballast.planning.placement.shares import Shares, pour
 from ballast.planning.placement.shed import shed
 from ballast.planning.placement.spread import spread_groups
 
@@ -33,65 +33,57 @@ def solve(
     items: Sequence[Item],
     slots: Sequence[Slot],
     percent: int,
-    second: Callable[[Item], int] | None = None,
+    first: Measure,
+    second: Measure | None = None,
 ) -> Placement:
-    """Bounds each item's `load` and, as far as that allows, its `second` measure."""
-    items = sorted(items, key=attrgetter("key"))
-    items.sort(key=attrgetter("load"))
-    slots = sorted(slots, key=attrgetter("shard"))
-    measure = second and Measure(items, list(map(second, items)), percent)
+    """Bounds the first measure and, as far as that allows, the second."""
+    lineup, slots = line_up(items, first, second), sorted(slots, key=attrgetter("shard"))
     if any(slot.intake is not None and slot.intake < slot.weight for slot in slots):
         # A lowered intake steers the moves that are due anyway. It must not start any.
-        unhindered = _place(items, [replace(s, intake=None) for s in slots], percent, measure)
+        unhindered = _place(lineup, [replace(s, intake=None) for s in slots], percent)
         if not unhindered.reasons:
             return unhindered
-    return _place(items, slots, percent, measure)
+    return _place(lineup, slots, percent)
 
 
-def _place(
-    items: Sequence[Item], slots: Sequence[Slot], percent: int, measure: Measure | None
-) -> Placement:
+def _place(lineup: Lineup, slots: Sequence[Slot], percent: int) -> Placement:
     """Plan as if nothing were syncing. Go around what is only for little cost and no worse peak."""
-    direct, reasons = _solve(items, slots, percent, measure)
-    if any(items[index].reluctant and direct.has_moved(index) for index in reasons):
-        detour, its_reasons = _solve(items, slots, percent, measure, sparing=True)
+    direct, reasons = _solve(lineup, slots, percent)
+    if any(lineup.items[index].reluctant and direct.has_moved(index) for index in reasons):
+        detour, its_reasons = _solve(lineup, slots, percent, sparing=True)
         if _cost(detour) <= _cost(direct) and detour.peak_over_bound() <= direct.peak_over_bound():
             return outcome(detour, slots, its_reasons, percent)
     return outcome(direct, slots, reasons, percent)
 
 
 def _cost(assignment: Assignment) -> float:
-    moved = (item for index, item in enumerate(assignment.items) if assignment.has_moved(index))
-    return sum(item.load * (RELUCTANCE if item.reluctant else 1) for item in moved)
+    return sum(
+        load * (RELUCTANCE if assignment.items[index].reluctant else 1)
+        for index, load in enumerate(assignment.loads)
+        if assignment.has_moved(index)
+    )
 
 
 def _solve(
-    items: Sequence[Item],
-    slots: Sequence[Slot],
-    percent: int,
-    measure: Measure | None,
-    sparing: bool = False,
+    lineup: Lineup, slots: Sequence[Slot], percent: int, sparing: bool = False
 ) -> tuple[Assignment, dict[int, Reason]]:
     """With `sparing`, a first round holds the reluctant clusters where they are."""
-    at, reasons = obey_rules(items, slots)
+    at, reasons = obey_rules(lineup, slots)
+    shares_at = partial(pour, lineup, lineup.loads, slots=slots, percent=percent)
     if sparing:
-        held = [
-            replace(item, pin=shard) if item.reluctant and shard is not None else item
-            for item, shard in zip(items, at, strict=True)
-        ]
-        staying = divide(items, at, slots, percent, reseat=False)
-        at = _balance(Assignment(held, at, slots, staying, measure), reasons).positions()
-    shares = divide(items, at, slots, percent)
+        held, staying = lineup.holding_reluctant(at), shares_at(at, reseat=False)
+        at = _balance(Assignment(held, at, slots, staying, percent), reasons).positions()
+    shares = shares_at(at)
     for _ in range(MOST_ROUNDS):
         tried = dict(reasons)
-        assignment = _balance(Assignment(items, at, slots, shares, measure), tried)
+        assignment = _balance(Assignment(lineup, at, slots, shares, percent), tried)
         if _reseated_in_vain(assignment, at):
-            tried, shares = reasons, divide(items, at, slots, percent, reseat=False)
-            assignment = _balance(Assignment(items, at, slots, shares, measure), tried)
+            tried, shares = reasons, shares_at(at, reseat=False)
+            assignment = _balance(Assignment(lineup, at, slots, shares, percent), tried)
         before, at, reasons = at, assignment.positions(), tried
         if at == before:
             break
-        shares = divide(items, at, slots, percent)
+        shares = shares_at(at)
         if shares == assignment.shares and not _reseated(shares, at):
             break
     return assignment, reasons
@@ -163,15 +155,14 @@ def _recall(assignment: Assignment, reasons: Mapping[int, Reason]) -> bool:
     """Cancel the moves off overloaded shards that later moves made needless."""
     start, assignment.minds_second = assignment.mark(), True
     for index in sorted(reasons, reverse=True):
-        item, here = assignment.items[index], assignment.at[index]
-        origin = item.shard
+        origin, here = assignment.items[index].shard, assignment.at[index]
         if (
             reasons[index] is Reason.OVERLOAD
             and origin is not None
             and origin in assignment.fair
             and index in assignment.movable.get(here, ())
             and assignment.may_go(index, origin)
-            and assignment.total[origin] + item.load <= assignment.shed_target[origin]
+            and assignment.total[origin] + assignment.loads[index] <= assignment.shed_target[origin]
         ):
             assignment.move(index, origin)
     assignment.minds_second = False

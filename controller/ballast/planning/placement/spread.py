@@ -2,7 +2,7 @@
 
 from bisect import bisect_right, insort
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from ballast.planning.placement.assignment import Assignment
 from ballast.planning.placement.fill import NEW_SHARD_AIM
@@ -19,7 +19,7 @@ class _Crowd:
     def __bool__(self) -> bool:
         return bool(self.moving_anyway or self.others)
 
-    def pop(self, loads: list[int], ideal: float) -> int:
+    def pop(self, loads: Sequence[int], ideal: float) -> int:
         """The heaviest of at most this load, or failing that the lightest."""
         members = self.moving_anyway or self.others
         return members.pop(max(0, bisect_right(members, ideal, key=loads.__getitem__) - 1))
