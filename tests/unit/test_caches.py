@@ -5,6 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from ballast.discovery.followed import Followed
 from ballast.discovery.routing import Router
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.objects import ClusterSecret, Route, Tally
@@ -27,6 +28,11 @@ from tests.unit.test_ceiling import with_admission
 HISTORIES_PER_BATCH = 25
 
 
+def routed_afresh(inventory):
+    router = Router(inventory.namespace, inventory.projects, inventory.argo())
+    return router.route(inventory.secrets, inventory.apps.tallies()).clusters
+
+
 class DoublingWorld(World):
     """Makes every decision twice: with all that earlier ones left, and with nothing."""
 
@@ -38,6 +44,7 @@ class DoublingWorld(World):
         decision = super().decide()
         fresh = decide(self.snapshot(), self.now)
         assert decision == fresh
+        assert self.snapshot().clusters == routed_afresh(self.inventory)
         assert not fresh.state or list(decision.state.clusters) == list(fresh.state.clusters)
         return decision
 
@@ -137,7 +144,7 @@ def any_route(chance):
 @pytest.mark.parametrize("local", [True, False])
 def test_a_router_that_follows_changes_agrees_with_a_new_one(local):
     rules = "argocd", {"p": ("team",)}, ArgoSettings(app_namespaces=("team",), local_enabled=local)
-    chance, router, secrets, tallies = random.Random(0), Router(*rules), {}, {}
+    chance, router, secrets, tallies = random.Random(0), Router(*rules), Followed(), Followed()
     for step in range(3000):
         name = f"secret-{chance.randrange(5)}"
         match chance.randrange(4):
@@ -151,11 +158,38 @@ def test_a_router_that_follows_changes_agrees_with_a_new_one(local):
                 del tallies[chance.choice(list(tallies))]
         if chance.random() < 0.5:
             fresh = Router(*rules)
-            routed = router.route(secrets, tallies)
+            routed = router.route(secrets.news(), tallies.news())
             assert routed == fresh.route(secrets, tallies)
             for cluster in (*routed.clusters, *routed.unlisted):
                 routes = [r for r, server in routed.server_of.items() if server == cluster.server]
                 assert cluster.tally.apps == sum(tallies[route].apps for route in routes)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda inventory: inventory.start_routing_afresh(),
+        lambda inventory: inventory.projects.put("new", ("team",)),
+    ],
+    ids=["an internal error", "other rules"],
+)
+def test_a_new_router_hears_of_what_the_last_one_was_told(change):
+    world = World(2)
+    world.add_all({"a": 2, "b": 3})
+    before = world.snapshot().clusters
+    change(world.inventory)
+    assert world.snapshot().clusters == before
+    assert [each.tally.apps for each in before] == [2, 3]
+
+
+def test_a_secret_that_is_set_or_deleted_as_in_any_dict_reaches_the_next_snapshot():
+    world = World(2)
+    world.add_all({"a": 0, "b": 0})
+    secrets, before = world.inventory.secrets, world.snapshot().clusters
+    taken = secrets.pop("a")
+    assert world.snapshot().clusters == before[1:]
+    secrets |= {"a": taken}
+    assert world.snapshot().clusters == before
 
 
 def test_a_scrape_for_memory_alone_has_no_cluster_assessed_again(monkeypatch):

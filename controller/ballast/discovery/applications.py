@@ -13,6 +13,7 @@ import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
+from ballast.discovery.followed import Followed
 from ballast.discovery.wire import Identity, Named, Wire, cluster_name, go_true, seconds, server_url
 from ballast.model.names import REFRESH, SKIP_RECONCILE
 from ballast.model.objects import App, Route, Tally
@@ -199,7 +200,7 @@ class AppIndex:
         self._home, self._clock = home, clock
         self._by_key: dict[str, App] = {}
         self._apps = defaultdict[Route, dict[str, App]](dict)
-        self._tallies: dict[Route, Tally] = {}
+        self._tallies = Followed[Route, Tally]()
         self._changed: set[Route] = set()
 
     def __iter__(self) -> Iterator[str]:
@@ -246,13 +247,16 @@ class AppIndex:
             else:
                 self._changed.add(app.route)
 
-    def tallies(self) -> dict[Route, Tally]:
+    def sums(self) -> Followed[Route, Tally]:
         while self._changed:
             if apps := self._apps.get(route := self._changed.pop()):
                 self._tallies[route] = _tally(apps)
             else:
                 self._tallies.pop(route, None)
-        return dict(self._tallies)
+        return self._tallies
+
+    def tallies(self) -> dict[Route, Tally]:
+        return dict(self.sums().data)
 
     def keyed_on(self, route: Route) -> Mapping[str, App]:
         return self._apps.get(route, {})

@@ -106,16 +106,16 @@ def _of_container(setting: _Setting, container: Container, configmaps: ConfigMap
 
 
 def _read(
-    setting: _Setting, workload: Workload | None, pods: Sequence[Pod], configmaps: ConfigMaps
+    setting: _Setting,
+    workload: Workload | None,
+    pods: Sequence[Pod],
+    containers: Sequence[Container],
+    configmaps: ConfigMaps,
 ) -> Reading:
     """What the running pods read when they started."""
     stock = configmaps.get(setting.configmap, ABSENT).data.get(setting.key)
     if workload is None:
         return Reading(stock, "there is no controller to read it from")
-    # Pods are mostly alike, and each reading takes time.
-    containers = [each for each, _ in groupby(pod.container for pod in pods)] or [
-        workload.container
-    ]
     first, *others = (_of_container(setting, each, configmaps) for each in containers)
     text = stock if first.doubt and first.text is None else first.text
     if doubt := next((each.doubt for each in (first, *others) if each.doubt), ""):
@@ -180,8 +180,10 @@ def _explain_doubts(workload: Workload, readings: Mapping[_Setting, Reading]) ->
 def read_settings(
     workload: Workload | None, pods: Sequence[Pod], configmaps: ConfigMaps
 ) -> tuple[ArgoSettings, list[Problem]]:
-    readings = {each: _read(each, workload, pods, configmaps) for each in _CONSEQUENCES}
-    containers = [pod.container for pod in pods] or ([workload.container] if workload else [])
+    # Pods are mostly alike, and each reading takes time.
+    running = [each for each, _ in groupby(pod.container for pod in pods)]
+    containers = running or ([workload.container] if workload else [])
+    readings = {each: _read(each, workload, pods, containers, configmaps) for each in _CONSEQUENCES}
     version = min((each.version for each in containers if each.version), default=None)
 
     def since(*release: int) -> bool:

@@ -21,6 +21,7 @@ from ballast.discovery.controller import (
     node_multipliers,
     pods_of,
 )
+from ballast.discovery.followed import Followed
 from ballast.discovery.nesting import CUT, MAX_DEPTH, at_any_depth, shallow
 from ballast.discovery.policies import decode_policy, in_force
 from ballast.discovery.routing import Router
@@ -129,7 +130,7 @@ class Inventory:
     def __init__(self, namespace: str, clock: Callable[[], float] = lambda: math.inf) -> None:
         self.namespace = namespace
         self.policies = Records[Policy]()
-        self.secrets = Records[ClusterSecret]()
+        self.secrets = Followed[str, ClusterSecret]()
         self.configmaps = Records[ConfigMap]()
         self.pods = Records[Pod]()
         self.nodes = Records[Mapping[str, str]]()
@@ -154,7 +155,12 @@ class Inventory:
         self.start_routing_afresh()
 
     def start_routing_afresh(self) -> None:
-        self._router = Router(self.namespace, {}, ArgoSettings())
+        self._route_by(ArgoSettings())
+
+    def _route_by(self, argo: ArgoSettings) -> None:
+        self._router = Router(self.namespace, self.projects, argo)
+        self.secrets.retell()
+        self.apps.sums().retell()
 
     def put(self, kind: Kind, key: str, record: Any, flaw: Flaw | None = None) -> None:
         """An object that cannot be read is not an absent one, so its last record stays."""
@@ -208,8 +214,8 @@ class Inventory:
         spec, (argo, argo_problems) = self.spec(), self._settings()
         workload, halt = self.workload()
         if (self._router.projects, self._router.argo) != (self.projects, argo):
-            self._router = Router(self.namespace, self.projects, argo)
-        routed = self._router.route(self.secrets, self.apps.tallies())
+            self._route_by(argo)
+        routed = self._router.route(self.secrets.news(), self.apps.sums().news())
 
         used = {pod.node for pod in self.pods.values()}
         multipliers, node_problems = node_multipliers(

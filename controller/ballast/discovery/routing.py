@@ -2,10 +2,10 @@
 
 import functools
 import re
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import compress
-from operator import attrgetter, is_not
+from operator import attrgetter
 from typing import TypeVar
 
 from msgspec import Struct
@@ -20,6 +20,7 @@ from ballast.model.words import quoted
 
 K = TypeVar("K")
 V = TypeVar("V")
+_SERVER = attrgetter("server")
 
 
 class Routed(Struct, frozen=True):
@@ -98,13 +99,15 @@ def _defect(secret: ClusterSecret) -> str:
     return secret.defect
 
 
-def _changes(known: dict[K, V], now: Mapping[K, V]) -> Iterator[tuple[K, V | None, V | None]]:
-    """Each key with its old and its new value. `known` follows."""
-    for key in list(compress(now, map(is_not, map(known.get, now), now.values()))):
-        before, known[key] = known.get(key), now[key]
-        yield key, before, now[key]
-    for key in known.keys() - now.keys() if len(known) > len(now) else ():
-        yield key, known.pop(key), None
+def _follow(
+    known: dict[K, V], news: Mapping[K, V | None]
+) -> Iterator[tuple[K, V | None, V | None]]:
+    """Each key with its old and its new value, once `known` has that."""
+    for key, after in news.items():
+        before = known.pop(key, None)
+        if after is not None:
+            known[key] = after
+        yield key, before, after
 
 
 def _file(index: dict[str, dict[K, V]], under: str, key: K, value: V | None) -> None:
@@ -131,8 +134,9 @@ class Router:
         self._addressed: dict[str, dict[Route, Tally]] = {}
         self._refused: dict[Route, str] = {}
         self.server_of: dict[Route, str] = {}
-        self._listed: dict[str, Cluster] = {}
-        self._unlisted: dict[str, Cluster] = {}
+        # Both are sorted by server.
+        self._listed: list[Cluster] = []
+        self._unlisted: list[Cluster] = []
         if argo.local_enabled or argo.local_lingers:
             # An entry that no Secret can take out, since the local cluster needs none.
             self._by_server[LOCAL_SERVER] = {"": ClusterSecret("", "", cluster_name=LOCAL_NAME)}
@@ -178,9 +182,11 @@ class Router:
             yield server
 
     def _assemble(self, server: str) -> None:
+        for clusters in (self._listed, self._unlisted):
+            at = bisect_left(clusters, server, key=_SERVER)
+            if at < len(clusters) and clusters[at].server == server:
+                del clusters[at]
         if server not in self._by_server:
-            self._listed.pop(server, None)
-            self._unlisted.pop(server, None)
             return
         secrets = tuple(each for name, each in sorted(self._by_server[server].items()) if name)
         name = (secrets[0].cluster_name or secrets[0].name) if secrets else LOCAL_NAME
@@ -193,10 +199,8 @@ class Router:
         )
         skipped = self.argo.skips_clusters and all(each.skipped for each in secrets)
         weighed = not skipped if secrets else tally.apps > 0
-        both = self._listed, self._unlisted
-        into, other = both if weighed and server else reversed(both)
-        other.pop(server, None)
-        into[server] = Cluster(server, name if server else "", secrets, tally, by_url)
+        cluster = Cluster(server, name if server else "", secrets, tally, by_url)
+        insort(self._listed if weighed and server else self._unlisted, cluster, key=_SERVER)
 
     def routes_to(self, server: str) -> Iterator[Route]:
         names = [secret.cluster_name for secret in self._by_server.get(server, {}).values()]
@@ -219,25 +223,23 @@ class Router:
             *(_unroutable(combined(group), why) for why, group in sorted(refused.items())),
         ]
 
-    def route(self, secrets: Mapping[str, ClusterSecret], tallies: Mapping[Route, Tally]) -> Routed:
+    def route(
+        self, secrets: Mapping[str, ClusterSecret | None], tallies: Mapping[Route, Tally | None]
+    ) -> Routed:
+        """From all of them at first, and then from those that have changed. None: it has gone."""
         routes, servers = set[Route](), set[str]()
-        for _, before, after in _changes(self._secrets, secrets):
+        for _, before, after in _follow(self._secrets, secrets):
             for secret, present in ((before, False), (after, True)):
                 if secret:
                     routes.update(self._note_secret(secret, present))
                     servers.add(secret.server)
-        for route, _, tally in _changes(self._tallies, tallies):
+        for route, _, tally in _follow(self._tallies, tallies):
             if self._handled(route):
                 address = route.server.rstrip("/") or route.cluster_name
                 _file(self._addressed, address, route, tally)
                 routes.add(route)
         for route in routes:
             servers.update(self._reroute(route))
-        # Each keeps its place from then on, so that sorting them again costs next to nothing.
-        for server in sorted(servers):
+        for server in servers:
             self._assemble(server)
-        listed, unlisted = (
-            tuple(sorted(each.values(), key=attrgetter("server")))
-            for each in (self._listed, self._unlisted)
-        )
-        return Routed(listed, self.server_of, self._problems(), unlisted)
+        return Routed(tuple(self._listed), self.server_of, self._problems(), tuple(self._unlisted))

@@ -16,7 +16,7 @@ from ballast.kube.sleep import sleep_unless
 from ballast.model.health import Sample, Scrape
 from ballast.model.objects import Pod
 from ballast.model.policy import PolicySpec, Probe
-from ballast.model.snapshot import Snapshot
+from ballast.model.snapshot import Cluster, Snapshot
 from ballast.scrape.metrics_page import page_defect, read_page
 from ballast.scrape.smoothing import Smoother
 
@@ -103,6 +103,7 @@ class Scraper:
         self._on_round = on_round
         self._spec = PolicySpec()
         self._pods: dict[str, Pod] = {}
+        self._clusters: tuple[Cluster, ...] = ()
         self._smoother = Smoother()
         self._retuned = asyncio.Event()
         self._requests = asyncio.Semaphore(MAX_REQUESTS)
@@ -149,7 +150,7 @@ class Scraper:
             self._asked_about = None
         if asks_pods and self.claims_pending:
             self._retuned.set()
-        self._smoother.keep_only({cluster.server for cluster in snapshot.clusters})
+        self._clusters = snapshot.clusters
 
     def _same_run(self, pod: Pod) -> bool:
         known = self._pods.get(pod.name)
@@ -204,6 +205,7 @@ class Scraper:
         return True
 
     def _end_round(self, fleet: _Fleet | None) -> None:
+        self._smoother.keep_only({cluster.server for cluster in self._clusters})
         news, self._asked_about = self._asked_about is not fleet, fleet
         threshold = self._spec.health.probe.failure_threshold
         # Pods that stay out of reach give nothing to decide on.
