@@ -42,7 +42,7 @@ def _switches(discovery: Discovery) -> Iterator[Switch]:
 def _servers(inputs: Inputs, clusters: Clusters) -> Mapping[int | str | None, list[str]]:
     """By shard. Past the limit the opt-outs stay, then the clusters that cost most to move."""
     present = sorted(clusters, key=lambda each: -each.signals.applications)
-    departed = departed_records(inputs, clusters.by_server.keys())
+    departed = departed_records(inputs, clusters.absent)
     by_shard, size = defaultdict[int | str | None, list[str]](list), 0
     for server, shard in chain(
         ((each.cluster.server, _OPTED_OUT) for each in clusters if each.settings.enabled is False),

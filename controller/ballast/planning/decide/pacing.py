@@ -242,7 +242,7 @@ def pace(
     required = _required_writes(plan, list(urgent.values()))
 
     rolling = topology.rollout.advancing
-    departure_at = last_departure(inputs, by_server.keys())
+    departure_at = last_departure(inputs, clusters.absent)
     climate = Climate(
         shards, rolling, loads.measured, memory.measuring, topology.count_since, departure_at
     )

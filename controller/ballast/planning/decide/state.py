@@ -43,7 +43,7 @@ def next_state(
     for server, target in targets_to_store(clusters, targets, paced.moved).items():
         records[server] = records[server].bound_for(target)
     return State(
-        clusters=records | departed_records(inputs, records.keys()),
+        clusters=records | departed_records(inputs, clusters.absent),
         shards={shard.number: shard.record for shard in shards.each},
         drains=shards.drains.by_command,
         moves=paced.budget.moves,

@@ -1,7 +1,7 @@
 """Asks the solver where each cluster should be, and holds to a plan that is under way."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 import mmh3
 from msgspec import Struct
@@ -63,15 +63,27 @@ def cooldown_ends(inputs: Inputs, assessed: Assessed) -> float:
     return handover.at + inputs.spec.moves.cooldown_seconds if handover else 0
 
 
-def item_of(inputs: Inputs, assessed: Assessed, load: int, mib: int = 0) -> Item:
+def _bare_item(assessed: Assessed) -> Item:
+    """With neither load nor memory, and as if no move were cooling down."""
     cluster, settings, restriction = assessed.cluster, assessed.settings, assessed.restriction
     pin = None
     if restriction:
         pin = settings.pin if restriction is Restriction.PINNED else assessed.baseline
     allowed = settings.allowed if settings.allowed_shards else None
-    cooling = assessed.record.handover is not None and inputs.now < cooldown_ends(inputs, assessed)
-    costly = cooling or cluster.tally.busy > 0
-    return Item(cluster.server, load, assessed.baseline, pin, allowed, settings.group, costly, mib)
+    busy = cluster.tally.busy > 0
+    return Item(cluster.server, 0, assessed.baseline, pin, allowed, settings.group, busy)
+
+
+def items_of(
+    inputs: Inputs, clusters: Clusters, loads: Mapping[str, int], mib: Mapping[str, int]
+) -> dict[str, Item]:
+    """By server, in the fleet's order."""
+    bare = clusters.table.column(_bare_item)
+    items = {s: replace(bare[s], load=loads[s], memory=mib[s]) for s in clusters.by_server}
+    for server in clusters.table.column(lambda each: each.record.handover):
+        if inputs.now < cooldown_ends(inputs, clusters.by_server[server]):
+            items[server] = replace(items[server], reluctant=True)
+    return items
 
 
 def _onto_usable_shards(item: Item, usable: frozenset[int]) -> Item:
@@ -81,32 +93,27 @@ def _onto_usable_shards(item: Item, usable: frozenset[int]) -> Item:
     return replace(item, allowed=usable & (item.allowed or usable))
 
 
-def _items(
-    inputs: Inputs,
-    shards: Shards,
-    plannable: Sequence[Assessed],
-    loads: Loads,
-    memory: Memory,
-    resume: bool,
-) -> Iterator[Item]:
+def _starting_points(
+    shards: Shards, clusters: Clusters, plannable: Mapping[str, Item], resume: bool
+) -> Iterable[Item]:
     usable = frozenset(shard.number for shard in shards.each if shard.usable)
     dead = {s.number for s in shards.each if s.slot.emptying is Reason.SHARD_CRITICAL}
     any_unready = not all(shard.ready for shard in shards.each)
-    for each in plannable:
-        server = each.cluster.server
-        item = item_of(inputs, each, loads.by_server[server], memory.sizes[server])
-        if not (resume or any_unready):
-            yield item
-            continue
+    if not (resume or any_unready):
+        return plannable.values()
+
+    def start(item: Item) -> Item:
+        each = clusters.by_server[item.key]
         stored = each.record.target
         ownerless = each.baseline is None or (each.baseline in dead and not each.restriction)
         resumes = resume and not each.restriction and each.baseline is not None
         if resumes and stored and (not ownerless or stored.shard in usable):
-            yield replace(item, shard=stored.shard)
-        elif ownerless and any_unready and usable & (item.allowed or usable):
-            yield _onto_usable_shards(item, usable)
-        else:
-            yield item
+            return replace(item, shard=stored.shard)
+        if ownerless and any_unready and usable & (item.allowed or usable):
+            return _onto_usable_shards(item, usable)
+        return item
+
+    return map(start, plannable.values())
 
 
 def repair_reason(inputs: Inputs, assessed: Assessed) -> Reason:
@@ -159,13 +166,15 @@ def _solve(
     return placement, reasons
 
 
-def _as_they_run(plannable: Sequence[Assessed], items: Sequence[Item]) -> list[Item]:
+def _as_they_run(clusters: Clusters, items: Sequence[Item]) -> list[Item]:
     """Where the clusters are, not where a plan under way or an opt-out has them."""
-    running = (
-        replace(item, shard=each.applied if each.moves_when_written else each.baseline)
-        for each, item in zip(plannable, items, strict=False)
-    )
-    return [*running, *items[len(plannable) :]]
+
+    def running(item: Item) -> Item:
+        if (each := clusters.by_server.get(item.key)) is None:
+            return item
+        return replace(item, shard=each.applied if each.moves_when_written else each.baseline)
+
+    return list(map(running, items))
 
 
 def _overload_is_gone(
@@ -231,7 +240,6 @@ def plan(
     Planning afresh from a half-done one could stop a fill early, or undo half of a swap.
     """
     left_out = clusters.table.where(_is_left_out)
-    plannable = [e for s, e in clusters.by_server.items() if s not in left_out]
     layout, limited = _layout(inputs, memory), bool(memory.pods and memory.pods.limits)
     under_way = (
         inputs.spec.writes
@@ -249,10 +257,13 @@ def plan(
             s: each.part_of(loads.by_server[s], each.sharing.home) for s, each in shared.items()
         }
         loads = replace(loads, by_server={**loads.by_server, **at_home})
+    plannable = items_of(inputs, clusters, loads.by_server, memory.sizes)
+    for server in left_out:
+        del plannable[server]
     for resume in (True, False) if under_way else (False,):
-        items = [*_items(inputs, shards, plannable, loads, memory, resume), *guests]
+        items = [*_starting_points(shards, clusters, plannable, resume), *guests]
         placement, reasons = _solve(inputs, clusters, items, memory, resume)
-        running = _as_they_run(plannable, items) if resume or (limited and reasons) else []
+        running = _as_they_run(clusters, items) if resume or (limited and reasons) else []
         if seats := limited and seat_arrivals(running, memory.slots, placement.shards):
             items = [replace(i, pin=seats[i.key]) if i.key in seats else i for i in items]
             placement, reasons = _solve(inputs, clusters, items, memory, resume)

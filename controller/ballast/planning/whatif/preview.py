@@ -24,7 +24,7 @@ from ballast.planning.decide.memory.sizes import size_memory
 from ballast.planning.decide.shards.health import assess_shards
 from ballast.planning.decide.shards.topology import assumed_topology, read_topology
 from ballast.planning.decide.split.members import Shared, find_splits
-from ballast.planning.decide.targets import item_of, repair_reason
+from ballast.planning.decide.targets import items_of, repair_reason
 from ballast.planning.headroom import Pods
 
 
@@ -52,8 +52,7 @@ class Preview(Struct, frozen=True):
     ceiling: int | None = None
 
 
-def _item(inputs: Inputs, assessed: Assessed, load: int, mib: int, count: int) -> Item:
-    item = item_of(inputs, assessed, load, mib)
+def _at_count(item: Item, assessed: Assessed, count: int) -> Item:
     if item.allowed and min(item.allowed) >= count:
         # The operator ignores it too, and has reported it.
         item = replace(item, allowed=None)
@@ -105,11 +104,12 @@ def preview(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -
     if skipped := [each.name for each in snapshot.unlisted if each.server and each.secrets]:
         message = f"Argo CD skips {some(skipped)}, by the annotation {SKIP_RECONCILE}."
         problems.append(Problem(Cause.SKIPPED, inputs.policy, message, advice=True))
+    items = items_of(inputs, clusters, loads.by_server, memory.sizes)
     previewed = tuple(
         Previewed(
             each.cluster,
             each.signals,
-            _item(inputs, each, loads.by_server[server], memory.sizes[server], topology.count),
+            _at_count(items[server], each, topology.count),
             each.restriction,
             snapshot.target_namespaces.get(server, {}),
             _unplaced(inputs, each),

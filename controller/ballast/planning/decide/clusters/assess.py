@@ -71,6 +71,8 @@ class Clusters(Struct, frozen=True):
     # By server, in the snapshot's order. A stage that asks this for a column, and does not walk
     # the fleet, works only on the clusters that have changed.
     table: Table[Assessed]
+    # The servers that have a stored record and are no longer in the fleet.
+    absent: frozenset[str]
     landed: tuple[Landed, ...]
     # Only the pods can tell for sure where some of them run.
     asks_pods: bool
@@ -206,4 +208,5 @@ def assess_clusters(
     contradicted = any(each.owner.contradicts for each in left)
     disproved = snapshot.argo.algorithm if contradicted else inputs.previous.disproved
     landed = tuple(each.landed for each in telling if each.landed)
-    return Clusters(table, landed, asks, disproved, findings)
+    absent = frozenset(inputs.previous.clusters).difference(by_server)
+    return Clusters(table, absent, landed, asks, disproved, findings)

@@ -8,9 +8,9 @@ from ballast.model.findings import Findings, cluster_problem, merged, wake_at
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Cluster
 from ballast.model.words import counted
-from ballast.planning.argocd.owners import claimants, heard
+from ballast.planning.argocd.owners import Claimants, claimants, heard
 from ballast.planning.argocd.shared_owners import misowned
-from ballast.planning.decide.clusters.assess import Clusters
+from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.inputs import Inputs
 from ballast.planning.decide.shards.health import Shards
 
@@ -42,6 +42,12 @@ def _explain(cluster: Cluster, owners: tuple[int, ...], shared_apps: int = 0) ->
     )
 
 
+def _in_doubt(each: Assessed, claiming: Claimants, all_heard: bool) -> bool | None:
+    owners = len(claiming.get(each.cluster.server, ()))
+    odd = owners > 1 or (all_heard and not owners)
+    return odd or each.record.misclaimed_since is not None or None
+
+
 def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     claiming, now = claimants(inputs.snapshot), inputs.now
     all_heard = heard(inputs.snapshot).keys() >= set(range(len(shards.each)))
@@ -50,9 +56,7 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     splits = inputs.snapshot.splits
     changed: dict[str, float | None] = {}
     claimed_by, findings = {}, list[Findings]()
-    doubted = {*splits, *clusters.table.column(lambda each: each.record.misclaimed_since)}
-    doubted.update(server for server, owners in claiming.items() if len(owners) > 1)
-    doubted.update(clusters.by_server.keys() - claiming.keys() if all_heard else ())
+    doubted = {*splits, *clusters.table.column(_in_doubt, claiming, all_heard)}
     for server, each in clusters.table.among(doubted).items():
         shared = server in splits and each.applied is not None
         if shared and (wrong := misowned(inputs.snapshot, each.cluster, each.applied or 0)):

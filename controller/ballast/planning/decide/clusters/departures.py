@@ -23,12 +23,12 @@ def welcome_back(cluster: Cluster, record: ClusterRecord, fleet: FleetFacts) -> 
     return record.returned()
 
 
-def departed_records(inputs: Inputs, present: Set[str]) -> dict[str, ClusterRecord]:
+def departed_records(inputs: Inputs, absent: Set[str]) -> dict[str, ClusterRecord]:
     """Those that are worth keeping, the latest first."""
     known = inputs.previous.clusters
     departed = [
         (record.gone_at or 0, server, record)
-        for server in known.keys() - present
+        for server in absent
         if (record := known[server].departed(inputs.now)).intent or record.last_shard is not None
     ]
     return {
@@ -38,10 +38,10 @@ def departed_records(inputs: Inputs, present: Set[str]) -> dict[str, ClusterReco
     }
 
 
-def last_departure(inputs: Inputs, present: Set[str]) -> float:
+def last_departure(inputs: Inputs, absent: Set[str]) -> float:
     """Rebalancing settles after it, so that a Secret that is away for a moment sets off none."""
     known, before = inputs.previous.clusters, inputs.previous.departure_at
-    left = any(known[server].gone_at is None for server in known.keys() - present)
+    left = any(known[server].gone_at is None for server in absent)
     # A steady trickle of departures must leave time for moves.
     rested = inputs.now >= before + 2 * inputs.spec.moves.settle_seconds
     return inputs.now if left and rested else before
