@@ -162,3 +162,19 @@ def test_a_status_that_changes_during_the_decision_that_starts_to_watch_it_is_se
         argocd.mark_reconciled("late")
     eventually(lambda: "Stalled" not in slow.made()[-1]["problems"])
     assert not leads(operator)
+
+
+def test_a_decision_without_writes_is_not_saved_ahead_of_a_new_cluster(argocd, proxy, slow, start):
+    start()
+    slow.catch("landed")
+    argocd.add_cluster("first")
+    with slow.under_way():
+        heard = slow.heard("secrets")
+        argocd.add_cluster("second")
+        eventually(lambda: slow.heard("secrets") > heard)
+        proxy.requests.clear()
+    eventually(lambda: argocd.published().keys() == {"first", "second"})
+    written = [each.path for each in proxy.seen(WRITES, f"{STATE}|/secrets/")]
+    assert STATE in written[0] and "/secrets/second" in written[1]
+    # What the dropped decision saw land is told by the next, and once.
+    eventually(lambda: len(argocd.events("Placed")) == 2)

@@ -104,3 +104,18 @@ def test_turns_that_follow_one_another_let_other_tasks_run():
         assert await bell.rings(HEARTBEAT) and ran == ["renewal"]
 
     asyncio.run(one_turn())
+
+
+@pytest.mark.parametrize(("took", "part"), [(0, 1), (0.25, 0.75), (1, 0), (50, 0), (-9, 1)])
+def test_the_time_that_a_decision_takes_counts_towards_the_wait_for_other_changes(took, part):
+    bell = Wakeup()
+    bell.decision_took(took * PROMPT_SECONDS)
+    assert bell.gathering == pytest.approx(part * PROMPT_SECONDS)
+
+
+@pytest.mark.parametrize(("call", "at"), [(within(3), 4), (Wakeup.after_lull, 1 + LULL_SECONDS)])
+def test_it_is_due_during_a_turn_from_the_time_at_which_it_would_have_rung(play, call, at):
+    due = []
+    looks = [(when, lambda bell: due.append(bell.due)) for when in (0.5, at - 0.1, at + 0.1, 11)]
+    play((0, within(0)), (1, call), *looks, turn_seconds=10)
+    assert due == [False, False, True, False]

@@ -34,7 +34,7 @@ from ballast.reconciler.precedence import in_turn
 from ballast.reconciler.publisher import Publisher
 from ballast.reconciler.teller import Teller
 from ballast.reconciler.thinker import HEARTBEAT_SECONDS, Thinker
-from ballast.reconciler.wakeup import PROMPT_SECONDS, Wakeup
+from ballast.reconciler.wakeup import Wakeup
 from ballast.scrape.scraper import Scraper
 from ballast.serve.latest import LatestReport
 from ballast.serve.metrics import Metrics
@@ -44,8 +44,6 @@ log = logging.getLogger("ballast")
 RETRY_SECONDS = 1
 # How soon a status that someone is waiting for is looked at.
 WATCHED_SECONDS = 0.5
-# While writes follow one another, the report is published this often.
-PUBLISH_SECONDS = 2
 # Past this, the report is built beside the writes, so that one that hangs hides nothing.
 REPORT_WAITS_SECONDS = 1
 # How long a clean stop waits for the writes under way.
@@ -86,7 +84,6 @@ class Reconciler:
         self._weighs_resources = self._asks_pods = False
         self._teller = Teller(self._publisher.announce)
         self._standing_for = ""
-        self._offered_at = 0.0
         self._lease_seconds, self._unsaved_since = lease, math.inf
         self._turning = asyncio.Lock()
         latest.leading = lambda: self._lease.remaining > 0
@@ -105,7 +102,7 @@ class Reconciler:
         else:
             self._freshness.note_change()
             own = self._echoes.heard(after, before)
-            self._wakeup.within(self._echoes.wait if own else PROMPT_SECONDS)
+            self._wakeup.within(self._echoes.wait if own else self._wakeup.gathering)
 
     def _state_version(self) -> str:
         versions = (
@@ -246,6 +243,11 @@ class Reconciler:
         chosen = await self._choose(snapshot, basis.at)
         if trouble := self._trouble():
             return self._stand_still(trouble)
+        self._wakeup.decision_took(took := time.time() - basis.at)
+        # A stale report is replaced at the first chance.
+        next_is_due = self._wakeup.due and not self._latest.stale
+        if self._review.makes_way(chosen, took, next_is_due):
+            return None
         choice = self._review.of(chosen, snapshot, self._watches.inventory, self._syncs)
         if choice is not chosen:
             self._wakeup.within(0)
@@ -298,9 +300,8 @@ class Reconciler:
         if basis and self._lease.remaining:
             self._applier.forget_refusals(decision, basis.at)
             self._teller.problems(decision.report)
-            if not decision.acts or time.monotonic() > self._offered_at + PUBLISH_SECONDS:
+            if self._publisher.cadence.admits(time.monotonic(), interim=decision.acts):
                 self._publisher.offer(decision.report, basis)
-                self._offered_at = time.monotonic()
         return None
 
     async def _nudge(self) -> None:

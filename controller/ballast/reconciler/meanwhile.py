@@ -16,6 +16,8 @@ from ballast.model.state import Intent
 
 # After so many overtaken decisions in a row, the next goes ahead without its doubtful writes.
 MAX_DROPPED = 2
+# Beside a decision that took longer, its saving and its report delay the next by little.
+QUICK_SECONDS = 1
 
 
 def rules_changed(snapshot: Snapshot, inventory: Inventory) -> bool:
@@ -113,6 +115,13 @@ class Review:
 
     def __init__(self) -> None:
         self._dropped = 0
+        self._made_way = False
+
+    def makes_way(self, choice: Choice, took: float, next_is_due: bool) -> bool:
+        """One that writes nothing is neither saved nor reported ahead of news. Not two in a row."""
+        idle = not choice.acts and took < QUICK_SECONDS
+        self._made_way = next_is_due and idle and not self._made_way
+        return self._made_way
 
     def of(
         self, choice: Choice, snapshot: Snapshot, inventory: Inventory, syncs: Counter[str]

@@ -26,6 +26,7 @@ from ballast.model.report import Report
 from ballast.model.status import PolicyStatus
 from ballast.model.words import some
 from ballast.reconciler.applier import back_off
+from ballast.reconciler.cadence import Cadence
 from ballast.reconciler.freshness import Basis, Freshness
 from ballast.reconciler.precedence import Precedence
 from ballast.reconciler.troubles import remedy
@@ -74,6 +75,7 @@ class Publisher:
         self._events: deque[tuple[Notice, int]] = deque(maxlen=MAX_QUEUED_EVENTS)
         self._listings = ListingMemo()
         self._work, self.precedence = asyncio.Event(), Precedence()
+        self.cadence = Cadence()
         self._failures: dict[Ref, _Failure] = {}
         self._events_refused = False
         self.problems: tuple[Problem, ...] = ()
@@ -243,6 +245,7 @@ class Publisher:
         posted = await self._post_events(policy.ref if policy else None)
         offer, done = self._offer, True
         if offer and policy:
+            started = time.monotonic()
             # Status goes last, so whoever waits for a condition finds ConfigMaps that agree.
             if offer.basis and self._watches[kinds.CONFIGMAP].listed:
                 done = await self._unless_bug(
@@ -252,6 +255,7 @@ class Publisher:
                 self._freshness.behind(offer.report.conditions[0].message)
             done &= await self._unless_bug(self._statuses(offer.report))
             self._note_problems()
+            self.cadence.publishing_took(time.monotonic() - started)
         elif offer:
             # A report needs a policy as its owner.
             self._freshness.behind(offer.report.conditions[0].message)

@@ -17,6 +17,12 @@ class Wakeup:
     def __init__(self) -> None:
         self._due = self._lull_ends = self._burst_ends = math.inf
         self._changed = asyncio.Event()
+        # How long a change waits for others to share its decision.
+        self.gathering = PROMPT_SECONDS
+
+    def decision_took(self, seconds: float) -> None:
+        """That counts towards the wait, since what arrives during one decision shares the next."""
+        self.gathering = min(PROMPT_SECONDS, max(0, PROMPT_SECONDS - seconds))
 
     def within(self, seconds: float = PROMPT_SECONDS) -> None:
         if (due := time.monotonic() + seconds) < self._due:
@@ -30,11 +36,18 @@ class Wakeup:
             self._burst_ends = now + BURST_SECONDS
             self._changed.set()
 
+    @property
+    def due(self) -> bool:
+        return self._rings_at <= time.monotonic()
+
+    @property
+    def _rings_at(self) -> float:
+        return min(self._due, self._lull_ends, self._burst_ends)
+
     async def rings(self, longest: float) -> bool:
         """Waits for it, and says whether it rang. It may return early."""
-        due = min(self._due, self._lull_ends, self._burst_ends)
         self._changed.clear()
-        if (wait := due - time.monotonic()) > 0:
+        if (wait := self._rings_at - time.monotonic()) > 0:
             await sleep_unless(self._changed, min(wait, longest))
             return False
         self._due = self._lull_ends = self._burst_ends = math.inf
