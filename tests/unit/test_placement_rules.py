@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from ballast.model.placement import Item, Reason, Slot
+from ballast.model.placement import Item, Priority, Reason, Slot
 from ballast.planning.placement import place
 from ballast.planning.placement.ring import Ring, point
 
@@ -169,6 +169,23 @@ def test_a_reluctant_cluster_goes_only_if_no_other_will_do():
     busy = Item("busy", 10, 0, reluctant=True)
     assert set(place([busy, *running([90, 15], [85])], slots(2)).reasons) == {"0.1"}
     assert set(place([busy, *running([105], [85])], slots(2)).reasons) == {"busy"}
+
+
+def test_holding_the_reluctant_clusters_leaves_the_second_measures_shares_as_they_are():
+    # Load, memory and shard. All but c and d are reluctant.
+    rows = [(2, 60, 2), (1, 70, 0), (3, 20, 2), (6, 80, 2), (9, 40, 0), (8, 80, 0)]
+    items = [
+        Item(key, load, shard, reluctant=key not in "cd", memory=mib)
+        for key, (load, mib, shard) in zip("abcdef", rows, strict=True)
+    ]
+    placement = place(items, slots(3), 110, Priority.MEMORY_FIRST)
+    assert placement.shards == {"a": 2, "b": 2, "c": 1, "d": 0, "e": 0, "f": 1}
+
+
+def test_clusters_without_load_or_memory_do_not_stop_the_second_measure():
+    items = [Item(f"c{n}", 0, 0, memory=mib) for n, mib in enumerate([0, 0, 50, 50])]
+    placement = place([*items, Item("other", 0, 1)], slots(2), 110, Priority.LOAD_FIRST)
+    assert {placement.shards["c2"], placement.shards["c3"]} == {0, 1}
 
 
 def test_with_more_shards_than_clusters_each_is_alone_and_stays():

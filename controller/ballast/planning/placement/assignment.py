@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 from ballast.model.placement import Slot
 from ballast.planning.placement.ledgers import Capacity, Second, totals
@@ -25,7 +25,9 @@ class Assignment:
         slots: Sequence[Slot],
         shares: Shares,
         percent: int,
+        held: Set[int] = frozenset(),
     ) -> None:
+        """The `held` clusters stay where they are, as if they were pinned."""
         self.items, self.loads = lineup.items, lineup.loads
         self.shares = shares
         self.fair = shares.fair
@@ -51,7 +53,7 @@ class Assignment:
         # The movable load on each shard, by the shards that it is allowed.
         self._confined: defaultdict[int, Counter[frozenset[int]]] = defaultdict(Counter)
         self._pinned = dict.fromkeys(self.fair, 0)
-        self._apply_rules(sorted(self.at.keys() & {*lineup.ruled, *shares.seats}))
+        self._apply_rules(sorted(self.at.keys() & {*lineup.ruled, *shares.seats, *held}), held)
         self.limit: dict[int, float] = {}
         self.shed_target: dict[int, float] = {}
         for shard in self.fair:
@@ -67,8 +69,8 @@ class Assignment:
         # While this is set, no move may take a shard over its second bound.
         self.minds_second = False
 
-    def _apply_rules(self, placed: Iterable[int]) -> None:
-        """For the giants and the ruled clusters. The others are simply movable."""
+    def _apply_rules(self, placed: Iterable[int], held: Set[int]) -> None:
+        """For the giants and the ruled or held clusters. The others are simply movable."""
         fixed = defaultdict(set)
         for index in placed:
             item, shard = self.items[index], self.at[index]
@@ -76,7 +78,7 @@ class Assignment:
                 self.members[item.group][shard] += 1
             if shard not in self.fair:
                 continue
-            if item.pin is not None:
+            if item.pin is not None or index in held:
                 self._pinned[shard] += self.loads[index]
                 fixed[shard].add(index)
             elif index in self.shares.seats:

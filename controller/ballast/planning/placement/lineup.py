@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ballast.model.placement import Item
 
@@ -20,13 +19,6 @@ class Lineup(Struct, frozen=True):
     second: Sequence[int] | None
     # The clusters that have a pin, allowed shards or a group.
     ruled: Sequence[int]
-
-    def holding_reluctant(self, at: Sequence[int | None]) -> "Lineup":
-        held = [
-            replace(item, pin=shard) if item.reluctant and shard is not None else item
-            for item, shard in zip(self.items, at, strict=True)
-        ]
-        return replace(self, items=held, ruled=ruled_among(held))
 
 
 def ruled_among(items: Sequence[Item]) -> list[int]:

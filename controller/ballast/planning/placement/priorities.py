@@ -116,7 +116,7 @@ def _by_priority(
     if priority is Priority.LOAD_ALONE:
         return solve(items, slots, percent, _LOAD)
     if priority is Priority.LOAD_FIRST:
-        return solve(items, slots, percent, _LOAD, attrgetter("memory"))
+        return solve(items, slots, percent, lambda item: item.load or 1, attrgetter("memory"))
     solved = solve(items, slots, percent, lambda item: item.memory or 1, _LOAD)
     assert solved.memory
     return Placement(

@@ -71,8 +71,9 @@ def _solve(
     at, reasons = obey_rules(lineup, slots)
     shares_at = partial(pour, lineup, lineup.loads, slots=slots, percent=percent)
     if sparing:
-        held, staying = lineup.holding_reluctant(at), shares_at(at, reseat=False)
-        at = _balance(Assignment(held, at, slots, staying, percent), reasons).positions()
+        held = {i for i, item in enumerate(lineup.items) if item.reluctant and at[i] is not None}
+        staying = Assignment(lineup, at, slots, shares_at(at, reseat=False), percent, held)
+        at = _balance(staying, reasons).positions()
     shares = shares_at(at)
     for _ in range(MOST_ROUNDS):
         tried = dict(reasons)
