@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from ballast.discovery.followed import Followed
+from ballast.discovery import applications
 from ballast.discovery.routing import Router
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.objects import ClusterSecret, Route, Tally
@@ -144,7 +144,8 @@ def any_route(chance):
 @pytest.mark.parametrize("local", [True, False])
 def test_a_router_that_follows_changes_agrees_with_a_new_one(local):
     rules = "argocd", {"p": ("team",)}, ArgoSettings(app_namespaces=("team",), local_enabled=local)
-    chance, router, secrets, tallies = random.Random(0), Router(*rules), Followed(), Followed()
+    chance, router, secrets, tallies = random.Random(0), Router(*rules), {}, {}
+    told = {}
     for step in range(3000):
         name = f"secret-{chance.randrange(5)}"
         match chance.randrange(4):
@@ -157,8 +158,8 @@ def test_a_router_that_follows_changes_agrees_with_a_new_one(local):
             case 3 if len(tallies) > 8:
                 del tallies[chance.choice(list(tallies))]
         if chance.random() < 0.5:
-            fresh = Router(*rules)
-            routed = router.route(secrets.news(), tallies.news())
+            fresh, news, told = Router(*rules), told.items() ^ tallies.items(), dict(tallies)
+            routed = router.route(secrets, {route: tallies.get(route) for route, _ in news})
             assert routed == fresh.route(secrets, tallies)
             for cluster in (*routed.clusters, *routed.unlisted):
                 routes = [r for r, server in routed.server_of.items() if server == cluster.server]
@@ -182,14 +183,15 @@ def test_a_new_router_hears_of_what_the_last_one_was_told(change):
     assert [each.tally.apps for each in before] == [2, 3]
 
 
-def test_a_secret_that_is_set_or_deleted_as_in_any_dict_reaches_the_next_snapshot():
+def test_starting_afresh_after_an_internal_error_cannot_meet_it_again(monkeypatch):
     world = World(2)
-    world.add_all({"a": 0, "b": 0})
-    secrets, before = world.inventory.secrets, world.snapshot().clusters
-    taken = secrets.pop("a")
-    assert world.snapshot().clusters == before[1:]
-    secrets |= {"a": taken}
-    assert world.snapshot().clusters == before
+    world.add_all({"a": 2, "b": 3})
+    monkeypatch.setattr(applications, "_tally", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        world.snapshot()
+    world.inventory.start_routing_afresh()
+    monkeypatch.undo()
+    assert [each.tally.apps for each in world.snapshot().clusters] == [2, 3]
 
 
 def test_a_scrape_for_memory_alone_has_no_cluster_assessed_again(monkeypatch):

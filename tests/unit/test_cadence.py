@@ -7,6 +7,7 @@ import pytest
 from ballast.model.decision import Choice, Write
 from ballast.reconciler.cadence import Cadence
 from ballast.reconciler.meanwhile import QUICK_SECONDS, Review
+from ballast.reconciler.publisher import Publisher
 
 
 @pytest.mark.parametrize(("took", "gap"), [(0.01, 2), (0.5, 5), (60, 10)])
@@ -23,6 +24,13 @@ def test_the_report_that_ends_a_run_of_writes_never_waits():
     assert [cadence.admits(0, interim) for interim in (True, True, False, False, True)] == [
         *(True, False, True, True, False)
     ]
+
+
+def test_a_report_that_was_withdrawn_does_not_keep_the_next_waiting():
+    publisher = Publisher(*[None] * 5)
+    assert publisher.cadence.admits(0, interim=True)
+    publisher.withdraw()
+    assert publisher.cadence.admits(0, interim=True)
 
 
 IDLE = Choice(lambda: None)

@@ -10,7 +10,7 @@ from ballast.sandbox.processes import free_port
 from ballast.scrape import scraper as scraping
 from ballast.scrape.scraper import MAX_PAGE_BYTES, MAX_PAGES, Scraper, _delays
 from tests.support.metrics_pod import MetricsPod
-from tests.support.world import World
+from tests.support.world import World, server_of
 
 PAGE = 'argocd_app_info{dest_server="https://a.invalid",name="x"} 1\n'
 
@@ -117,6 +117,14 @@ def test_pods_that_hang_do_not_hold_up_the_others(pod):
         world = world_of(*[hung.port] * MAX_PAGES, pod.port, timeoutSeconds=300)
         *waiting, last = scrape(world, lambda results: results[-1])
     assert not any(waiting) and not last.failures
+
+
+def test_a_round_ends_by_forgetting_the_averages_of_clusters_that_have_gone(pod, monkeypatch):
+    world, kept = world_of(pod.port), []
+    world.add("here")
+    monkeypatch.setattr(scraping.Smoother, "keep_only", lambda _, servers: kept.append(servers))
+    scrape(world)
+    assert kept[0] == {server_of("here")}
 
 
 def test_a_routine_round_is_spread_over_at_most_half_of_the_interval():

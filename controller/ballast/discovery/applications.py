@@ -13,7 +13,6 @@ import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
-from ballast.discovery.followed import Followed
 from ballast.discovery.wire import Identity, Named, Wire, cluster_name, go_true, seconds, server_url
 from ballast.model.names import REFRESH, SKIP_RECONCILE
 from ballast.model.objects import App, Route, Tally
@@ -200,8 +199,10 @@ class AppIndex:
         self._home, self._clock = home, clock
         self._by_key: dict[str, App] = {}
         self._apps = defaultdict[Route, dict[str, App]](dict)
-        self._tallies = Followed[Route, Tally]()
+        self._tallies: dict[Route, Tally] = {}
+        # The routes whose sums must be made again, and those that `news` has yet to give.
         self._changed: set[Route] = set()
+        self._untold: set[Route] = set()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._by_key)
@@ -237,26 +238,38 @@ class AppIndex:
             return
         if before and (not app or app.route != before.route):
             self._changed.add(before.route)
+            self._untold.add(before.route)
             del self._by_key[key], self._apps[before.route][key]
             if not self._apps[before.route]:
                 del self._apps[before.route]
         if app:
             self._by_key[key] = self._apps[app.route][key] = app
+            self._untold.add(app.route)
             if before and app.route not in self._changed and _only_reconciled(before, app):
                 self._tallies[app.route] = _reconciled(self._tallies[app.route], app)
             else:
                 self._changed.add(app.route)
 
-    def sums(self) -> Followed[Route, Tally]:
-        while self._changed:
-            if apps := self._apps.get(route := self._changed.pop()):
+    def _summed(self) -> Mapping[Route, Tally]:
+        for route in self._changed:
+            if apps := self._apps.get(route):
                 self._tallies[route] = _tally(apps)
             else:
                 self._tallies.pop(route, None)
+        self._changed = set()
         return self._tallies
 
     def tallies(self) -> dict[Route, Tally]:
-        return dict(self.sums().data)
+        return dict(self._summed())
+
+    def news(self) -> dict[Route, Tally | None]:
+        """For one reader: the sums that changed since its last call. None: there is none now."""
+        tallies, untold, self._untold = self._summed(), self._untold, set()
+        return {route: tallies.get(route) for route in untold}
+
+    def retell(self) -> None:
+        """To a new reader, every sum is news."""
+        self._untold = set(self._apps)
 
     def keyed_on(self, route: Route) -> Mapping[str, App]:
         return self._apps.get(route, {})

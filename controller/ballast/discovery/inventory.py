@@ -21,7 +21,6 @@ from ballast.discovery.controller import (
     node_multipliers,
     pods_of,
 )
-from ballast.discovery.followed import Followed
 from ballast.discovery.nesting import CUT, MAX_DEPTH, at_any_depth, shallow
 from ballast.discovery.policies import decode_policy, in_force
 from ballast.discovery.routing import Router
@@ -130,7 +129,7 @@ class Inventory:
     def __init__(self, namespace: str, clock: Callable[[], float] = lambda: math.inf) -> None:
         self.namespace = namespace
         self.policies = Records[Policy]()
-        self.secrets = Followed[str, ClusterSecret]()
+        self.secrets = Records[ClusterSecret]()
         self.configmaps = Records[ConfigMap]()
         self.pods = Records[Pod]()
         self.nodes = Records[Mapping[str, str]]()
@@ -159,8 +158,7 @@ class Inventory:
 
     def _route_by(self, argo: ArgoSettings) -> None:
         self._router = Router(self.namespace, self.projects, argo)
-        self.secrets.retell()
-        self.apps.sums().retell()
+        self.apps.retell()
 
     def put(self, kind: Kind, key: str, record: Any, flaw: Flaw | None = None) -> None:
         """An object that cannot be read is not an absent one, so its last record stays."""
@@ -215,7 +213,7 @@ class Inventory:
         workload, halt = self.workload()
         if (self._router.projects, self._router.argo) != (self.projects, argo):
             self._route_by(argo)
-        routed = self._router.route(self.secrets.news(), self.apps.sums().news())
+        routed = self._router.route(self.secrets, self.apps.news())
 
         used = {pod.node for pod in self.pods.values()}
         multipliers, node_problems = node_multipliers(

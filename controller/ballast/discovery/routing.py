@@ -99,6 +99,12 @@ def _defect(secret: ClusterSecret) -> str:
     return secret.defect
 
 
+def _news(known: Mapping[K, V], now: Mapping[K, V]) -> dict[K, V | None]:
+    news: dict[K, V | None] = {key: each for key, each in now.items() if known.get(key) is not each}
+    added = sum(key not in known for key in news)
+    return news | dict.fromkeys(known.keys() - now.keys() if len(known) + added > len(now) else ())
+
+
 def _follow(
     known: dict[K, V], news: Mapping[K, V | None]
 ) -> Iterator[tuple[K, V | None, V | None]]:
@@ -224,11 +230,11 @@ class Router:
         ]
 
     def route(
-        self, secrets: Mapping[str, ClusterSecret | None], tallies: Mapping[Route, Tally | None]
+        self, secrets: Mapping[str, ClusterSecret], tallies: Mapping[Route, Tally | None]
     ) -> Routed:
-        """From all of them at first, and then from those that have changed. None: it has gone."""
+        """From every Secret, and the sums that changed since the last call. None: it has gone."""
         routes, servers = set[Route](), set[str]()
-        for _, before, after in _follow(self._secrets, secrets):
+        for _, before, after in _follow(self._secrets, _news(self._secrets, secrets)):
             for secret, present in ((before, False), (after, True)):
                 if secret:
                     routes.update(self._note_secret(secret, present))

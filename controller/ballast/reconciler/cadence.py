@@ -3,7 +3,7 @@
 import math
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 2, 10
-# Publishing loads the API server that those writes wait for, so a slow one is asked less often.
+# Publishing takes long where the API server or the loop is busy, and then delays those writes.
 PATIENCE = 10
 
 
@@ -19,6 +19,9 @@ class Cadence:
             return False
         self._admitted_at = now
         return True
+
+    def admit_next(self) -> None:
+        self._admitted_at = -math.inf
 
     def publishing_took(self, seconds: float) -> None:
         self._gap = min(LONGEST_SECONDS, max(SHORTEST_SECONDS, PATIENCE * seconds))

@@ -89,7 +89,9 @@ class Publisher:
         self._work.set()
 
     def withdraw(self) -> None:
+        """Whatever is published in its place is replaced at the first chance."""
         self._offer = None
+        self.cadence.admit_next()
 
     def step_down(self) -> None:
         self._offer, self._failures, self.problems = None, {}, ()
