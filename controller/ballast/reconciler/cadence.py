@@ -3,7 +3,7 @@
 import math
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 2, 10
-# Publishing takes long where the API server or the loop is busy, and then delays those writes.
+# Publishing loads the API server that those writes wait for, so a slow one is asked less often.
 PATIENCE = 10
 
 

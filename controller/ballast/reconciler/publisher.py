@@ -75,7 +75,7 @@ class Publisher:
         self._events: deque[tuple[Notice, int]] = deque(maxlen=MAX_QUEUED_EVENTS)
         self._listings = ListingMemo()
         self._work, self.precedence = asyncio.Event(), Precedence()
-        self.cadence = Cadence()
+        self.cadence, self._writing_seconds = Cadence(), 0.0
         self._failures: dict[Ref, _Failure] = {}
         self._events_refused = False
         self.problems: tuple[Problem, ...] = ()
@@ -106,8 +106,8 @@ class Publisher:
 
     async def _attempt(self, about: Ref, write: Callable[[], Awaitable[None]]) -> bool:
         """One object that cannot be written does not keep the others from being tried."""
-        before = self._failures.get(about)
-        if before and time.monotonic() < before.retry_at:
+        before, started = self._failures.get(about), time.monotonic()
+        if before and started < before.retry_at:
             return False
         try:
             await write()
@@ -123,6 +123,8 @@ class Publisher:
                 lasting = attempts > 1 or not error.transient
                 self._failures[about] = _Failure(error.code, message, attempts, retry_at, lasting)
             return False
+        finally:
+            self._writing_seconds += time.monotonic() - started
         self._failures.pop(about, None)
         return True
 
@@ -247,7 +249,7 @@ class Publisher:
         posted = await self._post_events(policy.ref if policy else None)
         offer, done = self._offer, True
         if offer and policy:
-            started = time.monotonic()
+            self._writing_seconds = 0
             # Status goes last, so whoever waits for a condition finds ConfigMaps that agree.
             if offer.basis and self._watches[kinds.CONFIGMAP].listed:
                 done = await self._unless_bug(
@@ -257,7 +259,7 @@ class Publisher:
                 self._freshness.behind(offer.report.conditions[0].message)
             done &= await self._unless_bug(self._statuses(offer.report))
             self._note_problems()
-            self.cadence.publishing_took(time.monotonic() - started)
+            self.cadence.publishing_took(self._writing_seconds)
         elif offer:
             # A report needs a policy as its owner.
             self._freshness.behind(offer.report.conditions[0].message)
