@@ -5,13 +5,10 @@ import contextlib
 import logging
 import math
 import time
-from collections import Counter
-from typing import Any
 
 from msgspec.structs import replace
 
 from ballast.discovery import inventory as kinds
-from ballast.discovery.inventory import Kind
 from ballast.discovery.policies import in_force
 from ballast.kube.api import DEADLINE_SECONDS, Api, ApiError
 from ballast.kube.lease import Lease
@@ -19,7 +16,7 @@ from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
 from ballast.model.decision import Choice
-from ballast.model.objects import App, Ref
+from ballast.model.objects import Ref, Route
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
@@ -34,6 +31,7 @@ from ballast.reconciler.precedence import in_turn
 from ballast.reconciler.publisher import Publisher
 from ballast.reconciler.teller import Teller
 from ballast.reconciler.thinker import HEARTBEAT_SECONDS, Thinker
+from ballast.reconciler.triage import Triage
 from ballast.reconciler.wakeup import Wakeup
 from ballast.scrape.scraper import Scraper
 from ballast.serve.latest import LatestReport
@@ -42,8 +40,6 @@ from ballast.serve.metrics import Metrics
 log = logging.getLogger("ballast")
 
 RETRY_SECONDS = 1
-# How soon a status that someone is waiting for is looked at.
-WATCHED_SECONDS = 0.5
 # Past this, the report is built beside the writes, so that one that hangs hides nothing.
 REPORT_WAITS_SECONDS = 1
 # How long a clean stop waits for the writes under way.
@@ -59,8 +55,9 @@ class Reconciler:
         self._api, self._latest, self._metrics = api, latest, metrics
         self._wakeup, self._echoes = Wakeup(), Echoes()
         wake = self._wakeup.within
-        self._watches = watches = Watches(api, self._on_record, wake)
         self._freshness = fresh = Freshness(self._state_version)
+        self._triage = Triage(self._wakeup, self._echoes, fresh.note_change, self._server_of)
+        self._watches = watches = Watches(api, self._triage.on_record, wake)
         self._lease = Lease(
             api, identity, lease, wake, watches.rewound, watches.failing, fresh.annotations
         )
@@ -73,15 +70,11 @@ class Reconciler:
         self._applier = Applier(self._watches, Writer(api, self._send_from_whole_view), metrics)
         self._cache, self._thinker = Cache(), Thinker(latest.beat, metrics.loop_seconds.observe)
         self._policy: tuple[Ref, int] | None = None
-        self._watched: frozenset[str] = frozenset()
-        # While a decision is made: the servers whose Applications' status it has missed.
-        self._touched: set[str] | None = None
-        self._syncs = Counter[str]()
         self._review = meanwhile.Review()
         # Until a report has been rendered, and again after a failure, nothing is written.
         self._renders = False
         self._bug: Problem | None = None
-        self._weighs_resources = self._asks_pods = False
+        self._asks_pods = False
         self._teller = Teller(self._publisher.announce)
         self._standing_for = ""
         self._lease_seconds, self._unsaved_since = lease, math.inf
@@ -93,16 +86,8 @@ class Reconciler:
         self._crd.again.set()
         self._wakeup.within()
 
-    def _on_record(self, kind: Kind, before: Any, after: Any) -> None:
-        if kind is kinds.APPLICATION:
-            self._on_application(before, after)
-        elif kind is kinds.CONFIGMAP and (before or after).digest:
-            # Published ConfigMaps change in runs, mostly by Ballast's own hand, and decide nothing.
-            self._wakeup.after_lull()
-        else:
-            self._freshness.note_change()
-            own = self._echoes.heard(after, before)
-            self._wakeup.within(self._echoes.wait if own else self._wakeup.gathering)
+    def _server_of(self, route: Route) -> str:
+        return self._watches.inventory.server_of.get(route, "")
 
     def _state_version(self) -> str:
         versions = (
@@ -121,24 +106,6 @@ class Reconciler:
         if before is None:
             log.error("%s", bug, exc_info=error, extra={"reason": bug.reason})
             self._stand_still(bug)
-
-    def _on_application(self, before: App | None, after: App | None) -> None:
-        """A change of status alone wakes the loop only if a decision is waiting for one."""
-        if self._touched is not None:
-            for app, change in ((before, -1), (after, 1)):
-                if app and app.busy:
-                    self._syncs[self._watches.inventory.server_of.get(app.route, "")] += change
-        if before is None or after is None or before.route != after.route:
-            return self._wakeup.after_lull()
-        server = self._watches.inventory.server_of.get(after.route, "")
-        if self._touched is not None:
-            self._touched.add(server)
-        changed_hands = after.disowned != before.disowned or after.owner != before.owner
-        if server in self._watched or changed_hands or after.generated != before.generated:
-            self._wakeup.within(WATCHED_SECONDS)
-        elif self._weighs_resources and after.resources != before.resources:
-            self._wakeup.after_lull()
-        return None
 
     async def _send_as_leader(
         self, method: str, path: str, body: object, form: str | None
@@ -204,7 +171,7 @@ class Reconciler:
             self._policy = policy.ref, policy.generation
             log.info("%s is at generation %d", *self._policy)
             self._crd.again.set()
-        self._weighs_resources = bool(policy and policy.spec.load.resources)
+        self._triage.weighs_resources = bool(policy and policy.spec.load.resources)
         nudge = filter(None, [self._applier.nudge_problem])
         return replace(
             snapshot,
@@ -217,15 +184,13 @@ class Reconciler:
         )
 
     async def _choose(self, snapshot: Snapshot, now: float) -> Choice:
-        self._touched = touched = set[str]()
-        self._syncs, cache = Counter(), self._cache
+        self._triage.decision_began()
+        cache = self._cache
         choice = await self._thinker.run(lambda: choose(snapshot, now, cache))
         if not self._renders:
             await self._publisher.rehearse(await self._thinker.run(choice.report), snapshot.policy)
             self._renders, self._bug = True, None
-        self._touched, self._watched = None, choice.watched
-        if not touched.isdisjoint(choice.watched):
-            self._wakeup.within(WATCHED_SECONDS)
+        self._triage.decision_made(choice.watched)
         if choice.asks_pods and not self._asks_pods:
             self._wakeup.within(0)
         self._asks_pods = choice.asks_pods
@@ -248,7 +213,7 @@ class Reconciler:
         next_is_due = self._wakeup.due and not self._latest.stale
         if self._review.makes_way(chosen, took, next_is_due):
             return None
-        choice = self._review.of(chosen, snapshot, self._watches.inventory, self._syncs)
+        choice = self._review.of(chosen, snapshot, self._watches.inventory, self._triage.syncs)
         if choice is not chosen:
             self._wakeup.within(0)
         if choice is None:
@@ -336,7 +301,7 @@ class Reconciler:
                             await self._turn()
                     except Exception as error:
                         self._on_bug(error)
-                        self._touched = None
+                        self._triage.decision_failed()
                         self._stand_still(troubles.of_bug(error, self._api.namespace))
 
     async def pause(self) -> None:
