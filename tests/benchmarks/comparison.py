@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from ballast.reconciler.wakeup import LULL_SECONDS
 from ballast.sandbox.processes import Process, environment
 from tests.benchmarks import meters
 from tests.benchmarks.meters import show, spread
@@ -41,6 +42,9 @@ def _start(fleet, *arguments):
 def ballast(fleet):
     with fleet.operator() as operator:
         meters.until_synced(operator)
+        # A ConfigMap that it wrote at start-up comes back, and brings one more plan after a lull.
+        time.sleep(LULL_SECONDS)
+        meters.until_quiet(operator)
         plans, writes = meters.plans(operator), meters.writes(fleet.plane)
         costs = _costs(fleet, operator)
         costs["plans"] = meters.plans(operator) - plans
