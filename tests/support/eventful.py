@@ -5,11 +5,13 @@ import random
 from msgspec.structs import replace
 
 from ballast.model.health import Sample, Scrape
-from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE
+from ballast.model.names import ADMISSION_CONFIGMAP, LOCAL_SERVER, REPLICAS_VARIABLE
 from ballast.model.objects import ArgoResource, Container, Ref, Variable
 from ballast.model.settings import Override
 from ballast.model.snapshot import RESIZE, Refusal
+from ballast.model.split import Sidecar
 from ballast.model.words import timestamp
+from tests.support.sharing import SharingWorld
 from tests.support.world import CONTROLLER, World
 
 POLICIES = [
@@ -214,8 +216,8 @@ class Eventful:
             self.world.decide()
             self.world.now += self.rng.choice(PAUSES)
 
-    def play(self, events=25):
-        choices = [
+    def choices(self):
+        return [
             *(self.add_cluster, self.add_second_secret, self.add_more_than_a_batch),
             *(self.remove_cluster, self.bring_back, self.use_local_cluster, self.change_load),
             *(self.toggle_sync, self.tamper, self.fight, self.mark_secret, self.annotate),
@@ -225,6 +227,9 @@ class Eventful:
             *[self.decide_without_saving, self.change_load, self.annotate],
             *[self.edit_policy, self.flap, self.roll, self.roll] * 3,
         ]
+
+    def play(self, events=25):
+        choices = self.choices()
         for _ in range(events):
             event = self.rng.choice(choices)
             self.events.append(event.__name__)
@@ -234,3 +239,83 @@ class Eventful:
                 self.world.now += self.rng.choice([0.5, 20, 700])
             else:
                 self.world.run(self.rng.choice(PAUSES), reconciling=self.rng.random() < 0.7)
+
+
+class Incidents(Eventful):
+    """Histories with measured memory, kills, a shared cluster, a ceiling and admission."""
+
+    def __init__(self, seed, world=SharingWorld):
+        self.rng = rng = random.Random(seed)
+        self.world = world(
+            rng.randint(3, 5),
+            apps=rng.choice([4, 12, 45]),
+            limit=rng.choice([None, 550, 700, 1500]),
+            moves={"maxPerInterval": rng.choice([1, 2, 5]), "nudge": True, "pinsPerSecond": 3},
+        )
+        self.world.set_policy(
+            moves={"cooldownSeconds": 200, "settleSeconds": 30},
+            discovery={"allowOverrides": True, "parameters": {"big": "40"}},
+            scaling={"maxShards": 6, "upStabilizationSeconds": 20, "downStabilizationSeconds": 90},
+        )
+        self.world.noise = lambda: rng.uniform(0.95, 1.05)
+        self.serial, self.removed, self.events = 0, [], []
+        for _ in range(rng.randint(4, 12)):
+            self.add_cluster()
+            self.world.set_shard(f"c{self.serial}", rng.choice([0, 0, 1, 2]), "ballast")
+
+    def add_cluster(self):
+        super().add_cluster()
+        self.world.sizes[f"c{self.serial}"] = self.rng.choice([20, 25, 40, 90, 160])
+        self.world.kinds[f"c{self.serial}"] = self.rng.choice([58, 58, 200])
+
+    def measure(self):
+        self.world.scrape(self.rng.choice([1, 3, 12]))
+
+    def grow(self):
+        self.world.sizes[self.any_cluster()] = self.rng.choice([30, 120, 300])
+
+    def share(self):
+        self.world.wish()
+        self.world.set_sidecar(Sidecar((self.world.sharing,)), roll=self.rng.random() < 0.8)
+
+    def stop_sharing(self):
+        if self.rng.random() < 0.5:
+            self.world.set_policy(split=[])
+        else:
+            self.world.set_sidecar(None)
+
+    def answer_refreshes(self):
+        self.world.answer_refreshes()
+
+    def leave_an_error(self):
+        self.world.edit_apps(self.any_cluster(), 1, disowned=self.rng.random() < 0.7)
+
+    def refuse_handoffs(self):
+        self.world.refuse_handoffs(self.rng.choice([0, 100]))
+
+    def switch_admission(self):
+        if self.world.inventory.configmaps.pop(ADMISSION_CONFIGMAP, None) is None:
+            self.world.configure(ADMISSION_CONFIGMAP, {})
+
+    def ask_for_shards(self):
+        scaling = self.rng.choice(
+            [{"ceiling": 6}, {"ceiling": None}, {"shards": None}, {"targetLoadPerShard": 15}]
+            + [{"shards": shards} for shards in (2, 3, 5)]
+        )
+        self.world.set_policy(scaling={"mode": "Auto", **scaling})
+
+    def recreate_policy(self):
+        self.world.policy_uid += "-again"
+        self.world.set_policy(scaling={"shards": None})
+
+    def choices(self):
+        return [
+            *(self.add_cluster, self.remove_cluster, self.change_load, self.toggle_sync),
+            *(self.tamper, self.annotate, self.override, self.drain_by_command, self.refuse),
+            *(self.use_local_cluster, self.mark_secret, self.configure_argo, self.resize),
+            *(self.grow, self.share, self.share, self.stop_sharing, self.answer_refreshes),
+            *(self.leave_an_error, self.refuse_handoffs, self.switch_admission),
+            *(self.recreate_policy, self.edit_policy),
+            *[self.ask_for_shards, self.flap] * 2,
+            *[self.measure, self.roll] * 5,
+        ]

@@ -4,6 +4,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from ballast.model.snapshot import HANDOFFS, Refusal
 from ballast.model.split import Sharing, Sidecar
 from tests.support.memory import MemoryWorld
 from tests.support.world import CONTROLLER, UNPACED, server_of
@@ -50,3 +51,9 @@ class SharingWorld(MemoryWorld):
 
     def answer_refreshes(self):
         self.edit_apps("big", refreshing=False, reconciled_at=self.now // 1)
+
+    def refuse_handoffs(self, seconds):
+        """As if Ballast had just found that it lacks the right to patch Applications."""
+        self.refusals.pop(HANDOFFS, None)
+        if seconds:
+            self.refusals[HANDOFFS] = Refusal("403 Forbidden", self.now + seconds)

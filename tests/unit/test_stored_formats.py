@@ -9,15 +9,49 @@ import msgspec
 import pytest
 
 from ballast.discovery.offline import snapshot_of
+from ballast.files.contents import read
 from ballast.model.objects import Ref
 from ballast.model.placement import Reason
+from ballast.model.plan import Plan
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import ClusterReport, Report, Signals, Wait, Waiting
 from ballast.model.settings import Override
 from ballast.model.state import ClusterRecord, State, Target
 from ballast.storage.formats import OVERRIDES, REPORT, STATE
+from ballast.views.configmaps import published
 
-VERSION_1 = Path(__file__).parents[1] / "data" / "stored-v1"
+DATA = Path(__file__).parents[1] / "data"
+VERSION_1 = DATA / "stored-v1"
+
+
+def samples(name):
+    """Run the test on each line of a file that release 4fa6961 wrote, inflated if it was zipped."""
+    return pytest.mark.parametrize("sample", lines_of(name), ids=lambda _: "")
+
+
+def lines_of(name):
+    text = (DATA / "stored-4fa6961" / f"{name}.jsonl").read_text()
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def opened(stored, sample):
+    text = msgspec.json.encode(sample[stored.key])
+    text = base64.b64encode(gzip.compress(text)) if stored.zipped else text
+    return stored.decode({"version": sample["version"], stored.key: text.decode()})
+
+
+def plain(value):
+    return json.loads(msgspec.json.encode(value))
+
+
+def with_true_reasons(value):
+    """Release 4fa6961 stored some reasons under "laterReason", with a stand-in under "reason"."""
+    if isinstance(value, list):
+        return [with_true_reasons(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    true = {key: with_true_reasons(each) for key, each in value.items() if key != "laterReason"}
+    return true | {"reason": value["laterReason"]} if "laterReason" in value else true
 
 
 def contained(old, new):
@@ -38,6 +72,45 @@ def test_version_1_opens_whole(stored, key):
     zipped = base64.b64encode(gzip.compress(text.encode())).decode()
     value = stored.decode({"version": "1", key: zipped if key.endswith(".gz") else text})
     assert contained(json.loads(text), json.loads(msgspec.json.encode(value)))
+
+
+@pytest.mark.parametrize("stored", [STATE, REPORT, OVERRIDES], ids=lambda each: each.configmap)
+def test_the_configmaps_of_4fa6961_open_whole_and_are_stored_again_whole(stored):
+    for sample in lines_of(stored.configmap):
+        value = opened(stored, sample)
+        assert contained(with_true_reasons(sample[stored.key]), plain(value))
+        again = stored.encode(value)
+        assert stored.decode(again["data"] | again.get("binaryData", {})) == value
+
+
+def test_a_report_of_4fa6961_gives_shard_configmaps_with_all_that_it_gave_then():
+    def for_programs(data):
+        keys = data.keys() - {"summary"}
+        return {key: json.loads(data[key]) if key.endswith(".json") else data[key] for key in keys}
+
+    for report, then in zip(lines_of("ballast-report"), lines_of("ballast-shard"), strict=True):
+        now = {name: rest for name, *rest in published(opened(REPORT, report))}
+        for name, configmap in then.items():
+            labels, content = now[name]
+            assert labels == configmap["labels"] and content["data"]["summary"]
+            assert contained(for_programs(configmap["data"]), for_programs(content["data"]))
+
+
+@samples("shardpolicy")
+def test_a_shardpolicy_of_4fa6961_opens_whole(sample):
+    policy = snapshot_of([sample], "argocd").policy
+    assert contained(sample["spec"], plain(policy.spec))
+    assert contained(sample["status"], plain(policy.status))
+
+
+@samples("fleet")
+def test_a_fleet_of_4fa6961_opens_whole(sample):
+    assert contained(sample, plain(read(json.dumps(sample).encode())))
+
+
+@samples("plan")
+def test_a_plan_still_has_every_key_that_it_had_in_4fa6961(sample):
+    assert contained(sample, plain(msgspec.convert(sample, Plan)))
 
 
 @pytest.mark.parametrize(
