@@ -21,7 +21,8 @@ import aiohttp
 
 from ballast.discovery.inventory import APPLICATION
 from ballast.kube.api import JSON
-from ballast.kube.reflector import EVENT_PAUSE_SECONDS, PAGE_PAUSE_SECONDS, PAGE_SIZE, Source
+from ballast.kube.lists import PAGE_PAUSE_SECONDS, PAGE_SIZE, Source
+from ballast.kube.reflector import EVENT_PAUSE_SECONDS
 from ballast.kube.streams import chunks
 
 TAIL_BYTES = 1000

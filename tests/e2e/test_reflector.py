@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ballast.kube.reflector import PAGE_SIZE
+from ballast.kube.lists import PAGE_SIZE
 from ballast.sandbox.api import in_parallel
 from ballast.sandbox.control_plane import ControlPlane
 from ballast.sandbox.manifests import server_of

@@ -162,7 +162,7 @@ def test_a_router_that_follows_changes_agrees_with_a_new_one(local):
             routed = router.route(secrets, {route: tallies.get(route) for route, _ in news})
             assert routed == fresh.route(secrets, tallies)
             for cluster in (*routed.clusters, *routed.unlisted):
-                routes = [r for r, server in routed.server_of.items() if server == cluster.server]
+                routes = [r for r, server in router.server_of.items() if server == cluster.server]
                 assert cluster.tally.apps == sum(tallies[route].apps for route in routes)
 
 

@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from ballast.model.policy import LoadBlend, PolicySpec, Scaling
-from ballast.planning.decide.scaling.recommend import MARGIN, misfits, recommend
+from ballast.model.policy import Scaling
+from ballast.planning.decide.scaling.recommend import MARGIN, recommend
 from tests.support.resizing import AutoWorld
+from tests.support.world import World
 
 WINDOWS = {"upStabilizationSeconds": 300, "downStabilizationSeconds": 3600}
 
@@ -47,8 +48,14 @@ def test_more_load_never_needs_fewer_shards_nor_more_than_one_a_cluster():
     ],
 )
 def test_a_scraped_load_must_clear_a_boundary(load, counted, scraped):
-    assert misfits(3, [load] * 10, PolicySpec()) == counted
-    assert misfits(3, [load] * 10, PolicySpec(load=LoadBlend(cached_objects=1))) == scraped
+    def resizes(blend):
+        world = World(3, load=blend, scaling={"mode": "Auto"})
+        for number in range(10):
+            world.add(f"c{number}", 1, number % 3, ours=True, settings={"load": load})
+        return world.run().condition("Resizing").reason != "RightSize"
+
+    assert resizes({}) == counted
+    assert resizes({"cachedObjects": 1}) == scraped
 
 
 def test_recommend_mode_only_publishes():

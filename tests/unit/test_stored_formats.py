@@ -10,13 +10,11 @@ import pytest
 
 from ballast.discovery.offline import snapshot_of
 from ballast.files.contents import read
-from ballast.model.objects import Ref
+from ballast.model.cluster_record import ClusterRecord, Target
 from ballast.model.placement import Reason
 from ballast.model.plan import Plan
-from ballast.model.problems import Cause, Problem
-from ballast.model.report import ClusterReport, Report, Signals, Wait, Waiting
 from ballast.model.settings import Override
-from ballast.model.state import ClusterRecord, State, Target
+from ballast.model.state import State
 from ballast.storage.formats import OVERRIDES, REPORT, STATE
 from ballast.views.configmaps import published
 
@@ -121,32 +119,6 @@ def test_a_state_that_cannot_be_read_stops_every_write(data, remedy):
     configmap = {"kind": "ConfigMap", "metadata": {"name": "ballast-state"}, "data": data}
     halt = snapshot_of([configmap], "argocd").halt
     assert halt.reason == "UnreadableState" and remedy in halt.message
-
-
-FIRST_REASONS = (
-    "NewCluster ShardGone InvalidShard ShardCritical Drain Pin NotAllowed Spread Overload "
-    "Fill OptOut"
-)
-FIRST_WAITS = (
-    "Observe Suspended Refused Frozen Rollout Settling NoData TargetUnready Cooldown Syncing "
-    "Budget RateLimit"
-)
-
-
-def test_the_first_release_knows_every_reason_that_is_stored_and_none_is_lost():
-    rows = tuple(
-        ClusterReport("a", "a", (), Signals(), 1, 0, 1, reason=reason, waiting=Waiting(wait, ""))
-        for reason in Reason
-        for wait in Wait
-    )
-    problem = Problem(Cause.NO_OWNER, Ref("Secret", "a"), '"reason":"Room"')
-    report = Report("argocd", (), clusters=rows, problems=(problem,))
-    stored = REPORT.encode(report)
-    assert REPORT.decode(stored["data"] | stored["binaryData"]) == report
-    plain = json.loads(gzip.decompress(base64.b64decode(stored["binaryData"][REPORT.key])))
-    assert {each["reason"] for each in plain["clusters"]} == set(FIRST_REASONS.split())
-    assert {each["waiting"]["reason"] for each in plain["clusters"]} == set(FIRST_WAITS.split())
-    assert plain["problems"][0]["reason"] == "NoOwner"
 
 
 def test_what_was_stored_under_a_url_with_a_token_still_finds_its_cluster():

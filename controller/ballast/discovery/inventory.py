@@ -39,7 +39,6 @@ from ballast.model.objects import (
 )
 from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
-from ballast.model.renamed import TakesOldKeywords
 from ballast.model.snapshot import ArgoSettings, Snapshot
 
 T = TypeVar("T")
@@ -66,7 +65,7 @@ _TOO_DEEP = Flaw(
 _decode_name = msgspec.json.Decoder(Named).decode
 
 
-class Kind(Struct, frozen=True, metaclass=TakesOldKeywords):
+class Kind(Struct, frozen=True):
     name: str
     api_version: str
     plural: str

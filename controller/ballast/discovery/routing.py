@@ -25,8 +25,6 @@ _SERVER = attrgetter("server")
 
 class Routed(Struct, frozen=True):
     clusters: tuple[Cluster, ...]
-    # The router's own, so it follows later calls.
-    server_of: Mapping[Route, str]
     problems: list[Problem]
     # Registered with Argo CD, but not weighed. They still hold a rank in its algorithms.
     unlisted: tuple[Cluster, ...]
@@ -248,4 +246,4 @@ class Router:
             servers.update(self._reroute(route))
         for server in servers:
             self._assemble(server)
-        return Routed(tuple(self._listed), self.server_of, self._problems(), tuple(self._unlisted))
+        return Routed(tuple(self._listed), self._problems(), tuple(self._unlisted))

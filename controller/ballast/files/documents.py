@@ -34,12 +34,8 @@ def decoded(data: bytes) -> str:
         raise BadInput(f"line {line}: not valid UTF-8. Save the file as UTF-8") from None
 
 
-def parse(data: bytes) -> list[Any]:
-    """The documents in a file, without the empty ones."""
-    return parse_text(decoded(data))
-
-
 def parse_text(text: str) -> list[Any]:
+    """Return the documents in a file, without the empty ones."""
     json_error = None
     if re.match(r"\s*[{\[]", text):
         try:

@@ -12,10 +12,8 @@ from ballast.discovery.inventory import APPLICATION, Flaw, Inventory, Kind
 from ballast.discovery.nesting import shallow
 from ballast.discovery.wire import Identity
 from ballast.kube.api import Api, ApiError, Status
-from ballast.kube.lists import PAGE_PAUSE_SECONDS, PAGE_SIZE, Page, Source, pages, read_page
+from ballast.kube.lists import Page, Source, pages, read_page
 from ballast.kube.streams import GATHER_BYTES, chunks, lines
-
-__all__ = ["EVENT_PAUSE_SECONDS", "PAGE_PAUSE_SECONDS", "PAGE_SIZE", "Reflector", "Source"]
 
 T = TypeVar("T")
 

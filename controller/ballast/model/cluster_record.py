@@ -13,7 +13,6 @@ from ballast.model.memory import Footprint
 from ballast.model.objects import Tally
 from ballast.model.placement import Reason
 from ballast.model.policy import Record
-from ballast.model.renamed import TakesOldKeywords
 from ballast.model.settings import Settings
 
 # So many restores within a short time make a cluster contested.
@@ -32,7 +31,7 @@ class Change(StrEnum):
     RELEASE = "Release"  # a move back to where Argo CD puts it, by removing the value
 
 
-class Intent(Record, frozen=True, omit_defaults=True, metaclass=TakesOldKeywords):
+class Intent(Record, frozen=True, omit_defaults=True):
     """A write, recorded before it is sent, so that a crash cannot lose it."""
 
     change: Change
@@ -66,7 +65,7 @@ class Intent(Record, frozen=True, omit_defaults=True, metaclass=TakesOldKeywords
         return self.paced or self.change is Change.REPAIR
 
 
-class Handover(Record, frozen=True, omit_defaults=True, metaclass=TakesOldKeywords):
+class Handover(Record, frozen=True, omit_defaults=True):
     """The cluster's last move."""
 
     at: float
@@ -109,7 +108,7 @@ class Target(Record, frozen=True):
     reason: Reason
 
 
-class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False, metaclass=TakesOldKeywords):
+class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
     """All that is remembered of one cluster. It changes only through these methods."""
 
     # The value that Ballast last wrote.

@@ -6,12 +6,12 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from ballast.model.cluster_record import Intent
 from ballast.model.objects import Ref
-from ballast.model.renamed import TakesOldKeywords
 from ballast.model.report import Report
 from ballast.model.snapshot import Controller
 from ballast.model.split import Handoff
-from ballast.model.state import Intent, State
+from ballast.model.state import State
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -75,7 +75,7 @@ class Actions(Struct, Generic[R_co], frozen=True):
         return bool(self.writes or self.scale or self.handoffs)
 
 
-class Decision(Actions[Report], frozen=True, metaclass=TakesOldKeywords):
+class Decision(Actions[Report], frozen=True):
     """What to do, and what people are told."""
 
     report: Report

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ballast.model import balance, lookup
 from ballast.model.admission import Admission
+from ballast.model.cluster_record import Handover
 from ballast.model.conditions import Condition
 from ballast.model.health import Health
 from ballast.model.memory import Outlook, ShardMemory
@@ -14,7 +15,6 @@ from ballast.model.placement import Reason
 from ballast.model.policy import Mode, Record
 from ballast.model.problems import Problem
 from ballast.model.settings import Settings
-from ballast.model.state import Handover
 
 
 class Wait(StrEnum):

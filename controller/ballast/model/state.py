@@ -9,35 +9,15 @@ from msgspec.structs import replace
 
 from ballast.model.clock import past
 from ballast.model.cluster_record import (
-    MAX_RESTORES,
-    Change,
     ClusterRecord,
-    Handover,
-    Intent,
-    Target,
 )
 from ballast.model.health import Health, PodSymptom
 from ballast.model.memory import Costs
 from ballast.model.placement import Algorithm
 from ballast.model.policy import Record
-from ballast.model.renamed import TakesOldKeywords
-
-__all__ = [
-    "MAX_RESTORES",
-    "Change",
-    "ClusterRecord",
-    "Handover",
-    "Intent",
-    "PendingResize",
-    "Phase",
-    "Resize",
-    "ShardRecord",
-    "State",
-    "Target",
-]
 
 
-class ShardRecord(Record, frozen=True, omit_defaults=True, metaclass=TakesOldKeywords):
+class ShardRecord(Record, frozen=True, omit_defaults=True):
     health: Health = Health.PASSING
     symptom: PodSymptom = field(default=PodSymptom.WELL, name="sign")
     # When it entered this health, and when its pod was last seen to stop being ready.
@@ -109,7 +89,7 @@ class PendingResize(Record, frozen=True):
     shards: int = 0
 
 
-class State(Record, frozen=True, omit_defaults=True, metaclass=TakesOldKeywords):
+class State(Record, frozen=True, omit_defaults=True):
     clusters: dict[str, ClusterRecord] = {}
     shards: dict[int, ShardRecord] = {}
     drains: tuple[int, ...] = ()

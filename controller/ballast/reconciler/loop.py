@@ -82,10 +82,6 @@ class Reconciler:
         latest.leading = lambda: self._lease.remaining > 0
         latest.last_leader = lambda: self._lease.last_holder
 
-    def policy_changed(self) -> None:
-        self._crd.again.set()
-        self._wakeup.within()
-
     def _server_of(self, route: Route) -> str:
         return self._watches.inventory.server_of.get(route, "")
 

@@ -9,10 +9,10 @@ from ballast.discovery.controller import pods_of
 from ballast.discovery.inventory import Inventory
 from ballast.discovery.policies import in_force
 from ballast.model import names
+from ballast.model.cluster_record import Intent
 from ballast.model.decision import Choice
 from ballast.model.placement import Reason
 from ballast.model.snapshot import HANDOFFS, RESIZE, Snapshot
-from ballast.model.state import Intent
 
 # After so many overtaken decisions in a row, the next goes ahead without its doubtful writes.
 MAX_DROPPED = 2

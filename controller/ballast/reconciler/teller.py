@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable
 
+from ballast.model.cluster_record import Change
 from ballast.model.decision import Choice, Notice
 from ballast.model.problems import Problem
 from ballast.model.report import Report
-from ballast.model.state import Change
 from ballast.model.words import some
 
 log = logging.getLogger("ballast")

@@ -7,9 +7,9 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ballast import __version__
+from ballast.model.cluster_record import Change
 from ballast.model.decision import Actions
 from ballast.model.placement import Reason
-from ballast.model.state import Change
 from ballast.serve.latest import LatestReport
 from ballast.views.gauges import GAUGES
 

@@ -29,23 +29,8 @@ MAX_OBJECTS, MAX_VALUES = 300_000, 2_000_000
 # The first release spelt these out, however long.
 _SHARD_LIST = re.compile(rb'"allowedShards":\[[0-9,]*')
 
-# The first release takes a reason that it does not know for damage, and a rollback would halt.
-# So a later one is stored under "laterReason", beside the nearest that it knows.
-LATER_REASONS = {
-    b"NoOwner": b"InvalidShard",
-    b"OwnerUnknown": b"NewCluster",
-    b"Memory": b"Overload",
-    b"OverCapacity": b"Overload",
-    b"OutOfMemory": b"ShardCritical",
-    b"Room": b"Budget",
-}
-# A problem's reason, which the first release reads as any text, comes before "about".
-_LATER = re.compile(rb'"reason":"(%b)"(?!,"about")' % b"|".join(LATER_REASONS))
-_STOOD_IN = re.compile(rb'"reason":"\w+","laterReason"')
-
-
-def _with_stand_in(later: re.Match[bytes]) -> bytes:
-    return b'"reason":"%b","laterReason":"%b"' % (LATER_REASONS[later[1]], later[1])
+# Release 4fa6961 stored some reasons under "laterReason", right after a stand-in under "reason".
+_STAND_IN = re.compile(rb'"reason":"\w+","laterReason"')
 
 
 def _too_large(text: bytes) -> bool:
@@ -67,7 +52,6 @@ class Format(Generic[T]):
         text = msgspec.json.encode(value)
         if not self.zipped:
             return {"data": {"version": self.version, self.key: msgspec.json.format(text).decode()}}
-        text = _LATER.sub(_with_stand_in, text)
         # What would not open again must not fit either.
         level = 0 if _too_large(text) else 3
         packed = base64.b64encode(gzip.compress(text, compresslevel=level, mtime=0)).decode()
@@ -82,7 +66,7 @@ class Format(Generic[T]):
             raise BallastError(f"its {self.key} inflates to more than {limit}. {self.remedy}")
         if not stream.eof:
             raise EOFError
-        return _STOOD_IN.sub(b'"reason"', text)
+        return _STAND_IN.sub(b'"reason"', text)
 
     def decode(self, entries: Mapping[str, str]) -> T:
         """From the ConfigMap's data and binaryData together."""

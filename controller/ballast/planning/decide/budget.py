@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
+from ballast.model.cluster_record import Intent
 from ballast.model.decision import Landed
-from ballast.model.state import Intent
 from ballast.planning.decide.inputs import Inputs
 
 # The longest from a decision until its last patch lands: the save, the batch, the request.

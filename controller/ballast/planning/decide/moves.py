@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from ballast.model.cluster_record import Change, Intent
 from ballast.model.health import Health
 from ballast.model.placement import Reason
 from ballast.model.report import Part
-from ballast.model.state import Change, Intent
 from ballast.planning.decide import waits
 from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.clusters.load import Loads

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ballast.model.cluster_record import Change, Intent
 from ballast.model.decision import Write
 from ballast.model.findings import NOTHING, Findings, merged, wake_at
 from ballast.model.placement import Reason
 from ballast.model.report import Wait, Waiting
-from ballast.model.state import Change, Intent
 from ballast.model.words import counted, quoted
 from ballast.planning.decide import waits
 from ballast.planning.decide.budget import Allowance, Budget, allowance, charged, in_window

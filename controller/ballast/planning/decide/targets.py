@@ -8,13 +8,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.model.balance import over_the_bound
+from ballast.model.cluster_record import Change, Target
 from ballast.model.findings import Findings, cluster_problem, merged, problem
 from ballast.model.health import Health
 from ballast.model.objects import Ref
 from ballast.model.placement import Item, Placement, Priority, Reason
 from ballast.model.problems import Cause
 from ballast.model.report import Restriction
-from ballast.model.state import Change, Target
 from ballast.model.words import some
 from ballast.planning.decide.clusters.assess import Assessed, Clusters
 from ballast.planning.decide.clusters.load import Loads

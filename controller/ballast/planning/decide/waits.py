@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
+from ballast.model.cluster_record import Change
 from ballast.model.findings import NOTHING, Findings, problem, wake_at, watch
 from ballast.model.health import Health, PodSymptom
 from ballast.model.placement import Reason
@@ -12,7 +13,6 @@ from ballast.model.policy import Mode
 from ballast.model.problems import Cause
 from ballast.model.report import Wait, Waiting
 from ballast.model.snapshot import Cluster
-from ballast.model.state import Change
 from ballast.model.words import timestamp
 from ballast.planning.decide.budget import held_until
 from ballast.planning.decide.clusters.assess import Assessed

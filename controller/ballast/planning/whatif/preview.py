@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ballast.model.cluster_record import Change
 from ballast.model.errors import BadInput
 from ballast.model.memo import Memo
 from ballast.model.names import SKIP_RECONCILE
 from ballast.model.placement import Item, Reason, Slot
 from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
-from ballast.model.renamed import TakesOldKeywords
 from ballast.model.report import Restriction, Signals
 from ballast.model.snapshot import Cluster, Snapshot
-from ballast.model.state import Change
 from ballast.model.words import some
 from ballast.planning.decide.clusters.assess import Assessed, Assessments, assess_clusters
 from ballast.planning.decide.clusters.load import weigh
@@ -28,7 +27,7 @@ from ballast.planning.decide.targets import items_of, repair_reason
 from ballast.planning.headroom import Pods
 
 
-class Previewed(Struct, frozen=True, metaclass=TakesOldKeywords):
+class Previewed(Struct, frozen=True):
     cluster: Cluster
     signals: Signals
     # item.shard is where it runs now. Immovable load has item.pin set, and `restriction` says why.

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from msgspec import field
 from msgspec.structs import replace
 
+from ballast.model.cluster_record import ClusterRecord
 from ballast.model.errors import BallastError
 from ballast.model.names import REPLICAS_VARIABLE
 from ballast.model.objects import App
@@ -12,7 +13,6 @@ from ballast.model.policy import PolicySpec, Record
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Snapshot
 from ballast.model.split import Handoff
-from ballast.model.state import ClusterRecord
 from ballast.model.words import quoted
 from ballast.planning.argocd.owners import Owners
 from ballast.planning.decide.clusters.ownership import is_ours

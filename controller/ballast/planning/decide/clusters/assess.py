@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from ballast.model.cluster_record import Change, ClusterRecord
 from ballast.model.decision import Landed
 from ballast.model.findings import NOTHING, Findings, merged
 from ballast.model.memo import Memo
@@ -12,7 +13,6 @@ from ballast.model.policy import ClusterEntry
 from ballast.model.report import Restriction, Signals
 from ballast.model.settings import Settings
 from ballast.model.snapshot import Cluster
-from ballast.model.state import Change, ClusterRecord
 from ballast.model.table import Table
 from ballast.planning.argocd.owners import Basis, Owner, Owners
 from ballast.planning.decide.clusters.departures import welcome_back

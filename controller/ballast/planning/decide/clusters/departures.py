@@ -2,8 +2,8 @@
 
 from collections.abc import Set
 
+from ballast.model.cluster_record import ClusterRecord
 from ballast.model.snapshot import Cluster
-from ballast.model.state import ClusterRecord
 from ballast.planning.decide.clusters.facts import FleetFacts
 from ballast.planning.decide.inputs import Inputs
 

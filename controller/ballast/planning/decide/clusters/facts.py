@@ -4,10 +4,11 @@ from collections import defaultdict
 
 from msgspec import Struct
 
+from ballast.model.cluster_record import ClusterRecord
 from ballast.model.policy import PolicySpec
 from ballast.model.settings import Override
 from ballast.model.snapshot import Cluster, Refusal
-from ballast.model.state import ClusterRecord, ShardRecord
+from ballast.model.state import ShardRecord
 from ballast.planning.argocd.owners import Owner, Owners, written_shard
 from ballast.planning.decide.inputs import Inputs
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from ballast.model.cluster_record import Handover
 from ballast.model.findings import NOTHING, Findings, cluster_problem, merged, wake_at, watch
 from ballast.model.health import Sample, Scrape
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Cluster
-from ballast.model.state import Handover
 from ballast.model.words import some, timestamp
 from ballast.planning.argocd.owners import heard
 from ballast.planning.decide.clusters.assess import Assessed, Clusters

@@ -2,11 +2,11 @@
 
 import re
 
+from ballast.model.cluster_record import MAX_RESTORES, ClusterRecord
 from ballast.model.findings import Findings, cluster_problem
 from ballast.model.names import RETRY
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Cluster
-from ballast.model.state import MAX_RESTORES, ClusterRecord
 from ballast.model.words import timestamp
 from ballast.planning.decide.clusters.facts import ClusterFacts
 

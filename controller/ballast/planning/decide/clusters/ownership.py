@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ballast.model.cluster_record import Change, ClusterRecord
 from ballast.model.findings import NOTHING, Findings, cluster_problem, wake_at
 from ballast.model.health import Health
 from ballast.model.names import FIELD_MANAGER
@@ -14,7 +15,6 @@ from ballast.model.problems import Cause
 from ballast.model.report import Restriction
 from ballast.model.settings import Settings
 from ballast.model.snapshot import Cluster
-from ballast.model.state import Change, ClusterRecord
 from ballast.model.words import some
 from ballast.planning.argocd.owners import Basis, Owner, written_shard
 from ballast.planning.decide.clusters.facts import ClusterFacts, FleetFacts

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
+from ballast.model.cluster_record import Change, ClusterRecord, Intent
 from ballast.model.decision import Landed
 from ballast.model.findings import NOTHING, Findings, notice, wake_at
 from ballast.model.snapshot import Cluster
-from ballast.model.state import Change, ClusterRecord, Intent
 from ballast.model.words import counted
 from ballast.planning.decide.clusters.facts import ClusterFacts
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
+from ballast.model.cluster_record import Handover
 from ballast.model.findings import NOTHING, Findings, cluster_problem, merged, problem, wake_at
 from ballast.model.health import Health, PodSymptom
 from ballast.model.names import FALSE_PIN, LOCAL_SERVER, PREFIX
@@ -12,7 +13,6 @@ from ballast.model.problems import Cause
 from ballast.model.report import Restriction
 from ballast.model.settings import Settings
 from ballast.model.snapshot import Cluster
-from ballast.model.state import Handover
 from ballast.model.words import counted, quoted, some, timestamp
 from ballast.planning.argocd.owners import Owner
 from ballast.planning.decide.clusters.facts import FleetFacts, ShardFacts

@@ -1,7 +1,7 @@
 """What a cluster costs by each measure, steadied so that noise changes no plan."""
 
+from ballast.model.cluster_record import ClusterRecord
 from ballast.model.report import Signals
-from ballast.model.state import ClusterRecord
 from ballast.planning.decide.clusters.facts import ClusterFacts
 
 # A remembered signal follows the measured one only once it is this far off.

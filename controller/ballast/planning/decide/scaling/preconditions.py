@@ -1,8 +1,9 @@
 """What rules a resize out, and what must happen before its patch. "" means nothing."""
 
+from ballast.model.cluster_record import Change
 from ballast.model.names import REPLICAS_VARIABLE
 from ballast.model.snapshot import Controller
-from ballast.model.state import Change, Resize
+from ballast.model.state import Resize
 from ballast.model.words import counted, some
 from ballast.planning.argocd.owners import Owners
 from ballast.planning.decide.clusters.assess import Assessed, Clusters

@@ -62,12 +62,6 @@ def _range(loads: Sequence[int], spec: PolicySpec) -> tuple[int, int]:
     return recommend(loads, spec.scaling, 1 / margin), recommend(loads, spec.scaling, margin)
 
 
-def misfits(current: int, loads: Sequence[int], spec: PolicySpec) -> bool:
-    """Whether the loads alone call for another count beyond doubt."""
-    least, most = _range(loads, spec)
-    return not least <= current <= most
-
-
 def window(grow: bool, scaling: Scaling) -> int:
     return scaling.up_stabilization_seconds if grow else scaling.down_stabilization_seconds
 

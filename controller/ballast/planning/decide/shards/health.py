@@ -9,7 +9,6 @@ from ballast.model.objects import Pod, Ref
 from ballast.model.placement import Reason, Slot
 from ballast.model.policy import PolicySpec, ShardSetting
 from ballast.model.problems import Cause
-from ballast.model.renamed import TakesOldKeywords
 from ballast.model.snapshot import ControllerPod
 from ballast.model.state import ShardRecord
 from ballast.planning.decide.inputs import Inputs
@@ -35,7 +34,7 @@ TRANSITIONS: dict[PodSymptom, dict[Health, Health]] = {
 # fmt: on
 
 
-class Shard(Struct, frozen=True, metaclass=TakesOldKeywords):
+class Shard(Struct, frozen=True):
     number: int
     record: ShardRecord
     detail: str
