@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from ballast.sandbox.processes import LOOPBACK, free_port
+from ballast.demo.processes import LOOPBACK, free_port
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -7,8 +7,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from ballast.reconciler.wakeup import LULL_SECONDS
-from ballast.sandbox.processes import Process, environment
+from ballast.demo.processes import Process, environment
+from ballast.operator.wakeup import LULL_SECONDS
 from tests.benchmarks import meters
 from tests.benchmarks.meters import show, spread
 from tests.benchmarks.traffic import reconcile

@@ -6,10 +6,10 @@ import time
 import msgspec
 from msgspec.structs import replace
 
+from ballast.decide import MAX_CLUSTERS, decide
 from ballast.discovery.applications import decode_application
 from ballast.discovery.configmaps import decode_configmap
-from ballast.planning.decide import MAX_CLUSTERS, decide
-from ballast.storage.formats import STATE
+from ballast.model.stored import STATE
 from ballast.views.configmaps import ListingMemo, published
 from tests.benchmarks import documents
 from tests.benchmarks.fleet import LARGE, STANDARD

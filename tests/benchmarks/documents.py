@@ -3,8 +3,8 @@
 import hashlib
 import uuid
 
-from ballast.sandbox import manifests
-from ballast.sandbox.manifests import ago, server_of
+from ballast.demo import manifests
+from ballast.demo.manifests import ago, server_of
 
 KINDS = ("ConfigMap", "Service", "Deployment", "ServiceAccount", "Role", "RoleBinding", "Ingress")
 # A cluster's Applications are spread over this many AppProjects.

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import msgspec
 import urllib3
 
+from ballast.demo import manifests
+from ballast.demo.api import in_parallel
+from ballast.demo.argocd import ArgoCD
+from ballast.demo.control_plane import ControlPlane
+from ballast.demo.processes import Operator
 from ballast.model.names import FIELD_MANAGER
-from ballast.sandbox import manifests
-from ballast.sandbox.api import in_parallel
-from ballast.sandbox.argocd import ArgoCD
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.launcher import Operator
 from tests.benchmarks import documents
 from tests.support.waiting import eventually
 
@@ -27,7 +27,7 @@ from tests.support.waiting import eventually
 BALLAST = (
     sys.executable,
     "-c",
-    "import time, ballast.cli.main, ballast.operator;"
+    "import time, ballast.cli.main, ballast.operator.process;"
     "print('imported', time.process_time(), flush=True); ballast.cli.main.main()",
 )
 ETCD_BATCH = 100

@@ -20,10 +20,8 @@ from urllib.parse import urlencode
 import aiohttp
 
 from ballast.discovery.inventory import APPLICATION
-from ballast.kube.api import JSON
-from ballast.kube.lists import PAGE_PAUSE_SECONDS, PAGE_SIZE, Source
-from ballast.kube.reflector import EVENT_PAUSE_SECONDS
-from ballast.kube.streams import chunks
+from ballast.kube.api import JSON, chunks
+from ballast.kube.reflector import EVENT_PAUSE_SECONDS, PAGE_PAUSE_SECONDS, PAGE_SIZE, Source
 
 TAIL_BYTES = 1000
 

@@ -4,8 +4,8 @@ import contextlib
 import time
 from collections import Counter, defaultdict
 
+from ballast.demo.controller import pod_ip
 from ballast.model.names import STATE_CONFIGMAP
-from ballast.sandbox.controller import pod_ip
 from tests.benchmarks import meters, response
 from tests.benchmarks.meters import show
 from tests.support.memory import BASE, memory_page

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ballast.sandbox.processes import answers
+from ballast.demo.processes import answers
 
 WRITES = ("POST", "PUT", "PATCH", "APPLY", "DELETE")
 

@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 from msgspec.structs import replace
 
 from ballast.model.placement import Item, Slot
-from ballast.planning.placement import place
+from ballast.placement import place
 from ballast.views.text import table
 
 SIZES = [(1_000, 10), (10_000, 100), (100_000, 1000)]

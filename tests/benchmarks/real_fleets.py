@@ -6,10 +6,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from ballast.sandbox.api import in_parallel, path_of
-from ballast.sandbox.argocd import ArgoCD
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.namespace import Namespace
+from ballast.demo.api import Namespace, in_parallel, path_of
+from ballast.demo.argocd import ArgoCD
+from ballast.demo.control_plane import ControlPlane
 from tests.support.real_argocd import RealArgoCD
 
 SHARDS, CRDS, FIELDS = 3, 150, 300

@@ -7,9 +7,9 @@ import sys
 import time
 from typing import NamedTuple
 
+from ballast.demo.processes import Operator
 from ballast.model.memory import MIB
 from ballast.model.placement import Algorithm
-from ballast.sandbox.launcher import Operator
 from tests.benchmarks import real_fleets
 from tests.benchmarks.meters import missed, show
 from tests.benchmarks.real_fleets import SHAPES, SHARDS, refresh_all

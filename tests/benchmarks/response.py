@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 
-from ballast.sandbox.api import in_parallel
+from ballast.demo.api import in_parallel
 from tests.benchmarks import documents, meters
 from tests.benchmarks.documents import name_of
 from tests.benchmarks.meters import percentile, show, spread

@@ -9,11 +9,11 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from ballast.model.split import MASKED
-from ballast.sandbox.argocd import ArgoCD
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.launcher import Operator
-from ballast.sandbox.manifests import server_of
+from ballast.demo.argocd import ArgoCD
+from ballast.demo.control_plane import ControlPlane
+from ballast.demo.manifests import server_of
+from ballast.demo.processes import Operator
+from ballast.model.sharing import MASKED
 from tests.benchmarks import documents, fleet
 from tests.benchmarks.meters import cpu_seconds, missed, peak_mb, resident_mb, show, spread
 from tests.benchmarks.real_fleets import Kind, fill, refresh_all

@@ -5,8 +5,8 @@ import itertools
 import threading
 import time
 
-from ballast.sandbox.api import in_parallel
-from ballast.sandbox.manifests import ago
+from ballast.demo.api import in_parallel
+from ballast.demo.manifests import ago
 from tests.benchmarks.documents import name_of
 
 MERGE_PATCH = "application/merge-patch+json"

@@ -7,7 +7,7 @@
         argocd.add_cluster("prod", apps=5)
         eventually(lambda: argocd.shards()["prod"] in range(3))
 
-`argocd` is a ballast.sandbox.argocd.ArgoCD. tests/support has waiting, proxy, rbac and peers.
+`argocd` is a ballast.demo.argocd.ArgoCD. tests/support has waiting, proxy, rbac and peers.
 """
 
 import itertools
@@ -17,10 +17,10 @@ from functools import partial
 
 import pytest
 
-from ballast.sandbox.argocd import ArgoCD
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.kubelet import Kubelet
-from ballast.sandbox.launcher import BALLAST, Operator
+from ballast.demo.argocd import ArgoCD
+from ballast.demo.control_plane import ControlPlane
+from ballast.demo.kubelet import Kubelet
+from ballast.demo.processes import BALLAST, Operator
 from tests.support.cli import run_ballast
 from tests.support.leaks import leaks
 from tests.support.proxy import Proxy

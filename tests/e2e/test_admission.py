@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.manifests import CLUSTER_LABEL, encoded, server_of
+from ballast.demo.control_plane import ControlPlane
+from ballast.demo.manifests import CLUSTER_LABEL, encoded, server_of
 from tests.generated.chart import ROOT
 from tests.support.admission import MUTATING, install_admission, until_admitting, would_get
 from tests.support.history import History

@@ -3,7 +3,7 @@
 import json
 import time
 
-from ballast.sandbox.manifests import server_of
+from ballast.demo.manifests import server_of
 from tests.support.faults import (
     PATCH_SECRETS,
     RIGHTS,

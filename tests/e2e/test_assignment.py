@@ -6,9 +6,9 @@ import json
 
 import pytest
 
+from ballast.demo.api import path_of
+from ballast.demo.manifests import MARKER, server_of
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE, SKIP_RECONCILE
-from ballast.sandbox.api import path_of
-from ballast.sandbox.manifests import MARKER, server_of
 from tests.support.claims import owners
 from tests.support.leaks import leaks
 from tests.support.proxy import WRITES

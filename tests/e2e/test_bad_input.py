@@ -2,9 +2,9 @@
 
 import pytest
 
-from ballast.sandbox.api import path_of
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.manifests import server_of
+from ballast.demo.api import path_of
+from ballast.demo.control_plane import ControlPlane
+from ballast.demo.manifests import server_of
 from ballast.views.crd import fields, schema
 from tests.support.proxy import WRITES
 from tests.support.rbac import rule, token_with

@@ -8,10 +8,10 @@ import subprocess
 import pytest
 import yaml
 
+from ballast.demo import manifests
+from ballast.demo.binaries import binary
+from ballast.demo.processes import environment, free_port
 from ballast.model.names import REPLICAS_VARIABLE
-from ballast.sandbox import manifests
-from ballast.sandbox.binaries import binary
-from ballast.sandbox.processes import environment, free_port
 from tests.generated.chart import CHART, ROOT
 from tests.support.waiting import eventually
 
@@ -26,7 +26,7 @@ def blocks(heading):
 
 
 def workload(replicas):
-    found = manifests.workload(manifests.Shape.PLAIN, 2, free_port(), {}, ())
+    found = manifests.workload(manifests.InstallShape.PLAIN, 2, free_port(), {}, ())
     found["spec"]["replicas"] = replicas
     return found
 

@@ -10,10 +10,10 @@ import pytest
 import urllib3
 import yaml
 
+from ballast.demo.controller import pod_ip
+from ballast.demo.manifests import server_of
+from ballast.demo.processes import LOOPBACK, Process, answers, free_port
 from ballast.model.memory import MIB
-from ballast.sandbox.controller import pod_ip
-from ballast.sandbox.manifests import server_of
-from ballast.sandbox.processes import LOOPBACK, Process, answers, free_port
 from tests.generated.chart import CHART
 from tests.support.metrics_pod import MetricsPod
 from tests.support.peers import peer

@@ -8,9 +8,8 @@ import sys
 
 import pytest
 
-from ballast.sandbox.binaries import binary
-from ballast.sandbox.launcher import BALLAST
-from ballast.sandbox.processes import Process, environment
+from ballast.demo.binaries import binary
+from ballast.demo.processes import BALLAST, Process, environment
 from tests.support.cli import run_ballast
 from tests.support.peers import peer
 from tests.support.waiting import eventually

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from ballast.demo.api import path_of
+from ballast.demo.binaries import binary
+from ballast.demo.control_plane import ControlPlane
+from ballast.demo.processes import environment
 from ballast.model.names import FALSE_PIN, LOCAL_SERVER, REPLICAS_VARIABLE
-from ballast.sandbox.api import path_of
-from ballast.sandbox.binaries import binary
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.processes import environment
 from tests.support.admission import MUTATING
 from tests.support.cli import run_ballast
 from tests.support.rbac import rule, token_with

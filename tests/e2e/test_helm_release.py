@@ -7,11 +7,9 @@ import shutil
 import pytest
 import yaml
 
-from ballast.sandbox.api import Api, ApiError, path_of
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.crds import definitions
-from ballast.sandbox.launcher import BALLAST
-from ballast.sandbox.processes import LOOPBACK, free_port
+from ballast.demo.api import Client, RequestFailed, path_of
+from ballast.demo.control_plane import ControlPlane, definitions
+from ballast.demo.processes import BALLAST, LOOPBACK, free_port
 from ballast.views.crd import manifest
 from tests.generated.chart import CHART, ROOT, rendered
 from tests.support.peers import peer
@@ -90,7 +88,7 @@ def assert_admitted_as_restricted(plane, argocd):
     def refuses(spec):
         try:
             return not create(spec)
-        except ApiError as error:
+        except RequestFailed as error:
             return "PodSecurity" in str(error)
 
     pod = argocd.get("deployments", "ballast")["spec"]["template"]["spec"]
@@ -106,12 +104,12 @@ def assert_the_documented_admission_policy_allows_only_the_shard(plane, argocd, 
     kubectl("apply", "-f-", stdin=text.replace(":argocd:", f":{argocd.namespace}:"))
     argocd.create("secrets", {"metadata": {"name": "repository"}, "data": {"url": "eA=="}})
 
-    as_ballast = Api(plane.url, plane.certificate, token_of(argocd, "ballast"))
+    as_ballast = Client(plane.url, plane.certificate, token_of(argocd, "ballast"))
 
     def denied(secret, **data):
         try:
             as_ballast.patch(argocd.path("secrets", secret), {"data": data}, dryRun="All")
-        except ApiError as error:
+        except RequestFailed as error:
             assert "only data.shard" in str(error)
             return True
         return False

@@ -11,7 +11,7 @@ import dns.message
 import dns.query
 import pytest
 
-from ballast.sandbox.processes import LOOPBACK, free_port
+from ballast.demo.processes import LOOPBACK, free_port
 from tests.support.peers import peer
 from tests.support.waiting import eventually
 

@@ -11,12 +11,11 @@ from base64 import urlsafe_b64encode
 import pytest
 import yaml
 
+from ballast.demo.binaries import binary, cache_folder
+from ballast.demo.processes import BALLAST, LOOPBACK, environment, free_port
 from ballast.kube import config
 from ballast.kube.api import Api, resource_path
-from ballast.model.errors import BadInput
-from ballast.sandbox.binaries import binary, cache_folder
-from ballast.sandbox.launcher import BALLAST
-from ballast.sandbox.processes import LOOPBACK, environment, free_port
+from ballast.model.messages import BadInput
 from tests.support.login_peers import Issuer, Tunnel
 
 TOKEN = "s3cret-t0ken"

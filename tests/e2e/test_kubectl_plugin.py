@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from ballast import __version__
-from ballast.sandbox.binaries import binary
-from ballast.sandbox.processes import Process, environment
+from ballast.demo.binaries import binary
+from ballast.demo.processes import Process, environment
 from tests.support.waiting import eventually
 
 

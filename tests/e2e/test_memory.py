@@ -3,8 +3,8 @@
 import json
 from contextlib import ExitStack
 
+from ballast.demo.controller import pod_ip
 from ballast.model.memory import MIB
-from ballast.sandbox.controller import pod_ip
 from tests.support.memory import BASE, memory_page
 from tests.support.metrics_pod import MetricsPod
 from tests.support.waiting import eventually

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from ballast.demo import manifests
+from ballast.demo.api import RequestFailed as Refused
+from ballast.demo.api import in_parallel
+from ballast.demo.manifests import server_of
 from ballast.kube.api import ApiError, Status
-from ballast.kube.lists import MAX_PAGE_BYTES, PAGE_SIZE
-from ballast.reconciler.troubles import of_save
-from ballast.sandbox import manifests
-from ballast.sandbox.api import ApiError as Refused
-from ballast.sandbox.api import in_parallel
-from ballast.sandbox.manifests import server_of
+from ballast.kube.reflector import MAX_PAGE_BYTES, PAGE_SIZE
+from ballast.operator.troubles import of_save
 from tests.support.admission import denying
 from tests.support.faults import STATE
 from tests.support.proxy import WRITES
@@ -114,7 +114,7 @@ def test_a_controller_pod_that_cannot_be_read_is_not_a_lost_shard(fleet, start_o
 def test_an_exception_makes_it_not_ready_and_it_lives_and_writes_nothing(
     fleet, start_operator, proxy, tmp_path, module, name
 ):
-    sabotage = Sabotage(tmp_path, f"ballast.reconciler.{module}", name)
+    sabotage = Sabotage(tmp_path, f"ballast.operator.{module}", name)
     sabotage.fail.touch()
     operator = start_operator(kubeconfig=proxy.kubeconfig, program=sabotage.program)
 

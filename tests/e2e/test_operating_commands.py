@@ -4,9 +4,8 @@ import json
 
 import yaml
 
-from ballast.sandbox.launcher import BALLAST
-from ballast.sandbox.manifests import server_of
-from ballast.sandbox.processes import Process, environment
+from ballast.demo.manifests import server_of
+from ballast.demo.processes import BALLAST, Process, environment
 from tests.support.invariants import lopsided
 from tests.support.leaks import leaks
 from tests.support.rbac import rule, token_with

@@ -3,7 +3,7 @@
 import threading
 from contextlib import contextmanager
 
-from ballast.sandbox.manifests import CLUSTER_LABEL, cluster_data, encoded
+from ballast.demo.manifests import CLUSTER_LABEL, cluster_data, encoded
 from tests.support.faults import PATCH_SECRETS, RIGHTS
 from tests.support.invariants import lopsided
 from tests.support.rbac import token_with

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from ballast.reconciler.wakeup import LULL_SECONDS
-from ballast.sandbox.api import in_parallel
+from ballast.demo.api import in_parallel
+from ballast.operator.wakeup import LULL_SECONDS
 from tests.support.proxy import WRITES
 from tests.support.waiting import consistently, eventually
 

@@ -10,8 +10,8 @@ import time
 
 import pytest
 
+from ballast.decide.argocd import LISTED_SECONDS
 from ballast.model.memory import MIB
-from ballast.planning.argocd.owners import LISTED_SECONDS
 from tests.support.isolation import isolated, loopback_alias
 from tests.support.real_argocd import RealArgoCD
 from tests.support.waiting import consistently, eventually

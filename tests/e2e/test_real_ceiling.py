@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 import yaml
 
+from ballast.demo.control_plane import ControlPlane
 from ballast.model.names import REPLICAS_VARIABLE
-from ballast.sandbox.control_plane import ControlPlane
 from tests.e2e import test_real_argocd
 from tests.generated.chart import ROOT
 from tests.support.admission import MUTATING, install_admission, until_admitting

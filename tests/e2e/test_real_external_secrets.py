@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.manifests import CLUSTER_LABEL, server_of
-from ballast.sandbox.processes import LOOPBACK, Process, environment, free_port
+from ballast.demo.control_plane import ControlPlane
+from ballast.demo.manifests import CLUSTER_LABEL, server_of
+from ballast.demo.processes import LOOPBACK, Process, environment, free_port
 from tests.support.admission import MUTATING, install_admission, until_admitting
 from tests.support.isolation import isolated
 from tests.support.waiting import consistently, eventually

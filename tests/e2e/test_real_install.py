@@ -8,12 +8,11 @@ import subprocess
 import pytest
 import yaml
 
+from ballast.demo.argocd import ArgoCD
+from ballast.demo.binaries import binary
+from ballast.demo.control_plane import ControlPlane, definitions
+from ballast.demo.processes import environment
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE
-from ballast.sandbox.argocd import ArgoCD
-from ballast.sandbox.binaries import binary
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.crds import definitions
-from ballast.sandbox.processes import environment
 from tests.e2e.test_real_argocd import pytestmark  # noqa: F401
 from tests.generated.chart import CHART, ROOT
 from tests.support.isolation import isolated, loopback_alias

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from ballast.kube.lists import PAGE_SIZE
-from ballast.sandbox.api import in_parallel
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.manifests import server_of
+from ballast.demo.api import in_parallel
+from ballast.demo.control_plane import ControlPlane
+from ballast.demo.manifests import server_of
+from ballast.kube.reflector import PAGE_SIZE
 from tests.support.expiry import outlive_token, outlive_version
 from tests.support.proxy import WRITES
 from tests.support.waiting import eventually

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import urllib3
 
-from ballast.sandbox.api import Api, ApiError
-from ballast.sandbox.manifests import REPLICAS_VARIABLE, Shape
-from ballast.sandbox.processes import Process, answers, free_port
+from ballast.demo.api import Client, RequestFailed
+from ballast.demo.manifests import REPLICAS_VARIABLE, InstallShape
+from ballast.demo.processes import Process, answers, free_port
 from tests.support.leaks import leaks
 from tests.support.proxy import WRITES
 from tests.support.rbac import rule, token_with
@@ -41,7 +41,7 @@ def test_the_fleet_reads_back(argocd, kubectl):
     assert not leaks(argocd.apps())
 
 
-@pytest.mark.parametrize("shape", Shape)
+@pytest.mark.parametrize("shape", InstallShape)
 def test_every_shape_scales(argocd, shape):
     controller = argocd.install(2, shape)
     for shards in (3, 1):
@@ -66,17 +66,17 @@ def test_the_real_controller_manager_rolls_the_workload(argocd, kubelet):
 
 
 def test_a_token_has_only_its_rules(plane, argocd):
-    api = Api(plane.url, plane.certificate, token_with(argocd, [rule("pods", "list")]))
+    api = Client(plane.url, plane.certificate, token_with(argocd, [rule("pods", "list")]))
     assert api.items(argocd.path("pods")) == []
-    with pytest.raises(ApiError, match="403"):
+    with pytest.raises(RequestFailed, match="403"):
         api.items(argocd.path("secrets"))
 
 
 def test_the_proxy_fails_holds_hangs_and_refuses(plane, argocd, proxy):
-    api, path = Api(proxy.url, plane.certificate, plane.token), argocd.path("configmaps")
+    api, path = Client(proxy.url, plane.certificate, plane.token), argocd.path("configmaps")
     proxy.fail(503, "GET", "/configmaps", times=1, skip=1)
     assert api.items(path) == []
-    with pytest.raises(ApiError, match="503"):
+    with pytest.raises(RequestFailed, match="503"):
         api.items(path)
 
     with ThreadPoolExecutor() as pool:

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 import yaml
 
+from ballast.demo.manifests import server_of
 from ballast.model.names import REFRESH
-from ballast.model.split import OWNER, Sharing
-from ballast.sandbox.manifests import server_of
+from ballast.model.sharing import OWNER, Sharing
 from tests.generated.chart import CHART
 from tests.support.admission import denying
 from tests.support.rbac import token_of

@@ -8,11 +8,11 @@ from itertools import chain
 import pytest
 import urllib3
 
+from ballast.demo.api import RequestFailed
+from ballast.demo.control_plane import ControlPlane
+from ballast.demo.manifests import server_of
 from ballast.model.names import SKIP_RECONCILE
-from ballast.model.split import MASKED, OWNER
-from ballast.sandbox.api import ApiError
-from ballast.sandbox.control_plane import ControlPlane
-from ballast.sandbox.manifests import server_of
+from ballast.model.sharing import MASKED, OWNER
 from tests.support.leaks import leaks
 from tests.support.rbac import token_of, token_with
 from tests.support.sidecars import CONTROLLER_RULES, Sidecar, was_ever_stored
@@ -64,7 +64,7 @@ def watch(sidecar, argocd, token, version=0, first_type="ADDED"):
 
 
 def status_of(action, *args):
-    with pytest.raises(ApiError) as raised:
+    with pytest.raises(RequestFailed) as raised:
         action(*args)
     return raised.value.status
 

@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from ballast.model.split import OWNER, Sharing
-from ballast.reconciler.loop import SLOW_SECONDS
-from ballast.reconciler.meanwhile import MAX_DROPPED
-from ballast.sandbox.manifests import server_of
+from ballast.demo.manifests import server_of
+from ballast.model.sharing import OWNER, Sharing
+from ballast.operator.loop import SLOW_SECONDS
+from ballast.operator.revalidate import MAX_DROPPED
 from tests.support.faults import STATE
 from tests.support.invariants import lopsided
 from tests.support.proxy import WRITES
@@ -129,7 +129,7 @@ def test_a_member_that_turned_unready_meanwhile_gets_no_application(
 def test_no_write_waits_for_a_report_and_none_follows_one_that_failed(
     argocd, start_operator, tmp_path
 ):
-    sabotage = Sabotage(tmp_path, "ballast.planning.decide", "build_report")
+    sabotage = Sabotage(tmp_path, "ballast.decide", "build_report")
     argocd.install(shards=2)
     argocd.set_policy()
     operator = start_operator(program=sabotage.program, wait="/readyz")

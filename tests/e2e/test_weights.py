@@ -8,9 +8,9 @@ import dns.message
 import dns.query
 import pytest
 
-from ballast.sandbox.api import path_of
-from ballast.sandbox.controller import pod_ip
-from ballast.sandbox.processes import LOOPBACK, Process, free_port
+from ballast.demo.api import path_of
+from ballast.demo.controller import pod_ip
+from ballast.demo.processes import LOOPBACK, Process, free_port
 from tests.support.metrics_pod import MetricsPod
 from tests.support.peers import peer
 from tests.support.waiting import consistently, eventually

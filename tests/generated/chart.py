@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from ballast.sandbox.binaries import binary
-from ballast.sandbox.processes import environment
+from ballast.demo.binaries import binary
+from ballast.demo.processes import environment
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts" / "ballast"

@@ -6,8 +6,8 @@ import re
 import typer.main
 
 from ballast.cli.main import application
-from ballast.serve.latest import LatestReport
-from ballast.serve.metrics import Metrics
+from ballast.operator.http import LatestReport
+from ballast.operator.metrics import Metrics
 from ballast.views import crd
 from ballast.views.gauges import GAUGES
 from tests.generated.chart import ROOT

@@ -7,8 +7,8 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from ballast.sandbox.manifests import CLUSTER_LABEL, encoded, server_of
-from ballast.sandbox.processes import LOOPBACK
+from ballast.demo.manifests import CLUSTER_LABEL, encoded, server_of
+from ballast.demo.processes import LOOPBACK
 from tests.generated.chart import CHART
 from tests.support.waiting import eventually
 

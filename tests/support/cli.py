@@ -6,8 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ballast.sandbox.launcher import BALLAST
-from ballast.sandbox.processes import environment
+from ballast.demo.processes import BALLAST, environment
 from tests.support.warm import Forked
 
 

@@ -4,13 +4,12 @@ import random
 
 from msgspec.structs import replace
 
-from ballast.model.health import Sample, Scrape
+from ballast.model.messages import timestamp
 from ballast.model.names import ADMISSION_CONFIGMAP, LOCAL_SERVER, REPLICAS_VARIABLE
 from ballast.model.objects import ArgoResource, Container, Ref, Variable
 from ballast.model.settings import Override
-from ballast.model.snapshot import RESIZE, Refusal
-from ballast.model.split import Sidecar
-from ballast.model.words import timestamp
+from ballast.model.sharing import Sidecar
+from ballast.model.snapshot import RESIZE, Refusal, Sample, Scrape
 from tests.support.sharing import SharingWorld
 from tests.support.world import CONTROLLER, World
 
@@ -290,8 +289,8 @@ class Incidents(Eventful):
     def leave_an_error(self):
         self.world.edit_apps(self.any_cluster(), 1, disowned=self.rng.random() < 0.7)
 
-    def refuse_handoffs(self):
-        self.world.refuse_handoffs(self.rng.choice([0, 100]))
+    def refuse_application_moves(self):
+        self.world.refuse_application_moves(self.rng.choice([0, 100]))
 
     def switch_admission(self):
         if self.world.inventory.configmaps.pop(ADMISSION_CONFIGMAP, None) is None:
@@ -314,7 +313,7 @@ class Incidents(Eventful):
             *(self.tamper, self.annotate, self.override, self.drain_by_command, self.refuse),
             *(self.use_local_cluster, self.mark_secret, self.configure_argo, self.resize),
             *(self.grow, self.share, self.share, self.stop_sharing, self.answer_refreshes),
-            *(self.leave_an_error, self.refuse_handoffs, self.switch_admission),
+            *(self.leave_an_error, self.refuse_application_moves, self.switch_admission),
             *(self.recreate_policy, self.edit_policy),
             *[self.ask_for_shards, self.flap] * 2,
             *[self.measure, self.roll] * 5,

@@ -1,6 +1,6 @@
 """Waiting until the API server has really forgotten a version."""
 
-from ballast.sandbox.api import ApiError
+from ballast.demo.api import RequestFailed
 from tests.support.waiting import eventually
 
 
@@ -8,7 +8,7 @@ def _until_gone(plane, path, query):
     def gone():
         try:
             plane.api.get(path, limit=1, **query)
-        except ApiError as error:
+        except RequestFailed as error:
             return error.status == 410
         return False
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from ballast.sandbox.binaries import PACKAGES, binary
-from ballast.sandbox.processes import Process
+from ballast.demo.binaries import PACKAGES, binary
+from ballast.demo.processes import Process
 from tests.support.peers import peer
 
 _INSIDE = "BALLAST_TEST_ISOLATED"

@@ -1,6 +1,6 @@
 """Kills the real operator at each step of a resize."""
 
-from ballast.storage.formats import STATE
+from ballast.model.stored import STATE
 from tests.support.proxy import WRITES
 
 

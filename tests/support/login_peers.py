@@ -8,7 +8,7 @@ import threading
 from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from ballast.sandbox.processes import LOOPBACK
+from ballast.demo.processes import LOOPBACK
 
 
 class _Peer(ThreadingHTTPServer):

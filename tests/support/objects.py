@@ -1,8 +1,8 @@
 """Kubernetes objects as kubectl prints them, and the snapshot that they give."""
 
+from ballast.demo import manifests
+from ballast.demo.manifests import CLUSTER_LABEL, InstallShape
 from ballast.discovery.offline import snapshot_of
-from ballast.sandbox import manifests
-from ballast.sandbox.manifests import CLUSTER_LABEL, Shape
 
 
 def secret(secret_name, annotations=None, **data):
@@ -26,7 +26,7 @@ def configmap(name, data):
 
 
 def workload(shape="plain", shards=3, env=None, args=()):
-    return manifests.workload(Shape(shape), shards, 8082, env or {}, args)
+    return manifests.workload(InstallShape(shape), shards, 8082, env or {}, args)
 
 
 def read(*objects):

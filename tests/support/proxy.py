@@ -16,7 +16,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-from ballast.sandbox.processes import LOOPBACK, free_port
+from ballast.demo.processes import LOOPBACK, free_port
 
 WRITES = "POST|PUT|PATCH|DELETE"
 _HOP_HEADERS = {"connection", "content-length", "host", "transfer-encoding"}

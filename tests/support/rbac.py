@@ -1,6 +1,6 @@
 """ServiceAccounts with chosen rights, and their real tokens."""
 
-from ballast.sandbox.api import path_of
+from ballast.demo.api import path_of
 
 
 def rule(resources, verbs, group=""):

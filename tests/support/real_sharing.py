@@ -3,12 +3,11 @@
 import json
 from collections import defaultdict
 
+from ballast.demo.api import Namespace, in_parallel, path_of
+from ballast.demo.manifests import REPLICAS_VARIABLE
+from ballast.demo.processes import LOOPBACK, free_port
 from ballast.model.names import LOCAL_SERVER
-from ballast.model.split import OWNER, Sharing
-from ballast.sandbox.api import in_parallel, path_of
-from ballast.sandbox.manifests import REPLICAS_VARIABLE
-from ballast.sandbox.namespace import Namespace
-from ballast.sandbox.processes import LOOPBACK, free_port
+from ballast.model.sharing import OWNER, Sharing
 from tests.support.rbac import token_with
 from tests.support.real_argocd import RealArgoCD
 from tests.support.sidecars import CONTROLLER_RULES, Sidecar, put_in_template

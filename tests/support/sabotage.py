@@ -13,7 +13,7 @@ real = getattr(module, name)
 
 def would_write(result):
     if hasattr(result, "writes"):
-        return result.writes or result.handoffs
+        return result.writes or result.application_moves
     return not all(cluster.explicit for cluster in result.clusters)
 
 def sabotaged(*args):
@@ -36,7 +36,7 @@ main()
 class Sabotage:
     """Use it as `start_operator(program=sabotage.program)`. Only decisions with writes stall."""
 
-    def __init__(self, folder, module="ballast.reconciler.loop", name="choose"):
+    def __init__(self, folder, module="ballast.operator.loop", name="choose"):
         self.folder = Path(folder)
         self.program = (sys.executable, "-c", _PROGRAM, folder, module, name)
         self.fail, self.stall = self.folder / "fail", self.folder / "stall"

@@ -4,9 +4,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ballast.model.health import Sample, Scrape
-from ballast.scrape.metrics_page import read_page
-from ballast.scrape.smoothing import Smoother
+from ballast.discovery.metrics import Smoother, read_page
+from ballast.model.snapshot import Sample, Scrape
 from tests.support.world import UNPACED, World, server_of
 
 INTERVAL = 30

@@ -4,8 +4,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from ballast.model.sharing import Sharing, Sidecar
 from ballast.model.snapshot import HANDOFFS, Refusal
-from ballast.model.split import Sharing, Sidecar
 from tests.support.memory import MemoryWorld
 from tests.support.world import CONTROLLER, UNPACED, server_of
 
@@ -14,7 +14,7 @@ BIG = server_of("big")
 
 class SharingWorld(MemoryWorld):
     def __init__(self, shards=3, apps=90, members=(0, 1, 2), limit=None, moves=UNPACED):
-        self.sharing, self.sidecar, self.handoffs = Sharing(BIG, "big", members), None, []
+        self.sharing, self.sidecar, self.application_moves = Sharing(BIG, "big", members), None, []
         super().__init__(shards, limit, moves=moves)
         self.place(big=(members[0], apps, 200))
 
@@ -40,7 +40,7 @@ class SharingWorld(MemoryWorld):
 
     def step(self, crash_after=None):
         decision = super().step(crash_after)
-        self.handoffs += [(self.now, each) for each in decision.handoffs]
+        self.application_moves += [(self.now, each) for each in decision.application_moves]
         return decision
 
     def apps(self):
@@ -52,7 +52,7 @@ class SharingWorld(MemoryWorld):
     def answer_refreshes(self):
         self.edit_apps("big", refreshing=False, reconciled_at=self.now // 1)
 
-    def refuse_handoffs(self, seconds):
+    def refuse_application_moves(self, seconds):
         """As if Ballast had just found that it lacks the right to patch Applications."""
         self.refusals.pop(HANDOFFS, None)
         if seconds:

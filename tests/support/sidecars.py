@@ -6,11 +6,9 @@ from base64 import b64decode
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from ballast.planning.whatif.sharing import pod_parts
-from ballast.sandbox.api import Api
-from ballast.sandbox.launcher import BALLAST
-from ballast.sandbox.namespace import Namespace
-from ballast.sandbox.processes import LOOPBACK, Process, answers, free_port
+from ballast.demo.api import Client, Namespace
+from ballast.demo.processes import BALLAST, LOOPBACK, Process, answers, free_port
+from ballast.whatif.split import pod_parts
 from tests.support.rbac import rule
 
 # What Argo CD's own manifests give the application controller in its namespace.
@@ -41,7 +39,7 @@ class Sidecar(Process):
         self.certificate.write_bytes(b64decode(cluster["certificate-authority-data"]))
 
     def seen_by(self, token, namespace):
-        return Namespace(Api(self.url, self.certificate, token), namespace)
+        return Namespace(Client(self.url, self.certificate, token), namespace)
 
     def request(self, method, path, token="", headers=None, **options):
         headers = (headers or {}) | ({"Authorization": f"Bearer {token}"} if token else {})

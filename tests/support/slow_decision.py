@@ -48,10 +48,10 @@ class SlowDecision:
 
     def install(self):
         """In the operator's process. The real decision and the real watches do the work."""
-        from ballast.reconciler import loop, meanwhile, publisher
+        from ballast.operator import loop, publisher, revalidate
 
         # So that no test depends on how soon it gets to look.
-        publisher.GIVE_WAY_SECONDS = meanwhile.QUICK_SECONDS = 600
+        publisher.GIVE_WAY_SECONDS = revalidate.QUICK_SECONDS = 600
         choose, watches = loop.choose, loop.Watches
 
         def slow_choose(*args):

@@ -12,8 +12,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from ballast.sandbox.launcher import BALLAST, Operator
-from ballast.sandbox.processes import WATCHER
+from ballast.demo.processes import BALLAST, WATCHER, Operator
 from tests.support.forked import become_ballast
 
 _FORKS = multiprocessing.get_context("forkserver")

@@ -13,10 +13,12 @@ from collections import Counter
 import msgspec
 from msgspec.structs import replace
 
+from ballast.decide import Cache, decide
+from ballast.demo.controller import pod_ip
+from ballast.demo.manifests import STOCK_SETTINGS
 from ballast.discovery.configmaps import ConfigMap
 from ballast.discovery.inventory import Inventory
 from ballast.discovery.wire import go_integer
-from ballast.model.health import Sample, Scrape
 from ballast.model.names import PREFIX, REPLICAS_VARIABLE
 from ballast.model.objects import (
     App,
@@ -30,10 +32,8 @@ from ballast.model.objects import (
     Workload,
 )
 from ballast.model.policy import PolicySpec
-from ballast.planning.decide import Cache, decide
-from ballast.sandbox.controller import pod_ip
-from ballast.sandbox.manifests import STOCK_SETTINGS
-from ballast.storage.formats import STATE
+from ballast.model.snapshot import Sample, Scrape
+from ballast.model.stored import STATE
 
 START = 1_800_000_000.0
 CONTROLLER = "argocd-application-controller"
@@ -268,7 +268,7 @@ class World:
         if crash_after is None:
             self.written = {w.server: decided_at for w in decision.writes if w.server not in failed}
             self.nudges += decision.nudges
-            for each in decision.handoffs:
+            for each in decision.application_moves:
                 app = self.inventory.apps.get(each.application)
                 self.inventory.apps.put(
                     each.application, replace(app, owner=each.after, refreshing=True)
@@ -293,7 +293,7 @@ class World:
             if (
                 decision.writes
                 or decision.scale
-                or decision.handoffs
+                or decision.application_moves
                 or decision.wake_at <= self.now
             ):
                 repeats += 1

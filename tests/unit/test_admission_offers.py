@@ -73,7 +73,7 @@ def test_turning_admission_on_ends_a_back_off():
 
 
 def test_opt_outs_and_servers_share_one_limit(monkeypatch):
-    monkeypatch.setattr("ballast.planning.decide.admission.MAX_SERVER_BYTES", 4 * 27)
+    monkeypatch.setattr("ballast.decide.admission.MAX_SERVER_BYTES", 4 * 27)
     world = settled()
     for name in world.names[:3]:
         world.annotate(name, {"enabled": "false"})

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 import yaml
 
-from ballast.serve.latest import LatestReport
-from ballast.serve.metrics import Metrics
+from ballast.operator.http import LatestReport
+from ballast.operator.metrics import Metrics
 from tests.generated.chart import CHART, ROOT, rendered
 from tests.support.peers import peer
 

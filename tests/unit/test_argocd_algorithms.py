@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ballast.decide.argocd import assign
 from ballast.model.placement import Algorithm, Registration
-from ballast.planning.argocd import assign
 
 FLEETS = json.loads((Path(__file__).parents[1] / "data/argocd-placements.json").read_text())
 

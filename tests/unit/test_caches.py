@@ -5,18 +5,16 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from ballast.decide import clusters, decide, memory
+from ballast.decide.calibration import learn
+from ballast.decide.memory import KILL_SECONDS
 from ballast.discovery import applications
 from ballast.discovery.routing import Router
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.objects import ClusterSecret, Route, Tally
 from ballast.model.report import Restriction
+from ballast.model.sharing import Sidecar
 from ballast.model.snapshot import ArgoSettings
-from ballast.model.split import Sidecar
-from ballast.planning.decide import decide
-from ballast.planning.decide.clusters import assess
-from ballast.planning.decide.memory import sizes
-from ballast.planning.decide.memory.readings import learn
-from ballast.planning.decide.memory.sizes import KILL_SECONDS
 from ballast.views.configmaps import ListingMemo, published
 from tests.support.eventful import Eventful
 from tests.support.memory import MemoryWorld, hubs_and_edges
@@ -116,7 +114,7 @@ def test_admission_and_sharing_reach_clusters_that_have_not_changed():
 def test_the_pods_memory_is_studied_for_a_new_scrape_and_not_for_a_new_cluster(monkeypatch):
     world, lessons = hubs_and_edges(), []
     world.scrape(30)
-    monkeypatch.setattr(sizes, "learn", lambda evidence: lessons.append(1) or learn(evidence))
+    monkeypatch.setattr(memory, "learn", lambda evidence: lessons.append(1) or learn(evidence))
     world.place(newcomer=(None, 0, 0))
     world.run(1)
     assert world.shards()["newcomer"] is not None and not lessons
@@ -198,8 +196,8 @@ def test_a_scrape_for_memory_alone_has_no_cluster_assessed_again(monkeypatch):
     world, assessed = hubs_and_edges(), []
     world.scrape(30)
     world.run(1)
-    real = assess._assess
-    monkeypatch.setattr(assess, "_assess", lambda *given: assessed.append(1) or real(*given))
+    real = clusters._assess
+    monkeypatch.setattr(clusters, "_assess", lambda *given: assessed.append(1) or real(*given))
     for pod, scrape in world.scrapes.items():
         assert scrape.objects
         world.scrapes[pod] = replace(scrape, objects=dict.fromkeys(scrape.objects, 101))

@@ -5,9 +5,8 @@ from itertools import pairwise
 import pytest
 
 from ballast.model.decision import Choice, Write
-from ballast.reconciler.cadence import Cadence
-from ballast.reconciler.meanwhile import QUICK_SECONDS, Review
-from ballast.reconciler.publisher import Publisher
+from ballast.operator.publisher import Cadence, Publisher
+from ballast.operator.revalidate import QUICK_SECONDS, Review
 
 
 @pytest.mark.parametrize(("took", "gap"), [(0.01, 2), (0.5, 5), (60, 10)])

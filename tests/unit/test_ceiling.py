@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from ballast.model.errors import BallastError
+from ballast.model.messages import BallastError
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE
 from ballast.model.objects import ArgoResource, Ref
-from ballast.planning.whatif.release import plan_release
+from ballast.whatif.release import plan_release
 from tests.support.memory import MemoryWorld
 from tests.support.resizing import AutoWorld
 from tests.unit.test_plan_command import fleet

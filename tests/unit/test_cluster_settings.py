@@ -2,12 +2,12 @@
 
 import pytest
 
+from ballast.model.messages import timestamp
 from ballast.model.names import PREFIX
 from ballast.model.placement import Reason
 from ballast.model.report import Restriction, Wait
 from ballast.model.settings import Override
-from ballast.model.words import timestamp
-from ballast.views.explanation import explanation
+from ballast.views.report import explanation
 from tests.support.claims import where_argo_cd_runs
 from tests.support.world import UNPACED, World, server_of
 

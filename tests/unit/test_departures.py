@@ -2,7 +2,7 @@
 
 import pytest
 
-from ballast.planning.decide.clusters import departures
+from ballast.decide import clusters
 from tests.support.world import World, server_of
 
 DAY = 24 * 3600
@@ -36,7 +36,7 @@ def test_a_cluster_that_leaves_again_is_remembered_from_then():
 
 
 def test_of_too_many_departed_clusters_the_latest_are_remembered(monkeypatch):
-    monkeypatch.setattr(departures, "MAX_DEPARTED", 2)
+    monkeypatch.setattr(clusters, "MAX_DEPARTED", 2)
     world = World(1)
     world.add_all(dict.fromkeys("abcd", 1), shard=0)
     world.run()

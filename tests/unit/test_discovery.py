@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from ballast.demo.manifests import MARKER, InstallShape, server_of
 from ballast.discovery.routing import namespace_matches
-from ballast.model.errors import BadInput
+from ballast.model.messages import BadInput
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE, SKIP_RECONCILE
-from ballast.sandbox.manifests import MARKER, Shape, server_of
 from tests.support.leaks import leaks
 from tests.support.objects import app, configmap, read, secret, workload
 
@@ -160,7 +160,7 @@ def test_namespace_patterns_are_globs_or_regular_expressions(pattern, matches):
     assert namespace_matches("team-a", (pattern,)) is matches
 
 
-@pytest.mark.parametrize("shape", list(Shape))
+@pytest.mark.parametrize("shape", list(InstallShape))
 def test_the_shard_count_is_found_in_every_kind_of_install(shape):
     controller = read(workload(shape, 4)).controller
     assert (controller.count, controller.dynamic) == (4, shape == "dynamic")

@@ -11,10 +11,10 @@ import dns.opcode
 import pytest
 from dns.rcode import Rcode
 
-from ballast.sandbox.controller import pod_ip
-from ballast.sandbox.processes import LOOPBACK, free_port
-from ballast.serve.dns import Responder, serve_dns
-from ballast.serve.latest import LatestReport
+from ballast.demo.controller import pod_ip
+from ballast.demo.processes import LOOPBACK, free_port
+from ballast.operator.dns import Responder, serve_dns
+from ballast.operator.http import LatestReport
 from tests.support.world import World
 
 SHARDS = "_shards._tcp.ballast.internal."
@@ -205,8 +205,8 @@ def test_in_observe_mode_the_owner_is_the_shard_that_really_runs_it(world):
 
 
 def test_tcp_turns_away_clients_over_its_limit_and_closes_idle_ones(server, monkeypatch):
-    monkeypatch.setattr("ballast.serve.dns.MAX_TCP_CLIENTS", 1)
-    monkeypatch.setattr("ballast.serve.dns.TCP_IDLE_SECONDS", 3600)
+    monkeypatch.setattr("ballast.operator.dns.MAX_TCP_CLIENTS", 1)
+    monkeypatch.setattr("ballast.operator.dns.TCP_IDLE_SECONDS", 3600)
     query, port = dns.message.make_query(SHARDS, "SRV").to_wire(prepend_length=True), free_port()
 
     async def main():
@@ -216,7 +216,7 @@ def test_tcp_turns_away_clients_over_its_limit_and_closes_idle_ones(server, monk
             await first.readexactly(int.from_bytes(await first.readexactly(2)))
             second, to_second = await asyncio.open_connection(LOOPBACK, port)
             assert await second.read() == b""
-            monkeypatch.setattr("ballast.serve.dns.TCP_IDLE_SECONDS", 0.05)
+            monkeypatch.setattr("ballast.operator.dns.TCP_IDLE_SECONDS", 0.05)
             to_first.write(query)
             # It returns only once the server hangs up.
             await first.read()

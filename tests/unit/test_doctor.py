@@ -5,14 +5,14 @@ import shlex
 
 import pytest
 
-from ballast.model.health import Scrape
+from ballast.demo.manifests import server_of
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem
-from ballast.planning.whatif.doctor.diagnose import diagnose
-from ballast.planning.whatif.doctor.patient import Shell, Surroundings
-from ballast.sandbox.manifests import server_of
-from ballast.views.diagnosis import diagnosis_text
+from ballast.model.snapshot import Scrape
+from ballast.views.whatif import diagnosis_text
+from ballast.whatif.doctor import diagnose
+from ballast.whatif.evidence import Shell, Surroundings
 from tests.generated.chart import ROOT
 from tests.support.leaks import leaks
 from tests.support.objects import app, configmap, read, secret, workload

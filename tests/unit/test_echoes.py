@@ -3,7 +3,7 @@ from msgspec.structs import replace
 from ballast.model.objects import Policy, Ref
 from ballast.model.policy import PolicySpec
 from ballast.model.status import PolicyStatus
-from ballast.reconciler.echoes import Echoes
+from ballast.operator.wakeup import Echoes
 
 POLICY = Policy(Ref("ShardPolicy", "default"), 1, 0, PolicySpec(), "", PolicyStatus())
 

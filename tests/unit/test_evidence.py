@@ -5,8 +5,8 @@ import pytest
 
 from ballast.discovery.applications import decode_application
 from ballast.model.snapshot import Refusal
-from ballast.storage.formats import REPORT
-from ballast.views.explanation import explanation
+from ballast.model.stored import REPORT
+from ballast.views.report import explanation
 from tests.support.objects import app
 from tests.support.world import START, UNPACED, World, even, server_of
 

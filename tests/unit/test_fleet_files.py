@@ -8,14 +8,13 @@ import msgspec
 import pytest
 import yaml
 
+from ballast.demo.processes import BALLAST, environment
 from ballast.files import documents
-from ballast.files.anonymous import anonymized
 from ballast.files.contents import read
-from ballast.model.errors import BadInput
-from ballast.model.plan import MAX_CLUSTERS, Strategy
-from ballast.planning.whatif.plan import make_plan
-from ballast.sandbox.launcher import BALLAST
-from ballast.sandbox.processes import environment
+from ballast.files.fleet import anonymized
+from ballast.model.fleet import MAX_CLUSTERS, Strategy
+from ballast.model.messages import BadInput
+from ballast.whatif.plan import make_plan
 
 DATA = Path(__file__).parents[1] / "data"
 HEAD = "apiVersion: ballast.dev/v1alpha1\nkind: Fleet\nshards: 2\n"
@@ -148,7 +147,7 @@ def test_a_file_past_the_size_limit_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("limit", "text"),
     [
-        ("yaml_events.MAX_VALUES", "- - - - - a"),
+        ("documents.MAX_VALUES", "- - - - - a"),
         ("documents.MAX_VALUES", '{} "a" "b" "c" "d"'),
         ("contents.MAX_OBJECTS", "kind: SecretList\nitems: [{}, {}, {}, {}, {}]"),
     ],

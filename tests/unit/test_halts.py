@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
+from ballast import decide
 from ballast.model.names import REPLICAS_VARIABLE
 from ballast.model.objects import Variable
 from ballast.model.placement import MAX_SHARDS
-from ballast.planning import decide
 from tests.support.world import CONTROLLER, World
 
 

@@ -5,9 +5,9 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ballast.model.cluster_record import Change
 from ballast.model.objects import Variable
 from ballast.model.placement import Reason
+from ballast.model.state import Change
 from tests.support.claims import where_argo_cd_runs
 from tests.support.seeds import in_batches
 from tests.support.world import CONTROLLER, START, World

@@ -6,9 +6,8 @@ import tracemalloc
 
 from prometheus_client import CollectorRegistry
 
-from ballast.sandbox.processes import LOOPBACK, free_port
-from ballast.serve.http import MAX_CONNECTIONS, serve_http
-from ballast.serve.latest import LatestReport
+from ballast.demo.processes import LOOPBACK, free_port
+from ballast.operator.http import MAX_CONNECTIONS, LatestReport, serve_http
 
 START = b"GET /metrics HTTP/1.1\r\nHost: ballast\r\n"
 

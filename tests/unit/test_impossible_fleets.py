@@ -3,7 +3,7 @@
 import pytest
 
 from ballast.files.contents import read
-from ballast.model.errors import BadInput
+from ballast.model.messages import BadInput
 
 HEAD = "apiVersion: ballast.dev/v1alpha1\nkind: Fleet\nshards: 2\n"
 CLUSTER = "clusters:\n- {name: a, server: 'https://a.invalid', apps: 1%s}\n"

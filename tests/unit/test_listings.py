@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from ballast.files.contents import read
-from ballast.model.errors import BadInput
+from ballast.model.messages import BadInput
 from ballast.model.names import LOCAL_SERVER
 from tests.generated.chart import ROOT
 

@@ -2,10 +2,10 @@
 
 import pytest
 
+from ballast.discovery.metrics import ENOUGH_READINGS
 from ballast.model.report import Signals, Wait
-from ballast.scrape.smoothing import ENOUGH_READINGS
-from ballast.views.explanation import explanation
-from ballast.views.signals import spread, spread_table
+from ballast.views.report import explanation
+from ballast.views.tables import spread, spread_table
 from tests.support.scraping import ScrapedWorld, page
 from tests.support.world import World
 

@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from ballast.decide.forecast import outlook
+from ballast.model.memory import PodLimits
 from ballast.model.placement import Item, Priority, Reason, Slot
-from ballast.planning.headroom import Pods, outlook
-from ballast.planning.placement import place
+from ballast.placement import place
 from tests.support.memory import BASE, MemoryWorld
 from tests.unit.test_placement_properties import awkward, ruled
 
@@ -183,7 +184,7 @@ def test_a_fleet_that_is_said_to_survive_a_loss_leaves_nothing_behind():
         items = [
             Item(f"c{n}", rng.randint(1, 60), n % 3, memory=rng.randint(20, 400)) for n in range(7)
         ]
-        pods = Pods(True, Priority.LOAD_FIRST, 0, {}, 100)
+        pods = PodLimits(True, Priority.LOAD_FIRST, 0, {}, 100)
         at = {item.key: item.shard for item in items}
         needed = outlook(items, [Slot(n) for n in range(3)], at, {}, pods).failover_limit_mib
         slots = [Slot(n, capacity=needed) for n in range(3)]

@@ -8,15 +8,14 @@ import pytest
 from msgspec import convert
 from msgspec.structs import replace
 
-from ballast.discovery.container import PodSpec, controller_container
+from ballast.discovery.metrics import read_page
+from ballast.discovery.workloads import PodSpec, controller_container
 from ballast.model.memory import MIB
 from ballast.model.placement import Priority
 from ballast.model.report import Wait
-from ballast.scrape.metrics_page import read_page
 from ballast.views.configmaps import published
-from ballast.views.explanation import explanation
 from ballast.views.gauges import GAUGES
-from ballast.views.overview import overview
+from ballast.views.report import explanation, overview
 from ballast.views.status import policy_status
 from tests.support.memory import BASE, MemoryWorld, hubs_and_edges, memory_page
 

@@ -7,8 +7,8 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from ballast.model.plan import FleetCluster, FleetMemory, Strategy, new_fleet
-from ballast.planning.whatif.plan import make_plan
+from ballast.model.fleet import FleetCluster, FleetMemory, Strategy, new_fleet
+from ballast.whatif.plan import make_plan
 from tests.unit.test_plan_command import DUMP, fleet
 
 HUBS = [{"apps": 60, "shard": n} for n in (0, 1)]

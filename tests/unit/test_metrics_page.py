@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import ballast
-from ballast.model.health import Sample
-from ballast.scrape.metrics_page import read_page
+from ballast.discovery.metrics import read_page
+from ballast.model.snapshot import Sample
 from tests.support.scraping import page
 from tests.support.world import server_of
 

@@ -9,8 +9,8 @@ from random import Random
 
 import pytest
 
-from ballast.planning.whatif.histories import Shape, made_up
-from ballast.scrape.smoothing import ENOUGH_READINGS
+from ballast.discovery.metrics import ENOUGH_READINGS
+from ballast.whatif.simulate import Shape, made_up
 from tests.support.resizing import AT_ONCE
 from tests.support.scraping import ScrapedWorld
 

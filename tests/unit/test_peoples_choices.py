@@ -2,11 +2,11 @@
 
 import pytest
 
+from ballast.decide.other_writers import remedy
 from ballast.model.names import FALSE_PIN, RETRY
 from ballast.model.report import Restriction, Wait
 from ballast.model.snapshot import Refusal
-from ballast.planning.decide.clusters.other_writers import remedy
-from ballast.planning.whatif.release import plan_release
+from ballast.whatif.release import plan_release
 from tests.support.claims import where_argo_cd_runs
 from tests.support.objects import read, secret
 from tests.support.world import UNPACED, World, even, server_of

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.model.placement import Item, Reason, Slot
-from ballast.planning.placement import place
+from ballast.placement import place
 from tests.support.scraping import ScrapedWorld
 from tests.support.world import World
 from tests.unit.test_placement_rules import applied, running, slots, totals

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.model.placement import Item, Reason, Slot
-from ballast.planning.placement import place
+from ballast.placement import place
 
 # PLACEMENT_SEEDS makes the run longer.
 SEEDS = range(int(os.environ.get("PLACEMENT_SEEDS", 300)))

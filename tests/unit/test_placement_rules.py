@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.model.placement import Item, Priority, Reason, Slot
-from ballast.planning.placement import place
-from ballast.planning.placement.ring import Ring, point
+from ballast.placement import place
+from ballast.placement.arrivals import Ring, point
 
 
 def slots(count):

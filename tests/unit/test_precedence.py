@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ballast.reconciler.precedence import Precedence, in_turn
+from ballast.operator.publisher import Precedence, in_turn
 
 
 async def is_held(waiting):

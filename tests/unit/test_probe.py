@@ -6,9 +6,9 @@ import gzip
 import pytest
 from msgspec.structs import replace
 
-from ballast.sandbox.processes import free_port
-from ballast.scrape import scraper as scraping
-from ballast.scrape.scraper import MAX_PAGE_BYTES, MAX_PAGES, Scraper, _delays
+from ballast.demo.processes import free_port
+from ballast.operator import scraper as scraping
+from ballast.operator.scraper import MAX_PAGE_BYTES, MAX_PAGES, Scraper, _delays
 from tests.support.metrics_pod import MetricsPod
 from tests.support.world import World, server_of
 

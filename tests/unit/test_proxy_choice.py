@@ -6,8 +6,8 @@ import pytest
 from kubernetes.aio.config import incluster_config
 
 from ballast.kube import config
-from ballast.kube.proxy import proxy_for
-from ballast.model.errors import BadInput
+from ballast.kube.config import proxy_for
+from ballast.model.messages import BadInput
 
 PROXY = "http://proxy.invalid:3128"
 

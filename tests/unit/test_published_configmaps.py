@@ -7,12 +7,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from ballast.decide import MAX_CLUSTERS
 from ballast.model.objects import Ref
 from ballast.model.problems import Problem
-from ballast.planning.decide import MAX_CLUSTERS
-from ballast.storage.formats import REPORT
+from ballast.model.stored import REPORT
 from ballast.views.configmaps import published
-from ballast.views.overview import overview
+from ballast.views.report import overview
 from tests.support.world import World
 
 MIB = 2**20

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from ballast.model.health import Scrape
 from ballast.model.report import Restriction
+from ballast.model.snapshot import Scrape
 from tests.support.world import World, server_of
 
 GRACE = 300

@@ -3,8 +3,8 @@
 import random
 from collections import Counter
 
-from ballast.model.cluster_record import Change
 from ballast.model.names import REPLICAS_VARIABLE
+from ballast.model.state import Change
 from tests.support.claims import owners
 from tests.support.seeds import in_batches
 from tests.support.world import World

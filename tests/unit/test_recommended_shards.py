@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from ballast.decide.sizing import MARGIN, recommend
 from ballast.model.policy import Scaling
-from ballast.planning.decide.scaling.recommend import MARGIN, recommend
 from tests.support.resizing import AutoWorld
 from tests.support.world import World
 

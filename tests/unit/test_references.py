@@ -7,11 +7,10 @@ import pytest
 import yaml
 
 from ballast import __version__
-from ballast.model.conditions import Balanced, Degraded, Ready, Resizing, condition
 from ballast.model.placement import Reason
 from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause
-from ballast.model.report import Restriction, Wait
+from ballast.model.report import Balanced, Degraded, Ready, Resizing, Restriction, Wait, condition
 from tests.generated.chart import CHART, ROOT, rendered
 from tests.generated.files import FILES
 

@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
+from ballast.model.messages import timestamp
 from ballast.model.names import REPLICAS_VARIABLE
 from ballast.model.objects import ArgoResource, Ref, Variable
 from ballast.model.snapshot import Refusal
-from ballast.model.words import timestamp
 from tests.support.claims import owners
 from tests.support.resizing import AutoWorld
 from tests.support.world import CONTROLLER, START, server_of

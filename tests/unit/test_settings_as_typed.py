@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ballast.cli.override import assignments, seconds_of
-from ballast.model.errors import BadInput
+from ballast.decide.settings import PARSERS, BadSetting, parse
+from ballast.model.messages import BadInput
 from ballast.model.policy import PolicySpec
-from ballast.planning.settings.parse import PARSERS, BadSetting, parse
 
 PARAMETERS = {"large": " 900\n", "blank": "", "loop": "[loop]"}
 EVENING = 1_896_112_800  # 2030-01-31T18:00:00Z

@@ -2,10 +2,11 @@
 
 import pytest
 
-from ballast.model.health import Health, PodSymptom, Scrape
+from ballast.decide.health import TRANSITIONS
 from ballast.model.placement import Reason
 from ballast.model.report import Wait
-from ballast.planning.decide.shards.health import TRANSITIONS
+from ballast.model.snapshot import Scrape
+from ballast.model.state import Health, PodSymptom
 from tests.support.world import UNPACED, World
 
 

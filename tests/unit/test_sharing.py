@@ -6,15 +6,15 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from ballast.model.sharing import OWNER, PRESERVED, Sharing, Sidecar, parse_sharings
 from ballast.model.snapshot import HANDOFFS, Refusal
-from ballast.model.split import OWNER, PRESERVED, Sharing, Sidecar, parse_sharings
-from ballast.planning.whatif.live_fleet import fleet_of
-from ballast.planning.whatif.release import homecomings
-from ballast.planning.whatif.sharing import share_cluster
-from ballast.storage.formats import STATE
+from ballast.model.stored import STATE
 from ballast.views.configmaps import published
-from ballast.views.explanation import explanation
+from ballast.views.report import explanation
 from ballast.views.status import policy_status
+from ballast.whatif.fleet import fleet_of
+from ballast.whatif.release import homecomings
+from ballast.whatif.split import share_cluster
 from tests.support.sharing import BIG, SharingWorld
 from tests.support.world import World
 
@@ -25,7 +25,7 @@ def is_level(parts, members=3):
 
 def test_the_members_end_level_and_each_application_moves_once_at_most():
     world = SharingWorld().share()
-    assert is_level(world.parts()) and len(world.handoffs) == 90 - world.parts()[0]
+    assert is_level(world.parts()) and len(world.application_moves) == 90 - world.parts()[0]
     assert world.report.holds("Balanced") and not world.report.problems
 
 
@@ -95,7 +95,7 @@ def test_nothing_is_annotated_until_every_precondition_holds(cause):
     world.set_sidecar(Sidecar((world.sharing,)))
     OBSTACLES[cause](world)
     world.run(300)
-    assert not world.handoffs and cause in world.problems("SplitWaiting")[0]
+    assert not world.application_moves and cause in world.problems("SplitWaiting")[0]
 
 
 def test_generated_applications_are_shared_once_their_annotation_is_preserved():
@@ -115,12 +115,12 @@ def test_the_secret_is_moved_home_first():
 def test_observe_and_suspend_annotate_nothing(spec):
     world = SharingWorld()
     world.set_policy(**spec)
-    assert not world.share().handoffs and world.cluster("big").apps_to_move > 55
+    assert not world.share().application_moves and world.cluster("big").apps_to_move > 55
 
 
 def test_moves_keep_to_the_budget_across_restarts():
     world = SharingWorld(moves={"maxPerInterval": 1, "settleSeconds": 0}).share(200)
-    times = [at for at, _ in world.handoffs]
+    times = [at for at, _ in world.application_moves]
     assert max(sum(at <= each < at + 60 for each in times) for at in times) == 20
     assert is_level(world.parts())
 
@@ -128,7 +128,9 @@ def test_moves_keep_to_the_budget_across_restarts():
 def test_an_application_that_is_syncing_stays():
     world = SharingWorld()
     world.edit_apps("big", busy=True)
-    assert not world.share(3600).handoffs and world.cluster("big").waiting.reason == "Syncing"
+    assert (
+        not world.share(3600).application_moves and world.cluster("big").waiting.reason == "Syncing"
+    )
     world.edit_apps("big", 70, busy=False)
     world.run(60)
     assert is_level(world.parts()) and not any(a.owner for a in world.apps().values() if a.busy)
@@ -178,7 +180,7 @@ def test_applications_go_home_when_sharing_is_taken_away(how):
 def test_a_missing_right_is_reported_once_and_waited_out():
     world = SharingWorld()
     world.refusals = {HANDOFFS: Refusal("403 Forbidden", world.now + 100)}
-    assert not world.share().handoffs
+    assert not world.share().application_moves
     (told,) = world.problems("WriteRefused")
     assert "policy.spec.split" in told
 
@@ -199,7 +201,9 @@ def test_a_tool_that_keeps_undoing_the_annotation_is_not_fought(declared):
             world.inventory.apps.put(key, replace(world.apps()[key], owner=declared))
         world.run(60)
         world.answer_refreshes()
-    assert not [each for at, each in world.handoffs if at >= before and each.application in undone]
+    assert not [
+        each for at, each in world.application_moves if at >= before and each.application in undone
+    ]
     assert is_level(world.parts())
 
 
@@ -227,7 +231,7 @@ def test_no_history_gives_an_application_to_a_pod_that_cannot_run_it(seed):
     ]
 
     def check():
-        for each in world.decision.handoffs:
+        for each in world.decision.application_moves:
             if each.after is not None:
                 pods = [world.pod(shard) for shard in world.ordinals()]
                 assert all(pod.container.sidecar for pod in pods) and world.sidecar

@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from ballast.model.errors import BadInput, BallastError
+from ballast.model.messages import BadInput, BallastError
+from ballast.model.sharing import Sidecar
 from ballast.model.snapshot import HANDOFFS, Refusal
-from ballast.model.split import Sidecar
-from ballast.planning.whatif.live_fleet import fleet_of
-from ballast.planning.whatif.release import homecomings
-from ballast.planning.whatif.sharing import share_cluster
+from ballast.whatif.fleet import fleet_of
+from ballast.whatif.release import homecomings
+from ballast.whatif.split import share_cluster
 from tests.support.sharing import BIG, SharingWorld
 
 

@@ -10,12 +10,12 @@ from functools import partial
 import msgspec
 import pytest
 
-from ballast.model.errors import BadInput
+from ballast.model.messages import BadInput
 from ballast.model.names import SKIP_RECONCILE
-from ballast.model.split import MASKED, OWNER, parse_sharings
+from ballast.model.sharing import MASKED, OWNER, parse_sharings
 from ballast.sidecar import framing
 from ballast.sidecar.masks import Masks, Plural, carries_mask, subject_of
-from ballast.sidecar.serve import watchful_socket
+from ballast.sidecar.proxy import watchful_socket
 from tests.support.objects import app, secret
 
 SERVER = "https://big.invalid"

@@ -5,8 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ballast.planning.whatif.histories import Shape
-from ballast.planning.whatif.simulate import floor, run
+from ballast.whatif.simulate import Shape, floor, run
 from tests.benchmarks.planner import optimum, small_fleets, worst_shard
 
 ROOT = Path(__file__).parents[2]

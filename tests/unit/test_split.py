@@ -7,8 +7,8 @@ import yaml
 from msgspec.structs import replace
 
 from ballast.files.contents import read
-from ballast.model.errors import BadInput
-from ballast.planning.whatif.split import divide_cluster
+from ballast.model.messages import BadInput
+from ballast.whatif.split import divide_cluster
 
 PATH = Path(__file__).parents[1] / "data/fleet.yaml"
 FLEET = read(PATH.read_bytes())

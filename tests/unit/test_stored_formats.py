@@ -10,12 +10,11 @@ import pytest
 
 from ballast.discovery.offline import snapshot_of
 from ballast.files.contents import read
-from ballast.model.cluster_record import ClusterRecord, Target
+from ballast.model.fleet import Plan
 from ballast.model.placement import Reason
-from ballast.model.plan import Plan
 from ballast.model.settings import Override
-from ballast.model.state import State
-from ballast.storage.formats import OVERRIDES, REPORT, STATE
+from ballast.model.state import ClusterRecord, State, Target
+from ballast.model.stored import OVERRIDES, REPORT, STATE
 from ballast.views.configmaps import published
 
 DATA = Path(__file__).parents[1] / "data"

@@ -5,8 +5,7 @@ from msgspec.structs import replace
 
 from ballast.discovery.inventory import APPLICATION
 from ballast.model.objects import App, Route
-from ballast.reconciler.echoes import Echoes
-from ballast.reconciler.triage import WATCHED_SECONDS, Triage
+from ballast.operator.wakeup import WATCHED_SECONDS, Echoes, Triage
 
 SERVER, LULL = "https://a.example", "after a lull"
 APP = App(Route("argocd", "default", SERVER, ""), "web", 1, 2, False, False, 5)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.objects import Route
 from ballast.model.report import Wait
-from ballast.planning.whatif.release import plan_release
+from ballast.whatif.release import plan_release
 from tests.support.claims import where_argo_cd_runs
 from tests.support.resizing import AutoWorld
 from tests.support.world import START, UNPACED, World

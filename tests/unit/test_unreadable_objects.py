@@ -8,16 +8,14 @@ import tracemalloc
 
 import pytest
 
+from ballast.decide.settings import parse, values_of, with_value
 from ballast.discovery import inventory as kinds
 from ballast.discovery.inventory import MAX_NAMED_FLAWS, Inventory
-from ballast.discovery.nesting import MAX_DEPTH, shallow
-from ballast.model.cluster_record import ClusterRecord
-from ballast.model.errors import BallastError
+from ballast.discovery.wire import MAX_DEPTH, shallow
+from ballast.model.messages import BallastError
 from ballast.model.settings import Settings
-from ballast.model.state import State
-from ballast.planning.settings.parse import parse
-from ballast.planning.settings.values import values_of, with_value
-from ballast.storage.formats import MAX_INFLATED_BYTES, OVERRIDES, REPORT, STATE
+from ballast.model.state import ClusterRecord, State
+from ballast.model.stored import MAX_INFLATED_BYTES, OVERRIDES, REPORT, STATE
 
 DEEP = "[" * 100_000 + "]" * 100_000
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ballast.reconciler import wakeup
-from ballast.reconciler.wakeup import BURST_SECONDS, LULL_SECONDS, PROMPT_SECONDS, Wakeup
+from ballast.operator import wakeup
+from ballast.operator.wakeup import BURST_SECONDS, LULL_SECONDS, PROMPT_SECONDS, Wakeup
 
 HEARTBEAT = 30
 

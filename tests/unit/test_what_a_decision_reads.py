@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from ballast.model.health import Sample
 from ballast.model.objects import Ref, Variable
+from ballast.model.snapshot import Sample
 from tests.support.scraping import INTERVAL, ScrapedWorld
 from tests.support.world import CONTROLLER, World, server_of
 

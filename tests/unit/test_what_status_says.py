@@ -2,10 +2,10 @@
 
 import pytest
 
-from ballast.model.errors import BallastError
+from ballast.model.messages import BallastError
 from ballast.model.snapshot import Refusal
-from ballast.planning.whatif.release import plan_release
-from ballast.views.documents import cluster_document
+from ballast.views.report import cluster_document
+from ballast.whatif.release import plan_release
 from tests.support.world import UNPACED, World, server_of
 
 

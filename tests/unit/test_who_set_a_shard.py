@@ -3,7 +3,7 @@
 import pytest
 
 from ballast.model.names import LOCAL_SERVER
-from ballast.storage.formats import STATE
+from ballast.model.stored import STATE
 from tests.support.claims import where_argo_cd_runs
 from tests.support.world import UNPACED, World, server_of
 

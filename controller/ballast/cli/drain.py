@@ -4,13 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ballast.cli.options import Context, Kubeconfig, Namespace, tell
-from ballast.model.errors import BadInput, BallastError
-from ballast.model.health import Health
+from ballast.model.messages import BadInput, BallastError, counted, some
 from ballast.model.placement import Reason
 from ballast.model.problems import Cause
 from ballast.model.report import ClusterReport, Report
-from ballast.model.state import State
-from ballast.model.words import counted, some
+from ballast.model.state import Health, State
 
 if TYPE_CHECKING:
     from ballast.kube.api import Api
@@ -145,8 +143,7 @@ def drain(
 ) -> None:
     """Empty a shard, at the policy's pace."""
     from ballast.cli import live
-    from ballast.storage import access
-    from ballast.storage.formats import STATE
+    from ballast.model.stored import STATE
 
     if wait and undo:
         raise BadInput("--wait goes with a drain, not with --undo.")
@@ -169,7 +166,7 @@ def drain(
     async def work(api: "Api") -> None:
         report = (await live.read_report(api))[0] if undo else await live.read_plan(api)
         spec = await live.read_spec(api)
-        version = await access.update(api, STATE, lambda state: change(state, report))
+        version = await live.update_stored(api, STATE, lambda state: change(state, report))
         if undo and any(each.shard == shard and each.drain for each in spec.shard_settings):
             raise BallastError(f"the ShardPolicy drains shard {shard}. Edit spec.shardSettings.")
         if undo and not undone[-1]:

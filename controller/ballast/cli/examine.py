@@ -6,16 +6,16 @@ from collections.abc import Mapping
 import msgspec
 
 from ballast.cli.live import read_report, with_metrics
+from ballast.decide.load import unreachable
 from ballast.kube.api import Api, ApiError
-from ballast.kube.lists import Source
+from ballast.kube.crd_check import outdated_crd
+from ballast.kube.reflector import Source
 from ballast.kube.watches import read_what_can_be
-from ballast.model.errors import BallastError
+from ballast.model.messages import BallastError
 from ballast.model.objects import Policy
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Snapshot
-from ballast.planning.decide.clusters.load import unreachable
-from ballast.planning.whatif.doctor.patient import Surroundings
-from ballast.reconciler.crd_check import outdated_crd
+from ballast.whatif.evidence import Surroundings
 
 ADMISSION = "admissionregistration.k8s.io"
 

@@ -8,29 +8,32 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from ballast.cli.options import tell
-from ballast.discovery.inventory import POLICY, Inventory
-from ballast.discovery.policies import in_force
-from ballast.kube.api import Api, ApiError
+from ballast.discovery.inventory import CONFIGMAP, POLICY, Inventory, in_force
+from ballast.discovery.wire import at_any_depth
+from ballast.kube.api import Api, ApiError, resource_path
 from ballast.kube.config import Access
 from ballast.kube.lease import RENEW_EVERY, REPORT_AS_OF, REPORT_BEHIND, LeaseRecord, read_lease
-from ballast.kube.lists import Source, pages, read_page
+from ballast.kube.reflector import Source, pages, read_page
 from ballast.kube.watches import read_once
-from ballast.model.errors import BallastError
-from ballast.model.lookup import the_one_named
-from ballast.model.objects import Policy
+from ballast.kube.writes import Writer
+from ballast.model.messages import BallastError, some
+from ballast.model.names import the_one_named
+from ballast.model.objects import Pod, Policy
 from ballast.model.policy import PolicySpec
 from ballast.model.report import ClusterReport, Report
-from ballast.model.snapshot import Snapshot
+from ballast.model.snapshot import Scrape, Snapshot, Usage
 from ballast.model.state import State
-from ballast.model.words import some
-from ballast.scrape.through_api import scrape_once
-from ballast.storage import access
-from ballast.storage.formats import REPORT
+from ballast.model.stored import REPORT, StoredFormat
+from ballast.operator.scraper import MAX_PAGES, ScrapeFailed, read_body, read_sample
 
 T = TypeVar("T")
+ATTEMPTS = 20
+
+TOTAL_SECONDS = 20
 
 # A report that its leader has not brought up to date for this long is stale, whatever the cause.
 MAX_LAG_SECONDS = 60
@@ -38,6 +41,66 @@ MAX_LAG_SECONDS = 60
 START_SECONDS = 300
 MAX_RENEWAL_WAIT_SECONDS = 10
 POLL_SECONDS = 0.25
+
+
+async def read_stored(api: Api, stored: StoredFormat[T]) -> tuple[T | None, str | None]:
+    """The content and its resourceVersion, or neither."""
+    raw = await api.find(api.path(CONFIGMAP, stored.configmap))
+    if raw is None:
+        return None, None
+    document = at_any_depth(msgspec.json.decode, raw)
+    try:
+        value = stored.decode(document.get("data", {}) | document.get("binaryData", {}))
+    except BallastError as error:
+        raise BallastError(f"ConfigMap {stored.configmap}: {error}") from None
+    return value, document["metadata"]["resourceVersion"]
+
+
+async def update_stored(api: Api, stored: StoredFormat[T], change: Callable[[T | None], T]) -> str:
+    """Gives the resourceVersion of the result."""
+    for _ in range(ATTEMPTS):
+        before, version = await read_stored(api, stored)
+        try:
+            content = stored.encode(change(before))
+            raw = await Writer(api).configmap(stored.configmap, version, content)
+        except ApiError as error:
+            if error.code != 409:
+                raise
+        else:
+            return CONFIGMAP.decode(raw)[0].resource_version
+    raise BallastError(f"ConfigMap {stored.configmap} keeps changing. Try again.")
+
+
+async def _scrape(api: Api, pod: Pod, spec: PolicySpec) -> Scrape:
+    pods, probe = resource_path("v1", "pods", api.namespace, pod.name), spec.health.probe
+    path = f"{pods}:{pod.container.metrics_port}/proxy{probe.path}"
+    headers = {"Accept": "text/plain, */*"}
+    async with api.open("GET", path, headers=headers, deadline=probe.timeout_seconds) as response:
+        sample, now = read_sample(await read_body(response)), time.time()
+    usage = None if sample.memory_mib is None else Usage(sample.memory_mib, False, 0, ())
+    return Scrape(sample, now, usage=usage)
+
+
+async def scrape_once(api: Api, snapshot: Snapshot) -> tuple[dict[str, Scrape], dict[str, str]]:
+    """By pod name: the scrapes that worked, and why the others did not."""
+    spec = snapshot.spec
+    ready = [each.pod for each in snapshot.pods if each.pod.ready and spec.memory.enabled]
+    scrapes, errors = {}, {pod.name: "it did not answer in time" for pod in ready}
+    pages = asyncio.Semaphore(MAX_PAGES)
+
+    async def scrape(pod: Pod) -> None:
+        try:
+            async with pages:
+                scrapes[pod.name] = await _scrape(api, pod, spec)
+            del errors[pod.name]
+        except (ApiError, ScrapeFailed) as error:
+            forbidden = isinstance(error, ApiError) and error.code == 403
+            errors[pod.name] = "that takes get on pods/proxy" if forbidden else str(error)
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(TOTAL_SECONDS):
+            await asyncio.gather(*map(scrape, ready))
+    return scrapes, errors
 
 
 def with_api(
@@ -171,12 +234,12 @@ async def _why_no_report(api: Api, lease: LeaseRecord | None, running: bool) -> 
 async def read_report_and_lease(api: Api) -> tuple[Report, LeaseRecord | None]:
     """The Lease is read first, so the report is at least as new as the Lease says."""
     lease = await read_lease(api)
-    report, _ = await access.read(api, REPORT)
+    report, _ = await read_stored(api, REPORT)
     running = bool(_holder(api, lease))
     if report is None and lease and running:
         renewed = await _renewed(api, lease)
         lease, running = renewed or lease, renewed is not None
-        report, _ = await access.read(api, REPORT)
+        report, _ = await read_stored(api, REPORT)
     if report is None:
         raise BallastError(await _why_no_report(api, lease, running))
     return _dated(report, lease, _holder(api, lease) if running else None), lease

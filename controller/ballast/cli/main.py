@@ -4,31 +4,32 @@ import importlib
 import os
 import shlex
 import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
 from ballast import __version__
 from ballast.cli.options import tell
-from ballast.model.errors import BallastError
+from ballast.model.messages import BallastError
 
-# Each is a module of this package with a function of the same name.
-COMMANDS = (
-    "doctor",
-    "plan",
-    "snapshot",
-    "simulate",
-    "split",
-    "status",
-    "explain",
-    "drain",
-    "override",
-    "release",
-    "crd",
-    "run",
-    "sidecar",
-    "demo",
-)
+# Each command is a function of the same name, in this module of the package.
+COMMANDS = {
+    "doctor": "whatif",
+    "plan": "whatif",
+    "snapshot": "whatif",
+    "simulate": "whatif",
+    "split": "whatif",
+    "status": "status",
+    "explain": "status",
+    "drain": "drain",
+    "override": "override",
+    "release": "release",
+    "crd": "run",
+    "run": "run",
+    "sidecar": "run",
+    "demo": "run",
+}
 CONNECTION_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
 
@@ -49,7 +50,7 @@ def _root(
     """Spread Argo CD's clusters evenly over its shards, and move few."""
 
 
-def application(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
+def application(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         no_args_is_help=True,
         # Rich tracebacks can print local variables, which may hold a Secret.
@@ -59,7 +60,7 @@ def application(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_root)
     for name in commands:
-        app.command()(getattr(importlib.import_module(f"ballast.cli.{name}"), name))
+        app.command()(getattr(importlib.import_module(f"ballast.cli.{COMMANDS[name]}"), name))
     return app
 
 

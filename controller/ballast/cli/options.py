@@ -9,11 +9,11 @@ from typing import Annotated
 import msgspec
 import typer
 
-from ballast.model.errors import BadInput
+from ballast.model.messages import BadInput
 from ballast.views.text import printable
 
 
-class Format(StrEnum):
+class OutputFormat(StrEnum):
     TABLE = "table"
     JSON = "json"
     YAML = "yaml"
@@ -31,7 +31,7 @@ Namespace = Annotated[
         "--namespace", "-n", help="Argo CD's namespace. Default: the context's.", metavar="NAME"
     ),
 ]
-Output = Annotated[Format, typer.Option("--output", "-o", help="The output format.")]
+Output = Annotated[OutputFormat, typer.Option("--output", "-o", help="The output format.")]
 
 
 def _yaml(document: object) -> str:
@@ -48,11 +48,11 @@ def _yaml(document: object) -> str:
     return text.removesuffix("\n")
 
 
-def show(output: Format, document: object, as_table: Callable[[], str]) -> None:
+def show(output: OutputFormat, document: object, as_table: Callable[[], str]) -> None:
     """Print a result to standard output, with nothing in it that a terminal would act on."""
-    if output is Format.TABLE:
+    if output is OutputFormat.TABLE:
         text = as_table()
-    elif output is Format.JSON:
+    elif output is OutputFormat.JSON:
         import json
 
         text = json.dumps(msgspec.to_builtins(document), indent=2)

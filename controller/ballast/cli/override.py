@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ballast.cli.options import Context, Format, Kubeconfig, Namespace, Output, show, tell
-from ballast.model.errors import BadInput, BallastError
+from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
+from ballast.model.messages import BadInput, BallastError, quoted, timestamp
 from ballast.model.names import PREFIX
 from ballast.model.policy import PolicySpec
 from ballast.model.report import ClusterReport, Restriction
 from ballast.model.settings import Override
-from ballast.model.words import quoted, timestamp
 from ballast.views.text import table
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ MAX_REASON = 200
 
 
 def seconds_of(text: str) -> float:
-    from ballast.planning.settings.resolve import MAX_OVERRIDE_DAYS
+    from ballast.decide.settings import MAX_OVERRIDE_DAYS
 
     # The whole text must match: a lenient parser reads "1,5h" as five hours.
     part, compact = r"([0-9]{1,9}(?:\.[0-9]{1,2})?) ?([smhd]) ?", text.strip().lower()
@@ -35,7 +34,7 @@ def seconds_of(text: str) -> float:
 
 
 def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float) -> dict[str, str]:
-    from ballast.planning.settings.parse import PARSERS, BadSetting, nearest_key, parse
+    from ballast.decide.settings import PARSERS, BadSetting, nearest_key, parse
 
     values: dict[str, str] = {}
     for word in words:
@@ -63,7 +62,7 @@ def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float)
 
 def _caveat(cluster: ClusterReport, keys: Collection[str], spec: PolicySpec, stale: bool) -> str:
     """Why an override that was stored will not do what its author expects."""
-    from ballast.views.explanation import HOLDS
+    from ballast.views.report import HOLDS
 
     enabling = cluster.hold is Restriction.UNMANAGED and "enabled" in keys
     if stale:
@@ -92,17 +91,16 @@ def override(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     namespace: Namespace = None,
-    output: Output = Format.TABLE,
+    output: Output = OutputFormat.TABLE,
     duration: Annotated[str, typer.Option("--for", help="When it expires.", metavar="TIME")] = "1h",
     reason: Annotated[str, typer.Option(help="Why, for whoever reads `explain`.")] = "",
     clear: Annotated[bool, typer.Option("--clear", help="Remove its overrides.")] = False,
 ) -> None:
     """Override a cluster's settings for a while, without editing its Secret."""
     from ballast.cli import live
+    from ballast.decide.settings import is_too_long
     from ballast.discovery.configmaps import rekeyed
-    from ballast.planning.settings.resolve import is_too_long
-    from ballast.storage import access
-    from ballast.storage.formats import OVERRIDES
+    from ballast.model.stored import OVERRIDES
 
     if clear and (cluster is None or settings):
         raise BadInput("--clear takes a cluster and no settings.")
@@ -135,10 +133,10 @@ def override(
                 kept = [o for o in current if o.server != server or not (clear or o.key in values)]
                 return (*kept, *added)
 
-            await access.update(api, OVERRIDES, change)
+            await live.update_stored(api, OVERRIDES, change)
             if values and (caveat := _caveat(found, values, spec, report.stale)):
                 tell(caveat)
-        overrides, _ = await access.read(api, OVERRIDES)
+        overrides, _ = await live.read_stored(api, OVERRIDES)
         listed = [each for each in in_force(overrides) if server in (None, each.server)]
         if listed and not spec.discovery.allow_overrides:
             tell("These are ignored, since spec.discovery.allowOverrides is off in the policy.")

@@ -1,3 +1,6 @@
+"""The part of `ballast release` that brings shared Applications home."""
+
+import asyncio
 import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -6,21 +9,64 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ballast.cli.options import Context, Format, Kubeconfig, Namespace, Output, show, tell
-from ballast.model.errors import BadInput, BallastError
+from ballast.cli import live
+from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
+from ballast.kube.api import Api, ApiError
+from ballast.kube.watches import read_once
+from ballast.kube.writes import Writer
+from ballast.model.messages import BadInput, BallastError, counted, some
 from ballast.model.names import API_VERSION
+from ballast.model.policy import Mode
 from ballast.model.problems import Cause
 from ballast.model.state import State
-from ballast.model.words import counted, some
 from ballast.views.text import table
+from ballast.whatif.release import homecomings
+
+# Each move makes the home pod compare one Application.
+SECONDS_BETWEEN_MOVES = 0.05
+POLL_SECONDS = 2
+
+# Each Secret write wakes every ApplicationSet.
+SECONDS_BETWEEN_WRITES = 0.1
+
+
+async def bring_home(api: Api) -> None:
+    """An Application that is syncing or being deleted is waited for."""
+    policy = await live.read_policy(api)
+    if policy and policy.spec.split and policy.spec.mode is Mode.APPLY and await live.leader(api):
+        raise BallastError("the operator would share them again. First remove spec.split.")
+    moved, waiting_since = 0, time.monotonic()
+    while True:
+        inventory = await live.patiently(lambda: read_once(api))
+        left = []
+        application_moves = homecomings(
+            inventory.snapshot(), inventory.apps.annotated(), time.time()
+        )
+        if not application_moves:
+            return tell(f"Brought {counted(moved, 'Application')} home.")
+        for each in application_moves:
+            try:
+                await Writer(api).move_application(each)
+                moved, waiting_since = moved + 1, time.monotonic()
+            except ApiError as error:
+                if error.code not in (404, 409) and not error.transient:
+                    raise BallastError(
+                        f"Application {each.application} cannot be patched ({error}). Keep the "
+                        "sidecar, and run this again to go on."
+                    ) from None
+                left.append(each.application)
+            await asyncio.sleep(SECONDS_BETWEEN_MOVES)
+        if left and time.monotonic() > waiting_since + inventory.spec().moves.sync_wait_seconds:
+            raise BallastError(
+                f"{some(left)} did not finish syncing. Keep the sidecar, and run this again."
+            )
+        await asyncio.sleep(POLL_SECONDS if left else 0)
+
 
 if TYPE_CHECKING:
     from ballast.discovery.inventory import Inventory
     from ballast.kube.api import Api
-    from ballast.planning.whatif.release import Release
-
-# Each Secret write wakes every ApplicationSet.
-SECONDS_BETWEEN_WRITES = 0.1
+    from ballast.whatif.release import Release
 
 
 def _table(releases: Sequence["Release"], algorithm: str) -> str:
@@ -39,10 +85,10 @@ def _table(releases: Sequence["Release"], algorithm: str) -> str:
 
 async def _remove(api: "Api", name: str, values: Sequence[int | None]) -> bool:
     """A paced release is long, so the Secret may have changed since it was listed."""
+    from ballast.cli.live import ATTEMPTS
     from ballast.discovery.inventory import SECRET
     from ballast.kube.api import ApiError
     from ballast.kube.writes import Writer
-    from ballast.storage.access import ATTEMPTS
 
     for _ in range(ATTEMPTS):
         if not (raw := await api.find(api.path(SECRET, name))):
@@ -78,8 +124,7 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, int
     import asyncio
 
     from ballast.cli import live
-    from ballast.storage import access
-    from ballast.storage.formats import STATE
+    from ballast.model.stored import STATE
 
     done: set[str] = set()
     try:
@@ -100,8 +145,8 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, int
     finally:
         # A later install would put stored values back. But a new, empty state would have it take
         # the whole fleet for new arrivals.
-        if done and (await access.read(api, STATE))[0] is not None:
-            await access.update(api, STATE, lambda state: (state or State()).releasing(done))
+        if done and (await live.read_stored(api, STATE))[0] is not None:
+            await live.update_stored(api, STATE, lambda state: (state or State()).releasing(done))
         tell(f"Released {counted(len(done), 'cluster')}.")
 
 
@@ -112,8 +157,7 @@ def _unshare(
     run: Callable[[Callable[["Api"], Awaitable[None]]], None],
 ) -> bool:
     """Whether anything is shared. The annotations must go before the sidecar does."""
-    from ballast.cli.unshare import bring_home
-    from ballast.planning.whatif.release import still_shared
+    from ballast.whatif.release import still_shared
 
     snapshot, away = inventory.snapshot(), inventory.apps.annotated()
     if away:
@@ -132,7 +176,7 @@ def release(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     namespace: Namespace = None,
-    output: Output = Format.TABLE,
+    output: Output = OutputFormat.TABLE,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would move.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, on a terminal.")] = False,
     max_moves: Annotated[
@@ -150,10 +194,10 @@ def release(
 ) -> None:
     """Remove the shards that Ballast wrote, and let Argo CD place those clusters again."""
     from ballast.cli import live
+    from ballast.decide.inputs import Halt
     from ballast.kube.watches import read_once
     from ballast.model.policy import Moves
-    from ballast.planning.decide.inputs import Halt
-    from ballast.planning.whatif.release import plan_release
+    from ballast.whatif.release import plan_release
 
     inventory = live.with_api(kubeconfig, context, namespace, read_once)
     snapshot, moves = inventory.snapshot(), inventory.spec().moves

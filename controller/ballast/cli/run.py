@@ -1,12 +1,55 @@
+"""The operator's log: one line a record, as text or JSON."""
+
+import logging
 import secrets
+import signal
 import socket
+import time
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ballast.cli.logs import LogFormat, LogLevel, configure
 from ballast.cli.options import Context, Kubeconfig, Namespace, address
-from ballast.model.errors import BadInput
+from ballast.model.messages import BadInput
+from ballast.model.sharing import parse_sharings
+from ballast.views.text import printable
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class _OneLine(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def configure(level: LogLevel, form: LogFormat) -> None:
+    from pythonjsonlogger.json import JsonFormatter
+
+    fields, stamp = "%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"
+    formatter: logging.Formatter = _OneLine(fields, stamp)
+    if form is LogFormat.JSON:
+        renamed = {"asctime": "time", "levelname": "level"}
+        formatter = JsonFormatter(fields, stamp, rename_fields=renamed)
+    formatter.converter = time.gmtime
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter)
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("ballast").setLevel(level.upper())
+    # kopf repeats at every retry what Ballast's own watches have already said.
+    logging.getLogger("kopf").setLevel("DEBUG" if level is LogLevel.DEBUG else "CRITICAL")
 
 
 def run(
@@ -42,7 +85,7 @@ def run(
     import dns.name
 
     from ballast.kube.config import Access
-    from ballast.operator import Options, operate
+    from ballast.operator.process import Options, operate
 
     try:
         zone = dns.name.from_text(dns_zone)
@@ -59,3 +102,75 @@ def run(
     )
     configure(log_level, log_format)
     asyncio.run(operate(options))
+
+
+def _ordinal() -> int:
+    host = socket.gethostname().partition(".")[0]
+    if not (number := host.rpartition("-")[2]).isdecimal():
+        raise BadInput(f"the host name {host!r} does not end in a pod's ordinal. Give --shard.")
+    return int(number)
+
+
+def sidecar(
+    directory: Annotated[
+        Path,
+        typer.Option("--dir", metavar="DIR", help="Where to write the controller's kubeconfig."),
+    ],
+    split: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME=SERVER@0,1,2", help="A cluster and its shards, home first. Repeatable."
+        ),
+    ],
+    shard: Annotated[
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="This pod's shard. Default: the host name's ordinal."
+        ),
+    ] = None,
+    kubeconfig: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Has the API server's address and CA. Default: the pod's."
+        ),
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="Where to serve /healthz and /metrics. Off without it."
+        ),
+    ] = None,
+) -> None:
+    """Experimental: run beside a controller pod, so that shards can share one cluster."""
+    import asyncio
+
+    from ballast.sidecar import identity
+    from ballast.sidecar.masks import Masks
+    from ballast.sidecar.proxy import serve
+
+    masks = Masks(parse_sharings(split), _ordinal() if shard is None else shard)
+    probes = address("--listen", listen) if listen else None
+    upstream = identity.of_kubeconfig(kubeconfig) if kubeconfig else identity.of_the_pod()
+    configure(LogLevel.INFO, LogFormat.TEXT)
+    asyncio.run(serve(directory, upstream, masks, probes))
+
+
+def demo(
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Stay up afterwards, to explore, until Ctrl-C.")
+    ] = False,
+) -> None:
+    """Watch the operator balance a fleet on a throwaway local control plane."""
+    from ballast.demo.tour import tour
+
+    # However the demo is ended, it unwinds and removes its folder.
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    tour(keep)
+
+
+def crd() -> None:
+    """Print this release's ShardPolicy CRD, for kubectl apply."""
+    from ballast.views.crd import manifest_text
+
+    print(manifest_text(), end="")

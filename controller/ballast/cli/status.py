@@ -4,20 +4,20 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from ballast.cli.options import Context, Format, Kubeconfig, Namespace, Output, show
+from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
 from ballast.model.report import Report
-
-if TYPE_CHECKING:
-    from ballast.kube.api import Api
 
 WATCH_SECONDS = 1
 CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
+if TYPE_CHECKING:
+    from ballast.kube.api import Api
+
+
 def _print(report: Report, leader: str | None, output: Output, signals: bool) -> None:
-    from ballast.views.documents import report_document
-    from ballast.views.overview import overview
-    from ballast.views.signals import spread, spread_table
+    from ballast.views.report import overview, report_document
+    from ballast.views.tables import spread, spread_table
 
     document = report_document(report, leader)
     text = overview(report, leader)
@@ -34,7 +34,7 @@ def status(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     namespace: Namespace = None,
-    output: Output = Format.TABLE,
+    output: Output = OutputFormat.TABLE,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Print it at each change.")] = False,
     signals: Annotated[
         bool, typer.Option("--signals", help="Also show how evenly each load signal is spread.")
@@ -52,7 +52,27 @@ def status(
             await asyncio.sleep(WATCH_SECONDS)
             if (current := await live.patiently(lambda: live.read_report(api))) != shown:
                 redraw = CLEAR_SCREEN if sys.stdout.isatty() else "\n"
-                print({Format.TABLE: redraw, Format.YAML: "---\n"}.get(output, ""), end="")
+                print(
+                    {OutputFormat.TABLE: redraw, OutputFormat.YAML: "---\n"}.get(output, ""), end=""
+                )
                 _print(*(shown := current), output, signals)
 
     live.with_api(kubeconfig, context, namespace, follow)
+
+
+def explain(
+    cluster: Annotated[str, typer.Argument(help="A cluster's name, server URL or Secret.")],
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    namespace: Namespace = None,
+    output: Output = OutputFormat.TABLE,
+) -> None:
+    """Say where a cluster runs, where it should, and what stands in the way."""
+    from ballast.cli import live
+    from ballast.views.report import cluster_document, explanation
+
+    report = live.with_api(kubeconfig, context, namespace, live.read_plan)
+    found = live.find_cluster(report, cluster)
+    if report.stale:
+        tell(f"warning: {report.staleness}")
+    show(output, cluster_document(found), lambda: explanation(found))

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ballast.discovery.wire import Identity, Named, Wire, cluster_name, go_true, seconds, server_url
 from ballast.model.names import REFRESH, SKIP_RECONCILE
 from ballast.model.objects import App, Route, Tally
-from ballast.model.split import OWNER
+from ballast.model.sharing import OWNER
 
 FAR_AHEAD = 3600
 EXAMPLES = 3

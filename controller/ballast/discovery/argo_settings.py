@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from ballast.discovery.configmaps import ABSENT, ConfigMap
 from ballast.discovery.wire import go_integer
+from ballast.model.messages import quoted
 from ballast.model.objects import Container, Pod, Ref, Variable, Workload
 from ballast.model.placement import Algorithm
 from ballast.model.problems import Cause, Problem
+from ballast.model.sharing import OWNER, PRESERVED
 from ballast.model.snapshot import ArgoSettings
-from ballast.model.split import OWNER, PRESERVED
-from ballast.model.words import quoted
 
 ConfigMaps = Mapping[str, ConfigMap]
 GENERAL, PARAMETERS = "argocd-cm", "argocd-cmd-params-cm"

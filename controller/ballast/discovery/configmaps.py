@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from ballast.discovery.wire import Identity, Metadata, Wire, seconds, server_url
 from ballast.model import names
-from ballast.model.errors import BallastError
 from ballast.model.memo import Memo
+from ballast.model.messages import BallastError
 from ballast.model.settings import Override
 from ballast.model.state import State
-from ballast.storage.formats import OVERRIDES, STATE
+from ballast.model.stored import OVERRIDES, STATE
 
 SHARD_MAP = "argocd-app-controller-shard-cm"
 # No setting that Ballast reads is longer; scripts, certificates and dashboards are.

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ballast.discovery.argo_settings import ConfigMaps, read_variable
 from ballast.discovery.configmaps import ABSENT, SHARD_MAP
-from ballast.discovery.container import DYNAMIC_FLAG, PROGRAM
 from ballast.discovery.wire import go_integer, go_true
+from ballast.discovery.workloads import DYNAMIC_FLAG, PROGRAM
+from ballast.model.messages import quoted, some
 from ballast.model.names import DYNAMIC_VARIABLE, NAME_VARIABLE, REPLICAS_VARIABLE, SHARD_VARIABLE
 from ballast.model.objects import ArgoResource, Container, Pod, Ref, Workload
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Controller, ControllerPod
-from ballast.model.words import quoted, some
 
 
 def _count(text: str | None) -> int:

@@ -4,7 +4,7 @@ import functools
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
@@ -21,11 +21,20 @@ from ballast.discovery.controller import (
     node_multipliers,
     pods_of,
 )
-from ballast.discovery.nesting import CUT, MAX_DEPTH, at_any_depth, shallow
-from ballast.discovery.policies import decode_policy, in_force
 from ballast.discovery.routing import Router
 from ballast.discovery.secrets import decode_secret
-from ballast.discovery.wire import Identity, Named, server_url
+from ballast.discovery.wire import (
+    CUT,
+    MAX_DEPTH,
+    Identity,
+    Metadata,
+    Named,
+    Wire,
+    at_any_depth,
+    seconds,
+    server_url,
+    shallow,
+)
 from ballast.model import names
 from ballast.model.objects import (
     App,
@@ -40,11 +49,58 @@ from ballast.model.objects import (
 from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import ArgoSettings, Snapshot
+from ballast.model.status import PolicyStatus
 
 T = TypeVar("T")
 
 # Of each kind. Anyone who may create an Application can make more.
 MAX_NAMED_FLAWS = 20
+
+
+_decode_name = msgspec.json.Decoder(Named).decode
+
+
+ARGO = "argoproj.io/v1alpha1"
+
+
+class _Policy(Wire):
+    metadata: Metadata
+    spec: Any = None
+    status: Any = None
+
+
+def decode_policy(raw: bytes) -> tuple[Identity, Policy]:
+    wire = msgspec.json.decode(raw, type=_Policy)
+    metadata = wire.metadata
+    try:
+        spec, defect = msgspec.convert(wire.spec or {}, PolicySpec, strict=False), ""
+    except msgspec.ValidationError as error:
+        spec, defect = PolicySpec(), f"its spec is invalid ({error}). Correct that field."
+    try:
+        status = msgspec.convert(wire.status or {}, PolicyStatus)
+    except msgspec.ValidationError:
+        status = PolicyStatus()
+    ref = Ref("ShardPolicy", metadata.name, metadata.uid)
+    created_at = seconds(metadata.creation_timestamp)
+    return metadata, Policy(ref, metadata.generation, created_at, spec, defect, status)
+
+
+def in_force(policies: Iterable[Policy]) -> tuple[Policy | None, list[Problem]]:
+    """The oldest counts. Within one second, the one that Ballast has already acted on does."""
+
+    def seniority(policy: Policy) -> tuple[float, bool, str]:
+        return policy.created_at, policy.status.shards is None, policy.ref.name
+
+    ranked = sorted(policies, key=seniority)
+    problems = [
+        Problem(
+            Cause.DUPLICATE_POLICY,
+            each.ref,
+            f"it is ignored, since the older {ranked[0].ref} is in force. Delete one of the two.",
+        )
+        for each in ranked[1:]
+    ]
+    return (ranked[0] if ranked else None), problems
 
 
 class Flaw(Struct, frozen=True):
@@ -60,9 +116,6 @@ _TOO_DEEP = Flaw(
     "it, but other tools may fail on it.",
     harmless=True,
 )
-
-
-_decode_name = msgspec.json.Decoder(Named).decode
 
 
 class Kind(Struct, frozen=True):
@@ -97,7 +150,6 @@ def _workload(name: str) -> Kind:
     return Kind(name, "apps/v1", f"{name.lower()}s", decode)
 
 
-ARGO = "argoproj.io/v1alpha1"
 POLICY = Kind("ShardPolicy", names.API_VERSION, "shardpolicies", decode_policy)
 SECRET = Kind("Secret", "v1", "secrets", decode_secret)
 CONFIGMAP = Kind("ConfigMap", "v1", "configmaps", decode_configmap)

@@ -12,12 +12,11 @@ from ballast.discovery.configmaps import ConfigMap
 from ballast.discovery.inventory import APPLICATION, NODE, POLICY, SECRET, Inventory
 from ballast.discovery.routing import namespace_matches
 from ballast.discovery.wire import Metadata, Wire
-from ballast.model.errors import BadInput
+from ballast.model.messages import BadInput, counted, some
 from ballast.model.names import CUT_SHORT, SECRET_TYPE_LABEL
 from ballast.model.objects import Policy, Ref
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Snapshot
-from ballast.model.words import counted, some
 
 
 class _Head(Wire):

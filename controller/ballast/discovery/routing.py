@@ -12,11 +12,11 @@ from msgspec import Struct
 from wcmatch import fnmatch
 
 from ballast.discovery.applications import combined
+from ballast.model.messages import quoted
 from ballast.model.names import LOCAL_NAME, LOCAL_SERVER
 from ballast.model.objects import ClusterSecret, Ref, Route, Tally
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import ArgoSettings, Cluster
-from ballast.model.words import quoted
 
 K = TypeVar("K")
 V = TypeVar("V")

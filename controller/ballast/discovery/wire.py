@@ -2,9 +2,20 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from datetime import datetime
+from typing import TypeVar
 
 from msgspec import Struct
+
+T = TypeVar("T")
+
+# The API server allows 10,000. No field that Ballast reads is deeper than ten.
+MAX_DEPTH = 200
+# White space to a decoder, and something that no JSON string can hold.
+CUT = b"\t"
+_TOKEN = re.compile(rb'([\[{])|([\]}])|"[^"\\]*(?:\\.[^"\\]*)*"')
+_OPENS, _CLOSES = 1, 2
 
 _GO_INTEGER = re.compile(r"[+-]?[0-9]+")
 _REDACTED = re.compile(r"redacted-(?:[0-9a-f]{4}|[0-9a-f]{12})")
@@ -19,6 +30,31 @@ _SECRET_PARAMETER = re.compile(
     r"))=)([^&#]+)",
     re.IGNORECASE,
 )
+
+
+def shallow(raw: bytes | bytearray) -> bytes:
+    """The same document, with CUT for the content of whatever lies below MAX_DEPTH."""
+    kept, view, start, depth = bytearray(), memoryview(raw), 0, 0
+    for token in _TOKEN.finditer(view):
+        if token.lastindex == _OPENS:
+            depth += 1
+            if depth == MAX_DEPTH:
+                kept += view[start : token.end()]
+                kept += CUT
+        elif token.lastindex == _CLOSES:
+            if depth == MAX_DEPTH:
+                start = token.start()
+            depth -= 1
+    if depth < MAX_DEPTH:
+        kept += view[start:]
+    return bytes(kept)
+
+
+def at_any_depth(decode: Callable[[bytes], T], raw: bytes) -> T:
+    try:
+        return decode(raw)
+    except RecursionError:
+        return decode(shallow(raw))
 
 
 class Wire(Struct, rename="camel", gc=False):
@@ -37,7 +73,7 @@ class Named(Wire):
     metadata: Identity
 
 
-class Owner(Wire):
+class OwnerReference(Wire):
     kind: str = ""
     name: str = ""
 
@@ -48,7 +84,7 @@ class Metadata(Identity):
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
     labels: dict[str, str] | None = None
-    owner_references: list[Owner] | None = None
+    owner_references: list[OwnerReference] | None = None
 
 
 def seconds(moment: datetime | None) -> float:

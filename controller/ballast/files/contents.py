@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from ballast.files.documents import decoded, parse_text
+from ballast.files.documents import SMALLER, decoded, parse_text
 from ballast.files.fleet import fleet_from
 from ballast.files.listings import Listing, cluster_list, cluster_stats
-from ballast.files.values import SMALLER
-from ballast.model.errors import BadInput
+from ballast.model.fleet import Fleet
+from ballast.model.messages import BadInput, quoted, some
 from ballast.model.names import API_VERSION, CUT_SHORT
-from ballast.model.plan import Fleet
-from ballast.model.words import quoted, some
 
 MAX_OBJECTS = 500_000
 _ARGO_KINDS = ("Secret", "Application", "StatefulSet", "Deployment", "ShardPolicy")

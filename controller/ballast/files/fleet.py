@@ -1,7 +1,7 @@
 """Checks a Fleet document against the model's types, and says where it is wrong."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any
@@ -10,11 +10,10 @@ from msgspec import inspect
 from msgspec.structs import replace
 
 from ballast.discovery.wire import cluster_name, server_url
-from ballast.files.values import Lined
-from ballast.model.errors import BadInput
-from ballast.model.names import API_VERSION
-from ballast.model.plan import Fleet, FleetCluster
-from ballast.model.words import counted, quoted
+from ballast.files.documents import Lined
+from ballast.model.fleet import Fleet, FleetCluster
+from ballast.model.messages import BadInput, counted, quoted
+from ballast.model.names import API_VERSION, LOCAL_NAME, LOCAL_SERVER
 
 Path = tuple[str | int, ...]
 
@@ -199,3 +198,33 @@ def _place(document: Any, path: Path) -> str:
             if isinstance(name := document.get("name"), str):
                 owner = f" (cluster {quoted(cluster_name(name))})"
     return (f"line {line}: " if line else "") + (f"{trail[1:]}{owner}: " if trail else "")
+
+
+def anonymized(fleet: Fleet) -> Fleet:
+    """Names become serial numbers: a hash could be matched against guesses.
+
+    UIDs stay. They are random, and Argo CD's placements cannot be reproduced without them.
+    """
+    names = _numbered("cluster", (cluster.server for cluster in fleet.clusters))
+    groups = _numbered("group", (cluster.group or "" for cluster in fleet.clusters))
+    spaces = _numbered("namespace", (name for c in fleet.clusters for name in c.namespaces))
+
+    def disguised(cluster: FleetCluster) -> FleetCluster:
+        local = cluster.server == LOCAL_SERVER
+        return replace(
+            cluster,
+            name=LOCAL_NAME if local else names[cluster.server],
+            server=LOCAL_SERVER if local else f"https://{names[cluster.server]}.example",
+            argocd_name="" if cluster.argocd_name == "" else None,
+            group=groups.get(cluster.group or ""),
+            namespaces={spaces.get(name, ""): apps for name, apps in cluster.namespaces.items()},
+        )
+
+    return replace(fleet, clusters=tuple(map(disguised, fleet.clusters)))
+
+
+def _numbered(noun: str, names: Iterable[str]) -> dict[str, str]:
+    """Numbers that sort as the names do, since the planner breaks ties by that order."""
+    ordered = sorted(set(names) - {""})
+    width = len(str(len(ordered)))
+    return {name: f"{noun}-{number:0{width}}" for number, name in enumerate(ordered, 1)}

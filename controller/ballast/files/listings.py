@@ -8,12 +8,11 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from ballast.discovery.wire import Wire, cluster_name, server_url
-from ballast.model.errors import BadInput
+from ballast.model.fleet import MAX_CLUSTERS, Fleet, FleetCluster, new_fleet
 from ballast.model.memory import BUILT_IN_KINDS, Costs
+from ballast.model.messages import BadInput, counted, some
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.placement import MAX_SHARDS, Reason
-from ballast.model.plan import MAX_CLUSTERS, Fleet, FleetCluster, new_fleet
-from ballast.model.words import counted, some
 
 # A pasted table may follow a prompt, a fence or a few warnings.
 HEAD = 4096

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import sys
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from email.utils import parsedate_to_datetime
+from socket import SO_RCVLOWAT, SOL_SOCKET
 from typing import Self
 from urllib.parse import quote, urlencode
 
@@ -17,7 +19,7 @@ from yarl import URL
 from ballast import __version__
 from ballast.discovery.inventory import Kind
 from ballast.kube import config
-from ballast.model.errors import BadInput, BallastError
+from ballast.model.messages import BadInput, BallastError
 from ballast.model.names import FIELD_MANAGER
 
 DEADLINE_SECONDS = 10
@@ -25,6 +27,8 @@ JSON = "application/json"
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 _DROPPED = "it was dropped after another request failed"
+
+GATHER_BYTES = 256 * 1024
 
 
 class _StatusMetadata(msgspec.Struct):
@@ -232,3 +236,31 @@ class Api:
         headers = {"Content-Type": content_type or (MERGE_PATCH if method == "PATCH" else JSON)}
         async with self.open(method, path, None, body, headers, deadline) as response:
             return await response.read()
+
+
+def _wake_at(transport: asyncio.Transport | None, size: int) -> None:
+    """Have the kernel keep quiet until this many bytes are waiting."""
+    # Linux is known to look again at once when the mark is lowered.
+    if sys.platform == "linux" and transport and not transport.is_closing():
+        with contextlib.suppress(OSError):
+            transport.get_extra_info("socket").setsockopt(SOL_SOCKET, SO_RCVLOWAT, size)
+
+
+async def chunks(response: aiohttp.ClientResponse, pause: float) -> AsyncGenerator[bytes, None]:
+    """After each, lets more gather for `pause` seconds. The first after a silence comes at once."""
+    async for chunk in response.content.iter_any():
+        yield chunk
+        if pause and response.connection:
+            transport = response.connection.transport
+            _wake_at(transport, GATHER_BYTES)
+            try:
+                await asyncio.sleep(pause)
+            finally:
+                _wake_at(transport, 1)
+
+
+async def lines(parts: AsyncIterator[bytes]) -> AsyncIterator[list[bytes]]:
+    rest = b""
+    async for part in parts:
+        *whole, rest = (rest + part).split(b"\n")
+        yield whole

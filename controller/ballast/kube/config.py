@@ -1,6 +1,14 @@
 """Finds the API server and the credentials for it, as kubectl would."""
 
+import asyncio
+import ipaddress
+import json
 import os
+import sys
+import time
+from base64 import b64encode, urlsafe_b64decode
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,12 +17,22 @@ import yaml
 from kubernetes.aio.client import Configuration
 from kubernetes.aio.config import ConfigException, incluster_config, kube_config
 from msgspec import Struct
+from yarl import URL
 
-from ballast.kube.login import Settings, credentials
-from ballast.kube.proxy import proxy_for
-from ballast.model.errors import BadInput
+from ballast.model.messages import BadInput, quoted, some
 from ballast.model.names import NAMESPACE_PATTERN
-from ballast.model.words import quoted, some
+
+Settings = dict[str, Any]
+
+_CERTIFICATES = ("client-certificate", "client-certificate-data")
+_CLUSTER_INFO = (
+    "server",
+    "tls-server-name",
+    "insecure-skip-tls-verify",
+    "certificate-authority-data",
+    "proxy-url",
+    "disable-compression",
+)
 
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
@@ -22,6 +40,151 @@ Files = dict[Path, dict[str, Any]]
 # Only libyaml takes JSON that is indented with tabs, as kubectl does.
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PATHS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+
+
+def _variable(environment: Mapping[str, str], name: str) -> str:
+    return environment.get(name.upper()) or environment.get(name.lower(), "")
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host)
+    return None
+
+
+def _exempts(entry: str, host: str, port: int | None) -> bool:
+    """Whether one entry of NO_PROXY covers the server. One that makes no sense covers nothing."""
+    if entry == "*":
+        return True
+    address = _address(host)
+    if "/" in entry:
+        with suppress(ValueError):
+            return address is not None and address in ipaddress.ip_network(entry, strict=False)
+        return False
+    if ":" in entry and not _address(entry):
+        entry, _, only_port = entry.rpartition(":")
+        if only_port not in ("", str(port)):
+            return False
+    if address:
+        return address == _address(entry.strip("[]"))
+    if entry.startswith((".", "*.")):
+        return host.endswith(entry.removeprefix("*"))
+    return bool(entry) and f".{host}".endswith(f".{entry}")
+
+
+def _is_direct(server: URL, environment: Mapping[str, str]) -> bool:
+    host = server.raw_host or ""
+    if host == "localhost" or ((address := _address(host)) and address.is_loopback):
+        return True
+    entries = _variable(environment, "NO_PROXY").lower().split(",")
+    return any(_exempts(entry.strip(), host, server.port) for entry in entries)
+
+
+def proxy_for(server: str, proxy_url: str | None, environment: Mapping[str, str]) -> str | None:
+    """`proxy_url` is the kubeconfig's, which wins. No message quotes it: it may hold a password."""
+    source, proxy = "the kubeconfig's proxy-url", proxy_url
+    if not proxy:
+        target = URL(server)
+        source = f"{target.scheme.upper()}_PROXY"
+        if not (proxy := _variable(environment, source)) or _is_direct(target, environment):
+            return None
+    with suppress(ValueError):
+        url = URL(proxy if "://" in proxy else f"http://{proxy}")
+        if url.scheme.startswith("socks"):
+            raise BadInput(
+                f"{source} names a SOCKS proxy, which Ballast cannot use. Name an HTTP proxy, or "
+                "run `kubectl proxy` and use a context whose server is its address."
+            )
+        if url.scheme in ("http", "https") and url.host:
+            return str(url)
+    raise BadInput(f"{source} is no proxy's address. Write http://HOST:PORT.")
+
+
+def _token(user: Settings) -> str:
+    """The file wins while it can be read, since that is where a token is renewed."""
+    with suppress(KeyError, OSError):
+        if token := Path(user["tokenFile"]).read_text().strip():
+            return token
+    return str(user.get("token", ""))
+
+
+def _id_token(provider: Settings, where: str) -> str:
+    """Never renewed here: that would spend the refresh token, and log the user out of kubectl."""
+    token: str = (provider.get("config") or {}).get("id-token") or ""
+    with suppress(LookupError, ValueError):
+        if json.loads(urlsafe_b64decode(token.split(".")[1] + "=="))["exp"] > time.time():
+            return token
+    raise BadInput(
+        f"{where} has an OIDC token that is missing or has expired. Have kubectl renew it, with "
+        "`kubectl version` in that context."
+    )
+
+
+def _cluster_info(cluster: Settings) -> Settings:
+    info = {key: cluster[key] for key in _CLUSTER_INFO if key in cluster}
+    if "certificate-authority" in cluster:
+        authority = b64encode(Path(cluster["certificate-authority"]).read_bytes()).decode()
+        info.setdefault("certificate-authority-data", authority)
+    for each in cluster.get("extensions", ()):
+        if each["name"] == "client.authentication.k8s.io/exec":
+            info["config"] = each["extension"]
+    return info
+
+
+async def _from_plugin(plugin: Settings, cluster: Settings, where: str) -> Settings:
+    """The client's own runner cannot tell a plugin of the cluster, and hides its prompts."""
+    interactive = plugin.get("interactiveMode") != "Never" and os.isatty(0)
+    spec: Settings = {"interactive": interactive}
+    if plugin.get("provideClusterInfo"):
+        spec["cluster"] = _cluster_info(cluster)
+    request = {"apiVersion": plugin["apiVersion"], "kind": "ExecCredential", "spec": spec}
+    variables = {each["name"]: each["value"] for each in plugin.get("env") or ()}
+    variables["KUBERNETES_EXEC_INFO"] = json.dumps(request, default=str)
+    failure = f"{where} got no credential from its exec plugin {quoted(plugin['command'], 200)}"
+    try:
+        process = await asyncio.create_subprocess_exec(
+            plugin["command"],
+            *(plugin.get("args") or ()),
+            env=os.environ | variables,
+            stdin=sys.stdin if interactive else asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+        )
+    except OSError as error:
+        raise BadInput(f"{failure}: {error.strerror}. Install it, or correct its path.") from None
+    answer, _ = await process.communicate()
+    with suppress(LookupError, TypeError, ValueError):
+        status = json.loads(answer)["status"]
+        found = {"token": status["token"]} if status.get("token") else {}
+        if status.get("clientCertificateData"):
+            for key, field in ("certificate", "clientCertificateData"), ("key", "clientKeyData"):
+                found[f"client-{key}-data"] = b64encode(status[field].encode()).decode()
+        if found and not process.returncode:
+            return found
+    raise BadInput(f"{failure}. Log in with kubectl.")
+
+
+async def credentials(user: Settings, cluster: Settings, where: str) -> Settings:
+    """The same user, with nothing left for the client to fetch or renew."""
+    if "as" in user:
+        # Ignoring it would act with other rights than kubectl has.
+        raise BadInput(f"{where} impersonates a user, which Ballast cannot. Use another context.")
+    plain = {k: v for k, v in user.items() if k not in ("tokenFile", "exec", "auth-provider")}
+    if token := _token(user):
+        return plain | {"token": token}
+    if "tokenFile" in user:
+        # The client would go on as nobody, and no 401 would ever make it try again.
+        raise BadInput(f"{where} got no credential from its tokenFile. Check that file.")
+    if "exec" in user and not user.keys() & {"username", *_CERTIFICATES}:
+        return plain | await _from_plugin(user["exec"], cluster, where)
+    match user.get("auth-provider"):
+        case None:
+            return plain
+        case {"name": "oidc"} as provider:
+            return plain | {"token": _id_token(provider, where)}
+        case {"name": "gcp"} as provider:
+            # The client asks gcloud, which keeps its own login.
+            return plain | {"auth-provider": provider}
+    raise BadInput(f"{where} has an auth-provider that kubectl has dropped. Use an exec plugin.")
 
 
 class Access(Struct, frozen=True):

@@ -11,10 +11,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from ballast.discovery.nesting import at_any_depth
-from ballast.discovery.wire import Identity
+from ballast.discovery.wire import Identity, at_any_depth
 from ballast.kube.api import Api, ApiError, resource_path
-from ballast.kube.sleep import sleep_unless
+from ballast.kube.tasks import sleep_unless
 from ballast.model import names
 
 log = logging.getLogger(__name__)

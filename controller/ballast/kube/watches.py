@@ -9,9 +9,8 @@ from typing import Any
 from ballast.discovery import inventory as kinds
 from ballast.discovery.inventory import Inventory, Kind
 from ballast.kube.api import Api, ApiError
-from ballast.kube.lists import Source, pages, read_page
-from ballast.kube.reflector import Reflector
-from ballast.model.errors import BallastError
+from ballast.kube.reflector import Reflector, Source, pages, read_page
+from ballast.model.messages import BallastError
 from ballast.model.names import SECRET_TYPE_LABEL
 from ballast.model.objects import Ref
 from ballast.model.policy import ScalingMode

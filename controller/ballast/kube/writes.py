@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from ballast.discovery import inventory as kinds
-from ballast.discovery.nesting import at_any_depth
+from ballast.discovery.wire import at_any_depth
 from ballast.kube.api import JSON_PATCH, Api, ApiError, Status, resource_path
 from ballast.model import names
 from ballast.model.decision import Notice, Scale
+from ballast.model.messages import timestamp
 from ballast.model.objects import Ref
-from ballast.model.split import OWNER, Handoff
-from ballast.model.words import timestamp
+from ballast.model.sharing import OWNER, ApplicationMove
 
 Send = Callable[[str, str, object, str | None], Awaitable[bytes]]
 ADMISSION = re.compile(r"(admission webhook|ValidatingAdmissionPolicy) [\"'][\w.-]+[\"']")
@@ -99,7 +99,7 @@ class Writer:
         patch = {"metadata": {"annotations": {names.REFRESH: "normal"}}}
         await self._send("PATCH", self._api.path(kinds.APPLICATION, name, namespace), patch, None)
 
-    async def hand_off(self, handoff: Handoff) -> bytes:
+    async def move_application(self, handoff: ApplicationMove) -> bytes:
         """The patch names the version that was checked, so a sync that began first makes it fail.
 
         One that begins later meets the sidecar's fence. Either kind of change raises a 409.

@@ -1,17 +1,18 @@
 """What one pass of the loop asks for."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from ballast.model.cluster_record import Intent
 from ballast.model.objects import Ref
+from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report
-from ballast.model.snapshot import Controller
-from ballast.model.split import Handoff
-from ballast.model.state import State
+from ballast.model.sharing import ApplicationMove
+from ballast.model.snapshot import Cluster, Controller
+from ballast.model.state import Intent, State
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -68,11 +69,11 @@ class Actions(Struct, Generic[R_co], frozen=True):
     watched: frozenset[str] = frozenset()
     # The pods should be asked which clusters they run, even if nothing else needs their metrics.
     asks_pods: bool = False
-    handoffs: tuple[Handoff, ...] = ()
+    application_moves: tuple[ApplicationMove, ...] = ()
 
     @property
     def acts(self) -> bool:
-        return bool(self.writes or self.scale or self.handoffs)
+        return bool(self.writes or self.scale or self.application_moves)
 
 
 class Decision(Actions[Report], frozen=True):
@@ -87,3 +88,54 @@ class Choice(Actions[Callable[[], Report]], frozen=True):
     def reported(self) -> Decision:
         build, *actions = astuple(self)
         return Decision(build(), *actions)
+
+
+class Findings(Struct, frozen=True):
+    problems: tuple[Problem, ...] = ()
+    # A server and a message, to be shown wherever that cluster is.
+    remarks: tuple[tuple[str, str], ...] = ()
+    notices: tuple[Notice, ...] = ()
+    # The servers whose Applications' status could change the result.
+    watched: tuple[str, ...] = ()
+    # When time alone could.
+    wake_at: float = math.inf
+
+    def __add__(self, other: "Findings") -> "Findings":
+        return merged((self, other))
+
+
+NOTHING = Findings()
+
+
+def merged(findings: Iterable[Findings]) -> Findings:
+    parts = [each for each in findings if each is not NOTHING]
+    if len(parts) <= 1:
+        return parts[0] if parts else NOTHING
+    return Findings(
+        tuple(problem for each in parts for problem in each.problems),
+        tuple(remark for each in parts for remark in each.remarks),
+        tuple(notice for each in parts for notice in each.notices),
+        tuple(server for each in parts for server in each.watched),
+        min(each.wake_at for each in parts),
+    )
+
+
+def problem(reason: Cause, about: Ref, message: str, advice: bool = False) -> Findings:
+    return Findings(problems=(Problem(reason, about, message, advice),))
+
+
+def cluster_problem(reason: Cause, of: Cluster, message: str, advice: bool = False) -> Findings:
+    return Findings((Problem(reason, of.ref, message, advice),), ((of.server, message),))
+
+
+def notice(reason: str, message: str, about: Ref | None = None, warning: bool = False) -> Findings:
+    return Findings(notices=(Notice(reason, message, about, warning),))
+
+
+def watch(*servers: str) -> Findings:
+    return Findings(watched=servers)
+
+
+def wake_at(moment: float) -> Findings:
+    """For a deadline that is still ahead, so that the loop decides again when it comes."""
+    return Findings(wake_at=moment)

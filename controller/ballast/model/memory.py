@@ -1,11 +1,12 @@
 """What clusters cost a controller pod in resident MiB. See docs/internals/architecture.md."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
-from msgspec import field
+from msgspec import Struct, field
+from msgspec.structs import replace
 
-from ballast.model.placement import Priority
+from ballast.model.placement import Priority, Slot
 from ballast.model.policy import Record, doc
 
 MIB = 2**20
@@ -79,7 +80,7 @@ class ShardMemory(Record, frozen=True, omit_defaults=True, kw_only=True):
         return self.capacity_mib is not None and mib > self.capacity_mib
 
 
-class Outlook(Record, frozen=True, kw_only=True):
+class MemoryForecast(Record, frozen=True, kw_only=True):
     """The fleet's memory once a plan has been carried out."""
 
     measured: Annotated[bool, doc("False while most of it is an estimate.")]
@@ -165,3 +166,19 @@ def conflict(priority: Priority, over_in_load: bool, over_in_memory: bool) -> st
     if priority is Priority.LOAD_ALONE or (over_in_memory if first == "memory" else over_in_load):
         return ""
     return f"No move meets both bounds, and that of {first} comes first."
+
+
+class PodLimits(Struct, frozen=True):
+    """What is known of the pods' memory before any plan."""
+
+    measured: bool
+    priority: Priority
+    base: int
+    # By shard, where there is one.
+    limits: Mapping[int, int]
+    limit_percent: int
+
+    def with_capacity(self, slot: Slot) -> Slot:
+        if (limit := self.limits.get(slot.shard)) is None:
+            return slot
+        return replace(slot, capacity=capacity_of(limit, self.limit_percent) - self.base)

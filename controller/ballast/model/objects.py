@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from ballast.model.policy import PolicySpec
-from ballast.model.split import Sidecar
+from ballast.model.sharing import Sidecar
 from ballast.model.status import PolicyStatus
 
 

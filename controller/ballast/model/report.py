@@ -1,20 +1,105 @@
 """The one account of a decision, from which every output is rendered."""
 
+from collections.abc import Collection
 from enum import StrEnum
 
 from msgspec import field
 from msgspec.structs import replace
 
-from ballast.model import balance, lookup
-from ballast.model.admission import Admission
-from ballast.model.cluster_record import Handover
-from ballast.model.conditions import Condition
-from ballast.model.health import Health
-from ballast.model.memory import Outlook, ShardMemory
+from ballast.model.memory import MemoryForecast, ShardMemory
+from ballast.model.names import named
 from ballast.model.placement import Reason
 from ballast.model.policy import Mode, Record
 from ballast.model.problems import Problem
 from ballast.model.settings import Settings
+from ballast.model.state import Handover, Health
+from ballast.model.status import Admission
+
+
+class Ready(StrEnum):
+    IN_FORCE = "InForce"
+    OBSERVING = "Observing"
+    SUSPENDED = "Suspended"
+
+
+class Balanced(StrEnum):
+    WITHIN_BOUND = "WithinBound"
+    MOVES_PENDING = "MovesPending"
+    OVERSIZED_CLUSTER = "OversizedCluster"
+    IMMOVABLE_LOAD = "ImmovableLoad"
+    BOUND_OUT_OF_REACH = "BoundOutOfReach"
+    BOUNDS_CONFLICT = "BoundsConflict"
+    WAITING_FOR_SHARD = "WaitingForShard"
+    FROZEN = "Frozen"
+    NOT_READY = "NotReady"
+
+
+class Degraded(StrEnum):
+    NO_PROBLEMS = "NoProblems"
+
+
+class Resizing(StrEnum):
+    RIGHT_SIZE = "RightSize"
+    STABILIZING = "Stabilizing"
+    ROLLOUT_IN_PROGRESS = "RolloutInProgress"
+    PREPARING = "Preparing"
+    WAITING_FOR_SYNCS = "WaitingForSyncs"
+    PATCHING = "Patching"
+    ROLLING_OUT = "RollingOut"
+    PAUSED = "Paused"
+    NOT_AUTO = "NotAuto"
+    BLOCKED = "Blocked"
+    REFUSED = "Refused"
+    ROLLOUT_STUCK = "RolloutStuck"
+    REVERTED = "Reverted"
+
+
+_TRUE = {
+    *Ready,
+    Balanced.WITHIN_BOUND,
+    Resizing.PREPARING,
+    Resizing.WAITING_FOR_SYNCS,
+    Resizing.PATCHING,
+    Resizing.ROLLING_OUT,
+}
+
+
+class Condition(Record, frozen=True):
+    type: str
+    status: bool
+    reason: str
+    message: str
+
+
+def condition(reason: Ready | Balanced | Degraded | Resizing, message: str) -> Condition:
+    return Condition(type(reason).__name__, reason in _TRUE, reason, message)
+
+
+def not_ready(problem: Problem) -> Condition:
+    return Condition("Ready", False, problem.reason, str(problem))
+
+
+def degraded(problem: Problem, more: str = "") -> Condition:
+    return Condition("Degraded", True, problem.reason, f"{problem}{more}")
+
+
+def peak(shares: Collection[tuple[int, float]]) -> float:
+    """The busiest shard's load, as a multiple of its part of an even split.
+
+    Each pair is a shard's load, and a weight that says how large its part is. A shard that has
+    no part, but still has load, is measured against the average part.
+    """
+    total, weights = sum(load for load, _ in shares), [weight for _, weight in shares if weight]
+    if not total:
+        return 0
+    weights = weights or [1] * len(shares)
+    average = sum(weights) / len(weights)
+    return max(load / (weight or average) for load, weight in shares) * sum(weights) / total
+
+
+def over_the_bound(load: int, bound: float, oversized_load: int = 0) -> bool:
+    """Given the load of an oversized cluster on the shard, that much is excused and no more."""
+    return load > max(bound, oversized_load)
 
 
 class Wait(StrEnum):
@@ -207,7 +292,7 @@ class Report(Record, frozen=True):
     # A reader fills these in for a stale report: why, and when it was last known to be current.
     stale_cause: str = ""
     as_of: str | None = None
-    memory: Outlook | None = None
+    memory: MemoryForecast | None = None
     # What the recommended count follows from.
     recommendation_basis: str = ""
     selector: str = ""
@@ -240,9 +325,9 @@ class Report(Record, frozen=True):
         return cluster.target if self.mode is Mode.OBSERVE else cluster.applied
 
     def clusters_named(self, name: str) -> list[ClusterReport]:
-        return lookup.named(self.clusters, name)
+        return named(self.clusters, name)
 
     @property
     def peak(self) -> float:
         """The highest load of a shard, as a multiple of its part of an even split, by weight."""
-        return balance.peak([(shard.load, shard.fair_share) for shard in self.shards])
+        return peak([(shard.load, shard.fair_share) for shard in self.shards])

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from ballast.model.health import Scrape
 from ballast.model.objects import (
     App,
     ArgoResource,
@@ -20,6 +19,57 @@ from ballast.model.policy import PolicySpec
 from ballast.model.problems import Problem
 from ballast.model.settings import Override
 from ballast.model.state import State
+
+LONGEST_RETRY_SECONDS = 600
+
+
+# No server URL and no Secret name ends in a slash.
+RESIZE = "resize/"
+# Alone for every Application, or before the namespace/name of one.
+HANDOFFS = "//"
+
+
+class Sample(Struct, frozen=True):
+    """One page of a controller pod's metrics, by server URL."""
+
+    objects: Mapping[str, float] = {}
+    reconcile_totals: Mapping[str, float] = {}
+    # The pod accepts these clusters' Applications now, and holds a synced cache of these.
+    claimed: frozenset[str] = frozenset()
+    cached: frozenset[str] = frozenset()
+    unreachable: frozenset[str] = frozenset()
+    kinds: Mapping[str, float] = {}
+    cache_ages: Mapping[str, float] = {}
+    # The process's resident memory, less what Go has freed and not yet given back.
+    memory_mib: float | None = None
+    resident_mib: float | None = None
+    # The Applications that wait for a refresh or a sync.
+    queued: float | None = None
+
+
+class Usage(Struct, frozen=True):
+    """What a pod's memory comes back to between bursts."""
+
+    # None until there are enough readings.
+    mib: float | None
+    outlasts_a_burst: bool
+    # The time of the container's first reading, and the recent ones with their times.
+    since: float
+    readings: tuple[tuple[float, float], ...]
+
+
+class Scrape(Struct, frozen=True):
+    """The last good sample of a pod, and the failures since."""
+
+    sample: Sample = Sample()
+    at: float = 0
+    failures: int = 0
+    error: str = ""
+    # Smoothed over time and over moves, for the clusters that this pod claims.
+    objects: Mapping[str, float] = {}
+    reconcile_seconds: Mapping[str, float] = {}
+    # None if the page does not tell of memory.
+    usage: Usage | None = None
 
 
 class Cluster(Struct, frozen=True):
@@ -89,9 +139,6 @@ class ArgoSettings(Struct, frozen=True):
         return bool(cluster.tally.witnesses and (self.shows_named_servers or cluster.apps_by_url))
 
 
-LONGEST_RETRY_SECONDS = 600
-
-
 class Refusal(Struct, frozen=True):
     """A write that the API server turned down, and when to try it again."""
 
@@ -157,9 +204,3 @@ class Snapshot(Struct, frozen=True):
         sidecars = filter(None, (member.pod.container.sidecar for member in pods))
         running = {each.server: each.shards for sidecar in sidecars for each in sidecar.sharings}
         return {**self.wished_splits, **running}
-
-
-# No server URL and no Secret name ends in a slash.
-RESIZE = "resize/"
-# Alone for every Application, or before the namespace/name of one.
-HANDOFFS = "//"

@@ -7,7 +7,7 @@ from typing import Protocol
 import msgspec
 from msgspec import Raw, Struct
 
-from ballast.discovery.nesting import at_any_depth
+from ballast.discovery.wire import at_any_depth
 
 Edit = Callable[[bytes], bytes]
 # Many times what etcd stores of one object.

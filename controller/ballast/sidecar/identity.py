@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from yarl import URL
 
-from ballast.model.errors import BadInput
+from ballast.model.messages import BadInput
 
 LOOPBACK = "127.0.0.1"
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw, Struct, field
 
-from ballast.discovery.nesting import at_any_depth
+from ballast.discovery.wire import at_any_depth
 from ballast.model.names import SECRET_TYPE_LABEL, SKIP_RECONCILE
-from ballast.model.split import MASKED, OWNER, Sharing
+from ballast.model.sharing import MASKED, OWNER, Sharing
 
 _PATH = re.compile(
     r"/(?:apis/argoproj\.io/[^/]+|api/v1)(?P<watch>/watch)?(?:/namespaces/[^/]+)?"

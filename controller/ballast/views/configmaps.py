@@ -13,8 +13,8 @@ from ballast.model.objects import Ref
 from ballast.model.policy import Mode
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import ClusterReport, Report
-from ballast.storage.formats import REPORT
-from ballast.views.overview import shard_heading, shard_tables
+from ballast.model.stored import REPORT
+from ballast.views.report import shard_heading, shard_tables
 
 Content = dict[str, dict[str, str]]
 FORMAT_VERSION = "1"
@@ -85,7 +85,7 @@ def _whole_or_shortened(report: Report) -> Content:
     return content
 
 
-class Listing(Struct, frozen=True):
+class ShardListing(Struct, frozen=True):
     """The parts of a shard's ConfigMap that follow from its clusters alone."""
 
     tables: str
@@ -93,13 +93,13 @@ class Listing(Struct, frozen=True):
 
 
 # By shard: its clusters, and those that are to arrive or leave.
-ListingMemo = Memo[tuple[list[ClusterReport], list[ClusterReport]], Listing]
+ListingMemo = Memo[tuple[list[ClusterReport], list[ClusterReport]], ShardListing]
 
 
-def _lists(clusters: tuple[list[ClusterReport], list[ClusterReport]]) -> Listing:
+def _lists(clusters: tuple[list[ClusterReport], list[ClusterReport]]) -> ShardListing:
     members, moving = (sorted(each, key=lambda c: (-c.load, c.name, c.server)) for each in clusters)
     tables = shard_tables(members, moving)
-    return Listing(tables, _listing(members, MAX_BYTES - len(tables.encode())))
+    return ShardListing(tables, _listing(members, MAX_BYTES - len(tables.encode())))
 
 
 def published(

@@ -7,12 +7,12 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from ballast.model.health import Health
-from ballast.model.memory import MIB, Outlook, ShardMemory
+from ballast.model.memory import MIB, MemoryForecast, ShardMemory
 from ballast.model.problems import Cause
 from ballast.model.report import ClusterReport, Part, Report, Restriction, ShardReport, Vitals, Wait
-from ballast.views.overview import shard_number
-from ballast.views.signals import spread
+from ballast.model.state import Health
+from ballast.views.report import shard_number
+from ballast.views.tables import spread
 
 Samples = Iterable[tuple[tuple[object, ...], float]]
 # No gauge has a series for every cluster.
@@ -79,7 +79,7 @@ def _latest_moves(report: Report) -> Samples:
     return {(n, shard_number(h.source), h.to, h.reason): h.at for n, h in latest[::-1]}.items()
 
 
-def _of_memory(name: str, text: str, value: Callable[[Outlook], float | None]) -> Gauge:
+def _of_memory(name: str, text: str, value: Callable[[MemoryForecast], float | None]) -> Gauge:
     return Gauge(
         name, text, (), lambda r: _where_known(name, [((), value(r.memory) if r.memory else None)])
     )

@@ -4,13 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from ballast.model.conditions import Condition, Ready, degraded, not_ready
+from ballast.model.messages import counted, timestamp
 from ballast.model.objects import Policy
 from ballast.model.policy import Mode
 from ballast.model.problems import Problem
-from ballast.model.report import Report, Restriction
+from ballast.model.report import Condition, Ready, Report, Restriction, degraded, not_ready
 from ballast.model.status import ConditionStatus, PartStatus, PolicyStatus, ShardStatus
-from ballast.model.words import counted, timestamp
 from ballast.views.text import clipped, printable
 
 MAX_PROBLEMS = 20

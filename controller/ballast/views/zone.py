@@ -8,8 +8,8 @@ import dns.rdata
 import dns.rrset
 from dns.rdatatype import RdataType
 
-from ballast.model.health import Health
 from ballast.model.report import Report, ShardReport
+from ballast.model.state import Health
 
 TTL = 5
 PRIORITY = 1

@@ -1,0 +1,348 @@
+"""`ballast doctor`"""
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+from msgspec.structs import replace
+
+from ballast import __version__
+from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
+from ballast.files.contents import read
+from ballast.files.documents import MAX_BYTES
+from ballast.files.fleet import anonymized
+from ballast.files.listings import Listing
+from ballast.model.fleet import Fleet, Plan, Strategy
+from ballast.model.messages import BadInput, counted
+from ballast.model.placement import MAX_SHARDS
+from ballast.views.simulation import chart, simulation_text
+from ballast.views.whatif import fleet_table, plan_text, sharing_text, split_text
+from ballast.whatif import plan as whatif
+from ballast.whatif.simulate import Shape, run
+from ballast.whatif.split import divide_cluster, share_cluster
+
+MOST_WARNINGS = 10
+
+File = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[FILE]",
+        help="A Fleet file, or kubectl's or argocd's output; - is standard input. Default: the "
+        "live cluster.",
+        show_default=False,
+    ),
+]
+Shards = Annotated[
+    int | None,
+    typer.Option("--shards", min=1, max=MAX_SHARDS, metavar="N", help="What if there were N."),
+]
+MaxLoadPercent = Annotated[
+    int | None,
+    typer.Option(
+        "--max-load-percent",
+        min=100,
+        max=1000,
+        metavar="N",
+        help="What if the bound were N% of a shard's fair share.",
+    ),
+]
+IgnorePins = Annotated[
+    bool,
+    typer.Option("--ignore-pins", help="Let pinned clusters move, hand-set shards included."),
+]
+
+KubectlFile = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[FILE]",
+        help="kubectl's output; - is standard input. Default: the live cluster.",
+        show_default=False,
+    ),
+]
+
+
+if TYPE_CHECKING:
+    from ballast.model.snapshot import Snapshot
+
+
+@contextmanager
+def contents_of(file: str) -> Iterator[Fleet | Listing | list[dict[str, Any]]]:
+    """An error in the block is the file's, and names it."""
+    try:
+        yield read(_bytes(file))
+    except BadInput as error:
+        raise BadInput(f"{'standard input' if file == '-' else file}: {error}") from None
+
+
+def load_fleet(
+    file: str | None,
+    kubeconfig: str | None,
+    context: str | None,
+    namespace: str | None,
+    assumed_shards: int | None,
+) -> Fleet:
+    if file is None:
+        from ballast.cli.live import read_snapshot
+
+        return _discovered(read_snapshot(kubeconfig, context, namespace), assumed_shards)
+    with contents_of(file) as found:
+        if isinstance(found, Fleet):
+            return found
+        if isinstance(found, Listing):
+            fleet = found.fleet(assumed_shards)
+            for caveat in found.caveats(fleet, assumed_shards is not None):
+                tell(f"note: {caveat}")
+            return fleet
+        from ballast.discovery.offline import snapshot_of
+
+        return _discovered(snapshot_of(found, namespace), assumed_shards)
+
+
+def adjusted(fleet: Fleet, max_load_percent: int | None, ignore_pins: bool) -> Fleet:
+    if ignore_pins:
+        fleet = replace(fleet, clusters=tuple(replace(c, pin=None) for c in fleet.clusters))
+    return replace(fleet, max_load_percent=max_load_percent or fleet.max_load_percent)
+
+
+def _bytes(file: str) -> bytes:
+    """One byte more than the limit at most, which is enough to refuse the file."""
+    try:
+        if file == "-":
+            return sys.stdin.buffer.read(MAX_BYTES + 1)
+        with Path(file).open("rb") as stream:
+            return stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot be read: {error.strerror}") from None
+
+
+def _discovered(snapshot: "Snapshot", assumed_shards: int | None) -> Fleet:
+    from ballast.whatif.fleet import fleet_of, pods_of
+
+    fleet, problems = fleet_of(snapshot, time.time(), assumed_shards)
+    for problem in problems[:MOST_WARNINGS]:
+        tell(f"{'note' if problem.advice else 'warning'}: {problem}")
+    if len(problems) > MOST_WARNINGS:
+        tell(f"... and {counted(len(problems) - MOST_WARNINGS, 'more warning')}")
+    pods = pods_of(fleet, fleet.shards)
+    if pods and not pods.measured and any(each.usage for each in snapshot.scrapes.values()):
+        tell(
+            "note: memory is only estimated, since the pods are building caches or syncing, or "
+            "run with GOGC=off. If they are busy, try again in a minute."
+        )
+    if not fleet.clusters and any(each.secrets for each in snapshot.unlisted):
+        tell(f"warning: Argo CD skips every cluster of namespace {snapshot.namespace}.")
+    elif not fleet.clusters:
+        tell(f"warning: namespace {snapshot.namespace} has no clusters. Name Argo CD's with -n.")
+    elif not any(cluster.apps for cluster in fleet.clusters):
+        tell("warning: no Applications were found, so all clusters look equally small.")
+    return fleet
+
+
+def plan(
+    file: File = None,
+    shards: Shards = None,
+    strategy: Annotated[
+        Strategy, typer.Option("--strategy", help="Who places the clusters.")
+    ] = Strategy.BALLAST,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Set Ballast beside Argo CD's three algorithms.")
+    ] = False,
+    signals: Annotated[
+        bool, typer.Option("--signals", help="Show how evenly each measure of cost is spread.")
+    ] = False,
+    max_load_percent: MaxLoadPercent = None,
+    ignore_pins: IgnorePins = False,
+    output: Output = OutputFormat.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    namespace: Namespace = None,
+) -> None:
+    """Show where each cluster would go, and what would move. Changes nothing."""
+    fleet = load_fleet(file, kubeconfig, context, namespace, shards)
+    fleet = adjusted(fleet, max_load_percent, ignore_pins)
+    result = whatif.make_plan(fleet, strategy, shards)
+    if compare:
+        notes = tuple(dict.fromkeys([*result.notes, *whatif.stand_in_note(fleet)]))
+        comparison = whatif.compare(fleet, shards)
+        result = msgspec.structs.replace(result, comparison=comparison, notes=notes)
+    if signals:
+        _show_with_signals(output, fleet, result)
+    else:
+        show(output, result, lambda: plan_text(result))
+
+
+def _show_with_signals(output: OutputFormat, fleet: Fleet, result: Plan) -> None:
+    from ballast.model.report import Signals
+    from ballast.views.tables import spread, spread_table
+
+    target = {cluster.server: cluster.shard for cluster in result.clusters}
+    spreads = spread(
+        (
+            (target[c.server], Signals(c.apps, c.resources, c.cached_objects, c.reconcile_seconds))
+            for c in fleet.clusters
+        ),
+        (row.shard for row in result.shards if row.state == "Active" or row.after.clusters),
+    )
+    document = {**msgspec.to_builtins(result), "signals": spreads}
+    show(output, document, lambda: f"{plan_text(result)}\n\n{spread_table(spreads)}")
+
+
+def snapshot(
+    file: File = None,
+    anonymize: Annotated[
+        bool,
+        typer.Option("--anonymize", help="Replace names, servers, groups and namespaces."),
+    ] = False,
+    shards: Annotated[
+        int | None,
+        typer.Option(
+            "--shards",
+            min=1,
+            max=MAX_SHARDS,
+            metavar="N",
+            help="The shard count, only where it cannot be discovered.",
+        ),
+    ] = None,
+    output: Output = OutputFormat.YAML,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    namespace: Namespace = None,
+) -> None:
+    """Print the fleet as a Fleet file, which holds no credentials."""
+    fleet = load_fleet(file, kubeconfig, context, namespace, shards)
+    if anonymize:
+        fleet = anonymized(fleet)
+    show(output, fleet, lambda: fleet_table(fleet))
+
+
+def simulate(
+    file: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[FILE]",
+            help="A Fleet file or kubectl's output; - is standard input.",
+            show_default=False,
+        ),
+    ] = None,
+    shape: Annotated[
+        Shape | None,
+        typer.Option("--shape", help="A built-in fleet. Default, without FILE or --live: tiered."),
+    ] = None,
+    live: Annotated[bool, typer.Option("--live", help="Start from the live fleet.")] = False,
+    seed: Annotated[
+        int, typer.Option("--seed", min=0, metavar="N", help="The first run's seed.")
+    ] = 1,
+    runs: Annotated[
+        int, typer.Option("--runs", min=1, max=1000, metavar="N", help="Histories to replay.")
+    ] = 3,
+    drift_steps: Annotated[
+        int,
+        typer.Option(
+            "--drift-steps", min=0, max=1000, metavar="N", help="Steps in which sizes wander."
+        ),
+    ] = 20,
+    svg: Annotated[
+        Path | None, typer.Option("--svg", metavar="FILE", help="Also draw a chart in this file.")
+    ] = None,
+    shards: Shards = None,
+    max_load_percent: MaxLoadPercent = None,
+    ignore_pins: IgnorePins = False,
+    output: Output = OutputFormat.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    namespace: Namespace = None,
+) -> None:
+    """Replay seeded changes of shards, clusters and Applications under every strategy."""
+    live = live or (file is None and any((kubeconfig, context, namespace)))
+    if sum([file is not None, shape is not None, live]) > 1:
+        raise BadInput("give only one fleet: a FILE, a --shape or the live one")
+    subject: Shape | Fleet = shape or Shape.TIERED
+    if live or file is not None:
+        subject = load_fleet(file, kubeconfig, context, namespace, shards)
+
+    def adjust(fleet: Fleet) -> Fleet:
+        fleet = adjusted(fleet, max_load_percent, ignore_pins)
+        return replace(fleet, shards=shards or fleet.shards)
+
+    result = run(subject, range(seed, seed + runs), drift_steps, adjust)
+    if svg:
+        try:
+            svg.write_text(chart(result), encoding="utf-8")
+        except OSError as error:
+            raise BadInput(f"{svg}: cannot be written: {error.strerror}") from None
+    show(output, result, lambda: simulation_text(result))
+
+
+def split(
+    cluster: Annotated[
+        str, typer.Argument(metavar="CLUSTER", help="The cluster's name or server URL.")
+    ],
+    into: Annotated[
+        int | None,
+        typer.Option(
+            "--into", min=2, max=100, metavar="N", help="Divide it into N aliases, by namespace."
+        ),
+    ] = None,
+    file: File = None,
+    shards: Shards = None,
+    ignore_pins: IgnorePins = False,
+    output: Output = OutputFormat.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    namespace: Namespace = None,
+    members: Annotated[
+        str | None,
+        typer.Option(metavar="0,1,2", help="The shards that share it, home first. Default: all."),
+    ] = None,
+    image: Annotated[
+        str, typer.Option(metavar="NAME", help="Ballast's image, for the sidecar.")
+    ] = f"argocd-ballast:{__version__}",
+) -> None:
+    """Show how shards could share one large cluster, or divide it into aliases. Changes nothing."""
+    if members is not None and (into or not re.fullmatch(r"[0-9]{1,3}(, ?[0-9]{1,3})*", members)):
+        raise BadInput("write --members as shard numbers, such as 0,1,2, and without --into")
+    fleet = adjusted(load_fleet(file, kubeconfig, context, namespace, shards), None, ignore_pins)
+    if into is None:
+        numbers = [int(each) for each in members.split(",")] if members else None
+        shared = share_cluster(fleet, cluster, numbers, shards, image)
+        return show(output, shared, lambda: sharing_text(shared))
+    result = divide_cluster(fleet, cluster, into, shards)
+    return show(output, result, lambda: split_text(result))
+
+
+def doctor(
+    file: KubectlFile = None,
+    output: Output = OutputFormat.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    namespace: Namespace = None,
+) -> None:
+    """Find what would keep Ballast from working, and how to mend it. Changes nothing."""
+    from ballast.discovery.offline import snapshot_of
+    from ballast.views.whatif import diagnosis_text
+    from ballast.whatif.doctor import diagnose
+    from ballast.whatif.evidence import Shell, Surroundings
+
+    if file is None:
+        from ballast.cli.examine import examine
+        from ballast.cli.live import with_api
+
+        snapshot, around = with_api(kubeconfig, context, namespace, examine)
+    else:
+        with contents_of(file) as found:
+            if not isinstance(found, list):
+                raise BadInput(
+                    "it lists clusters, but not the controller or the Secrets. Give doctor "
+                    "kubectl's output, or give this file to `ballast plan`"
+                )
+            snapshot, around = snapshot_of(found, namespace), Surroundings()
+    shell = Shell(snapshot.namespace, context, kubeconfig)
+    diagnosis = diagnose(snapshot, around, shell, time.time())
+    show(output, diagnosis, lambda: diagnosis_text(diagnosis))
+    raise typer.Exit(0 if diagnosis.ok else 1)

@@ -1,0 +1,226 @@
+"""Where stock Argo CD runs a cluster, with or without a shard in its Secret, and how surely."""
+
+import functools
+import hashlib
+import math
+import struct
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from functools import lru_cache
+from itertools import product
+
+from msgspec import Struct
+
+from ballast.model.names import LOCAL_SERVER
+from ballast.model.placement import Algorithm, Registration
+from ballast.model.snapshot import Cluster, Scrape, Snapshot
+
+_POINTS_PER_SHARD = 1000
+_LOAD_FACTOR = 1.25
+
+# A pod has listed an Application by the time that it is this old.
+LISTED_SECONDS = 10
+
+# By server: the shards whose pods say that they run it.
+Claimants = Mapping[str, tuple[int, ...]]
+
+
+def assign(
+    algorithm: Algorithm, registrations: Sequence[Registration], shards: int
+) -> dict[str, int]:
+    """The shard of each server. Clusters that name one belong here too: they hold ranks."""
+    if shards <= 1:
+        return {each.server: 0 for each in registrations}
+    ranked = sorted(registrations, key=lambda each: (each.uid, each.server))
+    if algorithm is Algorithm.LEGACY:
+        return {each.server: _fnv1a(each.uid) % shards if each.uid else 0 for each in ranked}
+    if algorithm is Algorithm.ROUND_ROBIN:
+        return {each.server: rank % shards for rank, each in enumerate(ranked)}
+    return _bounded_load_hashing(ranked, shards)
+
+
+def _fnv1a(text: str) -> int:
+    digest = 2166136261
+    for byte in text.encode():
+        digest = (digest ^ byte) * 16777619 % 2**32
+    return digest
+
+
+def _position(key: str) -> int:
+    (position,) = struct.unpack_from("<Q", hashlib.blake2b(key.encode()).digest())
+    return int(position)
+
+
+@lru_cache(maxsize=3)
+def _ring(shards: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    # Argo CD joins the two numbers with nothing between, so some collide. The last one wins.
+    points = product(range(shards), range(_POINTS_PER_SHARD))
+    circle = sorted({_position(f"{shard}{point}"): shard for shard, point in points}.items())
+    positions, owners = zip(*circle, strict=True)
+    return positions, owners
+
+
+def _bounded_load_hashing(ranked: Sequence[Registration], shards: int) -> dict[str, int]:
+    positions, owners = _ring(shards)
+    booked = [0] * shards
+    booked_in_all = 0
+    placed = {}
+    for each in ranked:
+        # Argo CD asks whether a shard is full now, not whether this cluster would fit.
+        limit = math.ceil(((booked_in_all + 1) // shards or 1) * _LOAD_FACTOR)
+        start = bisect_right(positions, _position(each.uid))
+        clockwise = (owners[at % len(owners)] for at in range(start, start + len(owners)))
+        shard = next(shard for shard in clockwise if booked[shard] < limit)
+        placed[each.server] = shard
+        booked[shard] += each.apps
+        booked_in_all += each.apps
+    return placed
+
+
+class Certainty(Enum):
+    # From the Secret, or from an algorithm whose every input is known.
+    CERTAIN = auto()
+    # From the pods' metrics, where they tell more than that.
+    CLAIMED = auto()
+    GUESSED = auto()
+
+
+class Owner(Struct, frozen=True, gc=False):
+    # None: no pod owns it or, if that is guessed, there is nothing to go by.
+    shard: int | None
+    basis: Certainty
+    # The pods run it elsewhere than Argo CD's algorithm, as Ballast sees it, would have to.
+    contradicts: bool = False
+
+    @property
+    def guessed(self) -> bool:
+        return self.basis is Certainty.GUESSED
+
+
+@functools.cache
+def _certainly(shard: int | None) -> Owner:
+    return Owner(shard, Certainty.CERTAIN)
+
+
+def heard(snapshot: Snapshot) -> dict[int, Scrape]:
+    """By shard, each pod whose last scrape worked. One beyond the count may be a second shard 0."""
+    scrapes = ((each.shard, snapshot.scrapes.get(each.pod.name)) for each in snapshot.pods)
+    return {n: each for n, each in scrapes if n is not None and each and not each.failures}
+
+
+def claimants(snapshot: Snapshot) -> Claimants:
+    return _by_server(tuple((n, each.sample.claimed) for n, each in heard(snapshot).items()))
+
+
+@functools.lru_cache(maxsize=1)
+def _by_server(claims: tuple[tuple[int, frozenset[str]], ...]) -> Claimants:
+    by_server: dict[str, tuple[int, ...]] = {}
+    for shard, servers in claims:
+        alone = (shard,)
+        for server in servers:
+            by_server[server] = by_server.get(server, ()) + alone
+    return by_server
+
+
+def _registration(cluster: Cluster) -> Registration:
+    # Of several Secrets for one server Argo CD uses the last that it saw, which cannot be known.
+    # After a restart that is the last by name.
+    uid = cluster.secrets[-1].uid if cluster.secrets else ""
+    return Registration(cluster.server, uid, cluster.apps_by_url)
+
+
+def written_shard(cluster: Cluster) -> int | None:
+    """With one, a cluster's owner depends on no other cluster and on no pod's word."""
+    return cluster.secrets[-1].shard if cluster.secrets else None
+
+
+def _has_one_uid(cluster: Cluster) -> bool:
+    return len(cluster.secrets) <= 1 and all(secret.uid for secret in cluster.secrets)
+
+
+class Owners:
+    """Argo CD's view, for pods that believe in `believed` shards of which `count` exist."""
+
+    def __init__(self, snapshot: Snapshot, believed: int, count: int, agreed: bool = True) -> None:
+        self._snapshot, self._argo = snapshot, snapshot.argo
+        self.believed, self.count, self.agreed = believed, count, agreed
+
+    @functools.cached_property
+    def _registered(self) -> list[Cluster]:
+        known = (*self._snapshot.clusters, *self._snapshot.unlisted)
+        return [each for each in known if not self._lingers(each)]
+
+    @functools.cached_property
+    def _assigned(self) -> dict[str, int]:
+        return assign(self._argo.algorithm, [*map(_registration, self._registered)], self.believed)
+
+    @functools.cached_property
+    def _ranks_are_known(self) -> bool:
+        return all(map(_has_one_uid, self._registered))
+
+    @functools.cached_property
+    def _claims(self) -> tuple[dict[int, Scrape], Claimants]:
+        snapshot = self._snapshot
+        return ({}, {}) if snapshot.claims_pending else (heard(snapshot), claimants(snapshot))
+
+    def _lingers(self, cluster: Cluster) -> bool:
+        return self._argo.local_lingers and cluster.server == LOCAL_SERVER
+
+    def _can_compute(self, cluster: Cluster) -> bool:
+        state = self._snapshot.state
+        if not self._argo.algorithm_known or (state and state.disproved is self._argo.algorithm):
+            return False
+        if not cluster.secrets:
+            # Every algorithm places the local cluster first.
+            return True
+        if self._argo.algorithm is Algorithm.ROUND_ROBIN:
+            return self._ranks_are_known
+        # Under consistent hashing each pod goes by its own, dated counts of Applications.
+        return self._argo.algorithm is Algorithm.LEGACY and _has_one_uid(cluster)
+
+    def by_default(self, cluster: Cluster) -> Owner:
+        """Its owner if its Secrets named no shard."""
+        if self.believed <= 1 or self._lingers(cluster):
+            return Owner(0, Certainty.CERTAIN if self.agreed else Certainty.GUESSED)
+        if cluster.secrets and not cluster.secrets[-1].uid:
+            return Owner(None, Certainty.GUESSED)
+        if self._argo.algorithm is Algorithm.LEGACY:
+            # The one algorithm that needs no look at the rest of the fleet.
+            shard = assign(Algorithm.LEGACY, [_registration(cluster)], self.believed)[
+                cluster.server
+            ]
+        else:
+            shard = self._assigned[cluster.server]
+        basis = (
+            Certainty.CERTAIN if self.agreed and self._can_compute(cluster) else Certainty.GUESSED
+        )
+        return Owner(shard if shard < self.count else None, basis)
+
+    def _by_claims(self, cluster: Cluster, computed: Owner) -> Owner:
+        """What the pods say outranks what their settings suggest."""
+        scrapes, claims = self._claims
+        claiming = claims.get(cluster.server, ())
+        if len(claiming) == 1 and claiming[0] < self.count:
+            agrees = computed == Owner(claiming[0], Certainty.CERTAIN)
+            return (
+                computed if agrees else Owner(claiming[0], Certainty.CLAIMED, not computed.guessed)
+            )
+        if claiming:
+            return Owner(min(claiming) if min(claiming) < self.count else None, Certainty.GUESSED)
+        would_show = self._argo.would_show(cluster)
+        listed_at = cluster.tally.created_at + LISTED_SECONDS
+        silent = {n for n, each in scrapes.items() if would_show and each.at > listed_at}
+        if claims and silent.issuperset(range(self.count)):
+            return Owner(None, Certainty.CLAIMED)
+        return Owner(computed.shard, Certainty.GUESSED) if computed.shard in silent else computed
+
+    def of(self, cluster: Cluster, ask: bool = True) -> Owner:
+        """`ask` is whether the running pods' word counts."""
+        if (shard := written_shard(cluster)) is None:
+            computed = self.by_default(cluster)
+            return self._by_claims(cluster, computed) if ask else computed
+        if shard >= self.believed:
+            # A pod that has yet to restart may still run it.
+            return Owner(0, Certainty.CERTAIN if self.agreed else Certainty.GUESSED)
+        return _certainly(shard if 0 <= shard < self.count else None)

@@ -1,0 +1,157 @@
+"""When another tool keeps undoing data.shard: backing off, and what to tell its user."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from enum import Enum
+
+from ballast.decide.inputs import ClusterFacts
+from ballast.model.decision import Findings, cluster_problem
+from ballast.model.messages import some, timestamp
+from ballast.model.names import FIELD_MANAGER, RETRY
+from ballast.model.objects import ClusterSecret
+from ballast.model.policy import PolicySpec
+from ballast.model.problems import Cause, Problem
+from ballast.model.report import Restriction
+from ballast.model.snapshot import Cluster
+from ballast.model.state import MAX_RESTORES, ClusterRecord
+
+RESTORE_WINDOW_SECONDS = 600
+BACK_OFF_SECONDS = 1800
+# While no pod owns the cluster, a long wait would be an outage.
+OWNERLESS_BACK_OFF_SECONDS = 15
+
+# The first entry with a pattern that is found in the field manager's name applies.
+REMEDIES = (
+    (
+        ("external-secrets", "externalsecret"),
+        "Set spec.target.creationPolicy to Merge in the ExternalSecret, or the chart's value "
+        "admission.enabled.",
+    ),
+    (
+        ("sealed",),
+        'Annotate the live Secret with sealedsecrets.bitnami.com/patch: "true".',
+    ),
+    (
+        ("terraform", "hashicorp", "tofu"),
+        "Add the shard to lifecycle.ignore_changes in the Terraform resource.",
+    ),
+    (
+        ("crossplane",),
+        "Remove shard from the Crossplane resource, and LateInitialize from its "
+        "managementPolicies.",
+    ),
+    (
+        ("^argocd-server",),
+        "A client of Argo CD's API rewrites it. For Terraform's argocd_cluster, add shard to "
+        "lifecycle.ignore_changes; for Crossplane, remove shard and LateInitialize; for "
+        "`argocd cluster add --upsert`, use `argocd cluster set`.",
+    ),
+    (
+        ("^argocd-(application-)?controller", "^kustomize-controller", "^helm", "^kubectl"),
+        "Remove the shard key from the manifest in Git or Helm's values, and do not sync it "
+        "with Replace or force.",
+    ),
+)
+
+
+def remedy(manager: str) -> str:
+    for marks, advice in REMEDIES:
+        if any(re.search(mark, manager.lower()) for mark in marks):
+            return advice
+    return "Make that tool leave data.shard alone, or label the Secret ballast.dev/enabled=false."
+
+
+def note_contest(
+    facts: ClusterFacts, record: ClusterRecord, writer: str, now: float
+) -> ClusterRecord:
+    """For a cluster whose shard must be put back. After too many restores it backs off."""
+    uids = ",".join(each.uid[:8] + each.retry for each in facts.cluster.secrets)
+    uids += "+" * facts.admission
+    if uids != record.restored_on:
+        # A Secret that is new, made again, marked for a retry or now held starts afresh.
+        return record.on_new_secrets(uids)
+    recent = [at for at in record.restores if now < at + RESTORE_WINDOW_SECONDS]
+    if now >= record.contested_until and len(recent) >= MAX_RESTORES:
+        wait = OWNERLESS_BACK_OFF_SECONDS if facts.owner.shard is None else BACK_OFF_SECONDS
+        return record.contested(now + wait, writer)
+    return record
+
+
+def explain_contest(cluster: Cluster, record: ClusterRecord) -> Findings:
+    writer = record.other_writer
+    who = f"the field manager {writer}" if writer else "an unknown writer"
+    return cluster_problem(
+        Cause.CONTESTED,
+        cluster,
+        f"{who} keeps undoing data.shard, so Ballast backs off until "
+        f"{timestamp(record.contested_until)}. {remedy(writer)} To end the wait: "
+        f"kubectl annotate --overwrite secret {cluster.ref.name} {RETRY}=$(date +%s)",
+    )
+
+
+class Undoer(Enum):
+    """What it does to the Secrets in braces, and a name that its remedy is found by."""
+
+    EXTERNAL_SECRETS = "External Secrets owns {}, and removes data.shard at once", "externalsecret"
+    SEALED_SECRETS = "Sealed Secrets owns {}, and removes data.shard at the next unseal", "sealed"
+    MANIFEST = "a manifest sets data.shard of {}, so each apply undoes a move", "kubectl"
+    # Whether these are told to keep the key does not show on the Secret.
+    ORPHANING = (
+        "External Secrets writes {}, and with creationPolicy Orphan removes data.shard",
+        "externalsecret",
+    )
+    TERRAFORM = "Terraform writes {}, and removes data.shard unless it ignores it", "terraform"
+    CONTROLLER = "another controller owns {}, and may remove data.shard", ""
+
+    @property
+    def certain(self) -> bool:
+        return self in (Undoer.EXTERNAL_SECRETS, Undoer.SEALED_SECRETS, Undoer.MANIFEST)
+
+
+Undone = tuple[Undoer, ClusterSecret]
+_BY_KIND = {"ExternalSecret": Undoer.EXTERNAL_SECRETS, "SealedSecret": Undoer.SEALED_SECRETS}
+_BY_MANAGER = {"external-?secret": Undoer.ORPHANING, "terraform|hashicorp|tofu": Undoer.TERRAFORM}
+
+
+def _undoer(secret: ClusterSecret, adopting: bool, held: bool) -> Undoer | None:
+    if secret.shard_declared and adopting:
+        return Undoer.MANIFEST
+    if held:
+        return None
+    if secret.made_from and secret.made_from.kind in _BY_KIND:
+        return _BY_KIND[secret.made_from.kind]
+    if FIELD_MANAGER in secret.shard_managers:
+        # A mere suspicion ends once Ballast's value is there.
+        return None
+    writer = secret.other_writer.lower()
+    known = (undoer for mark, undoer in _BY_MANAGER.items() if re.search(mark, writer))
+    return next(known, Undoer.CONTROLLER if secret.made_from else None)
+
+
+def foresee(
+    cluster: Cluster, restriction: Restriction | None, spec: PolicySpec, held: bool
+) -> tuple[Undone, ...]:
+    """`held`: admission keeps a shard that an update drops."""
+    if restriction and (restriction.unwritable or restriction.hand_set):
+        return ()
+    found = ((_undoer(each, spec.adopt_existing, held), each) for each in cluster.secrets)
+    return tuple((undoer, secret) for undoer, secret in found if undoer)
+
+
+def by_undoer(undone: Iterable[Undone]) -> dict[Undoer, list[ClusterSecret]]:
+    secrets = defaultdict(list)
+    for undoer, secret in undone:
+        secrets[undoer].append(secret)
+    return secrets
+
+
+def explain_undoing(undone: Iterable[Undone], writing: bool) -> Iterator[Findings]:
+    """While Ballast writes, it is advice: a real fight then shows as Contested."""
+    for undoer, secrets in by_undoer(undone).items():
+        effect, tool = undoer.value
+        message = f"{effect.format(some([each.name for each in secrets]))}. {remedy(tool)}"
+        problem = Problem(
+            Cause.WILL_BE_UNDONE, secrets[0].ref, message, writing or not undoer.certain
+        )
+        yield Findings((problem,))

@@ -1,0 +1,394 @@
+"""Who set a cluster's shard, and so whether Ballast may choose it and what must be written."""
+
+from collections.abc import Callable, Collection, Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ballast.decide.argocd import Certainty, Owner, written_shard
+from ballast.decide.inputs import ClusterFacts, FleetFacts, ShardFacts
+from ballast.decide.other_writers import explain_contest, note_contest
+from ballast.model.decision import NOTHING, Findings, cluster_problem, merged, problem, wake_at
+from ballast.model.messages import counted, quoted, some, timestamp
+from ballast.model.names import FALSE_PIN, FIELD_MANAGER, LOCAL_SERVER, PREFIX
+from ballast.model.objects import ClusterSecret, Ref
+from ballast.model.policy import Mode, PolicySpec
+from ballast.model.problems import Cause
+from ballast.model.report import Restriction
+from ballast.model.settings import Settings
+from ballast.model.snapshot import Cluster
+from ballast.model.state import Change, ClusterRecord, Handover, Health, PodSymptom
+
+# A cluster that Ballast sees later than this has started to run somewhere, and is no arrival.
+ARRIVAL_SECONDS = 60
+NO_OWNER_REMEDIES = {
+    Restriction.NO_SECRET: "Give it a cluster Secret.",
+    Restriction.IMMUTABLE: "Recreate its Secret without immutable: true.",
+    Restriction.UNMANAGED: "Set a valid data.shard, or label it ballast.dev/enabled=true.",
+}
+
+# A shard that fails this soon after taking a cluster from a failing one may have been hit by it.
+SUSPICION_SECONDS = 900
+QUARANTINE_SECONDS = 3600
+
+
+class Ownership(Struct, frozen=True):
+    record: ClusterRecord
+    # Where planning starts from. None: it must be given a shard.
+    baseline: int | None
+    restriction: Restriction | None
+    # What must be written even if it does not move.
+    required_write: Change | None
+    findings: Findings
+    # The baseline is a guess at where Argo CD puts it.
+    guessed: bool = False
+
+    def restricted(self, restriction: Restriction, first: Findings) -> "Ownership":
+        """Unless a stronger restriction holds already."""
+        restriction = self.restriction or restriction
+        return replace(self, restriction=restriction, findings=first + self.findings)
+
+
+def is_ours(secret: ClusterSecret, record: ClusterRecord, adopting: bool = False) -> bool:
+    """The state outlives a restore from backup, and the field manager outlives the state."""
+    if secret.shard is None or (
+        secret.shard_declared and not (adopting or record.overrules_manifest)
+    ):
+        return False
+    intent = record.intent
+    return (
+        secret.shard == record.shard
+        # Under a manifest's stringData, the field manager stays though the value has changed.
+        or (FIELD_MANAGER in secret.shard_managers and not secret.shard_declared)
+        or (intent is not None and intent.change is not Change.ALIGN and secret.shard == intent.to)
+    )
+
+
+def has_our_shard(cluster: Cluster, record: ClusterRecord) -> bool:
+    return record.shard is not None or any(is_ours(secret, record) for secret in cluster.secrets)
+
+
+def is_enabled(settings: Settings, spec: PolicySpec) -> bool:
+    return not spec.discovery.opt_in if settings.enabled is None else settings.enabled
+
+
+def resolve_ownership(
+    facts: ClusterFacts,
+    record: ClusterRecord,
+    settings: Settings,
+    fleet: FleetFacts,
+    now: float,
+    owner_if_released: Callable[[], Owner | None],
+) -> Ownership:
+    secrets, spec = facts.cluster.secrets, fleet.spec
+    if spec.mode is Mode.OBSERVE and all(secret.shard_text is None for secret in secrets):
+        # `ballast release` has been run.
+        record = record.disowned()
+    ours, foreign = _values(facts.cluster, record, fleet)
+    usable = {shard for shard in ours if 0 <= shard < fleet.count}
+    enabled = is_enabled(settings, spec)
+
+    if not secrets:
+        owned = _leave(facts, record, Restriction.NO_SECRET)
+    elif any(secret.immutable for secret in secrets):
+        owned = _leave(facts, record, Restriction.IMMUTABLE)
+    elif not enabled and (foreign or not (ours or (fleet.ceiling and record.shard is not None))):
+        owned = _leave(facts, record.disowned(), Restriction.UNMANAGED)
+    elif not enabled and usable:
+        owned = _opt_out(facts, record, usable, owner_if_released(), fleet, now)
+    elif foreign and (not spec.adopt_existing or min(foreign) >= fleet.count):
+        owned = _keep_hand_set(facts, record.disowned(), foreign, settings.pin, fleet.count, now)
+    elif foreign:
+        owned = _adopt(facts, record, min(foreign), fleet.count, now)
+    elif usable and _is_misplaced_arrival(facts.cluster, record, settings, usable, now):
+        owned = Ownership(record, None, None, Change.PLACE, NOTHING)
+    elif usable:
+        owned = _keep_ours(facts, record, usable, now)
+    else:
+        owned = _without_valid_value(facts, record, fleet, now)
+        if any(secret.shard_declared for secret in secrets):
+            owned = replace(owned, record=owned.record.overruling_manifest())
+    if record.arriving and (owned.required_write is not Change.PLACE or not spec.writes):
+        # It is already running somewhere, which is now its starting point.
+        return replace(owned, record=owned.record.arrived())
+    return owned
+
+
+def _is_arriving(cluster: Cluster, record: ClusterRecord, now: float) -> bool:
+    late = any(0 < secret.created_at < now - ARRIVAL_SECONDS for secret in cluster.secrets)
+    return record.arriving and not (late and cluster.tally.apps)
+
+
+def _is_misplaced_arrival(
+    cluster: Cluster, record: ClusterRecord, settings: Settings, values: set[int], now: float
+) -> bool:
+    """Admission gave it a shard, and knows nothing of pins and allowed shards."""
+    wanted = settings.allowed_shards if settings.pin is None else (settings.pin,)
+    return bool(wanted and values.isdisjoint(wanted)) and _is_arriving(cluster, record, now)
+
+
+def _values(
+    cluster: Cluster, record: ClusterRecord, fleet: FleetFacts
+) -> tuple[set[int], set[int]]:
+    """The shards that Ballast wrote on the cluster's Secrets, and the valid ones of others."""
+    ours, foreign = set(), set()
+    for secret in cluster.secrets:
+        if secret.shard is not None and is_ours(secret, record, fleet.spec.adopt_existing):
+            ours.add(secret.shard)
+        elif secret.shard is not None and 0 <= secret.shard < fleet.desired:
+            foreign.add(secret.shard)
+    intent = record.intent
+    if intent and intent.change is Change.MOVE and intent.to in ours:
+        # What a half-written move has yet to overwrite is no new pin.
+        foreign -= {intent.source}
+    return ours, foreign
+
+
+def _explain_fallback(facts: ClusterFacts) -> Findings:
+    """For a value that Ballast does not replace, since it may not write."""
+    named = written_shard(facts.cluster)
+    if not named or facts.owner != Owner(0, Certainty.CERTAIN):
+        return NOTHING
+    message = (
+        f"there is no shard {named}, so Argo CD runs {facts.cluster.name} on shard 0. Set a valid "
+        "data.shard."
+    )
+    return cluster_problem(Cause.NO_SUCH_SHARD, facts.cluster, message)
+
+
+def _leave(
+    facts: ClusterFacts, record: ClusterRecord, why: Restriction, findings: Findings = NOTHING
+) -> Ownership:
+    if facts.owner.shard is None and not facts.owner.guessed:
+        remedy = NO_OWNER_REMEDIES.get(why, "Set a valid data.shard.")
+        message = f"no pod owns {facts.cluster.name}, and Ballast may not give it one. {remedy}"
+        findings += cluster_problem(Cause.NO_OWNER, facts.cluster, message)
+    findings += _explain_fallback(facts)
+    return Ownership(record, facts.owner.shard, why, None, findings, facts.owner.guessed)
+
+
+def _settle_on(
+    facts: ClusterFacts, record: ClusterRecord, shard: int, change: Change, now: float
+) -> Ownership:
+    """Make every Secret of the cluster say `shard`, unless that has become a fight."""
+    cluster = facts.cluster
+    differing = [secret for secret in cluster.secrets if secret.shard != shard]
+    if not differing:
+        record = record.uncontested() if record.contested_until else record
+        return Ownership(record, shard, None, None, NOTHING)
+    record = note_contest(facts, record, differing[0].other_writer, now)
+    if now >= record.contested_until:
+        return Ownership(record, shard, None, change, NOTHING)
+    findings = explain_contest(cluster, record) + wake_at(record.contested_until)
+    return _leave(facts, record, Restriction.CONTESTED, findings)
+
+
+def _keep_hand_set(
+    facts: ClusterFacts,
+    record: ClusterRecord,
+    values: set[int],
+    pin: int | None,
+    count: int,
+    now: float,
+) -> Ownership:
+    cluster, findings = facts.cluster, NOTHING
+    if len(values) > 1:
+        listed = some([f"{s.name} has {s.shard}" for s in cluster.secrets if s.shard in values])
+        message = f"the Secrets of its server have conflicting pins ({listed}). Make them agree."
+        findings = cluster_problem(Cause.CONFLICTING_PINS, cluster, message)
+        return _leave(facts, record, Restriction.CONFLICT, findings)
+    (shard,) = values
+    if pin not in (None, shard) and facts.home is None:
+        message = f"its hand-set data.shard {shard} wins over ballast.dev/pin. Remove one of them."
+        findings = cluster_problem(Cause.CONFLICTING_PINS, cluster, message)
+    if shard >= count:
+        # A pin on a shard that is still rolling out will be right in a moment.
+        return Ownership(record, None, Restriction.HAND_SET, None, findings)
+    settled = _settle_on(facts, record, shard, Change.ALIGN, now)
+    return settled.restricted(Restriction.HAND_SET, findings)
+
+
+def _adopt(
+    facts: ClusterFacts, record: ClusterRecord, value: int, count: int, now: float
+) -> Ownership:
+    written, handover = record.shard, record.handover
+    if written is not None and written < count and handover and value == handover.source:
+        # Another tool has put back the value from before Ballast's move.
+        return _settle_on(facts, record, written, Change.RESTORE, now)
+    return _settle_on(facts, record.disowned(), value, Change.ALIGN, now)
+
+
+def _keep_ours(
+    facts: ClusterFacts, record: ClusterRecord, values: set[int], now: float
+) -> Ownership:
+    intent = record.intent
+    if intent and intent.value in values and intent.change is not Change.ALIGN:
+        # Some of its Secrets were written and some not: finish that first.
+        return Ownership(record, intent.to, None, intent.change, NOTHING)
+    shard = record.shard if record.shard is not None and record.shard in values else min(values)
+    return _settle_on(facts, record.owning(shard), shard, Change.ALIGN, now)
+
+
+def _without_valid_value(
+    facts: ClusterFacts, record: ClusterRecord, fleet: FleetFacts, now: float
+) -> Ownership:
+    cluster, owner = facts.cluster, facts.owner
+    if record.shard is not None and record.shard < fleet.count:
+        if fleet.shards[record.shard].record.health is not Health.CRITICAL:
+            return _settle_on(facts, record, record.shard, Change.RESTORE, now)
+        record = record.disowned()
+    if _is_arriving(cluster, record, now):
+        return Ownership(record, None, None, Change.PLACE, NOTHING)
+    orphaned = owner.shard is None and not owner.guessed
+    if orphaned or any(secret.shard is not None for secret in cluster.secrets):
+        message = f"no pod owns {cluster.name}, and Ballast gives it one only in Apply mode."
+        lost = cluster_problem(Cause.NO_OWNER, cluster, message) if orphaned else NOTHING
+        findings = NOTHING if fleet.spec.writes else lost + _explain_fallback(facts)
+        return Ownership(record, None, None, Change.REPAIR, findings)
+    return Ownership(record, owner.shard, None, Change.RECORD, NOTHING, owner.guessed)
+
+
+def _why_not_released(afterwards: Owner | None, fleet: FleetFacts) -> str:
+    if fleet.ceiling:
+        return (
+            "may put it on a pod that does not exist, because of the ceiling. Set its data.shard "
+            "by hand, or remove spec.scaling.ceiling"
+        )
+    certain = afterwards is not None and not afterwards.guessed
+    if afterwards is None or afterwards.shard is None or not (certain or fleet.whole):
+        return (
+            "would not give it exactly one owner. Let the rollout finish, and make the replica "
+            "count and the variable agree"
+        )
+    for number in [afterwards.shard] if certain else range(fleet.count):
+        shard, would = fleet.shards[number], "would" if certain else "may"
+        if shard.draining or shard.record.health is Health.CRITICAL:
+            why = "is drained" if shard.draining else "is critical"
+            return (
+                f"{would} put it on shard {number}, which {why}. Wait for that to end, opt it "
+                "in again, or set its data.shard by hand"
+            )
+    return ""
+
+
+def _opt_out(
+    facts: ClusterFacts,
+    record: ClusterRecord,
+    usable: set[int],
+    afterwards: Owner | None,
+    fleet: FleetFacts,
+    now: float,
+) -> Ownership:
+    """Our value is ours to keep valid until Argo CD would give the cluster an owner without it."""
+    cause, restriction = _why_not_released(afterwards, fleet), Restriction.UNMANAGED
+    if facts.home is not None:
+        cause = "could put it on another shard than its home. First undo the split"
+    if afterwards and not cause:
+        shard, guessed = afterwards.shard, afterwards.guessed
+        return Ownership(record, shard, restriction, Change.RELEASE, NOTHING, guessed)
+    message = f"it has opted out, but keeps its shard while Argo CD {cause}."
+    withheld = cluster_problem(Cause.RELEASE_WITHHELD, facts.cluster, message)
+    return _keep_ours(facts, record, usable, now).restricted(restriction, withheld)
+
+
+def restrict(
+    cluster: Cluster, owned: Ownership, settings: Settings, fleet: FleetFacts, now: float
+) -> Ownership:
+    """The first that applies: ownership's own restriction, a pin, a hold, a quarantine."""
+    handover = owned.record.handover
+    if owned.restriction:
+        return owned
+    if settings.pin is not None and settings.pin < fleet.count:
+        return owned.restricted(Restriction.PINNED, NOTHING)
+    if owned.baseline is None:
+        return owned
+    if settings.hold_until and now < settings.hold_until:
+        return owned.restricted(Restriction.HELD, wake_at(settings.hold_until))
+    if handover and handover.left_failing_shard and handover.to == owned.baseline:
+        return _quarantine(cluster, owned, handover, fleet.shards[handover.to], now)
+    return owned
+
+
+def _failed_soon_after(handover: Handover, shard: ShardFacts) -> bool:
+    crashed = shard.record.symptom is PodSymptom.CRASHED
+    crashed_at = shard.crashed_at if crashed else None
+    failed_at = crashed_at or shard.record.unready_since or shard.record.since
+    failed = crashed or shard.record.health is Health.CRITICAL
+    return failed and handover.at - 1 <= failed_at <= handover.at + SUSPICION_SECONDS
+
+
+def _quarantine(
+    cluster: Cluster, owned: Ownership, handover: Handover, shard: ShardFacts, now: float
+) -> Ownership:
+    if _failed_soon_after(handover, shard) and owned.record.quarantined_until <= handover.at:
+        owned = replace(owned, record=owned.record.quarantined(now + QUARANTINE_SECONDS))
+    until = owned.record.quarantined_until
+    if shard.record.health is Health.PASSING or now >= until:
+        return owned
+    message = (
+        f"{cluster.name} left failing shard {handover.source}, and then shard {handover.to} "
+        f"failed. It may be the cause, so it is held until {timestamp(until)}. Give the "
+        "controller more memory, or move it with a pin."
+    )
+    findings = cluster_problem(Cause.QUARANTINED, cluster, message) + wake_at(until)
+    return owned.restricted(Restriction.QUARANTINED, findings)
+
+
+def _local_advice(owner: Owner) -> str:
+    shard = "its present shard" if owner.guessed else f'shard: "{owner.shard or 0}"'
+    return (
+        "the local cluster has no Secret, so it cannot be moved. To make it movable, create a "
+        f"cluster Secret for {LOCAL_SERVER} with {shard}, which keeps it where it is. `ballast "
+        "doctor` prints the command. First check that no ApplicationSet's cluster selector would "
+        "start to match it."
+    )
+
+
+def advise(policy: Ref, restricted: Iterable[tuple[Cluster, Restriction, Owner]]) -> Findings:
+    """Say which load Ballast cannot move, and how to change that."""
+    pins, findings = [], []
+    for cluster, restriction, owner in restricted:
+        if restriction is Restriction.HAND_SET:
+            pins.append(cluster.name)
+        elif restriction is Restriction.NO_SECRET:
+            message = _local_advice(owner)
+            findings.append(cluster_problem(Cause.LOCAL_CLUSTER, cluster, message, advice=True))
+        elif restriction is Restriction.IMMUTABLE:
+            message = "it is immutable, so it cannot be moved. Recreate it without immutable: true."
+            findings.append(cluster_problem(Cause.IMMUTABLE_SECRET, cluster, message, advice=True))
+    if pins:
+        message = (
+            f"Ballast keeps {counted(len(pins), 'hand-set pin')} ({some(pins)}). To have them "
+            "moved, set the policy's spec.adoptExisting to true, or remove their data.shard "
+            "with `kubectl patch --field-manager=ballast`."
+        )
+        findings.insert(0, problem(Cause.HAND_SET_PINS, policy, message, advice=True))
+    return merged(findings)
+
+
+def explain_false_pins(cluster: Cluster) -> Findings:
+    findings, remedy = NOTHING, f"To pin it, set the annotation {PREFIX}pin."
+    for secret in cluster.secrets:
+        if secret.shard is None and secret.shard_text:
+            message = (
+                f"data.shard is {quoted(secret.shard_text, 32)}, which pins nothing: Argo CD takes "
+                f"only a bare number, without even a line break. {remedy}"
+            )
+            findings += cluster_problem(Cause.FALSE_PIN, cluster, message)
+        if secret.false_pin:
+            message = (
+                f"{FALSE_PIN} pins nothing, since Argo CD does not read it. Remove it. {remedy}"
+            )
+            findings += cluster_problem(Cause.FALSE_PIN, cluster, message)
+    return findings
+
+
+def explain_guesses(policy: Ref, guessed: Collection[str]) -> Findings:
+    if not guessed:
+        return NOTHING
+    message = (
+        f"where {some(guessed)} {'runs' if len(guessed) == 1 else 'run'} is unknown: without "
+        "data.shard that depends on what Ballast cannot see, and no pod's metrics have told it. "
+        "Any shard that is shown is a guess, and writing one counts as a move."
+    )
+    return problem(Cause.OWNER_UNKNOWN, policy, message, advice=True)

@@ -1,0 +1,263 @@
+"""What `ballast demo` does and says."""
+
+import shlex
+import sys
+import tempfile
+import textwrap
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from rich.console import Console
+from rich.status import Status
+
+from ballast.decide.argocd import assign
+from ballast.demo.api import RequestFailed, in_parallel
+from ballast.demo.argocd import ArgoCD
+from ballast.demo.binaries import KUBERNETES_VERSION, at_hand, binary, cache_folder
+from ballast.demo.control_plane import ControlPlane
+from ballast.demo.manifests import server_of
+from ballast.demo.processes import Operator
+from ballast.model.memory import Costs
+from ballast.model.messages import BallastError
+from ballast.model.names import LOCAL_SERVER, shard_configmap
+from ballast.model.placement import Algorithm, Registration
+from ballast.views.text import bar, table
+
+Shards = Mapping[str, int]
+
+_NAMES = """
+    amsterdam bogota cairo chicago dallas dublin frankfurt jakarta lagos lima london madrid
+    milan montreal mumbai nairobi osaka oslo paris santiago seoul sydney tokyo warsaw
+"""
+_LARGE = (90, 72, 60, 48)
+_SMALL = (36, 30, 28, 25, 24, 22, 20, 18, 17, 16, 15, 14, 12, 11, 10, 9, 8, 6, 5, 4)
+
+_NAMESPACE = "argocd"
+_SHARDS = 3
+_PACE = {"maxPerInterval": 2, "intervalSeconds": 1, "cooldownSeconds": 0, "settleSeconds": 1}
+
+_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class DemoFleet:
+    def __init__(self, argocd: ArgoCD, shards: int) -> None:
+        self._argocd = argocd
+        names = _NAMES.split()
+        self._uids = {name: argocd.add_cluster(name)["metadata"]["uid"] for name in names}
+        self.apps = dict.fromkeys(names, 0)
+        # Argo CD hashes UIDs, which are random. For a fleet that is lopsided on every run, the
+        # large clusters are chosen afterwards, from those that share a shard.
+        placed = self.under(Algorithm.LEGACY, shards)
+        crowded = Counter(placed.values()).most_common(1)[0][0]
+        large = [name for name in names if placed[name] == crowded][: len(_LARGE)]
+        small = [name for name in names if name not in large]
+        self.apps = dict(zip(large + small, _LARGE + _SMALL, strict=True))
+        self.total = sum(self.apps.values())
+        for name, count in self.apps.items():
+            argocd.add_apps(name, count)
+
+    def under(self, algorithm: Algorithm, shards: int) -> Shards:
+        """Where one of Argo CD's own algorithms puts each cluster."""
+        known = [Registration(server_of(n), uid, self.apps[n]) for n, uid in self._uids.items()]
+        placed = assign(algorithm, [Registration(LOCAL_SERVER, "", 0), *known], shards)
+        return {name: placed[server_of(name)] for name in self.apps}
+
+    def recorded(self) -> Shards:
+        """The clusters whose Secrets name a shard."""
+        return {name: n for name, n in self._argocd.shards().items() if isinstance(n, int)}
+
+    def bars(self, placed: Shards, shards: int) -> str:
+        loads, clusters = self._loads(placed), Counter(placed.values())
+        memory = self._memory(placed, shards)
+        # One scale for all of the demo's charts, so that they can be compared.
+        return "\n".join(
+            f"shard {n}  {bar(loads[n], self.total, 20)} {loads[n]:4} apps {clusters[n]:3} clusters"
+            f"  {loads[n] * shards / self.total:4.0%} of fair  {memory[n]:4} MiB"
+            for n in range(shards)
+        )
+
+    def moves(self, before: Shards, after: Shards) -> str:
+        rows = [
+            (name, self.apps[name], f"shard {before[name]} -> {after[name]}")
+            for name in self._moved(before, after)
+        ]
+        return table(("MOVED", "APPS", ""), rows, right=["APPS"])
+
+    def comparison(self, before: Shards, after: Shards, old: int, new: int) -> str:
+        """What going from `old` to `new` shards cost, beside what it costs without Ballast."""
+        runs = {"Ballast": (before, after)} | {
+            f"Argo CD {each}": (self.under(each, old), self.under(each, new)) for each in Algorithm
+        }
+        rows = []
+        for title, (start, end) in runs.items():
+            moved = self._moved(start, end)
+            peak = max(self._loads(end).values()) * new / self.total
+            apps = sum(self.apps[name] for name in moved)
+            mib = max(self._memory(end, new))
+            rows.append((title, len(moved), apps, f"{peak:.0%} of fair", mib))
+        header = ("", "MOVES", "APPS MOVED", "BUSIEST SHARD", "MOST MiB")
+        return table(header, rows, right=header[1:])
+
+    def _moved(self, before: Shards, after: Shards) -> list[str]:
+        return [name for name in self.apps if before[name] != after[name]]
+
+    def _memory(self, placed: Shards, shards: int) -> list[int]:
+        """Each pod's MiB, as the operator estimates it where it cannot measure."""
+        costs = Costs()
+        pods = [costs.of_empty_pod(self.total)] * shards
+        for name, shard in placed.items():
+            pods[shard] += round(costs.of_cluster(self.apps[name]))
+        return pods
+
+    def _loads(self, placed: Shards) -> Counter[int]:
+        return Counter(shard for name, shard in placed.items() for _ in range(self.apps[name]))
+
+
+def tour(keep: bool) -> None:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ballast-demo-")))
+
+        _heading(1, "Start a throwaway Kubernetes control plane")
+        _fetch_programs()
+        with _working("Starting etcd and kube-apiserver"):
+            plane = stack.enter_context(ControlPlane(folder))
+        _say(
+            f"A real kube-apiserver {KUBERNETES_VERSION} is up at {plane.url}. Your own kubeconfig "
+            "is not read. No Argo CD runs here: its controller pods are stand-ins."
+        )
+
+        _heading(2, "Load a lopsided fleet")
+        with _working("Creating cluster Secrets and Applications"):
+            argocd = ArgoCD(plane.api, _NAMESPACE)
+            argocd.install(_SHARDS)
+            fleet = DemoFleet(argocd, _SHARDS)
+        found = fleet.under(Algorithm.LEGACY, _SHARDS)
+        _say(
+            f"{len(fleet.apps)} made-up clusters run {fleet.total} Applications on {_SHARDS} "
+            "shards. Argo CD's default algorithm ignores a cluster's size, and in this fleet the "
+            "four largest share a shard. Memory is Ballast's estimate here; beside a real Argo CD "
+            "it is measured."
+        )
+        _show(fleet.bars(found, _SHARDS))
+
+        _heading(3, "Run Ballast")
+        _say(
+            "The real operator records where each cluster already runs, then moves a few, until "
+            "no shard has over 110% of its fair share. (It is hurried here. The default pace is "
+            "5 moves a minute.)"
+        )
+        argocd.set_policy(moves=_PACE)
+        kubeconfig = plane.kubeconfig(_NAMESPACE)
+        operator = stack.enter_context(Operator(_NAMESPACE, kubeconfig, folder / "ballast.log"))
+        balanced = _settle(operator, argocd, fleet, found, _SHARDS)
+        _show(fleet.moves(found, balanced))
+        _show(fleet.bars(balanced, _SHARDS))
+
+        _heading(4, "Add a shard")
+        _say(
+            f"The controller is scaled to {_SHARDS + 1}. That restarts every pod, which rebuilds "
+            f"all {len(fleet.apps)} clusters' caches; spec.scaling.ceiling would avoid it. Then "
+            "Ballast fills the new shard."
+        )
+        argocd.controller.scale(_SHARDS + 1)
+        grown = _settle(operator, argocd, fleet, balanced, _SHARDS + 1)
+        _show(fleet.moves(balanced, grown))
+        _show(fleet.bars(grown, _SHARDS + 1))
+        _say(
+            "Each move builds one more cache. Under a ceiling those are the only ones, and "
+            "Argo CD's own algorithms cannot have one. What they would move in this step:"
+        )
+        _show(fleet.comparison(balanced, grown, _SHARDS, _SHARDS + 1))
+
+        _heading(5, "Look with kubectl")
+        _kubectl(plane, "get", "shardpolicy")
+        _kubectl(plane, "get", "configmap", shard_configmap(0), "-o", "jsonpath={.data.summary}")
+
+        if keep:
+            _stay(operator, argocd, kubeconfig)
+    _console.print("\nDone. Everything is stopped and removed.", style="bold")
+    if not keep:
+        _console.print("To explore it yourself: `ballast demo --keep`, or `make demo ARGS=--keep`.")
+    _console.print("To see what Ballast would do with your own fleet, writing nothing:")
+    _console.print("  ballast plan -n argocd --compare")
+
+
+def _fetch_programs() -> None:
+    for program in ("etcd", "kube-apiserver", "kubectl"):
+        if not at_hand(program):
+            with _working(f"Fetching {program} from conda-forge"):
+                binary(program)
+            _console.print(f"    Fetched {program} into {cache_folder()}, for later runs too.")
+
+
+def _settle(
+    operator: Operator, argocd: ArgoCD, fleet: DemoFleet, before: Shards, shards: int
+) -> Shards:
+    """Wait until the operator has nothing left to do, confirming each move as Argo CD would."""
+
+    def settled() -> Shards | None:
+        status, now = argocd.status(), fleet.recorded()
+        moved = [name for name in now if now[name] != before[name]]
+        progress.update(f"{len(now)} of {len(before)} clusters recorded, {len(moved)} moved")
+        if status.get("unconfirmedMoves"):
+            in_parallel(lambda name: argocd.mark_reconciled(name, count=1), moved)
+        busy = status.get("pendingMoves") or status.get("unconfirmedMoves")
+        in_use = len(now) == len(before) and len(set(now.values())) == shards
+        if busy or not in_use or not argocd.holds("Balanced") or argocd.published() != now:
+            time.sleep(0.3)
+            return None
+        return now
+
+    with _working("Waiting for the operator") as progress:
+        return operator.wait_until(settled, "a balanced fleet", 120)
+
+
+def _stay(operator: Operator, argocd: ArgoCD, kubeconfig: Path) -> None:
+    folders = shlex.quote(f"{binary('kubectl').parent}:{Path(sys.executable).parent}")
+    with suppress(KeyboardInterrupt):
+        _console.print("\nStill running, until Ctrl-C. In another terminal:", style="bold")
+        _show(
+            f"export KUBECONFIG={shlex.quote(str(kubeconfig))}\n"
+            f'export PATH={folders}:"$PATH"\n'
+            "ballast status\n"
+            "ballast explain tokyo\n"
+            "ballast drain 1 --wait\n"
+            f"curl {operator.url}/metrics\n"
+            f"tail -f {shlex.quote(str(operator.log_file))}"
+        )
+        while operator.running:
+            # Play Argo CD's part. Whoever explores may have changed or deleted anything.
+            with suppress(RequestFailed):
+                argocd.controller.roll()
+            for name in argocd.secrets():
+                with suppress(RequestFailed):
+                    argocd.mark_reconciled(name, count=1)
+            time.sleep(3)
+        raise BallastError(f"The operator exited: {operator.log()[-1000:]}")
+
+
+def _kubectl(plane: ControlPlane, *args: str) -> None:
+    done = plane.run("kubectl", *args, namespace=_NAMESPACE)
+    if done.returncode:
+        raise BallastError(f"kubectl failed: {done.stderr}")
+    _show(f"$ {shlex.join(['kubectl', *args])}\n{done.stdout}")
+
+
+def _heading(step: int, title: str) -> None:
+    _console.print(f"\n{step}/5 {title}", style="bold")
+
+
+def _say(text: str) -> None:
+    _show(textwrap.fill(text, 76, break_on_hyphens=False))
+
+
+def _show(block: str) -> None:
+    _console.print("\n" + textwrap.indent(block.rstrip(), "    "))
+
+
+def _working(what: str) -> Status:
+    """A spinner, on a terminal only."""
+    return _console.status(what)

@@ -1,0 +1,191 @@
+"""Turns scrapes of the controller pods into steady figures for each cluster."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+
+from ballast.discovery.wire import server_url
+from ballast.model.memory import MIB, Costs
+from ballast.model.snapshot import Sample, Scrape, Usage
+
+# No count or total is this large, and sums of larger ones could overflow.
+LARGEST = 1e15
+_NAME = (
+    rb"^argocd_(app_info|app_reconcile_sum|cluster_api_resource(?:_object)?s"
+    rb"|cluster_cache_age_seconds|cluster_connection_status)\{"
+)
+# A page has a line for every Application. A general parser would build all their labels.
+# No quantifier is possessive, since Python 3.11.2 gets those wrong.
+_SERIES = re.compile(
+    _NAME + rb'(?:\w+="[^"\n]*",){0,100}?(?:dest_)?server="([^"\n]*)"[^\n]*\} (\S+)', re.MULTILINE
+)
+_PROCESS = re.compile(
+    rb"\n(process_resident_memory|go_memstats_(?:next_gc|heap_sys|heap_released))"
+    rb"_bytes ([0-9]+(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)(?!\S)"
+)
+_QUEUE = re.compile(
+    rb'\nworkqueue_depth\{[^\n]{0,200}?name="app_(?:reconciliation|operation_processing)_queue"'
+    rb"[^\n]{0,200}?\} ([0-9]{1,15})(?!\S)"
+)
+_ANY_SERIES = re.compile(rb"^[a-z]+_[\w:]*(?:\{[^\n]*\})? (?:[-+0-9]|NaN)", re.MULTILINE)
+
+# Go collects at least every two minutes, so this holds two collections.
+WINDOW_SECONDS = 300
+LEAST_MEMORY_READINGS = 2
+# When more than this part of a pod's caches are new, its earlier readings are of another load.
+NEW_CACHES = 0.05
+
+# A few readings are too noisy to plan from. At the default interval, ten also cover Argo CD's
+# reconciliation period, so a quiet minute is not taken for a quiet cluster.
+ENOUGH_READINGS = 10
+# These will do once they span a half-life.
+LEAST_READINGS = 3
+
+
+def _masked(page: bytes) -> bytes:
+    """With bytes that UTF-8 never uses for its escapes, so that every quote ends a value."""
+    return page.replace(rb"\\", b"\xfe").replace(rb"\"", b"\xff")
+
+
+def _unmasked(label: bytes) -> str:
+    text = label.replace(rb"\n", b"\n").replace(b"\xfe", b"\\").replace(b"\xff", b'"')
+    return text.decode(errors="replace")
+
+
+def page_defect(page: bytes) -> str:
+    """Why a page is no evidence. A pod that has no clusters still has Go's own series."""
+    if not _ANY_SERIES.search(page):
+        return "the page holds no metrics"
+    if re.search(_NAME, page, re.MULTILINE) and not _SERIES.search(_masked(page)):
+        return "the page's argocd_ series cannot be read"
+    return ""
+
+
+def _memory_mib(found: Mapping[str, float]) -> float | None:
+    """What lies above the heap's next goal is garbage that Go will give back."""
+    if not 0 < (resident := found.get("process_resident_memory", 0)) < LARGEST:
+        return None
+    goal = found.get("go_memstats_next_gc", 0)
+    held = found.get("go_memstats_heap_sys", 0) - found.get("go_memstats_heap_released", 0)
+    outside = resident - held if 0 < held < resident else Costs().base * MIB
+    return min(resident, outside + goal if goal else resident) / MIB
+
+
+def read_page(page: bytes) -> Sample:
+    sums: dict[bytes, dict[bytes, float]] = defaultdict(lambda: defaultdict(float))
+    for series in _SERIES.finditer(_masked(page)):
+        name, server, text = series.groups()
+        try:
+            value = float(text)
+        except ValueError:
+            continue
+        # An invalid destination has no server. A cache's age is -1 until it has been filled.
+        if server and 0 <= value < LARGEST:
+            sums[name][server] += value
+
+    def of(name: bytes) -> dict[str, float]:
+        by_url: dict[str, float] = defaultdict(float)
+        for label, value in sums[name].items():
+            by_url[server_url(_unmasked(label))] += value
+        return dict(by_url)
+
+    # A cache that failed to fill has an age too, and only some of its objects.
+    unreachable = {server for server, up in of(b"cluster_connection_status").items() if not up}
+    ages = of(b"cluster_cache_age_seconds")
+    process = {name.decode(): float(text) for name, text in _PROCESS.findall(b"\n" + page)}
+    memory, depths = _memory_mib(process), _QUEUE.findall(page)
+    return Sample(
+        objects=of(b"cluster_api_resource_objects"),
+        reconcile_totals=of(b"app_reconcile_sum"),
+        claimed=frozenset(of(b"app_info")),
+        cached=frozenset(ages.keys() - unreachable),
+        unreachable=frozenset(unreachable),
+        kinds=of(b"cluster_api_resources"),
+        cache_ages=ages,
+        memory_mib=memory,
+        resident_mib=memory and process["process_resident_memory"] / MIB,
+        queued=sum(map(int, depths)) if depths else None,
+    )
+
+
+def metered(before: Usage | None, earlier: Sample, sample: Sample, now: float) -> Usage | None:
+    """`before` and `earlier` are from the last good scrape of the same container."""
+    if sample.memory_mib is None:
+        return None
+    grown = len(sample.cached - earlier.cached) > NEW_CACHES * len(sample.cached)
+    kept = before.readings if before and not grown else ()
+    past = [(at, mib) for at, mib in kept if at < now]
+    # The last reading always stays, so that a long interval still gives two.
+    recent = [each for each in past if each[0] > now - WINDOW_SECONDS] or past[-1:]
+    readings = (*recent, (now, sample.memory_mib))
+    return Usage(
+        mib=min(mib for _, mib in readings) if len(readings) >= LEAST_MEMORY_READINGS else None,
+        outlasts_a_burst=now - readings[0][0] >= WINDOW_SECONDS / 2,
+        since=min(before.since, now) if before else now,
+        readings=readings,
+    )
+
+
+class _Average(Struct, frozen=True):
+    value: float = 0
+    readings: int = 0
+    seconds: float = 0
+
+    def plus(self, value: float, seconds: float, half_life: float) -> "_Average":
+        """Only measured time counts, so the first reading after a gap is worth no more."""
+        decay = 1 - 0.5 ** (seconds / half_life) if half_life else 1
+        # The plain mean at first, so that the first reading does not outweigh the next ones.
+        weight = max(decay, 1 / (self.readings + 1))
+        mean = self.value + weight * (value - self.value)
+        return _Average(mean, self.readings + 1, self.seconds + seconds)
+
+    def trusted(self, half_life: float) -> bool:
+        return self.readings >= (LEAST_READINGS if self.seconds >= half_life else ENOUGH_READINGS)
+
+
+def _owned(sample: Sample) -> frozenset[str]:
+    """Series linger on the old owner after a move, and a cache that is filling looks small."""
+    return sample.claimed & sample.cached
+
+
+class Smoother:
+    """Averages are kept by cluster, not by pod, so they follow a cluster through a move."""
+
+    def __init__(self) -> None:
+        self._objects: dict[str, _Average] = {}
+        self._reconcile: dict[str, _Average] = {}
+
+    def absorb(self, before: Scrape, sample: Sample, now: float, half_life: float) -> Scrape:
+        """`before` is the same pod's last scrape. A reading takes two good ones in a row."""
+        owned, seconds = _owned(sample), now - before.at
+
+        def add(averages: dict[str, _Average], server: str, value: float) -> None:
+            averages[server] = averages.get(server, _Average()).plus(value, seconds, half_life)
+
+        def trusted(averages: dict[str, _Average]) -> dict[str, float]:
+            known = owned & averages.keys()
+            return {s: averages[s].value for s in known if averages[s].trusted(half_life)}
+
+        unbroken = seconds > 0 and not before.failures
+        for server in owned & _owned(before.sample) if unbroken else ():
+            if objects := sample.objects.get(server):
+                add(self._objects, server, objects)
+            total = sample.reconcile_totals.get(server)
+            earlier = before.sample.reconcile_totals.get(server)
+            # A counter that fell was reset, and says nothing about this interval.
+            if total is not None and earlier is not None and earlier <= total:
+                add(self._reconcile, server, 60 * (total - earlier) / seconds)
+        return Scrape(
+            sample=sample,
+            at=now,
+            objects=trusted(self._objects),
+            reconcile_seconds=trusted(self._reconcile),
+            usage=metered(before.usage, before.sample, sample, now),
+        )
+
+    def keep_only(self, servers: Collection[str]) -> None:
+        for averages in (self._objects, self._reconcile):
+            for server in averages.keys() - servers:
+                del averages[server]

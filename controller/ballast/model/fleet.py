@@ -1,0 +1,194 @@
+"""The Fleet that `ballast plan` reads and the Plan that it prints (docs/reference/formats.md)."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, field
+
+from ballast.model.memory import MemoryForecast, ShardMemory
+from ballast.model.names import API_VERSION
+from ballast.model.placement import MAX_SHARDS, Algorithm, Reason
+from ballast.model.policy import MemoryPolicy, Record
+
+MAX_CLUSTERS = 100_000
+DEFAULT_WEIGHT = 10
+
+Count = Annotated[int, Meta(ge=0, le=10**15)]
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
+ShardNumber = Annotated[int, Meta(ge=0, le=MAX_SHARDS - 1)]
+Weight = Annotated[int, Meta(ge=0, le=10**9)]
+MiB = Annotated[int, Meta(ge=0, le=10**9)]
+Limit = Annotated[int, Meta(ge=1, le=10**9)]
+
+
+class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
+    name: str
+    server: str
+    apps: Count
+    uid: str | None = None
+    shard: int | None = None
+    # Without a shard: why, where that is not because it is new.
+    unplaced: Reason | None = None
+    pin: ShardNumber | None = None
+    load: Count | None = None
+    # Ballast cannot write its shard. Without `shard`, Argo CD's algorithm decides where it runs.
+    immovable: bool = False
+    allowed_shards: tuple[ShardNumber, ...] | None = None
+    group: str | None = None
+    busy: bool = False
+    # The Applications that Argo CD's consistent hashing counts, where that is not all of them.
+    apps_by_url: Count | None = None
+    resources: Amount | None = None
+    cached_objects: Amount | None = None
+    reconcile_seconds: Amount | None = None
+    namespaces: dict[str, Count] = {}
+    # What it adds to its pod: as measured, or by an estimate that knows more than `apps`.
+    memory_mib: MiB | None = field(default=None, name="memoryMiB")
+    estimated_mib: MiB | None = field(default=None, name="estimatedMiB")
+    # For `ballast split`: the Secret's data.name where that is not `name`, and spec.split's shards.
+    argocd_name: str | None = None
+    shared_by: tuple[ShardNumber, ...] = ()
+
+    @property
+    def name_in_argocd(self) -> str:
+        return self.name if self.argocd_name is None else self.argocd_name
+
+    @property
+    def planned_load(self) -> int:
+        return max(1, self.apps if self.load is None else self.load)
+
+
+class FleetShard(Record, frozen=True, omit_defaults=True):
+    shard: ShardNumber
+    weight: Weight | None = None
+    intake: Weight | None = None
+    drain: bool = False
+    critical: bool = False
+    # Its pod was lately killed for memory.
+    out_of_memory: bool = False
+    limit_mib: Limit | None = field(default=None, name="limitMiB")
+
+
+class FleetMemory(Record, frozen=True, omit_defaults=True):
+    base_mib: MiB | None = field(default=None, name="baseMiB")
+    limit_mib: Limit | None = field(default=None, name="limitMiB")
+    limit_percent: Annotated[int, Meta(ge=1, le=100)] = MemoryPolicy().limit_percent
+    enabled: bool = True
+
+
+# A default is left out of a snapshot only if it is this very object.
+NO_MEMORY_FACTS = FleetMemory()
+
+
+class Unlisted(Record, frozen=True, omit_defaults=True):
+    """A cluster that is no load, but that Argo CD's algorithms count, which shifts the others."""
+
+    uid: str
+    apps_by_url: Count = 0
+
+
+class Fleet(Record, frozen=True, omit_defaults=True, kw_only=True):
+    api_version: str
+    kind: str
+    shards: Annotated[int, Meta(ge=1, le=MAX_SHARDS)]
+    max_load_percent: Annotated[int, Meta(ge=100, le=1000)] = 110
+    default_weight: Weight = DEFAULT_WEIGHT
+    argocd_algorithm: Algorithm = Algorithm.LEGACY
+    # The pods believe in this many shards, so a change of the count restarts none.
+    ceiling: Annotated[int, Meta(ge=2, le=MAX_SHARDS)] | None = None
+    memory: FleetMemory = NO_MEMORY_FACTS
+    shard_settings: tuple[FleetShard, ...] = ()
+    clusters: Annotated[tuple[FleetCluster, ...], Meta(max_length=MAX_CLUSTERS)]
+    unlisted: Annotated[tuple[Unlisted, ...], Meta(max_length=MAX_CLUSTERS)] = ()
+
+
+def new_fleet(shards: int, clusters: tuple[FleetCluster, ...]) -> Fleet:
+    return Fleet(api_version=API_VERSION, kind="Fleet", shards=shards, clusters=clusters)
+
+
+class Strategy(StrEnum):
+    BALLAST = "ballast"
+    LEGACY = "argocd-legacy"
+    ROUND_ROBIN = "argocd-round-robin"
+    CONSISTENT_HASHING = "argocd-consistent-hashing"
+
+    @property
+    def algorithm(self) -> Algorithm | None:
+        """None for Ballast's own planner."""
+        return None if self is Strategy.BALLAST else Algorithm(self.removeprefix("argocd-"))
+
+
+class Carried(Record, frozen=True):
+    clusters: int = 0
+    apps: int = 0
+    load: int = 0
+
+
+class PlannedShard(Record, frozen=True):
+    shard: int
+    # Active, Draining, Critical, OutOfMemory or Gone.
+    state: str
+    weight: int
+    fair_share: float
+    bound: float
+    before: Carried
+    after: Carried
+    memory: ShardMemory | None = None
+
+
+class PlannedCluster(Record, frozen=True):
+    name: str
+    server: str
+    apps: int
+    load: int
+    shard: int
+    reason: str
+    # None for a first placement.
+    previous_shard: int | None
+    memory_mib: int | None = field(default=None, name="memoryMiB")
+
+
+class PlannedMove(Record, frozen=True):
+    name: str
+    server: str
+    apps: int
+    source: int = field(name="from")
+    to: int
+    reason: str
+
+
+class Summary(Record, frozen=True):
+    # No shard is over a bound, those of oversized clusters aside, and no memory is missing.
+    balanced: bool
+    busiest_load: int
+    # The most that any shard has, as a percentage of its part of the whole load by weight.
+    peak_percent: int
+    moved_clusters: int
+    moved_apps: int
+    busiest_mib: int | None = field(default=None, name="busiestMiB")
+    # One for each cluster with Applications that moves, and for each one whose pod restarts.
+    caches_built: int = 0
+
+
+class Contender(Record, frozen=True):
+    """One strategy's result on the fleet, and what it would move for one more shard."""
+
+    strategy: Strategy
+    summary: Summary
+    loads: tuple[int, ...]
+    one_more_shard: Summary | None
+
+
+class Plan(Record, frozen=True, omit_defaults=True, kw_only=True):
+    api_version: str
+    kind: str
+    strategy: Strategy
+    summary: Summary
+    shards: tuple[PlannedShard, ...]
+    clusters: tuple[PlannedCluster, ...]
+    moves: tuple[PlannedMove, ...]
+    # The servers of the clusters that are too large for any shard's bound.
+    oversized: tuple[str, ...]
+    notes: tuple[str, ...]
+    comparison: tuple[Contender, ...] = ()
+    memory: MemoryForecast | None = None

@@ -1,0 +1,106 @@
+"""kopf's part: it runs the process, from start-up through signals to shutdown."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+from typing import Any, cast
+
+import dns.name
+import kopf
+from msgspec import Struct
+
+from ballast import __version__
+from ballast.kube.api import Api
+from ballast.kube.config import Access
+from ballast.model.messages import BallastError
+from ballast.operator.dns import Responder, serve_dns
+from ballast.operator.http import LatestReport, serve_http
+from ballast.operator.loop import Reconciler
+from ballast.operator.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+Address = tuple[str, int]
+# More than one decision has alive at once, so that no collection walks the fleet in its middle.
+YOUNG_OBJECTS = 20_000
+
+
+class Options(Struct, frozen=True):
+    access: Access
+    listen: Address
+    dns_listen: Address | None
+    dns_zone: dns.name.Name
+    dns_weight_scale: int
+    identity: str
+    lease_seconds: int
+
+
+async def _run_kopf(
+    api: Api, reconciler: Reconciler, identity: str, sockets: contextlib.AsyncExitStack
+) -> None:
+    registry, stop = kopf.OperatorRegistry(), asyncio.Event()
+    running: list[asyncio.Task[None]] = []
+    ours = asyncio.all_tasks()
+
+    @kopf.on.startup(registry=registry)
+    async def start(**_: Any) -> None:
+        running.append(asyncio.create_task(reconciler.run()))
+        running[0].add_done_callback(lambda _: stop.set())
+
+    @kopf.on.login(registry=registry)
+    async def stay_offline(**_: Any) -> None:
+        # kopf ends the process on answers that an outage brings, such as an error in a watch.
+        # Until it is logged in it sends nothing, and Ballast's own watches read every kind.
+        await asyncio.Event().wait()
+
+    @kopf.on.cleanup(registry=registry)
+    async def leave(**_: Any) -> None:
+        log.info("Stopping")
+        await reconciler.pause()
+        running[0].cancel()
+        await asyncio.wait(running)
+        await reconciler.leave()
+        # Or kopf waits five seconds for the tasks of idle connections.
+        await sockets.aclose()
+        # And as long for its own, which wait for a login.
+        for task in asyncio.all_tasks() - ours - {asyncio.current_task()}:
+            task.cancel()
+
+    await kopf.operator(
+        registry=registry,
+        # Or kopf looks the user up, which fails under a UID with no name.
+        identity=cast(Any, identity),
+        standalone=True,
+        namespaces=[api.namespace],
+        stop_flag=stop,
+    )
+    if running and not running[0].cancelled():
+        running[0].result()
+
+
+async def _listen(
+    sockets: contextlib.AsyncExitStack, options: Options, latest: LatestReport, metrics: Metrics
+) -> None:
+    servers = {"--listen": serve_http(latest, metrics.registry, *options.listen)}
+    if options.dns_listen:
+        responder = Responder(latest, options.dns_zone, options.dns_weight_scale)
+        servers["--dns-listen"] = serve_dns(responder, *options.dns_listen)
+    for flag, server in servers.items():
+        try:
+            await sockets.enter_async_context(server)
+        except OSError as error:
+            raise BallastError(f"cannot listen: {error}. Choose another {flag}.") from None
+
+
+async def operate(options: Options) -> None:
+    # The libraries' objects live for ever, and a decision's die with it and form no cycles.
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
+    latest = LatestReport()
+    metrics = Metrics(latest)
+    async with Api(options.access) as api, contextlib.AsyncExitStack() as sockets:
+        await _listen(sockets, options, latest, metrics)
+        log.info("Ballast %s watches namespace %s", __version__, api.namespace)
+        reconciler = Reconciler(api, latest, metrics, options.identity, options.lease_seconds)
+        await _run_kopf(api, reconciler, options.identity, sockets)

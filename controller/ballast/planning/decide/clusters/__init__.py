@@ -1,1 +1,0 @@
-"""The stages that look at each cluster by itself."""

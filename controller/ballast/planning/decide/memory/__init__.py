@@ -1,1 +1,0 @@
-"""What each cluster adds to its pod, and what follows for the plan."""

@@ -1,1 +1,0 @@
-"""How many shards there should be, and the steps that get there."""

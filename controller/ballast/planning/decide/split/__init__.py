@@ -1,1 +1,0 @@
-"""Clusters whose Applications are shared among shards."""

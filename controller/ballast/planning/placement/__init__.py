@@ -1,5 +1,0 @@
-"""The solver: clusters and shards in, a shard for each cluster out. It knows no Kubernetes."""
-
-from ballast.planning.placement.priorities import place
-
-__all__ = ["place"]

@@ -1,1 +1,0 @@
-"""The controller pods' metrics: fetching a page, reading it, and smoothing its figures."""

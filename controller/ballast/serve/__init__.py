@@ -1,1 +1,0 @@
-"""The sockets that Ballast listens on: HTTP, metrics and DNS, all views of one report."""

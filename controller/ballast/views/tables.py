@@ -1,0 +1,112 @@
+"""How evenly each measure of cost is spread, to help choose a blend."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from ballast.model.memory import MemoryForecast, ShardMemory, basis
+from ballast.model.placement import Priority
+from ballast.model.policy import Record
+from ballast.model.report import Signals
+from ballast.views.text import bar, table
+
+_PRIORITIES = {
+    Priority.LOAD_ALONE: "the load alone is balanced",
+    Priority.LOAD_FIRST: "load comes first, up to the capacity",
+    Priority.MEMORY_FIRST: "memory comes first",
+}
+
+MEASURES: dict[str, Callable[[Signals], float | None]] = {
+    "applications": lambda signals: signals.applications,
+    "perCluster": lambda _: 1,
+    "resources": lambda signals: signals.resources,
+    "cachedObjects": lambda signals: signals.cached_objects,
+    "reconcileSeconds": lambda signals: signals.reconcile_seconds,
+}
+
+
+def mib(value: int | None) -> str:
+    return "-" if value is None else f"{value:,}"
+
+
+def _remark(row: ShardMemory) -> str:
+    remarks = [basis(row.measured)]
+    if row.past_capacity(row.target_mib):
+        remarks.append(
+            "stays past its capacity" if row.past_capacity(row.mib) else "ends past its capacity"
+        )
+    elif row.past_capacity(row.mib):
+        remarks.append("past its capacity now")
+    return ", ".join(remarks)
+
+
+def memory_table(rows: Mapping[int, ShardMemory]) -> str:
+    """A full bar is the limit or, where there is none, the busiest pod."""
+    full = max(max(row.mib, row.target_mib, row.limit_mib or 0) for row in rows.values())
+    header = ["SHARD", "MiB NOW", "", "AFTER", "", "BOUND", "CAPACITY", "LIMIT", ""]
+    lines = (
+        [
+            *(shard, mib(row.mib), bar(row.mib, full, 12)),
+            *(mib(row.target_mib), bar(row.target_mib, full, 12)),
+            *(mib(row.bound_mib), mib(row.capacity_mib), mib(row.limit_mib), _remark(row)),
+        ]
+        for shard, row in rows.items()
+    )
+    return table(header, lines, right=set(header) - {""})
+
+
+def memory_verdict(outlook: MemoryForecast) -> str:
+    return f"Memory is {outlook.basis}, and {_PRIORITIES[outlook.priority]}. {outlook.verdict}"
+
+
+def pod_line(row: ShardMemory, value: int) -> str:
+    limit = "with no limit"
+    if row.limit_mib is not None:
+        limit = f"of a capacity of {mib(row.capacity_mib)} and a limit of {mib(row.limit_mib)}"
+    return f"{value:,} MiB ({basis(row.measured)}), {limit}"
+
+
+class Spread(Record, frozen=True):
+    signal: str
+    # Clusters that have data for it. The other figures cover only those.
+    clusters: int
+    total: float | None
+    by_shard: dict[int, float]
+    # The busiest shard, as a percentage of the mean. None with nothing to compare.
+    peak_percent: int | None
+
+
+def spread(rows: Iterable[tuple[int, Signals]], shards: Iterable[int]) -> list[Spread]:
+    """`rows` are the clusters, each with its shard."""
+    numbers = list(shards)
+    placed = [(shard, signals) for shard, signals in rows if shard in numbers]
+    in_use = {shard for shard, signals in placed if signals.applications}
+    spreads = []
+    for name, read in MEASURES.items():
+        known = [(shard, s, value) for shard, s in placed if (value := read(s)) is not None]
+        # A shard with work and no data is left out, since no data is not zero.
+        unmeasured = in_use - {shard for shard, s, _ in known if s.applications}
+        if not known or (in_use and unmeasured == in_use):
+            spreads.append(Spread(name, 0, None, {}, None))
+            continue
+        sums: dict[int, float] = {shard: 0 for shard in numbers if shard not in unmeasured}
+        for shard, _, value in known:
+            if shard in sums:
+                sums[shard] = round(sums[shard] + value, 2)
+        total = round(sum(sums.values()), 2)
+        comparable = total and len(sums) > 1
+        peak = round(100 * max(sums.values()) * len(sums) / total) if comparable else None
+        spreads.append(Spread(name, len(known), total, sums, peak))
+    return spreads
+
+
+def spread_table(spreads: Iterable[Spread]) -> str:
+    def row(each: Spread) -> list[object]:
+        if each.total is None:
+            return [each.signal, 0, "no data", "", "", ""]
+        sums = each.by_shard.values()
+        digits = 1 if each.total % 1 > 0 and each.total < 100 else 0
+        figures = [f"{value:,.{digits}f}" for value in (each.total, min(sums), max(sums))]
+        peak = f"{each.peak_percent}%" if each.peak_percent else ""
+        return [each.signal, each.clusters, *figures, peak]
+
+    header = ["SIGNAL", "CLUSTERS", "TOTAL", "LIGHTEST", "BUSIEST", "OF MEAN"]
+    return table(header, map(row, spreads), right=header[1:])
