@@ -1,5 +1,10 @@
-"""What the planner is asked, and what it answers."""
+"""The input and the result of placing clusters on shards.
 
+Ballast's solver, `ballast.placement.place`, takes Items and Slots and returns a Placement.
+Argo CD's own algorithms, which Ballast must be able to predict, take Registrations.
+"""
+
+import math
 from collections.abc import Mapping
 from enum import StrEnum
 
@@ -30,69 +35,93 @@ class Reason(StrEnum):
 
     @property
     def rebalances(self) -> bool:
-        """The move follows from the loads alone, so it waits until they are known and settled."""
+        """Whether the move follows from load or memory alone.
+
+        Such a move waits until the figures are known and have settled.
+        """
         return self in (Reason.OVERLOAD, Reason.FILL, Reason.MEMORY, Reason.OVER_CAPACITY)
 
 
 class Priority(StrEnum):
     """Which of a shard's two bounds holds where both cannot."""
 
+    # Memory has no bound, though the pods' capacities still hold.
     LOAD_ALONE = "LoadAlone"
     LOAD_FIRST = "LoadFirst"
     MEMORY_FIRST = "MemoryFirst"
 
 
 class Item(Struct, frozen=True, gc=False):
-    """A cluster, as much of it as placement needs."""
+    """What the solver places: a cluster, or whatever else a caller spreads over shards."""
 
     key: str
     load: int
-    # None if it is new. A number that no Slot has means that its shard is gone.
+    # Where it is now, or None if it is new. A number that no Slot has means that its shard is gone.
     shard: int | None = None
-    # Where it must be, whatever that shard's state. Immovable load is pinned where it is.
+    # If this is set, the solver may not choose the item's shard. It gives the item this one,
+    # whatever the shard's state, unless the item would have to move there and does not fit.
+    #
+    # This is not the user's pin, which is only one of the causes. Others are a hold, a quarantine,
+    # a shard that was set by hand or cannot be written, and a move that the solver holds back.
+    # Code that needs the cause must ask the cluster's Restriction.
     pin: int | None = None
+    # The shards that it may be on. None allows all of them.
     allowed: frozenset[int] | None = None
     # Members of one group are kept on different shards, as far as there are shards.
     group: str | None = None
-    # Syncing or lately moved: others move first, if that costs little more.
+    # It is syncing or has lately moved, so other items move in its place if that costs little more.
     reluctant: bool = False
     # The MiB that it adds to its pod.
     memory: int = 0
 
 
 class Slot(Struct, frozen=True):
-    """A shard, as much of it as placement needs."""
+    """A shard, as the solver sees it."""
 
     shard: int
     # Sets the fair share and the bound. With 0 the shard keeps what it has and takes nothing.
     weight: int = 1
     # A lower weight that only limits what the shard takes on, never what it keeps.
     intake: int | None = None
-    # Set where every cluster that can leave must, and the reason that those moves carry.
+    # If this is set, every cluster that can leave the shard must, and its move has this reason.
     emptying: Reason | None = None
-    # The MiB that its pod has for clusters. None: it has no limit.
+    # The MiB that its pod has for clusters, or None if the pod has no memory limit. It is negative
+    # if the limit is too low even for a pod without clusters.
     capacity: int | None = None
-    # Its pod was killed for memory, and the likeliest cause must not reach another.
+    # Its pod was killed for memory. Its largest cluster is the likeliest cause, and stays here so
+    # that it kills no other pod.
     keeps_largest: bool = False
+
+    def room(self, used: float = 0) -> float:
+        """Return the MiB that the pod has left while its clusters take `used` MiB.
+
+        A cluster fits if its memory is at most this. The room is infinite in a pod without a
+        limit, and negative in one that is past its capacity.
+        """
+        return math.inf if self.capacity is None else self.capacity - used
 
 
 class Bounds(Struct, frozen=True):
+    """Each shard's fair share and bound in one measure, and the keys of the oversized items."""
+
     fair_share: Mapping[int, float]
     bound: Mapping[int, float]
     giants: frozenset[str]
 
 
 class Placement(Struct, frozen=True):
+    """The solver's result. Items are known by their keys, and shards by their numbers."""
+
     shards: Mapping[str, int]
     # For exactly the items whose shard is new or changed.
     reasons: Mapping[str, Reason]
+    # These three are the Bounds of load. A giant is an item too large for any shard's bound.
     fair_share: Mapping[int, float]
     bound: Mapping[int, float]
-    # Clusters too large for any shard's bound.
     giants: frozenset[str]
-    # The same three for memory, unless the load alone was planned.
+    # None if the load alone was planned.
     memory: Bounds | None = None
-    # The clusters that should move and fit nowhere, each with the MiB that its best target lacks.
+    # The items that must move and stay for want of room, each with the MiB that its target lacks.
     stranded: Mapping[str, int] = {}
 
 
