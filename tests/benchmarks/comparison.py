@@ -7,11 +7,12 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from ballast.demo.processes import Process, environment
+from ballast.demo.processes import environment
 from ballast.operator.wakeup import LULL_SECONDS
 from tests.benchmarks import meters
 from tests.benchmarks.meters import show, spread
 from tests.benchmarks.traffic import reconcile
+from tests.support.processes import Process
 
 HERE = Path(__file__).parent
 EVENTS, PER_SECOND = 2000, 200

@@ -3,8 +3,8 @@
 import hashlib
 import uuid
 
-from ballast.demo import manifests
-from ballast.demo.manifests import ago, server_of
+from ballast.demo.argocd import ago, server_of
+from tests.support import manifests
 
 KINDS = ("ConfigMap", "Service", "Deployment", "ServiceAccount", "Role", "RoleBinding", "Ingress")
 # A cluster's Applications are spread over this many AppProjects.

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import msgspec
 import urllib3
 
-from ballast.demo import manifests
 from ballast.demo.api import in_parallel
-from ballast.demo.argocd import ArgoCD
-from ballast.demo.control_plane import ControlPlane
-from ballast.demo.processes import Operator
 from ballast.model.names import FIELD_MANAGER
 from tests.benchmarks import documents
+from tests.support import manifests
+from tests.support.argocd import ArgoCD
+from tests.support.control_plane import ControlPlane
+from tests.support.processes import Operator
 from tests.support.waiting import eventually
 
 # `ballast run` itself, after saying how much CPU its imports took.

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import Counter, defaultdict
 
-from ballast.demo.controller import pod_ip
+from ballast.demo.argocd import pod_ip
 from ballast.model.names import STATE_CONFIGMAP
 from tests.benchmarks import meters, response
 from tests.benchmarks.meters import show

@@ -6,9 +6,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from ballast.demo.api import Namespace, in_parallel, path_of
-from ballast.demo.argocd import ArgoCD
-from ballast.demo.control_plane import ControlPlane
+from ballast.demo.api import in_parallel, path_of
+from tests.support.api import Namespace
+from tests.support.argocd import ArgoCD
+from tests.support.control_plane import ControlPlane
 from tests.support.real_argocd import RealArgoCD
 
 SHARDS, CRDS, FIELDS = 3, 150, 300

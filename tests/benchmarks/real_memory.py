@@ -7,13 +7,13 @@ import sys
 import time
 from typing import NamedTuple
 
-from ballast.demo.processes import Operator
 from ballast.model.memory import MIB
 from ballast.model.placement import Algorithm
 from tests.benchmarks import real_fleets
 from tests.benchmarks.meters import missed, show
 from tests.benchmarks.real_fleets import SHAPES, SHARDS, refresh_all
 from tests.support.isolation import in_namespace
+from tests.support.processes import Operator
 from tests.support.waiting import eventually
 
 # Go gives memory back within two collections, which are at most two minutes apart.

@@ -9,15 +9,15 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from ballast.demo.argocd import ArgoCD
-from ballast.demo.control_plane import ControlPlane
-from ballast.demo.manifests import server_of
-from ballast.demo.processes import Operator
+from ballast.demo.argocd import server_of
 from ballast.model.sharing import MASKED
 from tests.benchmarks import documents, fleet
 from tests.benchmarks.meters import cpu_seconds, missed, peak_mb, resident_mb, show, spread
 from tests.benchmarks.real_fleets import Kind, fill, refresh_all
+from tests.support.argocd import ArgoCD
+from tests.support.control_plane import ControlPlane
 from tests.support.isolation import in_namespace
+from tests.support.processes import Operator
 from tests.support.real_sharing import SHARDS, TARGET, SharedArgoCD
 from tests.support.sidecars import Sidecar
 from tests.support.waiting import eventually

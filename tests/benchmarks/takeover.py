@@ -10,9 +10,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from ballast.demo.argocd import ArgoCD
-from ballast.demo.control_plane import ControlPlane
-from ballast.demo.processes import Operator
+from tests.support.argocd import ArgoCD
+from tests.support.control_plane import ControlPlane
+from tests.support.processes import Operator
 from tests.support.waiting import eventually
 
 RUNS = 5

@@ -6,7 +6,7 @@ import threading
 import time
 
 from ballast.demo.api import in_parallel
-from ballast.demo.manifests import ago
+from ballast.demo.argocd import ago
 from tests.benchmarks.documents import name_of
 
 MERGE_PATCH = "application/merge-patch+json"

@@ -17,12 +17,13 @@ from functools import partial
 
 import pytest
 
-from ballast.demo.argocd import ArgoCD
-from ballast.demo.control_plane import ControlPlane
-from ballast.demo.kubelet import Kubelet
-from ballast.demo.processes import BALLAST, Operator
+from ballast.demo.processes import BALLAST
+from tests.support.argocd import ArgoCD
 from tests.support.cli import run_ballast
+from tests.support.control_plane import ControlPlane
+from tests.support.kubelet import Kubelet
 from tests.support.leaks import leaks
+from tests.support.processes import Operator
 from tests.support.proxy import Proxy
 from tests.support.warm import WarmOperator
 

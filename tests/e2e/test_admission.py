@@ -6,10 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from ballast.demo.control_plane import ControlPlane
-from ballast.demo.manifests import CLUSTER_LABEL, encoded, server_of
+from ballast.demo.argocd import CLUSTER_LABEL, encoded, server_of
 from tests.generated.chart import ROOT
 from tests.support.admission import MUTATING, install_admission, until_admitting, would_get
+from tests.support.control_plane import ControlPlane
 from tests.support.history import History
 from tests.support.killer import Killer
 from tests.support.waiting import consistently, eventually

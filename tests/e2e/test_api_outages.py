@@ -3,7 +3,7 @@
 import json
 import time
 
-from ballast.demo.manifests import server_of
+from ballast.demo.argocd import server_of
 from tests.support.faults import (
     PATCH_SECRETS,
     RIGHTS,

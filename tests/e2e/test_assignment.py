@@ -7,10 +7,11 @@ import json
 import pytest
 
 from ballast.demo.api import path_of
-from ballast.demo.manifests import MARKER, server_of
+from ballast.demo.argocd import server_of
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE, SKIP_RECONCILE
 from tests.support.claims import owners
 from tests.support.leaks import leaks
+from tests.support.manifests import MARKER
 from tests.support.proxy import WRITES
 from tests.support.waiting import consistently, eventually
 from tests.support.world import UNPACED

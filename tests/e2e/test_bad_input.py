@@ -3,9 +3,9 @@
 import pytest
 
 from ballast.demo.api import path_of
-from ballast.demo.control_plane import ControlPlane
-from ballast.demo.manifests import server_of
+from ballast.demo.argocd import server_of
 from ballast.views.crd import fields, schema
+from tests.support.control_plane import ControlPlane
 from tests.support.proxy import WRITES
 from tests.support.rbac import rule, token_with
 from tests.support.waiting import consistently, eventually

@@ -8,11 +8,11 @@ import subprocess
 import pytest
 import yaml
 
-from ballast.demo import manifests
 from ballast.demo.binaries import binary
 from ballast.demo.processes import environment, free_port
 from ballast.model.names import REPLICAS_VARIABLE
 from tests.generated.chart import CHART, ROOT
+from tests.support import manifests
 from tests.support.waiting import eventually
 
 NAME = "argocd-application-controller"

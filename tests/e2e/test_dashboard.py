@@ -10,13 +10,13 @@ import pytest
 import urllib3
 import yaml
 
-from ballast.demo.controller import pod_ip
-from ballast.demo.manifests import server_of
-from ballast.demo.processes import LOOPBACK, Process, answers, free_port
+from ballast.demo.argocd import pod_ip, server_of
+from ballast.demo.processes import LOOPBACK, answers, free_port
 from ballast.model.memory import MIB
 from tests.generated.chart import CHART
 from tests.support.metrics_pod import MetricsPod
 from tests.support.peers import peer
+from tests.support.processes import Process
 from tests.support.waiting import eventually
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())

@@ -9,9 +9,10 @@ import sys
 import pytest
 
 from ballast.demo.binaries import binary
-from ballast.demo.processes import BALLAST, Process, environment
+from ballast.demo.processes import BALLAST, environment
 from tests.support.cli import run_ballast
 from tests.support.peers import peer
+from tests.support.processes import Process
 from tests.support.waiting import eventually
 
 

@@ -9,11 +9,11 @@ import pytest
 
 from ballast.demo.api import path_of
 from ballast.demo.binaries import binary
-from ballast.demo.control_plane import ControlPlane
 from ballast.demo.processes import environment
 from ballast.model.names import FALSE_PIN, LOCAL_SERVER, REPLICAS_VARIABLE
 from tests.support.admission import MUTATING
 from tests.support.cli import run_ballast
+from tests.support.control_plane import ControlPlane
 from tests.support.rbac import rule, token_with
 from tests.support.waiting import eventually
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ballast.demo.manifests import ago
+from ballast.demo.argocd import ago
 from ballast.kube.lease import REPORT_AS_OF, REPORT_BEHIND, REPORT_STATE
 from tests.support.admission import undoing
 from tests.support.faults import PATCH_SECRETS, RIGHTS, leads

@@ -7,11 +7,13 @@ import shutil
 import pytest
 import yaml
 
-from ballast.demo.api import Client, RequestFailed, path_of
-from ballast.demo.control_plane import ControlPlane, definitions
+from ballast.demo.api import RequestFailed, path_of
+from ballast.demo.control_plane import definitions
 from ballast.demo.processes import BALLAST, LOOPBACK, free_port
 from ballast.views.crd import manifest
 from tests.generated.chart import CHART, ROOT, rendered
+from tests.support.api import Client
+from tests.support.control_plane import ControlPlane
 from tests.support.peers import peer
 from tests.support.rbac import token_of
 from tests.support.waiting import eventually

@@ -11,7 +11,8 @@ import pytest
 
 from ballast import __version__
 from ballast.demo.binaries import binary
-from ballast.demo.processes import Process, environment
+from ballast.demo.processes import environment
+from tests.support.processes import Process
 from tests.support.waiting import eventually
 
 

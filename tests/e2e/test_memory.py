@@ -3,7 +3,7 @@
 import json
 from contextlib import ExitStack
 
-from ballast.demo.controller import pod_ip
+from ballast.demo.argocd import pod_ip
 from ballast.model.memory import MIB
 from tests.support.memory import BASE, memory_page
 from tests.support.metrics_pod import MetricsPod

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from ballast.demo import manifests
 from ballast.demo.api import RequestFailed as Refused
 from ballast.demo.api import in_parallel
-from ballast.demo.manifests import server_of
+from ballast.demo.argocd import server_of
 from ballast.kube.api import ApiError, Status
 from ballast.kube.reflector import MAX_PAGE_BYTES, PAGE_SIZE
 from ballast.operator.troubles import of_save
+from tests.support import manifests
 from tests.support.admission import denying
 from tests.support.faults import STATE
 from tests.support.proxy import WRITES

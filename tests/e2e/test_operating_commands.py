@@ -4,10 +4,11 @@ import json
 
 import yaml
 
-from ballast.demo.manifests import server_of
-from ballast.demo.processes import BALLAST, Process, environment
+from ballast.demo.argocd import server_of
+from ballast.demo.processes import BALLAST, environment
 from tests.support.invariants import lopsided
 from tests.support.leaks import leaks
+from tests.support.processes import Process
 from tests.support.rbac import rule, token_with
 from tests.support.waiting import consistently, eventually
 

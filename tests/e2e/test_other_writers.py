@@ -3,9 +3,10 @@
 import threading
 from contextlib import contextmanager
 
-from ballast.demo.manifests import CLUSTER_LABEL, cluster_data, encoded
+from ballast.demo.argocd import CLUSTER_LABEL, encoded
 from tests.support.faults import PATCH_SECRETS, RIGHTS
 from tests.support.invariants import lopsided
+from tests.support.manifests import cluster_data
 from tests.support.rbac import token_with
 from tests.support.waiting import consistently, eventually
 

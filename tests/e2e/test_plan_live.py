@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from ballast.demo.manifests import server_of
+from ballast.demo.argocd import server_of
 from tests.support.leaks import leaks
 
 # Random UIDs decide where these start. The sizes leave a gain worth moving for from every start.

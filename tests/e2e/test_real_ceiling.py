@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 import yaml
 
-from ballast.demo.control_plane import ControlPlane
 from ballast.model.names import REPLICAS_VARIABLE
 from tests.e2e import test_real_argocd
 from tests.generated.chart import ROOT
 from tests.support.admission import MUTATING, install_admission, until_admitting
+from tests.support.control_plane import ControlPlane
 from tests.support.isolation import isolated
 from tests.support.waiting import eventually
 

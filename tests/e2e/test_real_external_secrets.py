@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from ballast.demo.control_plane import ControlPlane
-from ballast.demo.manifests import CLUSTER_LABEL, server_of
-from ballast.demo.processes import LOOPBACK, Process, environment, free_port
+from ballast.demo.argocd import CLUSTER_LABEL, server_of
+from ballast.demo.processes import LOOPBACK, environment, free_port
 from tests.support.admission import MUTATING, install_admission, until_admitting
+from tests.support.control_plane import ControlPlane
 from tests.support.isolation import isolated
+from tests.support.processes import Process
 from tests.support.waiting import consistently, eventually
 from tests.support.world import UNPACED
 

@@ -8,13 +8,14 @@ import subprocess
 import pytest
 import yaml
 
-from ballast.demo.argocd import ArgoCD
 from ballast.demo.binaries import binary
-from ballast.demo.control_plane import ControlPlane, definitions
+from ballast.demo.control_plane import definitions
 from ballast.demo.processes import environment
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE
 from tests.e2e.test_real_argocd import pytestmark  # noqa: F401
 from tests.generated.chart import CHART, ROOT
+from tests.support.argocd import ArgoCD
+from tests.support.control_plane import ControlPlane
 from tests.support.isolation import isolated, loopback_alias
 from tests.support.real_argocd import RealArgoCD
 from tests.support.waiting import eventually

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from ballast.demo.control_plane import ControlPlane, schemaless
 from ballast.model.names import REFRESH
 from ballast.model.sharing import MASKED, OWNER, PRESERVED
 from tests.e2e import test_real_argocd
+from tests.support.control_plane import ControlPlane, schemaless
 from tests.support.isolation import isolated
 from tests.support.real_sharing import TARGET, SharedArgoCD
 from tests.support.sidecars import was_ever_stored

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from ballast.demo.api import in_parallel
-from ballast.demo.control_plane import ControlPlane
-from ballast.demo.manifests import server_of
+from ballast.demo.argocd import server_of
 from ballast.kube.reflector import PAGE_SIZE
+from tests.support.control_plane import ControlPlane
 from tests.support.expiry import outlive_token, outlive_version
 from tests.support.proxy import WRITES
 from tests.support.waiting import eventually

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ballast.demo.control_plane import ControlPlane
+from tests.support.control_plane import ControlPlane
 from tests.support.waiting import eventually
 
 

@@ -7,10 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import urllib3
 
-from ballast.demo.api import Client, RequestFailed
-from ballast.demo.manifests import REPLICAS_VARIABLE, InstallShape
-from ballast.demo.processes import Process, answers, free_port
+from ballast.demo.api import RequestFailed
+from ballast.demo.argocd import REPLICAS_VARIABLE
+from ballast.demo.processes import answers, free_port
+from tests.support.api import Client
 from tests.support.leaks import leaks
+from tests.support.manifests import InstallShape
+from tests.support.processes import Process
 from tests.support.proxy import WRITES
 from tests.support.rbac import rule, token_with
 from tests.support.waiting import consistently, eventually
@@ -20,7 +23,7 @@ def test_a_child_dies_with_a_parent_that_is_killed(tmp_path):
     port = free_port()
     server = [sys.executable, "-m", "http.server", "-b", "127.0.0.1", "-d", str(tmp_path), port]
     parent = (
-        "import pathlib, time; from ballast.sandbox.processes import Process;"
+        "import pathlib, time; from ballast.demo.processes import Process;"
         f"child = Process({server!r}, pathlib.Path('child.log')); time.sleep(200)"
     )
     with Process([sys.executable, "-c", parent], tmp_path / "parent.log", cwd=tmp_path):

@@ -1,6 +1,6 @@
 """Load and ownership, read from the pods' metrics by the real operator."""
 
-from ballast.demo.controller import pod_ip
+from ballast.demo.argocd import pod_ip
 from tests.support.metrics_pod import MetricsPod
 from tests.support.scraping import page
 from tests.support.waiting import consistently, eventually

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import yaml
 
-from ballast.demo.manifests import server_of
+from ballast.demo.argocd import server_of
 from ballast.model.names import REFRESH
 from ballast.model.sharing import OWNER, Sharing
 from tests.generated.chart import CHART

@@ -9,10 +9,10 @@ import pytest
 import urllib3
 
 from ballast.demo.api import RequestFailed
-from ballast.demo.control_plane import ControlPlane
-from ballast.demo.manifests import server_of
+from ballast.demo.argocd import server_of
 from ballast.model.names import SKIP_RECONCILE
 from ballast.model.sharing import MASKED, OWNER
+from tests.support.control_plane import ControlPlane
 from tests.support.leaks import leaks
 from tests.support.rbac import token_of, token_with
 from tests.support.sidecars import CONTROLLER_RULES, Sidecar, was_ever_stored

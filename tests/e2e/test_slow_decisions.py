@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from ballast.demo.manifests import server_of
+from ballast.demo.argocd import server_of
 from ballast.model.sharing import OWNER, Sharing
 from ballast.operator.loop import SLOW_SECONDS
 from ballast.operator.revalidate import MAX_DROPPED

@@ -9,10 +9,11 @@ import dns.query
 import pytest
 
 from ballast.demo.api import path_of
-from ballast.demo.controller import pod_ip
-from ballast.demo.processes import LOOPBACK, Process, free_port
+from ballast.demo.argocd import pod_ip
+from ballast.demo.processes import LOOPBACK, free_port
 from tests.support.metrics_pod import MetricsPod
 from tests.support.peers import peer
+from tests.support.processes import Process
 from tests.support.waiting import consistently, eventually
 
 SHARDS = "_shards._tcp.ballast.internal"

@@ -7,7 +7,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from ballast.demo.manifests import CLUSTER_LABEL, encoded, server_of
+from ballast.demo.argocd import CLUSTER_LABEL, encoded, server_of
 from ballast.demo.processes import LOOPBACK
 from tests.generated.chart import CHART
 from tests.support.waiting import eventually

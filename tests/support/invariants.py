@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import urllib3
 
-from ballast.demo.manifests import encoded, server_of
+from ballast.demo.argocd import encoded, server_of
 from tests.support.waiting import eventually
 
 

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from ballast.demo.binaries import PACKAGES, binary
-from ballast.demo.processes import Process
 from tests.support.peers import peer
+from tests.support.processes import Process
 
 _INSIDE = "BALLAST_TEST_ISOLATED"
 

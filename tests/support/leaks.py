@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 
-from ballast.demo.manifests import MARKER
+from tests.support.manifests import MARKER
 
 # Base64 spells a text in three ways, by its offset. The ends depend on its neighbours.
 _SPELLINGS = [MARKER, *(b64encode(b" " * n + MARKER.encode()).decode()[4:-4] for n in range(3))]

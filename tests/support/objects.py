@@ -1,8 +1,9 @@
 """Kubernetes objects as kubectl prints them, and the snapshot that they give."""
 
-from ballast.demo import manifests
-from ballast.demo.manifests import CLUSTER_LABEL, InstallShape
+from ballast.demo.argocd import CLUSTER_LABEL
 from ballast.discovery.offline import snapshot_of
+from tests.support import manifests
+from tests.support.manifests import InstallShape
 
 
 def secret(secret_name, annotations=None, **data):

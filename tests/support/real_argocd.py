@@ -12,10 +12,11 @@ from pathlib import Path
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from ballast.demo.manifests import REPLICAS_VARIABLE
-from ballast.demo.processes import LOOPBACK, Process, answers, environment, free_port
+from ballast.demo.argocd import REPLICAS_VARIABLE
+from ballast.demo.processes import LOOPBACK, answers, environment, free_port
 from tests.support.isolation import assert_only_loopback
 from tests.support.peers import peer
+from tests.support.processes import Process
 
 COMPARED = ("Synced", "OutOfSync")
 

@@ -6,9 +6,10 @@ from base64 import b64decode
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from ballast.demo.api import Client, Namespace
-from ballast.demo.processes import BALLAST, LOOPBACK, Process, answers, free_port
+from ballast.demo.processes import BALLAST, LOOPBACK, answers, free_port
 from ballast.whatif.split import pod_parts
+from tests.support.api import Client, Namespace
+from tests.support.processes import Process
 from tests.support.rbac import rule
 
 # What Argo CD's own manifests give the application controller in its namespace.

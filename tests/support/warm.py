@@ -12,8 +12,9 @@ import subprocess
 import threading
 from pathlib import Path
 
-from ballast.demo.processes import BALLAST, WATCHER, Operator
+from ballast.demo.processes import BALLAST, WATCHER
 from tests.support.forked import become_ballast
+from tests.support.processes import Operator
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(

@@ -14,8 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ballast.decide import Cache, decide
-from ballast.demo.controller import pod_ip
-from ballast.demo.manifests import STOCK_SETTINGS
+from ballast.demo.argocd import STOCK_SETTINGS, pod_ip
 from ballast.discovery.configmaps import ConfigMap
 from ballast.discovery.inventory import Inventory
 from ballast.discovery.wire import go_integer

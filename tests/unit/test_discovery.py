@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from ballast.demo.manifests import MARKER, InstallShape, server_of
+from ballast.demo.argocd import server_of
 from ballast.discovery.routing import namespace_matches
 from ballast.model.messages import BadInput
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE, SKIP_RECONCILE
 from tests.support.leaks import leaks
+from tests.support.manifests import MARKER, InstallShape
 from tests.support.objects import app, configmap, read, secret, workload
 
 

@@ -11,7 +11,7 @@ import dns.opcode
 import pytest
 from dns.rcode import Rcode
 
-from ballast.demo.controller import pod_ip
+from ballast.demo.argocd import pod_ip
 from ballast.demo.processes import LOOPBACK, free_port
 from ballast.operator.dns import Responder, serve_dns
 from ballast.operator.http import LatestReport

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from ballast.demo.manifests import server_of
+from ballast.demo.argocd import server_of
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from ballast.decide import decide
-from ballast.demo import manifests
 from ballast.model.messages import timestamp
 from ballast.model.names import LOCAL_SERVER, SKIP_RECONCILE
+from tests.support import manifests
 from tests.support.objects import app, configmap, read, secret, workload
 
 CASES = Path(__file__).parents[1] / "data" / "cases"

@@ -1,1 +1,4 @@
-"""The local control plane and stand-in Argo CD that the demo and the tests share."""
+"""`ballast demo`: the real operator on a throwaway control plane, beside a stand-in Argo CD.
+
+Only what the demo calls belongs here. The tests extend these classes in tests/support.
+"""

@@ -1,4 +1,4 @@
-"""A small synchronous client for the sandbox's API server: paths in, dictionaries out."""
+"""A small synchronous client for the demo's API server: paths in, dictionaries out."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -12,14 +12,9 @@ import urllib3
 from ballast.model.messages import BallastError
 
 Json = dict[str, Any]
-T = TypeVar("T")
-_WORKERS = 8
-# A watch cache that is still filling answers 429, with Retry-After.
-_WHEN_ASKED = urllib3.Retry(
-    connect=False, read=False, redirect=False, other=0, allowed_methods=None, raise_on_status=False
-)
+_T = TypeVar("_T")
 
-GROUPS = {
+_PLURALS_BY_GROUP = {
     "api/v1": "configmaps events namespaces nodes pods secrets serviceaccounts services",
     "apis/apps/v1": "controllerrevisions deployments replicasets statefulsets",
     "apis/apiextensions.k8s.io/v1": "customresourcedefinitions",
@@ -29,16 +24,22 @@ GROUPS = {
     "apis/coordination.k8s.io/v1": "leases",
     "apis/rbac.authorization.k8s.io/v1": "clusterrolebindings clusterroles rolebindings roles",
 }
-_GROUP_OF = {plural: group for group, plurals in GROUPS.items() for plural in plurals.split()}
+_GROUP_OF = {
+    plural: group for group, plurals in _PLURALS_BY_GROUP.items() for plural in plurals.split()
+}
 
 
 def path_of(plural: str, name: str = "", namespace: str = "") -> str:
-    """The URL path of a collection or object: path_of("pods", "web-0/status", "default")."""
+    """Return the URL path of a collection or object: `path_of("pods", "web-0/status", "a")`."""
     scope = f"namespaces/{namespace}" if namespace else ""
     return "/" + "/".join(filter(None, (_GROUP_OF[plural], scope, plural, name)))
 
 
-def in_parallel(action: Callable[[T], object], items: Iterable[T]) -> None:
+_WORKERS = 8
+
+
+def in_parallel(action: Callable[[_T], object], items: Iterable[_T]) -> None:
+    """Call `action` on every item in a few threads. An error cancels the calls not yet begun."""
     pool = ThreadPoolExecutor(_WORKERS)
     try:
         list(pool.map(action, items))
@@ -47,20 +48,32 @@ def in_parallel(action: Callable[[T], object], items: Iterable[T]) -> None:
 
 
 class RequestFailed(BallastError):
+    """The API server answered with an error, whose HTTP code is `status`."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
+# A request is repeated only when the answer has a Retry-After header. The API server sends one,
+# with status 429, while its watch cache is still filling.
+_RETRY_WHEN_ASKED = urllib3.Retry(
+    connect=False, read=False, redirect=False, other=0, allowed_methods=None, raise_on_status=False
+)
+
+
 class Client:
-    """Keyword arguments become query parameters: labelSelector=, fieldManager=, dryRun=."""
+    """A client that addresses objects by URL path, and raises RequestFailed for an error.
+
+    Keyword arguments become query parameters, such as `labelSelector` and `fieldManager`.
+    """
 
     def __init__(self, url: str, ca_file: Path, token: str) -> None:
         self._url = url
         # The API server takes the default field manager from the user agent.
         self._headers = {"Authorization": f"Bearer {token}", "User-Agent": "sandbox"}
         self._pool = urllib3.PoolManager(
-            maxsize=2 * _WORKERS, ca_certs=str(ca_file), retries=_WHEN_ASKED, timeout=120
+            maxsize=2 * _WORKERS, ca_certs=str(ca_file), retries=_RETRY_WHEN_ASKED, timeout=120
         )
 
     def request(
@@ -71,6 +84,7 @@ class Client:
         content_type: str = "application/json",
         **query: object,
     ) -> bytes:
+        """Send a request with `body` as JSON, and return the body of the answer."""
         response = self._pool.request(
             method,
             self._url + path + (f"?{urlencode(query)}" if query else ""),
@@ -83,32 +97,23 @@ class Client:
         return response.data
 
     def get(self, path: str, **query: Any) -> Json:
+        """Return the object at `path`."""
         return _decoded(self.request("GET", path, **query))
 
-    def find(self, path: str) -> Json | None:
-        """Like get, but None where there is no such object."""
-        try:
-            return self.get(path)
-        except RequestFailed as error:
-            if error.status != 404:
-                raise
-            return None
-
     def items(self, path: str, **query: Any) -> list[Json]:
+        """Return the objects of the collection at `path`."""
         return list(self.get(path, **query)["items"])
 
     def create(self, path: str, body: Json, **query: Any) -> Json:
+        """Add an object to the collection at `path`, and return it as stored."""
         return _decoded(self.request("POST", path, body, **query))
 
-    def replace(self, path: str, body: Json, **query: Any) -> Json:
-        return _decoded(self.request("PUT", path, body, **query))
-
     def patch(self, path: str, body: Json, **query: Any) -> Json:
-        """A JSON merge patch: None removes a key, and a list is replaced whole."""
+        """Apply a JSON merge patch, in which None removes a key and a list is replaced whole."""
         return _decoded(self.request("PATCH", path, body, "application/merge-patch+json", **query))
 
     def delete(self, path: str, **query: Any) -> None:
-        """Delete an object or a whole collection at once, if it is there."""
+        """Delete an object or a whole collection with no grace period, if it exists."""
         try:
             self.request("DELETE", path, gracePeriodSeconds=0, **query)
         except RequestFailed as error:
@@ -122,10 +127,7 @@ def _decoded(answer: bytes) -> Json:
 
 
 class Namespace:
-    """Objects by plural and name: `get("configmaps", "ballast-state")`.
-
-    Keyword arguments become query parameters, such as labelSelector= and fieldManager=.
-    """
+    """A Client's methods for one namespace, by plural and name: `get("pods", "web-0")`."""
 
     def __init__(self, api: Client, namespace: str) -> None:
         self.api = api
@@ -137,9 +139,6 @@ class Namespace:
     def get(self, plural: str, name: str) -> Json:
         return self.api.get(self.path(plural, name))
 
-    def find(self, plural: str, name: str) -> Json | None:
-        return self.api.find(self.path(plural, name))
-
     def items(self, plural: str, **query: Any) -> list[Json]:
         return self.api.items(self.path(plural), **query)
 
@@ -147,16 +146,8 @@ class Namespace:
         return self.api.create(self.path(plural), body, **query)
 
     def patch(self, plural: str, name: str, body: Json, **query: Any) -> Json:
-        """A JSON merge patch: None removes a key, and a list is replaced whole."""
         return self.api.patch(self.path(plural, name), body, **query)
 
-    def upsert(self, plural: str, body: Json) -> Json:
-        """Create the object, or merge `body` into the one that is there."""
-        name = body["metadata"]["name"]
-        if self.find(plural, name):
-            return self.patch(plural, name, body)
-        return self.create(plural, body)
-
     def delete(self, plural: str, name: str = "", **query: Any) -> None:
-        """Delete one object if it is there; without a name, all of that kind."""
+        """Delete the named object if it exists or, without a name, all objects of the kind."""
         self.api.delete(self.path(plural, name), **query)

@@ -1,10 +1,10 @@
-"""A real etcd and kube-apiserver on loopback."""
+"""A real etcd and kube-apiserver on loopback, with the CRDs of Ballast and Argo CD."""
 
 import json
 import secrets
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from ballast.views.crd import manifest
 
 
 def definitions() -> list[Json]:
+    """Return the CRDs of every custom resource that the operator reads."""
     return [
         schemaless("Application", "v1alpha1"),
         schemaless("AppProject", "v1alpha1"),
@@ -27,8 +28,12 @@ def definitions() -> list[Json]:
     ]
 
 
-def schemaless(kind: str, version: str, status: bool = False) -> Json:
-    # As in Argo CD, an Application has no status subresource: its status changes its generation.
+def schemaless(kind: str, version: str) -> Json:
+    """Return a CRD for one of Argo CD's kinds that accepts any content.
+
+    Like Argo CD's own CRD for Applications, it has no status subresource, so a change to an
+    object's status raises its generation.
+    """
     plural = f"{kind.lower()}s"
     anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     return {
@@ -45,7 +50,6 @@ def schemaless(kind: str, version: str, status: bool = False) -> Json:
                     "served": True,
                     "storage": True,
                     "schema": {"openAPIV3Schema": anything},
-                    "subresources": {"status": {}} if status else {},
                 }
             ],
         },
@@ -53,30 +57,20 @@ def schemaless(kind: str, version: str, status: bool = False) -> Json:
 
 
 class ControlPlane:
-    """`with ControlPlane(folder) as plane:` runs it, with its data and logs in `folder`.
+    """A control plane that runs inside a `with` block, with its data and logs in `folder`.
 
-    `flags` are added to kube-apiserver's. `crds` replaces the default ones, which are
-    ShardPolicy, Application, AppProject and ArgoCD. `plane.api` is a client with every right.
+    `api` is a client with every right. There is no scheduler, controller manager or kubelet.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        flags: Sequence[str] = (),
-        crds: Sequence[Json] | None = None,
-        etcd_flags: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.port = free_port()
         self.url = f"https://{LOOPBACK}:{self.port}"
         self.token = secrets.token_hex(16)
-        # kube-apiserver makes both at its first start. The certificate file holds its CA too.
+        # kube-apiserver writes these two files when it first starts. The first also holds its CA.
         self.certificate = folder / "certs" / "apiserver.crt"
         self.key = folder / "certs" / "apiserver.key"
         self.api = Client(self.url, self.certificate, self.token)
-        self._flags = flags
-        self._etcd_flags = etcd_flags
-        self._crds = definitions() if crds is None else crds
         self.etcd_url = f"http://{LOOPBACK}:{free_port()}"
         self._processes = ExitStack()
 
@@ -86,7 +80,7 @@ class ControlPlane:
         try:
             self.start_etcd()
             self.start_apiserver()
-            self.install_crds(self._crds)
+            self.install_crds(self._initial_crds())
         except BaseException:
             self._processes.close()
             raise
@@ -95,7 +89,14 @@ class ControlPlane:
     def __exit__(self, *_: object) -> None:
         self._processes.close()
 
+    def _start(
+        self, command: Sequence[object], log_name: str, env: Mapping[str, str] | None = None
+    ) -> Process:
+        """Start a program that is killed when the control plane stops."""
+        return self._processes.enter_context(Process(command, self.folder / log_name, env))
+
     def start_etcd(self) -> None:
+        """Start etcd, and wait until it is healthy."""
         peer = f"http://{LOOPBACK}:{free_port()}"
         command = [
             binary("etcd"),
@@ -106,15 +107,18 @@ class ControlPlane:
             f"--initial-advertise-peer-urls={peer}",
             f"--initial-cluster=default={peer}",
             "--unsafe-no-fsync",
-            *self._etcd_flags,
         ]
         env = environment() | {"ETCD_UNSUPPORTED_ARCH": "arm64"}
-        self.etcd = self._processes.enter_context(Process(command, self.folder / "etcd.log", env))
+        self.etcd = self._start(command, "etcd.log", env)
         self.etcd.wait_until(lambda: answers(f"{self.etcd_url}/health"), "etcd to start")
 
     def start_apiserver(self) -> None:
-        """Start kube-apiserver; after `stop_apiserver`, on the same port and with the same data."""
-        command = [
+        """Start kube-apiserver, always on the same port, and wait until it is ready."""
+        self.apiserver = self._start(self._apiserver_command(), "kube-apiserver.log")
+        self.apiserver.wait_until(lambda: self._serves("/readyz"), "kube-apiserver to start")
+
+    def _apiserver_command(self) -> list[object]:
+        return [
             binary("kube-apiserver"),
             f"--etcd-servers={self.etcd_url}",
             f"--cert-dir={self.certificate.parent}",
@@ -130,15 +134,10 @@ class ControlPlane:
             f"--service-account-signing-key-file={self.key}",
             # No controller makes the default ServiceAccount that this plugin would demand.
             "--disable-admission-plugins=ServiceAccount",
-            *self._flags,
         ]
-        self.apiserver = self._processes.enter_context(
-            Process(command, self.folder / "kube-apiserver.log")
-        )
-        self.apiserver.wait_until(lambda: self._serves("/readyz"), "kube-apiserver to start")
 
-    def stop_apiserver(self) -> None:
-        self.apiserver.kill()
+    def _initial_crds(self) -> Sequence[Json]:
+        return definitions()
 
     def install_crds(self, crds: Sequence[Json]) -> None:
         """Create CRDs, and wait until they are served."""
@@ -155,16 +154,16 @@ class ControlPlane:
             return False
         return True
 
-    def kubeconfig(self, namespace: str = "default", token: str = "", url: str = "") -> Path:
-        """Write a new kubeconfig: the administrator's, unless another token is given."""
-        cluster = {"server": url or self.url, "certificate-authority": str(self.certificate)}
+    def kubeconfig(self, namespace: str = "default") -> Path:
+        """Write a new kubeconfig for the administrator, and return its path."""
+        cluster = {"server": self.url, "certificate-authority": str(self.certificate)}
         context = {"cluster": "sandbox", "user": "sandbox", "namespace": namespace}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "sandbox",
             "clusters": [{"name": "sandbox", "cluster": cluster}],
-            "users": [{"name": "sandbox", "user": {"token": token or self.token}}],
+            "users": [{"name": "sandbox", "user": {"token": self.token}}],
             "contexts": [{"name": "sandbox", "context": context}],
         }
         with tempfile.NamedTemporaryFile(
@@ -176,7 +175,7 @@ class ControlPlane:
     def run(
         self, program: str, *args: object, namespace: str = "default", stdin: str = ""
     ) -> subprocess.CompletedProcess[str]:
-        """Run "kubectl" or "helm" as the administrator, away from the user's own settings."""
+        """Run "kubectl" or "helm" as the administrator, with none of the user's own settings."""
         home = self.folder / "home"
         env = {
             name: value
@@ -191,16 +190,3 @@ class ControlPlane:
             text=True,
             timeout=120,
         )
-
-    def controller_manager(self) -> Process:
-        """Start the real kube-controller-manager's workload controllers. It opens no port."""
-        command = [
-            binary("kube-controller-manager"),
-            f"--kubeconfig={self.kubeconfig()}",
-            "--controllers=statefulset,deployment,replicaset,garbagecollector",
-            "--leader-elect=false",
-            "--secure-port=0",
-            f"--flex-volume-plugin-dir={self.folder / 'volume-plugins'}",
-        ]
-        log_file = self.folder / "kube-controller-manager.log"
-        return self._processes.enter_context(Process(command, log_file))

@@ -15,11 +15,10 @@ from rich.status import Status
 
 from ballast.decide.argocd import assign
 from ballast.demo.api import RequestFailed, in_parallel
-from ballast.demo.argocd import ArgoCD
-from ballast.demo.binaries import KUBERNETES_VERSION, at_hand, binary, cache_folder
+from ballast.demo.argocd import ArgoCD, StandInController, server_of, shard_policy, stateful_set
+from ballast.demo.binaries import KUBERNETES_VERSION, binary, cache_folder, find_binary
 from ballast.demo.control_plane import ControlPlane
-from ballast.demo.manifests import server_of
-from ballast.demo.processes import Operator
+from ballast.demo.processes import BALLAST, LOOPBACK, Process, environment, free_port
 from ballast.model.memory import Costs
 from ballast.model.messages import BallastError
 from ballast.model.names import LOCAL_SERVER, shard_configmap
@@ -132,7 +131,8 @@ def tour(keep: bool) -> None:
         _heading(2, "Load a lopsided fleet")
         with _working("Creating cluster Secrets and Applications"):
             argocd = ArgoCD(plane.api, _NAMESPACE)
-            argocd.install(_SHARDS)
+            controller = StandInController(argocd, stateful_set(_SHARDS, free_port()))
+            controller.start_all(seconds_ago=3600)
             fleet = DemoFleet(argocd, _SHARDS)
         found = fleet.under(Algorithm.LEGACY, _SHARDS)
         _say(
@@ -149,9 +149,10 @@ def tour(keep: bool) -> None:
             "no shard has over 110% of its fair share. (It is hurried here. The default pace is "
             "5 moves a minute.)"
         )
-        argocd.set_policy(moves=_PACE)
+        argocd.create("shardpolicies", shard_policy(moves=_PACE))
         kubeconfig = plane.kubeconfig(_NAMESPACE)
-        operator = stack.enter_context(Operator(_NAMESPACE, kubeconfig, folder / "ballast.log"))
+        address = f"{LOOPBACK}:{free_port()}"
+        operator = stack.enter_context(_start_operator(kubeconfig, address, folder))
         balanced = _settle(operator, argocd, fleet, found, _SHARDS)
         _show(fleet.moves(found, balanced))
         _show(fleet.bars(balanced, _SHARDS))
@@ -162,7 +163,7 @@ def tour(keep: bool) -> None:
             f"all {len(fleet.apps)} clusters' caches; spec.scaling.ceiling would avoid it. Then "
             "Ballast fills the new shard."
         )
-        argocd.controller.scale(_SHARDS + 1)
+        controller.scale(_SHARDS + 1)
         grown = _settle(operator, argocd, fleet, balanced, _SHARDS + 1)
         _show(fleet.moves(balanced, grown))
         _show(fleet.bars(grown, _SHARDS + 1))
@@ -177,7 +178,7 @@ def tour(keep: bool) -> None:
         _kubectl(plane, "get", "configmap", shard_configmap(0), "-o", "jsonpath={.data.summary}")
 
         if keep:
-            _stay(operator, argocd, kubeconfig)
+            _stay(operator, address, argocd, controller, kubeconfig)
     _console.print("\nDone. Everything is stopped and removed.", style="bold")
     if not keep:
         _console.print("To explore it yourself: `ballast demo --keep`, or `make demo ARGS=--keep`.")
@@ -187,14 +188,19 @@ def tour(keep: bool) -> None:
 
 def _fetch_programs() -> None:
     for program in ("etcd", "kube-apiserver", "kubectl"):
-        if not at_hand(program):
+        if not find_binary(program):
             with _working(f"Fetching {program} from conda-forge"):
                 binary(program)
             _console.print(f"    Fetched {program} into {cache_folder()}, for later runs too.")
 
 
+def _start_operator(kubeconfig: Path, address: str, folder: Path) -> Process:
+    command = [*BALLAST, "run", "-n", _NAMESPACE, "--kubeconfig", kubeconfig, "--listen", address]
+    return Process(command, folder / "ballast.log", environment(kubeconfig), cwd=folder)
+
+
 def _settle(
-    operator: Operator, argocd: ArgoCD, fleet: DemoFleet, before: Shards, shards: int
+    operator: Process, argocd: ArgoCD, fleet: DemoFleet, before: Shards, shards: int
 ) -> Shards:
     """Wait until the operator has nothing left to do, confirming each move as Argo CD would."""
 
@@ -203,7 +209,7 @@ def _settle(
         moved = [name for name in now if now[name] != before[name]]
         progress.update(f"{len(now)} of {len(before)} clusters recorded, {len(moved)} moved")
         if status.get("unconfirmedMoves"):
-            in_parallel(lambda name: argocd.mark_reconciled(name, count=1), moved)
+            in_parallel(argocd.reconcile_one_app, moved)
         busy = status.get("pendingMoves") or status.get("unconfirmedMoves")
         in_use = len(now) == len(before) and len(set(now.values())) == shards
         if busy or not in_use or not argocd.holds("Balanced") or argocd.published() != now:
@@ -215,7 +221,9 @@ def _settle(
         return operator.wait_until(settled, "a balanced fleet", 120)
 
 
-def _stay(operator: Operator, argocd: ArgoCD, kubeconfig: Path) -> None:
+def _stay(
+    operator: Process, address: str, argocd: ArgoCD, controller: StandInController, kubeconfig: Path
+) -> None:
     folders = shlex.quote(f"{binary('kubectl').parent}:{Path(sys.executable).parent}")
     with suppress(KeyboardInterrupt):
         _console.print("\nStill running, until Ctrl-C. In another terminal:", style="bold")
@@ -225,16 +233,16 @@ def _stay(operator: Operator, argocd: ArgoCD, kubeconfig: Path) -> None:
             "ballast status\n"
             "ballast explain tokyo\n"
             "ballast drain 1 --wait\n"
-            f"curl {operator.url}/metrics\n"
+            f"curl http://{address}/metrics\n"
             f"tail -f {shlex.quote(str(operator.log_file))}"
         )
         while operator.running:
             # Play Argo CD's part. Whoever explores may have changed or deleted anything.
             with suppress(RequestFailed):
-                argocd.controller.roll()
+                controller.roll()
             for name in argocd.secrets():
                 with suppress(RequestFailed):
-                    argocd.mark_reconciled(name, count=1)
+                    argocd.reconcile_one_app(name)
             time.sleep(3)
         raise BallastError(f"The operator exited: {operator.log()[-1000:]}")
 

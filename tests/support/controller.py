@@ -1,0 +1,197 @@
+"""The demo's stand-in application controller, in every install shape and under a test's control."""
+
+import json
+import secrets
+import time
+from copy import deepcopy
+
+from ballast.demo import argocd as demo
+from ballast.demo.argocd import REPLICAS_VARIABLE, ago, owner_reference, pod_ip
+from ballast.demo.processes import free_port
+from tests.support import manifests
+from tests.support.manifests import InstallShape
+
+
+def create_controller(home, shards, shape, env, args):
+    """Create the workload of an install shape, without Pods, and return its stand-in."""
+    kind = {InstallShape.OPERATOR: _OperatedController, InstallShape.DYNAMIC: _DynamicController}
+    port = free_port()
+    workload = manifests.workload(shape, shards, port, env, args)
+    return kind.get(shape, StandInController)(home, workload, port)
+
+
+class StandInController(demo.StandInController):
+    """A StatefulSet whose Pods a test starts, fails and replaces, one step at a time if need be.
+
+    Each Pod claims to serve its metrics at `(pod_ip(shard), metrics_port)`, on loopback.
+    Nothing listens there unless a test does.
+    """
+
+    def __init__(self, home, workload, metrics_port):
+        super().__init__(home, workload)
+        self.metrics_port = metrics_port
+
+    def believed(self):
+        """Return the shard count in each Pod's environment, by shard."""
+        return {
+            shard: int(variable["value"])
+            for shard, pod in self.pods().items()
+            for variable in pod["spec"]["containers"][0]["env"]
+            if variable["name"] == REPLICAS_VARIABLE
+        }
+
+    def edit(self, replicas=None, env=None, restart=False, manager="sandbox"):
+        """Change the workload as the field manager `manager`, and leave the Pods to `roll`.
+
+        In `env`, a string is a value, a dictionary a valueFrom, and None removes the variable.
+        `restart` does what `kubectl rollout restart` does.
+        """
+        template = self.workload()["spec"]["template"]
+        container = template["spec"]["containers"][0]
+        variables = {variable["name"]: variable for variable in container["env"]}
+        for name, value in (env or {}).items():
+            if value is None:
+                variables.pop(name, None)
+            else:
+                source = "value" if isinstance(value, str) else "valueFrom"
+                variables[name] = {"name": name, source: value}
+        container["env"] = list(variables.values())
+        if restart:
+            restarted = {"kubectl.kubernetes.io/restartedAt": str(time.time())}
+            template["metadata"]["annotations"] = restarted
+        spec = {"template": template} | ({} if replicas is None else {"replicas": replicas})
+        self._home.patch(self.plural, self.name, {"spec": spec}, fieldManager=manager)
+
+    def limit_memory(self, limit):
+        """Set the template's memory limit, and replace every Pod."""
+        template = self.workload()["spec"]["template"]
+        template["spec"]["containers"][0]["resources"] = (
+            {"limits": {"memory": limit}} if limit else {}
+        )
+        self._home.patch(self.plural, self.name, {"spec": {"template": template}})
+        self.roll()
+
+    def roll(self):
+        """Run `rollout` to its end, so that each new Pod is unready before it is ready."""
+        for _ in self.rollout():
+            pass
+
+    def rollout(self):
+        """Bring the Pods into line with the workload, in a StatefulSet's order: pod 0 is last.
+
+        Yields (shard, "deleted" | "started" | "ready") after each step.
+        """
+        steps = self._rollout_steps()
+        self._update_status()
+        for action, shard in steps:
+            if action == "delete":
+                self.delete_pod(shard)
+                yield shard, "deleted"
+            else:
+                self.start_pod(shard, ready=False)
+                yield shard, "started"
+                self.set_pod(shard)
+                yield shard, "ready"
+
+    def start_pod(self, shard, ready=True, node="", metrics_port=0, ip=""):
+        """Create a Pod from the current template, in place of the shard's present one."""
+        if old := self.pods().get(shard):
+            self._home.delete("pods", old["metadata"]["name"])
+        pod = self._pod_manifest(self.workload(), shard)
+        if node:
+            pod["spec"]["nodeName"] = node
+        if metrics_port:
+            container = pod["spec"]["containers"][0]
+            container["ports"][0]["containerPort"] = metrics_port
+            (container.get("args") or container["command"])[1] = f"--metrics-port={metrics_port}"
+        pod = self._home.create("pods", pod)
+        self._set_pod_status(pod, manifests.pod_status(pod, ip or pod_ip(shard), ready))
+        self._update_status()
+
+    def set_pod(self, shard, ready=True, crashed="", seconds_ago=0, ip=""):
+        """Set a Pod's status, as of `seconds_ago`. `crashed` is "OOMKilled" or "Error"."""
+        pod = self.pods()[shard]
+        ip = ip or pod["status"].get("podIP") or pod_ip(shard)
+        self._set_pod_status(pod, manifests.pod_status(pod, ip, ready, crashed, seconds_ago))
+        self._update_status()
+
+    def scale(self, shards):
+        """Set the replicas and the shard count, even where a test removed that variable."""
+        self.edit(replicas=shards, env={REPLICAS_VARIABLE: str(shards)})
+        self.roll()
+
+
+class _OperatedController(StandInController):
+    """A StatefulSet that the Argo CD operator made from an ArgoCD resource."""
+
+    def __init__(self, home, workload, metrics_port):
+        sharding = {"enabled": True, "replicas": workload["spec"]["replicas"]}
+        resource = {
+            "apiVersion": "argoproj.io/v1beta1",
+            "kind": "ArgoCD",
+            "metadata": {"name": "example"},
+            "spec": {"controller": {"sharding": sharding}},
+        }
+        owner = home.create("argocds", resource)
+        workload["metadata"]["ownerReferences"] = [owner_reference(owner)]
+        super().__init__(home, workload, metrics_port)
+
+    def scale(self, shards):
+        sharding = {"spec": {"controller": {"sharding": {"replicas": shards}}}}
+        self._home.patch("argocds", "example", sharding)
+        super().scale(shards)
+
+
+_SHARD_ANNOTATION = "sandbox.ballast.dev/shard"
+
+
+class _DynamicController(StandInController):
+    """A Deployment with dynamic cluster distribution, whose Pods have no ordinals."""
+
+    plural = "deployments"
+    _revision_label = "pod-template-hash"
+
+    def scale(self, shards):
+        self.edit(replicas=shards)
+        self.roll()
+
+    def _pod_manifest(self, workload, shard):
+        revision = self._revision(workload)
+        pod = deepcopy(workload["spec"]["template"])
+        metadata = pod["metadata"]
+        metadata["name"] = f"{self.name}-{revision}-{secrets.token_hex(2)}x"
+        metadata["labels"][self._revision_label] = revision
+        metadata.setdefault("annotations", {})[_SHARD_ANNOTATION] = str(shard)
+        return pod
+
+    def _shard_of(self, pod):
+        return int(pod["metadata"]["annotations"][_SHARD_ANNOTATION])
+
+    def _revision(self, workload):
+        return super()._revision(workload).removeprefix(f"{self.name}-")
+
+    def _status(self, workload, pods):
+        status = super()._status(workload, pods)
+        for stateful_set_only in ("updateRevision", "currentRevision", "currentReplicas"):
+            del status[stateful_set_only]
+        return status
+
+    def _update_status(self):
+        self._write_mapping(self.pods(), self.workload()["spec"]["replicas"])
+        super()._update_status()
+
+    def _write_mapping(self, pods, shards):
+        """Write the ConfigMap in which the real pods would record their shards."""
+        slots = [
+            {
+                "ShardNumber": shard,
+                "ControllerName": pods[shard]["metadata"]["name"] if shard in pods else "",
+                "HeartbeatTime": ago() if shard in pods else None,
+            }
+            for shard in range(shards)
+        ]
+        mapping = {
+            "metadata": {"name": "argocd-app-controller-shard-cm"},
+            "data": {"shardControllerMapping": json.dumps(slots)},
+        }
+        self._home.upsert("configmaps", mapping)
