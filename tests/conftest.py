@@ -1,4 +1,4 @@
-"""What every test gets. Nothing here starts a control plane."""
+"""Fixtures for every test. None of them starts a control plane."""
 
 import json
 import os

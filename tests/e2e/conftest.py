@@ -7,7 +7,7 @@
         argocd.add_cluster("prod", apps=5)
         eventually(lambda: argocd.shards()["prod"] in range(3))
 
-`argocd` is a ballast.demo.argocd.ArgoCD. tests/support has waiting, proxy, rbac and peers.
+`argocd` is a tests.support.argocd.ArgoCD. See also waiting, proxy, rbac and peers in that package.
 """
 
 import itertools
@@ -45,7 +45,7 @@ def plane(tmp_path_factory):
 
 @pytest.fixture
 def new_argocd(plane):
-    """`new_argocd()` gives a stand-in Argo CD in one more namespace, named if you like."""
+    """`new_argocd()` returns a stand-in Argo CD in another namespace, whose name may be given."""
     made = []
 
     def make(namespace=""):
@@ -53,7 +53,8 @@ def new_argocd(plane):
         return made[-1]
 
     yield make
-    # These would show in a later test's cluster-wide watch, or wake its controller manager.
+    # Objects left behind would show in a later test's cluster-wide watch, or wake its
+    # kube-controller-manager.
     for each in made:
         for plural in ("statefulsets", "deployments", "replicasets", "pods", "applications"):
             each.delete(plural)
@@ -79,7 +80,7 @@ def ballast(kubeconfig):
 
 @pytest.fixture
 def kubectl(plane, argocd):
-    """`kubectl("get", "shardpolicy")` returns what it prints. `plane.run` lets it fail."""
+    """`kubectl("get", "shardpolicy")` returns the output. To allow a failure, use `plane.run`."""
 
     def run(*args, stdin=""):
         done = plane.run("kubectl", *args, namespace=argocd.namespace, stdin=stdin)
@@ -97,10 +98,10 @@ def show_log(request):
 
 @pytest.fixture
 def start_operator(argocd, kubeconfig, tmp_path, show_log):
-    """`start_operator(*flags)` runs the real `ballast run`, and returns a launcher.Operator.
+    """`start_operator(*flags)` runs the real `ballast run`, and returns its Operator.
 
-    It waits for `wait` to answer 200: "/healthz" unless you say "/readyz" or None. Every operator
-    is killed after the test, which then fails if the marker credential is in a log.
+    It waits until the path `wait` answers with status 200, unless that is None. Every operator is
+    killed after the test, which then fails if the marker credential is in a log.
     """
     started = []
 
@@ -123,14 +124,17 @@ def start_operator(argocd, kubeconfig, tmp_path, show_log):
 
 @pytest.fixture
 def new_proxy(plane, argocd):
-    """`new_proxy(token="")` gives one more faulting proxy, such as one for each replica."""
+    """`new_proxy(token="")` returns another `proxy`, for a test that needs one per replica."""
     with ExitStack() as proxies:
         yield lambda token="": proxies.enter_context(Proxy(plane, argocd.namespace, token))
 
 
 @pytest.fixture
 def proxy(new_proxy):
-    """A faulting proxy. Use it as `start_operator(kubeconfig=proxy.kubeconfig)`."""
+    """A proxy to the API server that can inject faults.
+
+    Use it as `start_operator(kubeconfig=proxy.kubeconfig)`.
+    """
     return new_proxy()
 
 
@@ -146,6 +150,7 @@ def kubelet(plane, argocd):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
+    """Add the end of each log given to `show_log` to the report of a failure."""
     report = yield
     if report.failed:
         for process in item.stash.get(_LOGGED, []):

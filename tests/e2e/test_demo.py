@@ -1,4 +1,4 @@
-"""`ballast demo` tells a true story, and leaves nothing behind."""
+"""`ballast demo` prints figures that agree with each other, and leaves no process or file."""
 
 import os
 import re
@@ -25,7 +25,7 @@ def scratch(tmp_path):
 
 @pytest.fixture
 def start_demo(tmp_path, scratch, show_log):
-    # Whatever opened this kubeconfig would block for ever.
+    # The user's kubeconfig is a pipe with no writer, so the demo would hang if it opened it.
     os.mkfifo(tmp_path / "kubeconfig")
     env = environment(tmp_path / "kubeconfig") | {"TMPDIR": str(scratch)}
 
@@ -38,6 +38,7 @@ def start_demo(tmp_path, scratch, show_log):
 
 
 def children(scratch):
+    """Return the command lines of the demo's child processes that are still running."""
     listing = subprocess.check_output([peer("ps"), "-A", "-ww", "-o", "args="], text=True)
     return [line for line in listing.splitlines() if str(scratch) in line]
 
@@ -45,16 +46,16 @@ def children(scratch):
 def test_the_demo_balances_grows_and_cleans_up(start_demo, scratch):
     with start_demo() as demo:
         assert demo.wait(220) == 0
-    story = demo.log()
+    output = demo.log()
 
-    shares = [int(share) for share in re.findall(r"shard \d  [█░].* (\d+)% of fair", story)]
+    shares = [int(share) for share in re.findall(r"shard \d  [█░].* (\d+)% of fair", output)]
     before, balanced, grown = shares[:3], shares[3:6], shares[6:]
     assert max(before) > 130
     assert max(balanced) <= 110
     assert len(grown) == 4 and 50 < min(grown) <= max(grown) <= 110
 
     rows = re.findall(
-        r"^ +(Ballast|Argo CD \S+) +(\d+) +(\d+) +(\d+)% of fair", story, re.MULTILINE
+        r"^ +(Ballast|Argo CD \S+) +(\d+) +(\d+) +(\d+)% of fair", output, re.MULTILINE
     )
     assert [row[0].split()[-1] for row in rows] == [
         "Ballast",
@@ -62,14 +63,14 @@ def test_the_demo_balances_grows_and_cleans_up(start_demo, scratch):
         "round-robin",
         "consistent-hashing",
     ]
-    moved = [int(apps) for apps in re.findall(r"(\d+)  shard \d -> \d", story.partition("4/5")[2])]
+    moved = [int(apps) for apps in re.findall(r"(\d+)  shard \d -> \d", output.partition("4/5")[2])]
     assert tuple(map(int, rows[0][1:])) == (len(moved), sum(moved), max(grown))
 
-    assert "stand-ins" in story
-    summary = story.partition("$ kubectl get configmap ballast-shard-0")[2]
-    apps = re.findall(r"shard 0  [█░]+ +(\d+) apps", story)[-1]
+    assert "stand-ins" in output
+    summary = output.partition("$ kubectl get configmap ballast-shard-0")[2]
+    apps = re.findall(r"shard 0  [█░]+ +(\d+) apps", output)[-1]
     assert f"{apps} Applications" in summary
-    memory = [int(mib) for mib in re.findall(r"of fair +(\d+) MiB", story)]
+    memory = [int(mib) for mib in re.findall(r"of fair +(\d+) MiB", output)]
     assert len(memory) == len(shares) and f"{memory[6]} MiB" in summary
     eventually(lambda: not children(scratch))
     assert not list(scratch.iterdir())

@@ -1,4 +1,7 @@
-"""The harness does what other tests rely on it for. A fault that never bit would prove nothing."""
+"""Tests of the harness itself: child processes, the stand-in Argo CD, tokens and the proxy.
+
+Other tests would pass without proving anything if, say, an injected fault never took effect.
+"""
 
 import json
 import sys

@@ -1,4 +1,9 @@
-"""What `ballast demo` does and says."""
+"""The five steps of `ballast demo`, and the text that goes with them.
+
+The demo starts a control plane, loads a lopsided fleet, lets the real operator balance it, adds a
+shard, and shows the result with kubectl. No Argo CD runs, so the demo does what the operator would
+wait for Argo CD to do: it keeps the controller's Pods, and reconciles after each move.
+"""
 
 import shlex
 import sys
@@ -25,31 +30,36 @@ from ballast.model.names import LOCAL_SERVER, shard_configmap
 from ballast.model.placement import Algorithm, Registration
 from ballast.views.text import bar, table
 
-Shards = Mapping[str, int]
+# The shard of each cluster, by the cluster's name.
+_Placement = Mapping[str, int]
 
-_NAMES = """
+_CLUSTER_NAMES = """
     amsterdam bogota cairo chicago dallas dublin frankfurt jakarta lagos lima london madrid
     milan montreal mumbai nairobi osaka oslo paris santiago seoul sydney tokyo warsaw
 """
+# How many Applications each cluster has.
 _LARGE = (90, 72, 60, 48)
 _SMALL = (36, 30, 28, 25, 24, 22, 20, 18, 17, 16, 15, 14, 12, 11, 10, 9, 8, 6, 5, 4)
 
 _NAMESPACE = "argocd"
 _SHARDS = 3
+# The policy's `spec.moves`, much faster than the default.
 _PACE = {"maxPerInterval": 2, "intervalSeconds": 1, "cooldownSeconds": 0, "settleSeconds": 1}
 
 _console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-class DemoFleet:
+class _Fleet:
+    """Creates the made-up clusters and Applications, and describes placements of them as text."""
+
     def __init__(self, argocd: ArgoCD, shards: int) -> None:
         self._argocd = argocd
-        names = _NAMES.split()
+        names = _CLUSTER_NAMES.split()
         self._uids = {name: argocd.add_cluster(name)["metadata"]["uid"] for name in names}
         self.apps = dict.fromkeys(names, 0)
-        # Argo CD hashes UIDs, which are random. For a fleet that is lopsided on every run, the
-        # large clusters are chosen afterwards, from those that share a shard.
-        placed = self.under(Algorithm.LEGACY, shards)
+        # Argo CD's default algorithm hashes the Secrets' UIDs, which are random. So that every
+        # run is lopsided, the large clusters are chosen now, from those on the fullest shard.
+        placed = self.placed_by(Algorithm.LEGACY, shards)
         crowded = Counter(placed.values()).most_common(1)[0][0]
         large = [name for name in names if placed[name] == crowded][: len(_LARGE)]
         small = [name for name in names if name not in large]
@@ -58,38 +68,41 @@ class DemoFleet:
         for name, count in self.apps.items():
             argocd.add_apps(name, count)
 
-    def under(self, algorithm: Algorithm, shards: int) -> Shards:
-        """Where one of Argo CD's own algorithms puts each cluster."""
+    def placed_by(self, algorithm: Algorithm, shards: int) -> _Placement:
+        """Return the shard that one of Argo CD's own algorithms gives each cluster."""
         known = [Registration(server_of(n), uid, self.apps[n]) for n, uid in self._uids.items()]
         placed = assign(algorithm, [Registration(LOCAL_SERVER, "", 0), *known], shards)
         return {name: placed[server_of(name)] for name in self.apps}
 
-    def recorded(self) -> Shards:
-        """The clusters whose Secrets name a shard."""
+    def recorded(self) -> _Placement:
+        """Return the shard of each cluster whose Secret names one."""
         return {name: n for name, n in self._argocd.shards().items() if isinstance(n, int)}
 
-    def bars(self, placed: Shards, shards: int) -> str:
-        loads, clusters = self._loads(placed), Counter(placed.values())
+    def bars(self, placed: _Placement, shards: int) -> str:
+        """Return a bar chart of each shard's Applications, with its clusters and memory."""
+        loads = self._loads(placed)
+        clusters = Counter(placed.values())
         memory = self._memory(placed, shards)
-        # One scale for all of the demo's charts, so that they can be compared.
+        # Every chart is scaled to the whole fleet, so that the charts can be compared.
         return "\n".join(
             f"shard {n}  {bar(loads[n], self.total, 20)} {loads[n]:4} apps {clusters[n]:3} clusters"
             f"  {loads[n] * shards / self.total:4.0%} of fair  {memory[n]:4} MiB"
             for n in range(shards)
         )
 
-    def moves(self, before: Shards, after: Shards) -> str:
+    def moves(self, before: _Placement, after: _Placement) -> str:
+        """Return a table of the clusters whose shard changed."""
         rows = [
             (name, self.apps[name], f"shard {before[name]} -> {after[name]}")
             for name in self._moved(before, after)
         ]
         return table(("MOVED", "APPS", ""), rows, right=["APPS"])
 
-    def comparison(self, before: Shards, after: Shards, old: int, new: int) -> str:
-        """What going from `old` to `new` shards cost, beside what it costs without Ballast."""
-        runs = {"Ballast": (before, after)} | {
-            f"Argo CD {each}": (self.under(each, old), self.under(each, new)) for each in Algorithm
-        }
+    def comparison(self, before: _Placement, after: _Placement, old: int, new: int) -> str:
+        """Return a table of what going from `old` to `new` shards costs under each algorithm."""
+        runs = {"Ballast": (before, after)}
+        for each in Algorithm:
+            runs[f"Argo CD {each}"] = (self.placed_by(each, old), self.placed_by(each, new))
         rows = []
         for title, (start, end) in runs.items():
             moved = self._moved(start, end)
@@ -100,28 +113,30 @@ class DemoFleet:
         header = ("", "MOVES", "APPS MOVED", "BUSIEST SHARD", "MOST MiB")
         return table(header, rows, right=header[1:])
 
-    def _moved(self, before: Shards, after: Shards) -> list[str]:
+    def _moved(self, before: _Placement, after: _Placement) -> list[str]:
         return [name for name in self.apps if before[name] != after[name]]
 
-    def _memory(self, placed: Shards, shards: int) -> list[int]:
-        """Each pod's MiB, as the operator estimates it where it cannot measure."""
+    def _memory(self, placed: _Placement, shards: int) -> list[int]:
+        """Return each pod's memory in MiB, as the operator estimates it when it cannot measure."""
         costs = Costs()
         pods = [costs.of_empty_pod(self.total)] * shards
         for name, shard in placed.items():
             pods[shard] += round(costs.of_cluster(self.apps[name]))
         return pods
 
-    def _loads(self, placed: Shards) -> Counter[int]:
+    def _loads(self, placed: _Placement) -> Counter[int]:
+        """Return the number of Applications on each shard."""
         return Counter(shard for name, shard in placed.items() for _ in range(self.apps[name]))
 
 
 def tour(keep: bool) -> None:
+    """Run the demo and clean up. With `keep`, stay up after the last step until interrupted."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ballast-demo-")))
 
         _heading(1, "Start a throwaway Kubernetes control plane")
         _fetch_programs()
-        with _working("Starting etcd and kube-apiserver"):
+        with _spinner("Starting etcd and kube-apiserver"):
             plane = stack.enter_context(ControlPlane(folder))
         _say(
             f"A real kube-apiserver {KUBERNETES_VERSION} is up at {plane.url}. Your own kubeconfig "
@@ -129,12 +144,12 @@ def tour(keep: bool) -> None:
         )
 
         _heading(2, "Load a lopsided fleet")
-        with _working("Creating cluster Secrets and Applications"):
+        with _spinner("Creating cluster Secrets and Applications"):
             argocd = ArgoCD(plane.api, _NAMESPACE)
             controller = StandInController(argocd, stateful_set(_SHARDS, free_port()))
             controller.start_all(seconds_ago=3600)
-            fleet = DemoFleet(argocd, _SHARDS)
-        found = fleet.under(Algorithm.LEGACY, _SHARDS)
+            fleet = _Fleet(argocd, _SHARDS)
+        found = fleet.placed_by(Algorithm.LEGACY, _SHARDS)
         _say(
             f"{len(fleet.apps)} made-up clusters run {fleet.total} Applications on {_SHARDS} "
             "shards. Argo CD's default algorithm ignores a cluster's size, and in this fleet the "
@@ -153,7 +168,7 @@ def tour(keep: bool) -> None:
         kubeconfig = plane.kubeconfig(_NAMESPACE)
         address = f"{LOOPBACK}:{free_port()}"
         operator = stack.enter_context(_start_operator(kubeconfig, address, folder))
-        balanced = _settle(operator, argocd, fleet, found, _SHARDS)
+        balanced = _wait_for_balance(operator, argocd, fleet, found, _SHARDS)
         _show(fleet.moves(found, balanced))
         _show(fleet.bars(balanced, _SHARDS))
 
@@ -164,7 +179,7 @@ def tour(keep: bool) -> None:
             "Ballast fills the new shard."
         )
         controller.scale(_SHARDS + 1)
-        grown = _settle(operator, argocd, fleet, balanced, _SHARDS + 1)
+        grown = _wait_for_balance(operator, argocd, fleet, balanced, _SHARDS + 1)
         _show(fleet.moves(balanced, grown))
         _show(fleet.bars(grown, _SHARDS + 1))
         _say(
@@ -178,7 +193,7 @@ def tour(keep: bool) -> None:
         _kubectl(plane, "get", "configmap", shard_configmap(0), "-o", "jsonpath={.data.summary}")
 
         if keep:
-            _stay(operator, address, argocd, controller, kubeconfig)
+            _stay_up(operator, address, argocd, controller, kubeconfig)
     _console.print("\nDone. Everything is stopped and removed.", style="bold")
     if not keep:
         _console.print("To explore it yourself: `ballast demo --keep`, or `make demo ARGS=--keep`.")
@@ -187,9 +202,10 @@ def tour(keep: bool) -> None:
 
 
 def _fetch_programs() -> None:
+    """Fetch the programs that are not on this machine yet, and say so."""
     for program in ("etcd", "kube-apiserver", "kubectl"):
         if not find_binary(program):
-            with _working(f"Fetching {program} from conda-forge"):
+            with _spinner(f"Fetching {program} from conda-forge"):
                 binary(program)
             _console.print(f"    Fetched {program} into {cache_folder()}, for later runs too.")
 
@@ -199,31 +215,36 @@ def _start_operator(kubeconfig: Path, address: str, folder: Path) -> Process:
     return Process(command, folder / "ballast.log", environment(kubeconfig), cwd=folder)
 
 
-def _settle(
-    operator: Process, argocd: ArgoCD, fleet: DemoFleet, before: Shards, shards: int
-) -> Shards:
-    """Wait until the operator has nothing left to do, confirming each move as Argo CD would."""
+def _wait_for_balance(
+    operator: Process, argocd: ArgoCD, fleet: _Fleet, before: _Placement, shards: int
+) -> _Placement:
+    """Wait until the operator has balanced the fleet over `shards`, and return the placement.
 
-    def settled() -> Shards | None:
-        status, now = argocd.status(), fleet.recorded()
+    Meanwhile, reconcile an Application of each moved cluster, as its new shard would.
+    """
+
+    def balanced() -> _Placement | None:
+        status = argocd.status()
+        now = fleet.recorded()
         moved = [name for name in now if now[name] != before[name]]
         progress.update(f"{len(now)} of {len(before)} clusters recorded, {len(moved)} moved")
         if status.get("unconfirmedMoves"):
             in_parallel(argocd.reconcile_one_app, moved)
         busy = status.get("pendingMoves") or status.get("unconfirmedMoves")
-        in_use = len(now) == len(before) and len(set(now.values())) == shards
-        if busy or not in_use or not argocd.holds("Balanced") or argocd.published() != now:
+        all_placed = len(now) == len(before) and len(set(now.values())) == shards
+        if busy or not all_placed or not argocd.holds("Balanced") or argocd.published() != now:
             time.sleep(0.3)
             return None
         return now
 
-    with _working("Waiting for the operator") as progress:
-        return operator.wait_until(settled, "a balanced fleet", 120)
+    with _spinner("Waiting for the operator") as progress:
+        return operator.wait_until(balanced, "a balanced fleet", 120)
 
 
-def _stay(
+def _stay_up(
     operator: Process, address: str, argocd: ArgoCD, controller: StandInController, kubeconfig: Path
 ) -> None:
+    """Print commands to try, then stand in for Argo CD until Ctrl-C."""
     folders = shlex.quote(f"{binary('kubectl').parent}:{Path(sys.executable).parent}")
     with suppress(KeyboardInterrupt):
         _console.print("\nStill running, until Ctrl-C. In another terminal:", style="bold")
@@ -237,7 +258,7 @@ def _stay(
             f"tail -f {shlex.quote(str(operator.log_file))}"
         )
         while operator.running:
-            # Play Argo CD's part. Whoever explores may have changed or deleted anything.
+            # Any request may fail, since the user may have changed or deleted any object.
             with suppress(RequestFailed):
                 controller.roll()
             for name in argocd.secrets():
@@ -248,6 +269,7 @@ def _stay(
 
 
 def _kubectl(plane: ControlPlane, *args: str) -> None:
+    """Run kubectl, and print the command and its output."""
     done = plane.run("kubectl", *args, namespace=_NAMESPACE)
     if done.returncode:
         raise BallastError(f"kubectl failed: {done.stderr}")
@@ -259,13 +281,15 @@ def _heading(step: int, title: str) -> None:
 
 
 def _say(text: str) -> None:
+    """Print a wrapped paragraph."""
     _show(textwrap.fill(text, 76, break_on_hyphens=False))
 
 
 def _show(block: str) -> None:
+    """Print an indented block, keeping its line breaks."""
     _console.print("\n" + textwrap.indent(block.rstrip(), "    "))
 
 
-def _working(what: str) -> Status:
-    """A spinner, on a terminal only."""
+def _spinner(what: str) -> Status:
+    """Return a context that shows a spinner, if the output is a terminal."""
     return _console.status(what)
