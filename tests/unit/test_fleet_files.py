@@ -82,12 +82,13 @@ REFUSED = [
     (edited("10", "-3"), "line 7: clusters[0].apps (cluster 'zürich'): must not be negative"),
     (edited("10", "1,200"), "must be a whole number, such as 1200, not '1,200'"),
     (edited("10", "1.000"), "not '1.000'"),
-    (edited("10", "2.5"), "not '2.5'"),
+    (edited("10", "2.5"), "must be a whole number, such as 1200, but is '2.5'"),
     (edited("10", "true"), "must be a whole number"),
     (edited("10", "9" * 5000), "must be a whole number"),
     (AS_JSON.replace("10", "9" * 5000), "must be a whole number"),
     (AS_JSON.replace("10", "NaN"), "clusters[0].apps (cluster 'zürich'): must be a whole"),
     (AS_JSON.replace("\\u00fc", "\\ud800"), "surrogate"),
+    (AS_JSON.replace('"shard": 1', '"sharedBy": "\\ud800"'), "half of a Unicode surrogate pair"),
     (edited("apps", "aps"), "line 7: clusters[0].aps (cluster 'zürich'): unknown key. Did you"),
     (edited("shards", "shard"), "line 3: shard: unknown key. Did you mean shards?"),
     (edited("    apps: 10\n", ""), "line 5: clusters[0] (cluster 'zürich'): apps is missing"),
@@ -100,7 +101,18 @@ REFUSED = [
     (CLEAN + "shardSettings: [{shard: 1}, {shard: 1}]\n", "a duplicate of shardSettings[0]"),
     (CLEAN + "argocdAlgorithm: random\n", "must be one of legacy, round-robin"),
     (edited("shards: 2", "shards: 0"), "line 3: shards: must be at least 1"),
-    (edited("shards: 2", "shards: 1001"), "the limit is 1,000"),
+    (edited("shards: 2", "shards: 1001"), "line 3: shards: must be at most 1,000, but is 1001"),
+    (edited("10", "[1]"), "must be a whole number, such as 1200, but is a list of 1"),
+    (edited("name: b", "name: {a: b}"), "line 8: clusters[1].name: must be text, but is a mapping"),
+    (CLEAN + "  - b\n", "clusters[2]: must be a mapping of keys to values, but is 'b'"),
+    (CLEAN + "    allowedShards: 1\n", "allowedShards (cluster 'b'): must be a list, but is 1"),
+    (CLEAN + "    allowedShards: [0, ~]\n", "allowedShards[1] (cluster 'b'): must be a whole"),
+    (CLEAN + "    resources: -0.5\n", "resources (cluster 'b'): must not be negative"),
+    (CLEAN + "    resources: 1e16\n", "must be at most 1,000,000,000,000,000, but is '1e16'"),
+    (CLEAN + "    namespaces: {web: 1.200}\n", "namespaces.web (cluster 'b'): must be a whole"),
+    (CLEAN + "    namespaces: {web: -1}\n", "(cluster 'b'): one of its values must not be neg"),
+    (CLEAN + "memory: {limitMB: 1}\n", "memory.limitMB: unknown key. Did you mean limitMiB?"),
+    ("kind: Fleet\nshards: 2\nclusters: []", "apiVersion is missing"),
     (edited("v1alpha1", "v2"), "this release reads only ballast.dev/v1alpha1"),
     (edited("Fleet", "fleet"), "must be Fleet, not 'fleet'"),
     (f"{CLEAN}---\n{CLEAN}", "holds 2 Fleets"),
@@ -127,7 +139,7 @@ REFUSED = [
     ("a: " + "[" * 500 + "]" * 500, "more than 100 levels"),
     ("[" * 100_000, "more than 100 levels"),
     ("[" * 200 + "]" * 200, "more than 100 levels"),
-    (json.dumps(json.loads(AS_JSON) | {"clusters": [0] * (MAX_CLUSTERS + 1)}), "limit is 100,000"),
+    (json.dumps(json.loads(AS_JSON) | {"clusters": [0] * (MAX_CLUSTERS + 1)}), "at most 100,000"),
 ]
 
 
@@ -174,6 +186,13 @@ def test_250_mib_of_json_is_refused_within_2_gib(tmp_path):
 def test_no_message_quotes_a_credential(line):
     with pytest.raises(BadInput) as refusal:
         read(f"kind: Secret\nstringData:\n  config: {line}\n".encode())
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("entry", ["pin: %s", "busy: %s", "unplaced: %s", "sharedBy: %s", "%s: 1"])
+def test_no_message_quotes_the_password_in_a_misplaced_url(entry):
+    with pytest.raises(BadInput, match=r"line 12: .*https://redacted") as refusal:
+        read(f"{CLEAN}    {entry % 'https://me:hunter2@b.example'}\n".encode())
     assert "hunter2" not in str(refusal.value)
 
 

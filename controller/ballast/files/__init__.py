@@ -1,1 +1,4 @@
-"""Pure: the bytes of a Fleet file or of kubectl's output to the model, and back."""
+"""Reads the files that the planning commands take. `contents.read` is the way in.
+
+Nothing here does I/O: the caller passes the bytes.
+"""

@@ -1,4 +1,4 @@
-"""Tells a Fleet file from kubectl's output, and both from what the argocd CLI prints."""
+"""Tells what a file holds: a Fleet, a listing from the argocd CLI, or kubectl's output."""
 
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
@@ -13,8 +13,11 @@ from ballast.model.messages import BadInput, quoted, some
 from ballast.model.names import API_VERSION, CUT_SHORT
 
 MAX_OBJECTS = 500_000
+# A file of Kubernetes objects must have at least one of these.
 _ARGO_KINDS = ("Secret", "Application", "StatefulSet", "Deployment", "ShardPolicy")
-_SPELT = {kind.lower(): kind for kind in (*_ARGO_KINDS, "AppProject", "ConfigMap", "Pod")}
+_KIND_BY_LOWERCASE = {
+    kind.lower(): kind for kind in (*_ARGO_KINDS, "AppProject", "ConfigMap", "Pod")
+}
 _EXPECTED = (
     f"Expected a Fleet (apiVersion: {API_VERSION}, kind: Fleet), or the output of "
     "`kubectl get secrets,applications.argoproj.io,appprojects,statefulsets,configmaps -o yaml`, "
@@ -23,16 +26,17 @@ _EXPECTED = (
 
 
 def read(data: bytes) -> Fleet | Listing | list[dict[str, Any]]:
-    """The Fleet or the listing in a file, or else its Kubernetes objects."""
+    """Return the Fleet or the listing in a file, or else its Kubernetes objects."""
     text = decoded(data)
     if listing := cluster_stats(text):
         return listing
     documents = parse_text(text)
-    del text
+    del text  # A large file's text is not kept while its objects are copied.
     return cluster_list(documents) or _fleet_or_objects(documents)
 
 
 def _fleet_or_objects(documents: list[Any]) -> Fleet | list[dict[str, Any]]:
+    """Return the one Fleet among the documents, or their objects as an API server gives them."""
     objects = list(islice(_flattened(documents), MAX_OBJECTS + 1))
     if len(objects) > MAX_OBJECTS:
         raise BadInput(f"holds more than {MAX_OBJECTS:,} objects, which is the limit. {SMALLER}")
@@ -45,21 +49,33 @@ def _fleet_or_objects(documents: list[Any]) -> Fleet | list[dict[str, Any]]:
     if fleets:
         return fleet_from(fleets[0])
     for kind in (str(each["kind"]) for each in objects):
-        if (meant := _SPELT.get(kind.strip().lower(), kind)) != kind:
+        if (meant := _KIND_BY_LOWERCASE.get(kind.strip().lower(), kind)) != kind:
             raise BadInput(f"holds an object of kind {quoted(kind)}. Write {meant}")
     if not argo:
         kinds = some({quoted(str(each["kind"])) for each in objects})
-        raise BadInput(f"{f'holds only kind {kinds}' if kinds else 'is empty'}. {_EXPECTED}")
-    return [_as_stored(each) if each["kind"] == "Secret" else _unquoted(each) for each in objects]
+        found = f"holds only kind {kinds}" if kinds else "is empty"
+        raise BadInput(f"{found}. {_EXPECTED}")
+    return [
+        _with_string_data_folded(each) if each["kind"] == "Secret" else _with_numeric_replicas(each)
+        for each in objects
+    ]
 
 
 def _is_fleet(document: dict[str, Any]) -> bool:
-    """With a mistake in `kind` it is still read as a Fleet, so that the mistake is named."""
+    """Return whether the document is meant as a Fleet.
+
+    One with a mistake in `kind` counts too, so that the error can name that mistake.
+    """
     kind = document.get("kind")
     return kind == "Fleet" or (kind != "Plan" and {"shards", "clusters"} <= document.keys())
 
 
 def _flattened(documents: Iterable[Any], kind: str = "") -> Iterator[dict[str, Any]]:
+    """Yield the objects in the documents, with every list unpacked.
+
+    `kind` is for objects that name none. A list that has further pages is followed by an object of
+    the kind CUT_SHORT.
+    """
     for document in documents:
         if isinstance(document, list):
             yield from _flattened(document, kind)
@@ -78,16 +94,19 @@ def _flattened(documents: Iterable[Any], kind: str = "") -> Iterator[dict[str, A
             raise BadInput(f"holds an object without a kind. {_EXPECTED}")
 
 
-def _unquoted(workload: dict[str, Any]) -> dict[str, Any]:
-    """`replicas: "3"` is the one number that planning needs from an object."""
+def _with_numeric_replicas(workload: dict[str, Any]) -> dict[str, Any]:
+    """Return the object with `replicas: "3"` as a number.
+
+    That is the only number that planning needs from an object.
+    """
     match workload:
         case {"spec": {"replicas": str(count)} as spec} if count.isdecimal() and len(count) < 10:
             return {**workload, "spec": {**spec, "replicas": int(count)}}
     return workload
 
 
-def _as_stored(secret: dict[str, Any]) -> dict[str, Any]:
-    """Fold stringData into data, as the API server would."""
+def _with_string_data_folded(secret: dict[str, Any]) -> dict[str, Any]:
+    """Return the Secret with stringData folded into data, as the API server would store it."""
     data, written = secret.get("data") or {}, secret.get("stringData") or {}
     if not isinstance(data, dict) or not isinstance(written, dict):
         raise BadInput("a Secret's data and stringData must be mappings of keys to text")
@@ -95,6 +114,8 @@ def _as_stored(secret: dict[str, Any]) -> dict[str, Any]:
     for key, value in written.items():
         if isinstance(value, dict | list):
             raise BadInput(f"a Secret's stringData.{key[:60]} must be text. Put | before it")
-        text = "" if value is None else value if isinstance(value, str) else str(value).lower()
+        text = "" if value is None else str(value)
+        if not isinstance(value, str):
+            text = text.lower()  # Python spells true as True.
         data[key] = b64encode(text.encode(errors="replace")).decode()
     return {key: value for key, value in secret.items() if key != "stringData"} | {"data": data}

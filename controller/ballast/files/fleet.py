@@ -1,11 +1,24 @@
-"""Checks a Fleet document against the model's types, and says where it is wrong."""
+"""Reads a Fleet document (docs/reference/formats.md), and anonymizes a Fleet.
 
+A document becomes a Fleet in three steps:
+
+1. `_tidied` rewrites what people type, such as `" 10"`, `yes` or a name of digits, as the plain
+   value that the field's type calls for. It also refuses unknown keys and ambiguous numbers.
+2. msgspec builds the Fleet, and checks the types, ranges and required keys of `model/fleet.py`.
+3. `_conflicts` finds values that are valid alone and contradict each other.
+
+Both of the first two steps follow the model's types, so a new field needs no code here. Every error
+names its place in the file, and masks any credential in a URL that it quotes.
+"""
+
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any
 
+import msgspec
 from msgspec import inspect
 from msgspec.structs import replace
 
@@ -15,68 +28,170 @@ from ballast.model.fleet import Fleet, FleetCluster
 from ballast.model.messages import BadInput, counted, quoted
 from ballast.model.names import API_VERSION, LOCAL_NAME, LOCAL_SERVER
 
-Path = tuple[str | int, ...]
-
-_NUMBER = re.compile(r"[+-]?[0-9]{1,20}(\.[0-9]{0,20})?([eE][+-]?[0-9]{1,2})?")
-# 1.000 is one or a thousand, by the writer's country.
-_AMBIGUOUS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-# Empty says that the cluster has none. Under any other key it stands for the default.
-_MAY_BE_EMPTY = ("uid", "argocdName")
+# The keys and list positions that lead from the top of a document to one value.
+_Path = tuple[str | int, ...]
 
 
-class _Flaw(Exception):
-    def __init__(self, path: Path, cause: str) -> None:
-        self.path, self.cause = path, cause
+class _Mistake(Exception):
+    """What is wrong with the value at `path`."""
+
+    def __init__(self, path: _Path, cause: str) -> None:
+        self.path = path
+        self.cause = cause
 
 
 def fleet_from(document: dict[str, Any]) -> Fleet:
-    # These give a file somewhere to put a name, and anchors.
-    known = {k: v for k, v in document.items() if k != "metadata" and not k.startswith("x-")}
+    """Return the Fleet that a parsed document describes, or raise BadInput at a mistake."""
     try:
-        if known.get("apiVersion", API_VERSION) != API_VERSION:
-            raise _Flaw(("apiVersion",), f"this release reads only {API_VERSION}")
-        fleet: Fleet = _value(known, inspect.type_info(Fleet), ())
-        clusters = tuple(
-            replace(
-                c, name=cluster_name(c.name) or server_url(c.server), server=server_url(c.server)
-            )
-            for c in fleet.clusters
-        )
-        fleet = replace(fleet, clusters=clusters)
-        for flaw in _conflicts(fleet):
-            raise flaw
-    except _Flaw as flaw:
-        raise BadInput(f"{_place(document, flaw.path)}{flaw.cause}") from None
+        fleet = _converted(document)
+        fleet = replace(fleet, clusters=tuple(map(_without_credentials, fleet.clusters)))
+        if conflict := next(_conflicts(fleet), None):
+            raise conflict
+    except _Mistake as mistake:
+        raise BadInput(f"{_place(document, mistake.path)}{mistake.cause}") from None
     return fleet
 
 
-def _conflicts(fleet: Fleet) -> Iterator[_Flaw]:
+def _converted(document: dict[str, Any]) -> Fleet:
+    # The ignored keys give a file somewhere to put a name and YAML anchors.
+    known = {k: v for k, v in document.items() if k != "metadata" and not k.startswith("x-")}
+    if known.get("apiVersion", API_VERSION) != API_VERSION:
+        raise _Mistake(("apiVersion",), f"this release reads only {API_VERSION}")
+    try:
+        return msgspec.convert(_tidied_record(known, Fleet, ()), Fleet)
+    except msgspec.ValidationError as error:
+        raise _reworded(error, document) from None
+
+
+def _without_credentials(cluster: FleetCluster) -> FleetCluster:
+    """Return the cluster with the name and URL that discovery would give it."""
+    server = server_url(cluster.server)
+    return replace(cluster, name=cluster_name(cluster.name) or server, server=server)
+
+
+# Values as people type them
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NUMBER = re.compile(r"[+-]?[0-9]{1,20}(\.[0-9]{0,20})?([eE][+-]?[0-9]{1,2})?")
+# 1.000 is one or a thousand, depending on the writer's country.
+_AMBIGUOUS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
+# Under these keys, empty text says that the cluster has none. Elsewhere it stands for the default.
+_MAY_BE_EMPTY = ("uid", "argocdName")
+
+
+def _tidied(raw: Any, kind: inspect.Type, path: _Path) -> Any:
+    """Return `raw` in the form that msgspec takes for `kind`.
+
+    A value of the wrong shape is returned as it is, for msgspec to refuse.
+    """
+    match kind, raw:
+        case inspect.StrType(), str() | int():
+            return _text(raw, path)
+        case inspect.IntType(), str() | float():
+            return _number(raw, "int", path)
+        case inspect.FloatType(), str() | float():
+            return _number(raw, "float", path)
+        case inspect.UnionType(types=(inner, inspect.NoneType())), _:
+            return _tidied(raw, inner, path)
+        case inspect.StructType(cls=record), dict():
+            return _tidied_record(raw, record, path)
+        case inspect.VarTupleType(item_type=inner), list():
+            return [_tidied(each, inner, (*path, at)) for at, each in enumerate(raw)]
+        case inspect.DictType(value_type=inner), dict():
+            return {_text(k, path): _tidied(each, inner, (*path, k)) for k, each in raw.items()}
+        case inspect.BoolType(), str():
+            return _TRUTHS.get(_text(raw, path).lower(), raw)
+        case inspect.EnumType(cls=enum), _:
+            return _choice(raw, [each.value for each in enum], path)
+        case _, str():
+            # msgspec would crash on half of a surrogate pair, even where it expects no text.
+            return _text(raw, path)
+    return raw
+
+
+@functools.cache
+def _fields(record: type) -> dict[str, inspect.Field]:
+    """Return a struct's fields by the keys that they have in a file."""
+    info = inspect.type_info(record)
+    assert isinstance(info, inspect.StructType)
+    return {field.encode_name: field for field in info.fields}
+
+
+def _tidied_record(raw: dict[str, Any], record: type, path: _Path) -> dict[str, Any]:
+    """Tidy each value of a mapping, leave out the empty ones, and refuse an unknown key."""
+    fields = _fields(record)
+    tidied = {}
+    for key, value in raw.items():
+        if key not in fields:
+            near = get_close_matches(key[:60].lower(), fields, n=1)
+            hint = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(fields)}"
+            raise _Mistake((*path, key), f"unknown key. {hint}")
+        blank = value == "" and not fields[key].required and key not in _MAY_BE_EMPTY
+        if value is not None and not blank:
+            tidied[key] = _tidied(value, fields[key].type, (*path, key))
+    return tidied
+
+
+def _text(raw: str | int, path: _Path) -> str:
+    """Return the text as it was typed, even where the parser took it for a number or a bool."""
+    if isinstance(raw, int):
+        return str(raw).lower()
+    try:
+        raw.encode()
+    except UnicodeEncodeError:
+        raise _Mistake(path, "holds half of a Unicode surrogate pair") from None
+    return raw.strip()
+
+
+def _number(raw: str | float, wanted: str, path: _Path) -> int | float:
+    """Return the number that `raw` spells, if it can be read in only one way."""
+    text = str(raw).strip()
+    if not _NUMBER.fullmatch(text) or (wanted == "int" and _AMBIGUOUS.fullmatch(text)):
+        raise _Mistake(path, f"must be {_TYPE_NAMES[wanted]}, not {_shown(raw)}")
+    number = Decimal(text)
+    return int(number) if number == int(number) else float(number)
+
+
+def _choice(raw: Any, choices: list[str], path: _Path) -> str:
+    """Return one of an enum's values. msgspec's own refusal would not list them."""
+    if (text := str(raw).strip()) not in choices:
+        raise _Mistake(path, f"must be one of {', '.join(choices)}, not {_shown(raw)}")
+    return text
+
+
+# Contradictions
+
+
+def _conflicts(fleet: Fleet) -> Iterator[_Mistake]:
+    """Yield the mistakes that the model's types cannot express."""
     if fleet.kind != "Fleet":
-        yield _Flaw(("kind",), f"must be Fleet, not {quoted(fleet.kind)}")
+        yield _Mistake(("kind",), f"must be Fleet, not {_shown(fleet.kind)}")
     if fleet.ceiling and fleet.ceiling < fleet.shards:
-        yield _Flaw(("ceiling",), f"must be at least shards, which is {fleet.shards}")
-    settings: dict[int, int] = {}
+        yield _Mistake(("ceiling",), f"must be at least shards, which is {fleet.shards}")
+    first_with_shard: dict[int, int] = {}
     for position, setting in enumerate(fleet.shard_settings):
-        if (first := settings.setdefault(setting.shard, position)) != position:
+        if (first := first_with_shard.setdefault(setting.shard, position)) != position:
             cause = f"a duplicate of shardSettings[{first}]. Merge the two"
-            yield _Flaw(("shardSettings", position, "shard"), cause)
+            yield _Mistake(("shardSettings", position, "shard"), cause)
         if setting.shard >= fleet.shards:
-            yield _Flaw(("shardSettings", position, "shard"), _no_such(setting.shard, fleet.shards))
-    servers: dict[str, int] = {}
+            yield _Mistake(
+                ("shardSettings", position, "shard"), _no_such_shard(setting.shard, fleet.shards)
+            )
+    first_with_server: dict[str, int] = {}
     for position, cluster in enumerate(fleet.clusters):
-        if (first := servers.setdefault(cluster.server, position)) != position:
+        if (first := first_with_server.setdefault(cluster.server, position)) != position:
             cause = f"a duplicate of clusters[{first}]. One server is one cluster: merge the two"
-            yield _Flaw(("clusters", position, "server"), cause)
+            yield _Mistake(("clusters", position, "server"), cause)
         for key, cause in _cluster_conflicts(cluster, fleet.shards):
-            yield _Flaw(("clusters", position, key), cause)
+            yield _Mistake(("clusters", position, key), cause)
 
 
-def _no_such(shard: int, shards: int) -> str:
+def _no_such_shard(shard: int, shards: int) -> str:
     return f"there is no shard {shard}: the fleet has {counted(shards, 'shard')}, numbered from 0"
 
 
 def _cluster_conflicts(cluster: FleetCluster, shards: int) -> Iterator[tuple[str, str]]:
+    """Yield the key and the cause of each contradiction within one cluster."""
     if not cluster.server:
         yield "server", "must not be empty"
     if cluster.memory_mib is not None and cluster.estimated_mib is not None:
@@ -84,130 +199,107 @@ def _cluster_conflicts(cluster: FleetCluster, shards: int) -> Iterator[tuple[str
     if cluster.allowed_shards == ():
         yield "allowedShards", "must name a shard. Leave it out to allow all"
     if cluster.allowed_shards and min(cluster.allowed_shards) >= shards:
-        yield "allowedShards", _no_such(min(cluster.allowed_shards), shards)
+        yield "allowedShards", _no_such_shard(min(cluster.allowed_shards), shards)
     if cluster.pin is None:
         return
     if cluster.pin >= shards:
-        yield "pin", _no_such(cluster.pin, shards)
+        yield "pin", _no_such_shard(cluster.pin, shards)
     if cluster.allowed_shards and cluster.pin not in cluster.allowed_shards:
         yield "pin", f"shard {cluster.pin} is not one of its allowedShards"
     if cluster.immovable:
         yield "pin", "an immovable cluster cannot be pinned. Remove one of the two"
 
 
-def _value(raw: Any, kind: inspect.Type, path: Path) -> Any:
-    """Like msgspec.convert, but it takes numbers as people type them and words its own errors."""
-    match kind:
-        case inspect.StrType():
-            return _text(raw, path)
-        case inspect.IntType() | inspect.FloatType():
-            return _number(raw, kind, path)
-        case inspect.UnionType(types=(inner, _)):
-            return _value(raw, inner, path)
-        case inspect.StructType():
-            return _record(raw, kind, path)
-        case inspect.BoolType():
-            if (truth := _TRUTHS.get(_text(raw, path).lower())) is None:
-                raise _Flaw(path, f"must be true or false, not {_shown(raw)}")
-            return truth
-        case inspect.EnumType(cls=choices):
-            if (text := _text(raw, path)) not in (names := [each.value for each in choices]):
-                raise _Flaw(path, f"must be one of {', '.join(names)}, not {_shown(raw)}")
-            return choices(text)
-        case inspect.VarTupleType(item_type=inner, max_length=most):
-            if not isinstance(raw, list):
-                raise _Flaw(path, f"must be a list, not {_shown(raw)}")
-            if most is not None and len(raw) > most:
-                raise _Flaw(path, f"has {len(raw):,} entries, and the limit is {most:,}")
-            return tuple(_value(each, inner, (*path, at)) for at, each in enumerate(raw))
-        case inspect.DictType(value_type=inner):
-            return {
-                _text(key, path): _value(each, inner, (*path, key))
-                for key, each in _mapping(raw, path).items()
-            }
-    raise TypeError(f"no reader for {kind}")
+# Messages
+
+_TYPE_NAMES = {
+    "int": "a whole number, such as 1200",
+    "float": "a number, such as 1200.5",
+    "str": "text",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a mapping of keys to values",
+}
 
 
-def _record(raw: Any, kind: inspect.StructType, path: Path) -> Any:
-    fields = {field.encode_name: field for field in kind.fields}
-    values = {}
-    for key, each in _mapping(raw, path).items():
-        if key not in fields:
-            near = get_close_matches(key[:60].lower(), fields, n=1)
-            hint = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(fields)}"
-            raise _Flaw((*path, key), f"unknown key. {hint}")
-        if each is not None and (each != "" or fields[key].required or key in _MAY_BE_EMPTY):
-            values[fields[key].name] = _value(each, fields[key].type, (*path, key))
-    for key, field in fields.items():
-        if field.required and field.name not in values:
-            raise _Flaw(path, f"{key} is missing or empty")
-    return kind.cls(**values)
+def _reworded(error: msgspec.ValidationError, document: Any) -> _Mistake:
+    """Put msgspec's error in the terms of someone who edits the file.
+
+    The error is only text, such as "Expected `int` >= 0 - at `$.clusters[1].apps`".
+    """
+    complaint, _, location = str(error).partition(" - at `$")
+    steps = re.findall(r"\.(\w+)|\[([0-9]+)\]", location)
+    path = tuple(key or int(position) for key, position in steps)
+    words = re.findall(r"[^\s`,]+", complaint)
+    if "[...]" in location:
+        # msgspec does not say which key of a free-form mapping has the bad value.
+        return _Mistake(path, f"one of its values {_requirement(words)}")
+    if words[:2] == ["Object", "missing"]:
+        return _Mistake(path, f"{words[-1]} is missing or empty")
+    value = document
+    for step in path:
+        value = value[step]
+    return _Mistake(path, f"{_requirement(words)}, but is {_shown(value)}")
 
 
-def _mapping(raw: Any, path: Path) -> dict[str, Any]:
-    if not isinstance(raw, dict):
-        raise _Flaw(path, f"must be a mapping of keys to values, not {_shown(raw)}")
-    return raw
-
-
-def _text(raw: Any, path: Path) -> str:
-    if isinstance(raw, int):
-        return str(raw).lower()
-    if not isinstance(raw, str):
-        raise _Flaw(path, f"must be text, not {_shown(raw)}")
-    try:
-        raw.encode()
-    except UnicodeEncodeError:
-        raise _Flaw(path, "holds half of a Unicode surrogate pair") from None
-    return raw.strip()
-
-
-def _number(raw: Any, kind: inspect.IntType | inspect.FloatType, path: Path) -> int | float:
-    whole = isinstance(kind, inspect.IntType)
-    number = raw
-    if type(raw) is not int:
-        text = str(raw).strip() if isinstance(raw, str | float) else ""
-        number = Decimal(text) if _NUMBER.fullmatch(text) else None
-        if number is None or (whole and (number != int(number) or _AMBIGUOUS.fullmatch(text))):
-            wanted = "a whole number, such as 1200" if whole else "a number, such as 1200.5"
-            raise _Flaw(path, f"must be {wanted}, not {_shown(raw)}")
-    if kind.ge is not None and number < kind.ge:
-        least = "must not be negative" if kind.ge == 0 else f"must be at least {kind.ge}"
-        raise _Flaw(path, f"{least}, but is {number}")
-    if kind.le is not None and number > kind.le:
-        raise _Flaw(path, f"is {number}, and the limit is {kind.le:,.0f}")
-    return int(number) if whole else float(number)
+def _requirement(words: list[str]) -> str:
+    """Return the rule that a value broke, from the words of msgspec's complaint."""
+    match words:
+        case [*_, ">=", "0" | "0.0"]:
+            return "must not be negative"
+        case [*_, ">=", least]:
+            return f"must be at least {float(least):,.0f}"
+        case [*_, "length", "<=", most]:
+            return f"must have at most {int(most):,} entries"
+        case [*_, "<=", most]:
+            return f"must be at most {float(most):,.0f}"
+        case ["Expected", wanted, *_] if wanted in _TYPE_NAMES:
+            return f"must be {_TYPE_NAMES[wanted]}"
+    # The complaint itself is not passed on, since it may quote a credential.
+    return "must be a value that the format allows"
 
 
 def _shown(raw: Any) -> str:
-    if isinstance(raw, dict | list):
-        return "a list" if isinstance(raw, list) else "a mapping"
+    """Return a value as a message may show it: short, and with a URL's credentials masked."""
+    if isinstance(raw, list):
+        return f"a list of {len(raw):,}"
+    if isinstance(raw, dict):
+        return "a mapping"
+    if isinstance(raw, int):
+        return str(raw).lower()
     return "empty" if raw is None else quoted(cluster_name(str(raw)))
 
 
-def _place(document: Any, path: Path) -> str:
-    """Such as: line 7: clusters[1].apps (cluster 'prod'):"""
-    line, trail, owner = None, "", ""
+def _place(document: Any, path: _Path) -> str:
+    """Return the start of a message, such as "line 7: clusters[1].apps (cluster 'prod'): "."""
+    line = None
+    trail = owner = ""
     for step in path:
         if isinstance(document, Lined):
             line = document.lines.get(str(step), line)
         document = document[step]
-        trail += f"[{step}]" if isinstance(step, int) else f".{step[:60]}"
+        # A pair that lacks the space after its colon is read as a key, so a key may hold a URL.
+        trail += f"[{step}]" if isinstance(step, int) else f".{cluster_name(step)[:60]}"
         if isinstance(step, int) and isinstance(document, dict):
-            line = min(getattr(document, "lines", {}).values(), default=line)
+            if isinstance(document, Lined):
+                line = min(document.lines.values(), default=line)
             if isinstance(name := document.get("name"), str):
                 owner = f" (cluster {quoted(cluster_name(name))})"
     return (f"line {line}: " if line else "") + (f"{trail[1:]}{owner}: " if trail else "")
 
 
-def anonymized(fleet: Fleet) -> Fleet:
-    """Names become serial numbers: a hash could be matched against guesses.
+# Anonymizing
 
-    UIDs stay. They are random, and Argo CD's placements cannot be reproduced without them.
+
+def anonymized(fleet: Fleet) -> Fleet:
+    """Return the fleet with serial numbers for its names, URLs, groups and namespaces.
+
+    A hash would not do, since it could be matched against guesses. UIDs stay: they are random, and
+    Argo CD's placements cannot be reproduced without them.
     """
     names = _numbered("cluster", (cluster.server for cluster in fleet.clusters))
     groups = _numbered("group", (cluster.group or "" for cluster in fleet.clusters))
-    spaces = _numbered("namespace", (name for c in fleet.clusters for name in c.namespaces))
+    namespaces = _numbered("namespace", (name for c in fleet.clusters for name in c.namespaces))
 
     def disguised(cluster: FleetCluster) -> FleetCluster:
         local = cluster.server == LOCAL_SERVER
@@ -217,14 +309,17 @@ def anonymized(fleet: Fleet) -> Fleet:
             server=LOCAL_SERVER if local else f"https://{names[cluster.server]}.example",
             argocd_name="" if cluster.argocd_name == "" else None,
             group=groups.get(cluster.group or ""),
-            namespaces={spaces.get(name, ""): apps for name, apps in cluster.namespaces.items()},
+            namespaces={namespaces.get(k, ""): apps for k, apps in cluster.namespaces.items()},
         )
 
     return replace(fleet, clusters=tuple(map(disguised, fleet.clusters)))
 
 
 def _numbered(noun: str, names: Iterable[str]) -> dict[str, str]:
-    """Numbers that sort as the names do, since the planner breaks ties by that order."""
+    """Return an alias, such as cluster-07, for each name that is not empty.
+
+    The aliases sort as the names do, since the planner breaks ties by that order.
+    """
     ordered = sorted(set(names) - {""})
     width = len(str(len(ordered)))
     return {name: f"{noun}-{number:0{width}}" for number, name in enumerate(ordered, 1)}

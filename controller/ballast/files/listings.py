@@ -1,4 +1,8 @@
-"""`argocd cluster list -o json` and `argocd admin cluster stats`, as a Fleet."""
+"""Reads `argocd cluster list -o json` and `argocd admin cluster stats` as a Fleet.
+
+Neither gives the shard count or says who set a shard. A Listing makes assumptions in their place,
+and can state them.
+"""
 
 import re
 from collections.abc import Iterator
@@ -14,12 +18,6 @@ from ballast.model.messages import BadInput, counted, some
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.placement import MAX_SHARDS, Reason
 
-# A pasted table may follow a prompt, a fence or a few warnings.
-HEAD = 4096
-_STATS = re.compile(r"^\s*SERVER\s+SHARD\s+CONNECTION\s.*RESOURCES\sCOUNT[^\S\n]*$", re.MULTILINE)
-_NAMES_ALONE = re.compile(r"^\s*SERVER\s+NAME\s+VERSION\s+STATUS\s", re.MULTILINE)
-# CONNECTION is empty for a cluster that no pod has reported on.
-_ROW = re.compile(r"\S+ -?[0-9]+( [A-Za-z]+)?( [0-9]+){3}")
 _Count = Annotated[int, Meta(ge=0, le=10**9)]
 
 
@@ -33,8 +31,8 @@ class _Info(Wire):
     cache_info: _Cache = field(default_factory=_Cache)
 
 
-class _Listed(Wire):
-    """Its `config`, which may hold a credential, is never read."""
+class _Entry(Wire):
+    """One cluster of a listing. Its `config`, which may hold a credential, is never read."""
 
     server: str
     name: str = ""
@@ -43,22 +41,28 @@ class _Listed(Wire):
 
 
 class Listing(Struct, frozen=True):
-    entries: list[_Listed]
-    # The CLI worked the shards out. Otherwise they are those that the Secrets name.
+    """The clusters that the argocd CLI printed."""
+
+    entries: list[_Entry]
+    # True if the CLI worked the shards out, and false if they are those that the Secrets name.
     computed: bool
+    # Some rows are blank, as when the CLI is given --shard.
     filtered: bool = False
 
     def fleet(self, assumed_shards: int | None) -> Fleet:
-        """`assumed_shards` counts only where no cluster shows a shard."""
+        """Return the listing as a Fleet. `assumed_shards` is used if no cluster shows a shard."""
         by_server = {server_url(each.server): each for each in self.entries}
         clusters = [self._cluster(server, each) for server, each in sorted(by_server.items())]
-        shown = [each.shard + 1 for each in clusters if each.shard is not None]
-        if not (count := max(shown, default=assumed_shards)):
+        shown = [each.shard for each in clusters if each.shard is not None]
+        count = max(shown) + 1 if shown else assumed_shards
+        if not count:
             raise BadInput("no cluster names a shard, so the shard count is unknown. Give --shards")
+        # The local cluster is left out if it has neither a Secret nor Applications.
         return new_fleet(count, tuple(c for c in clusters if c.apps or not c.immovable))
 
-    def _cluster(self, server: str, entry: _Listed) -> FleetCluster:
-        apps, cache = entry.info.applications_count, entry.info.cache_info
+    def _cluster(self, server: str, entry: _Entry) -> FleetCluster:
+        apps = entry.info.applications_count
+        cache = entry.info.cache_info
         shard = entry.shard if entry.shard is not None and entry.shard >= 0 else None
         # Only a shard of its own shows that the local cluster has a Secret.
         immovable = server == LOCAL_SERVER and (self.computed or shard is None)
@@ -76,7 +80,7 @@ class Listing(Struct, frozen=True):
         )
 
     def caveats(self, fleet: Fleet, count_given: bool) -> Iterator[str]:
-        """What the listing does not tell, and what is taken in its place."""
+        """Yield a warning for each thing that the listing does not tell, with what is assumed."""
         if any(each.shard is not None for each in self.entries):
             if not count_given:
                 yield (
@@ -103,9 +107,10 @@ class Listing(Struct, frozen=True):
             )
 
 
-def _entry(raw: Any, place: str) -> _Listed:
+def _entry(raw: Any, place: str) -> _Entry:
+    """Convert one cluster of a listing. `place` names it in an error."""
     try:
-        entry = msgspec.convert(raw, _Listed, strict=False)
+        entry = msgspec.convert(raw, _Entry, strict=False)
         (entry.name + entry.server).encode()
     except msgspec.ValidationError as error:
         raise BadInput(f"{place}: {error}") from None
@@ -122,7 +127,7 @@ def _check_length(rows: list[Any]) -> None:
 
 
 def cluster_list(documents: list[Any]) -> Listing | None:
-    """None unless the documents are Argo CD's Cluster objects, as its CLI or its API gives them."""
+    """Return the listing if the documents are Argo CD's Cluster objects, from its CLI or API."""
     match documents:
         case [list(rows)] | [{"items": list(rows)}]:
             pass
@@ -136,14 +141,26 @@ def cluster_list(documents: list[Any]) -> Listing | None:
     return Listing(entries, computed=False)
 
 
+# A pasted table may follow a prompt, a fence or a few warnings, of up to this many characters.
+_HEADER_WITHIN = 4096
+_STATS_HEADER = re.compile(
+    r"^\s*SERVER\s+SHARD\s+CONNECTION\s.*RESOURCES\sCOUNT[^\S\n]*$", re.MULTILINE
+)
+_LIST_HEADER = re.compile(r"^\s*SERVER\s+NAME\s+VERSION\s+STATUS\s", re.MULTILINE)
+# CONNECTION is empty for a cluster that no pod has reported on.
+_ROW = re.compile(r"\S+ -?[0-9]+( [A-Za-z]+)?( [0-9]+){3}")
+
+
 def cluster_stats(text: str) -> Listing | None:
-    """None unless the text has that table's header near its start."""
-    if _NAMES_ALONE.search(text, endpos=HEAD):
+    """Return the listing if the text is the table that `argocd admin cluster stats` prints."""
+    if _LIST_HEADER.search(text, endpos=_HEADER_WITHIN):
         raise BadInput("this table has no counts. Give `argocd cluster list` the flag -o json")
-    if not (header := _STATS.search(text, endpos=HEAD)):
+    if not (header := _STATS_HEADER.search(text, endpos=_HEADER_WITHIN)):
         return None
-    lines, entries, filtered = text[header.end() :].split("\n"), [], False
+    lines = text[header.end() :].split("\n")
     _check_length(lines)
+    entries = []
+    filtered = False
     for number, line in enumerate(lines, start=text.count("\n", 0, header.end()) + 1):
         match line.split():
             case [] | ["```"]:
