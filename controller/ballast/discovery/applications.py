@@ -1,10 +1,16 @@
-"""Applications, trimmed to a few fields and summed by route, and AppProjects."""
+"""Decodes Applications and AppProjects, and keeps the Applications summed by destination.
+
+There may be 100,000 Applications, and each changes whenever Argo CD reconciles it. So this is
+Ballast's hot path, and it is written for speed and memory. Each Application is trimmed to a small
+App record. Those that must go to the same cluster share a Route, and AppIndex keeps one Tally, or
+sum, for each Route. Most later stages see only the tallies.
+"""
 
 import functools
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import datetime
 from itertools import compress
 from operator import attrgetter, not_, or_
@@ -18,10 +24,7 @@ from ballast.model.names import REFRESH, SKIP_RECONCILE
 from ballast.model.objects import App, Route, Tally
 from ballast.model.sharing import OWNER
 
-FAR_AHEAD = 3600
-EXAMPLES = 3
-# What a pod says when it is handed an Application of a cluster that is no longer its own.
-_DISOWNED = "controller is configured to ignore cluster"
+# Decoding
 
 
 class _Annotations(Wire):
@@ -30,15 +33,15 @@ class _Annotations(Wire):
     refresh: str | None = field(default=None, name=REFRESH)
 
 
-class _Owner(Wire):
+class _OwnerKind(Wire):
     kind: str | None = None
 
 
-class _Metadata(Identity):
+class _AppMetadata(Identity):
     creation_timestamp: datetime | None = None
     deletion_timestamp: str | None = None
     annotations: _Annotations | None = None
-    owner_references: list[_Owner] | None = None
+    owner_references: list[_OwnerKind] | None = None
 
 
 class _Destination(Wire):
@@ -53,7 +56,7 @@ class _Spec(Wire):
 
 
 class _Unread(Wire):
-    pass
+    """An object whose presence matters, and whose content does not."""
 
 
 class _Operation(Wire):
@@ -73,34 +76,42 @@ class _Status(Wire):
 
 
 class _Application(Wire):
-    metadata: _Metadata
+    metadata: _AppMetadata
     spec: _Spec | None = None
     status: _Status | None = None
     operation: _Unread | None = None
 
 
 _decode = msgspec.json.Decoder(_Application).decode
-_summed = attrgetter(
-    "mute", "busy", "comparison_failed", "disowned", "resources", "reconciled_at", "created_at"
-)
-_NO_MARKS = _Annotations()
-_NO_SPEC, _NO_STATUS, _NO_DESTINATION = _Spec(), _Status(), _Destination()
+_NO_ANNOTATIONS = _Annotations()
+_NO_SPEC = _Spec()
+_NO_STATUS = _Status()
+_NO_DESTINATION = _Destination()
+_NO_ERRORS = (False, False, False)
 
 
-# So that the Applications of one second share one number.
+# The cache lets Applications with the same timestamp share one float, which saves memory.
 _shared_seconds = functools.lru_cache(maxsize=1024)(seconds)
 
 
 @functools.lru_cache(maxsize=32_768)
 def _route(namespace: str, project: str, server: str, name: str) -> Route:
-    """Cached, so that the Applications of a cluster share one record."""
+    """Return a Route with credentials masked. The cache lets Applications share one object."""
     # A trailing slash is kept: Argo CD's consistent hashing does not count such an Application.
     url = server_url(server) + ("/" if server.endswith("/") else "")
     return Route(namespace, project or "default", url, cluster_name(name))
 
 
+# What a pod says when it is handed an Application of a cluster that is no longer its own.
+_DISOWNED = "controller is configured to ignore cluster"
+
+
 def _errors(conditions: list[_Condition]) -> tuple[bool, bool, bool]:
-    """Whether its comparison failed, it has an error of its own, and a former owner left one."""
+    """Return the App fields `comparison_failed`, `mute` and `disowned`.
+
+    An Application is mute if it has an error of its own, and disowned if its error comes from a pod
+    that had already lost the cluster.
+    """
     failed = any(each.type == "ComparisonError" for each in conditions)
     disowned = any(_DISOWNED in (each.message or "") for each in conditions)
     invalid = any(each.type == "InvalidSpecError" for each in conditions)
@@ -108,178 +119,47 @@ def _errors(conditions: list[_Condition]) -> tuple[bool, bool, bool]:
 
 
 def decode_application(raw: bytes) -> tuple[Identity, App | None]:
-    """None for an Application that no shard handles."""
+    """Return an Application's identity and record. One that Argo CD skips has no record."""
     try:
         application = _decode(raw)
     except msgspec.ValidationError:
-        # Argo CD cannot read it either. It is reported as having no destination.
-        named = msgspec.json.decode(raw, type=Named).metadata
-        return named, App(_route(named.namespace, "", "", ""), "", 0, 0, False, False, 0)
+        # Argo CD cannot read such an Application either. It is reported as having no destination.
+        identity = msgspec.json.decode(raw, type=Named).metadata
+        return identity, App(_route(identity.namespace, "", "", ""), "", 0, 0, False, False, 0)
     metadata = application.metadata
-    marks, owners = metadata.annotations or _NO_MARKS, metadata.owner_references
-    if marks.skip and go_true(marks.skip):
+    annotations = metadata.annotations or _NO_ANNOTATIONS
+    if annotations.skip and go_true(annotations.skip):
         return metadata, None
-    spec, status = application.spec or _NO_SPEC, application.status or _NO_STATUS
-    to = spec.destination or _NO_DESTINATION
-    # Most projects are not kept, so they must not multiply the cache's entries.
-    known = _route(metadata.namespace, "", to.server or "", to.name or "")
+    spec = application.spec or _NO_SPEC
+    status = application.status or _NO_STATUS
+    destination = spec.destination or _NO_DESTINATION
+    # The project is added after the look-up. AppIndex drops most projects, so they must not
+    # multiply the cache's entries.
+    cached = _route(metadata.namespace, "", destination.server or "", destination.name or "")
+    route = Route(cached.namespace, spec.project or "default", cached.server, cached.cluster_name)
+    failed, mute, disowned = _errors(status.conditions) if status.conditions else _NO_ERRORS
     phase = status.operation_state and status.operation_state.phase
-    failed, mute, disowned = _errors(status.conditions) if status.conditions else (False,) * 3
+    busy = (
+        application.operation is not None
+        or metadata.deletion_timestamp is not None
+        or phase in ("Running", "Terminating")
+    )
+    owners = metadata.owner_references
+    # The arguments are positional because keywords are slower.
     return metadata, App(
-        Route(known.namespace, spec.project or "default", known.server, known.cluster_name),
-        sys.intern(to.namespace or ""),
+        route,
+        sys.intern(destination.namespace or ""),
         _shared_seconds(metadata.creation_timestamp),
         _shared_seconds(status.reconciled_at),
         failed,
-        application.operation is not None
-        or metadata.deletion_timestamp is not None
-        or phase in ("Running", "Terminating"),
+        busy,
         len(status.resources or ()),
         mute,
         disowned,
-        marks.owner and sys.intern(marks.owner[:10]),
-        marks.refresh is not None,
+        annotations.owner and sys.intern(annotations.owner[:10]),
+        annotations.refresh is not None,
         any(each.kind == "ApplicationSet" for each in owners) if owners else False,
     )
-
-
-def _tally(apps: Mapping[str, App]) -> Tally:
-    columns = zip(*map(_summed, apps.values()), strict=True)
-    mute, busy, failed, disowned, resources, reconciled, created = columns
-    cheapest = sorted(zip(mute, busy, failed, resources, apps, strict=True))[:EXAMPLES]
-    return Tally(
-        apps=len(apps),
-        busy=sum(busy),
-        resources=sum(resources),
-        reconciled_at=max(reconciled),
-        compared_at=max(compress(reconciled, map(not_, map(or_, failed, mute))), default=0),
-        created_at=min(compress(created, map(not_, mute)), default=0),
-        examples=tuple(each[-1] for each in cheapest if each[0] == cheapest[0][0]),
-        mute=sum(mute),
-        disowned=tuple(sorted(compress(apps, disowned))[:EXAMPLES]),
-    )
-
-
-def _only_reconciled(before: App, app: App) -> bool:
-    """Nearly every event, and one that needs no new sum."""
-    later = app.reconciled_at >= before.reconciled_at
-    return later and replace(before, reconciled_at=app.reconciled_at) == app
-
-
-def _reconciled(tally: Tally, app: App) -> Tally:
-    compared_at = 0 if app.comparison_failed or app.mute else app.reconciled_at
-    return replace(
-        tally,
-        reconciled_at=max(tally.reconciled_at, app.reconciled_at),
-        compared_at=max(tally.compared_at, compared_at),
-    )
-
-
-def combined(tallies: Collection[Tally]) -> Tally:
-    if len(tallies) <= 1:
-        return next(iter(tallies), Tally())
-    telling = [each for each in tallies if each.witnesses] or tallies
-    return Tally(
-        apps=sum(each.apps for each in tallies),
-        busy=sum(each.busy for each in tallies),
-        resources=sum(each.resources for each in tallies),
-        reconciled_at=max(each.reconciled_at for each in tallies),
-        compared_at=max(each.compared_at for each in tallies),
-        created_at=min(each.created_at for each in telling),
-        examples=tuple(sorted(name for each in telling for name in each.examples)[:EXAMPLES]),
-        mute=sum(each.mute for each in tallies),
-        disowned=tuple(sorted(name for each in tallies for name in each.disowned)[:EXAMPLES]),
-    )
-
-
-class AppIndex:
-    """Applications by namespace/name. A sum is made again only for routes that changed."""
-
-    def __init__(self, home: str, clock: Callable[[], float] = lambda: math.inf) -> None:
-        self._home, self._clock = home, clock
-        self._by_key: dict[str, App] = {}
-        self._apps = defaultdict[Route, dict[str, App]](dict)
-        self._tallies: dict[Route, Tally] = {}
-        # The routes whose sums must be made again, and those that `news` has yet to give.
-        self._changed: set[Route] = set()
-        self._untold: set[Route] = set()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._by_key)
-
-    def get(self, key: str) -> App | None:
-        return self._by_key.get(key)
-
-    def _kept(self, app: App, before: App | None) -> App:
-        route = app.route
-        # At home every project is allowed, so a cluster needs one sum and not one for each.
-        project = "" if route.namespace == self._home else route.project
-        route = _route(route.namespace, project, route.server, route.cluster_name)
-        # A failed comparison empties status.resources.
-        resources = app.resources or (before.resources if before and app.comparison_failed else 0)
-        # A time from a clock that was far ahead would hide every later one of the cluster.
-        reconciled_at = app.reconciled_at if app.reconciled_at < self._clock() + FAR_AHEAD else 0
-        overruled_at = before.overruled_at if before else 0
-        if before and app.owner != before.owner and not app.refreshing:
-            # Ballast never changes the owner without asking for a refresh.
-            overruled_at = self._clock()
-        return replace(
-            app,
-            route=route,
-            resources=resources,
-            reconciled_at=reconciled_at,
-            overruled_at=overruled_at,
-        )
-
-    def put(self, key: str, app: App | None) -> None:
-        before = self._by_key.get(key)
-        app = app and self._kept(app, before)
-        if app == before:
-            return
-        if before and (not app or app.route != before.route):
-            self._changed.add(before.route)
-            self._untold.add(before.route)
-            del self._by_key[key], self._apps[before.route][key]
-            if not self._apps[before.route]:
-                del self._apps[before.route]
-        if app:
-            self._by_key[key] = self._apps[app.route][key] = app
-            self._untold.add(app.route)
-            if before and app.route not in self._changed and _only_reconciled(before, app):
-                self._tallies[app.route] = _reconciled(self._tallies[app.route], app)
-            else:
-                self._changed.add(app.route)
-
-    def _summed(self) -> Mapping[Route, Tally]:
-        for route in self._changed:
-            if apps := self._apps.get(route):
-                self._tallies[route] = _tally(apps)
-            else:
-                self._tallies.pop(route, None)
-        self._changed = set()
-        return self._tallies
-
-    def tallies(self) -> dict[Route, Tally]:
-        return dict(self._summed())
-
-    def news(self) -> dict[Route, Tally | None]:
-        """For one reader: the sums that changed since its last call. None: there is none now."""
-        tallies, untold, self._untold = self._summed(), self._untold, set()
-        return {route: tallies.get(route) for route in untold}
-
-    def retell(self) -> None:
-        """To a new reader, every sum is news."""
-        self._untold = set(self._apps)
-
-    def keyed_on(self, route: Route) -> Mapping[str, App]:
-        return self._apps.get(route, {})
-
-    def on(self, route: Route) -> Collection[App]:
-        return self.keyed_on(route).values()
-
-    def annotated(self) -> dict[str, App]:
-        """Those that name an owner, on whatever cluster."""
-        return {key: app for key, app in self._by_key.items() if app.owner is not None}
 
 
 class _ProjectSpec(Wire):
@@ -292,6 +172,187 @@ class _Project(Wire):
 
 
 def decode_project(raw: bytes) -> tuple[Identity, tuple[str, ...]]:
-    """The namespaces whose Applications may use the project."""
+    """Return an AppProject's identity, and the namespaces whose Applications may use it."""
     project = msgspec.json.decode(raw, type=_Project)
     return project.metadata, project.spec.source_namespaces or ()
+
+
+# Tallies
+
+# How many Applications a tally names.
+_EXAMPLES = 3
+_tallied_fields = attrgetter(
+    "mute", "busy", "comparison_failed", "disowned", "resources", "reconciled_at", "created_at"
+)
+
+
+def _unless(values: Iterable[float], flags: Iterable[bool]) -> Iterator[float]:
+    """Yield the values whose flag is false."""
+    return compress(values, map(not_, flags))
+
+
+def _tally(apps: Mapping[str, App]) -> Tally:
+    """Return the sum of some Applications, given by key. There must be at least one."""
+    columns = zip(*map(_tallied_fields, apps.values()), strict=True)
+    mute, busy, failed, disowned, resources, reconciled, created = columns
+    # The examples are the Applications that are cheapest to refresh. A mute one is an example only
+    # if all are mute.
+    cheapest = sorted(zip(mute, busy, failed, resources, apps, strict=True))[:_EXAMPLES]
+    all_mute = all(mute)
+    return Tally(
+        apps=len(apps),
+        busy=sum(busy),
+        resources=sum(resources),
+        reconciled_at=max(reconciled),
+        compared_at=max(_unless(reconciled, map(or_, failed, mute)), default=0),
+        created_at=min(_unless(created, mute), default=0),
+        examples=tuple(key for is_mute, *_, key in cheapest if all_mute or not is_mute),
+        mute=sum(mute),
+        disowned=tuple(sorted(compress(apps, disowned))[:_EXAMPLES]),
+    )
+
+
+def _only_reconciled(before: App, app: App) -> bool:
+    """Return whether nothing changed but for a later reconciliation.
+
+    That is true of nearly every event, and such a change needs no new sum.
+    """
+    later = app.reconciled_at >= before.reconciled_at
+    return later and replace(before, reconciled_at=app.reconciled_at) == app
+
+
+def _with_reconciliation(tally: Tally, app: App) -> Tally:
+    """Return the tally with the reconciliation time of one of its Applications taken in."""
+    compared_at = 0 if app.comparison_failed or app.mute else app.reconciled_at
+    return replace(
+        tally,
+        reconciled_at=max(tally.reconciled_at, app.reconciled_at),
+        compared_at=max(tally.compared_at, compared_at),
+    )
+
+
+def combined(tallies: Collection[Tally]) -> Tally:
+    """Return the sum of several tallies."""
+    if len(tallies) <= 1:
+        return next(iter(tallies), Tally())
+    with_witnesses = [each for each in tallies if each.witnesses] or tallies
+    return Tally(
+        apps=sum(each.apps for each in tallies),
+        busy=sum(each.busy for each in tallies),
+        resources=sum(each.resources for each in tallies),
+        reconciled_at=max(each.reconciled_at for each in tallies),
+        compared_at=max(each.compared_at for each in tallies),
+        created_at=min(each.created_at for each in with_witnesses),
+        examples=tuple(sorted(key for each in with_witnesses for key in each.examples)[:_EXAMPLES]),
+        mute=sum(each.mute for each in tallies),
+        disowned=tuple(sorted(name for each in tallies for name in each.disowned)[:_EXAMPLES]),
+    )
+
+
+# The index
+
+_FAR_AHEAD_SECONDS = 3600
+
+
+class AppIndex:
+    """The store of Applications, by namespace/name, with a tally for each route.
+
+    A tally is summed again only if its route has changed, and only when it is next read. `home` is
+    Argo CD's own namespace.
+    """
+
+    def __init__(self, home: str, clock: Callable[[], float] = lambda: math.inf) -> None:
+        self._home = home
+        self._clock = clock
+        self._by_key: dict[str, App] = {}
+        self._apps = defaultdict[Route, dict[str, App]](dict)
+        self._tallies: dict[Route, Tally] = {}
+        # The routes whose tallies must be summed again before anyone reads them.
+        self._stale: set[Route] = set()
+        # The routes that have changed since the last call of `take_changes`.
+        self._unreported: set[Route] = set()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_key)
+
+    def get(self, key: str) -> App | None:
+        return self._by_key.get(key)
+
+    def _to_keep(self, app: App, before: App | None) -> App:
+        """Return the record to store, corrected by the clock and by the one that it replaces."""
+        route = app.route
+        # In Argo CD's own namespace every project is allowed, so one tally serves them all.
+        project = "" if route.namespace == self._home else route.project
+        route = _route(route.namespace, project, route.server, route.cluster_name)
+        # A failed comparison empties status.resources, so the earlier count stands.
+        resources = app.resources or (before.resources if before and app.comparison_failed else 0)
+        # A time from a clock that was far ahead would hide every later one of the cluster.
+        plausible = app.reconciled_at < self._clock() + _FAR_AHEAD_SECONDS
+        reconciled_at = app.reconciled_at if plausible else 0
+        overruled_at = before.overruled_at if before else 0
+        if before and app.owner != before.owner and not app.refreshing:
+            # Ballast never changes the owner without asking for a refresh, so someone else did.
+            overruled_at = self._clock()
+        return replace(
+            app,
+            route=route,
+            resources=resources,
+            reconciled_at=reconciled_at,
+            overruled_at=overruled_at,
+        )
+
+    def put(self, key: str, app: App | None) -> None:
+        """Store an Application's record, or remove it if `app` is None."""
+        before = self._by_key.get(key)
+        app = app and self._to_keep(app, before)
+        if app == before:
+            return
+        if before and (not app or app.route != before.route):
+            self._stale.add(before.route)
+            self._unreported.add(before.route)
+            del self._by_key[key], self._apps[before.route][key]
+            if not self._apps[before.route]:
+                del self._apps[before.route]
+        if app:
+            self._by_key[key] = self._apps[app.route][key] = app
+            self._unreported.add(app.route)
+            if before and app.route not in self._stale and _only_reconciled(before, app):
+                self._tallies[app.route] = _with_reconciliation(self._tallies[app.route], app)
+            else:
+                self._stale.add(app.route)
+
+    def _fresh_tallies(self) -> Mapping[Route, Tally]:
+        """Sum the stale routes again, and return the index's own dict of all tallies."""
+        for route in self._stale:
+            if apps := self._apps.get(route):
+                self._tallies[route] = _tally(apps)
+            else:
+                self._tallies.pop(route, None)
+        self._stale = set()
+        return self._tallies
+
+    def tallies(self) -> dict[Route, Tally]:
+        """Return the tally of every route."""
+        return dict(self._fresh_tallies())
+
+    def take_changes(self) -> dict[Route, Tally | None]:
+        """Return the tallies that changed since the last call, with None for an emptied route.
+
+        Each change is given only once, so there can be only one caller: the Router's owner.
+        """
+        tallies = self._fresh_tallies()
+        changes = {route: tallies.get(route) for route in self._unreported}
+        self._unreported = set()
+        return changes
+
+    def mark_all_changed(self) -> None:
+        """Make the next `take_changes` return every tally, as a new Router needs."""
+        self._unreported = set(self._apps)
+
+    def on_route(self, route: Route) -> Mapping[str, App]:
+        """Return a route's Applications by key."""
+        return self._apps.get(route, {})
+
+    def annotated(self) -> dict[str, App]:
+        """Return the Applications, of any cluster, whose annotation names an owning shard."""
+        return {key: app for key, app in self._by_key.items() if app.owner is not None}

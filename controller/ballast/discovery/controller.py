@@ -1,4 +1,9 @@
-"""Finds the application controller, and the settings that it runs with."""
+"""Finds the application controller: its workload, its shard count, and each pod's shard.
+
+Argo CD has two layouts. In a StatefulSet, a pod's ordinal is its shard and an environment variable
+gives the count. Under dynamic distribution, the count is a Deployment's replicas, and the pods
+claim their shards in a ConfigMap.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -14,13 +19,16 @@ from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Controller, ControllerPod
 
 
-def _count(text: str | None) -> int:
-    """Unset, invalid and 1 all mean that every pod handles every cluster."""
+def _shard_count(text: str | None) -> int:
+    """Return the count that a pod reads from `text`. Unset or invalid means 1: no sharding."""
     return max(1, go_integer(text) or 1)
 
 
 def choose_workload(workloads: Collection[Workload]) -> tuple[Workload | None, Problem | None]:
-    """Some installs leave a second workload with no replicas. Two that run are an obstacle."""
+    """Return the controller's workload, and a problem if more than one has replicas.
+
+    Some installs leave a second workload with no replicas, which does no harm.
+    """
     ranked = sorted(workloads, key=lambda each: (not each.replicas, str(each.ref)))
     running = [each for each in ranked if each.replicas]
     if len(running) > 1:
@@ -40,6 +48,7 @@ def choose_workload(workloads: Collection[Workload]) -> tuple[Workload | None, P
 
 
 def pods_of(workload: Workload, pods: Iterable[Pod]) -> list[Pod]:
+    """Return the workload's pods, sorted by name."""
     stateful = workload.ref.kind == "StatefulSet"
     return [
         pod
@@ -50,6 +59,7 @@ def pods_of(workload: Workload, pods: Iterable[Pod]) -> list[Pod]:
 
 
 def _ordinal(workload: Workload, pod: Pod) -> int | None:
+    """Return a pod's number in the StatefulSet, or None if it is not named as a member."""
     prefix, _, number = pod.name.rpartition("-")
     return go_integer(number) if prefix == workload.ref.name else None
 
@@ -61,7 +71,10 @@ def _asks_for_dynamic(container: Container, configmaps: ConfigMaps) -> bool:
 
 
 def contradictions(workload: Workload, configmaps: ConfigMaps) -> Iterator[Problem]:
-    """With dynamic distribution, a pod takes its shard count from a Deployment of a given name."""
+    """Yield a problem if dynamic distribution is turned on where it cannot work.
+
+    With it, a pod takes the shard count from a Deployment of a given name.
+    """
     if not _asks_for_dynamic(workload.container, configmaps):
         return
     name = read_variable(workload.container, NAME_VARIABLE, configmaps)
@@ -83,7 +96,9 @@ def contradictions(workload: Workload, configmaps: ConfigMaps) -> Iterator[Probl
 def node_multipliers(
     nodes: Mapping[str, Mapping[str, str]], label: str | None
 ) -> tuple[dict[str, float], list[Problem]]:
-    multipliers, problems = {}, []
+    """Return the weight multiplier of each Node with the label, and a problem for each bad one."""
+    multipliers = {}
+    problems = []
     for node, labels in nodes.items():
         if label is None or label not in labels:
             continue
@@ -102,6 +117,19 @@ def node_multipliers(
     return multipliers, problems
 
 
+def _literal_count(container: Container, configmaps: ConfigMaps) -> int | None:
+    """Return the shard count in a container's own spec, or None if it is read from elsewhere."""
+    variable = container.env.get(REPLICAS_VARIABLE)
+    if variable is None:
+        return 1 if read_variable(container, REPLICAS_VARIABLE, configmaps).unwired else None
+    return None if variable.value is None else _shard_count(variable.value)
+
+
+def _is_outdated(pod: Pod, workload: Workload) -> bool:
+    revision = pod.labels.get("controller-revision-hash")
+    return bool(workload.update_revision) and revision not in (None, workload.update_revision)
+
+
 def find_controller(
     workload: Workload,
     pods: Iterable[Pod],
@@ -109,37 +137,34 @@ def find_controller(
     multipliers: Mapping[str, float],
     resources: Mapping[str, ArgoResource],
 ) -> Controller:
-    container, stateful = workload.container, workload.ref.kind == "StatefulSet"
+    """Return the controller that a workload runs, with its pods and the shard of each."""
+    container = workload.container
+    stateful = workload.ref.kind == "StatefulSet"
     dynamic = not stateful and _asks_for_dynamic(container, configmaps)
     shard_of_pod = configmaps.get(SHARD_MAP, ABSENT).shard_of_pod if dynamic else None
-
-    def literal_count(of: Container) -> int | None:
-        variable = of.env.get(REPLICAS_VARIABLE)
-        if variable is None:
-            return 1 if read_variable(of, REPLICAS_VARIABLE, configmaps).unwired else None
-        return None if variable.value is None else _count(variable.value)
 
     members = tuple(
         ControllerPod(
             pod=pod,
             shard=_ordinal(workload, pod) if stateful else (shard_of_pod or {}).get(pod.name),
-            count=None if dynamic else literal_count(pod.container),
-            outdated=bool(workload.update_revision)
-            and pod.labels.get("controller-revision-hash") not in (None, workload.update_revision),
+            count=None if dynamic else _literal_count(pod.container, configmaps),
+            outdated=_is_outdated(pod, workload),
             multiplier=multipliers.get(pod.node, 1) if pod.node else None,
         )
         for pod in pods_of(workload, pods)
     )
-    count = read_variable(container, REPLICAS_VARIABLE, configmaps)
+    told = read_variable(container, REPLICAS_VARIABLE, configmaps)
+    told_count = None if told.doubt else _shard_count(told.text)
     fixed_shard = go_integer(read_variable(container, SHARD_VARIABLE, configmaps).text)
+    # A pod takes its shard from the number at the end of its name, unless a variable fixes it.
+    numbered = stateful and (fixed_shard is None or fixed_shard < 0)
     return Controller(
         workload=workload,
-        count=workload.replicas if dynamic else None if count.doubt else _count(count.text),
+        count=workload.replicas if dynamic else told_count,
         pods=members,
         dynamic=dynamic,
-        literal=not dynamic and literal_count(container) is not None,
+        literal=not dynamic and _literal_count(container, configmaps) is not None,
         mapped=stateful or (shard_of_pod is not None and workload.replicas > 1),
-        one_identity=not dynamic
-        and (not stateful or (fixed_shard is not None and fixed_shard >= 0)),
+        one_identity=not dynamic and not numbered,
         resource=resources.get(workload.owner or ""),
     )

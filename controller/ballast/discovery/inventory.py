@@ -1,4 +1,16 @@
-"""The trimmed records of every kind that Ballast reads, and the snapshot made from them."""
+"""Holds a small record of every object that Ballast reads, and makes snapshots from the records.
+
+This is where the watches meet the decision. A cluster Secret passes through in three steps:
+
+1. Its reflector (`kube/reflector.py`) hands the JSON to `SECRET.read`, which trims it to a
+   ClusterSecret without credentials (`secrets.py`).
+2. The reflector puts that record into the Inventory, in place of the last one of that name.
+3. When the loop calls `Inventory.snapshot`, the Router (`routing.py`) joins the Secret to its
+   Applications as a Cluster. The Snapshot, with all the clusters, goes on to `decide`.
+
+Every other kind takes the first two steps in the same way, with a decoder of its own. The CLI fills
+an Inventory from one list of each kind, or from a file (`offline.py`).
+"""
 
 import functools
 import heapq
@@ -48,19 +60,73 @@ from ballast.model.objects import (
 )
 from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
-from ballast.model.snapshot import ArgoSettings, Snapshot
+from ballast.model.snapshot import ArgoSettings, Controller, Snapshot
 from ballast.model.status import PolicyStatus
 
 T = TypeVar("T")
 
-# Of each kind. Anyone who may create an Application can make more.
-MAX_NAMED_FLAWS = 20
+
+# Kinds, and how to read an object of each
+
+
+class Flaw(Struct, frozen=True):
+    """Why an object could not be decoded, or not in full."""
+
+    message: str
+    # True if everything that Ballast needs of the object could still be read.
+    harmless: bool = False
+
+
+_TOO_DEEP = Flaw(
+    f"it is nested more than {MAX_DEPTH} levels deep. Ballast has no use for that part and skips "
+    "it, but other tools may fail on it.",
+    harmless=True,
+)
 
 
 _decode_name = msgspec.json.Decoder(Named).decode
 
 
-ARGO = "argoproj.io/v1alpha1"
+class Kind(Struct, frozen=True):
+    """A kind of Kubernetes object that Ballast reads: its place in the API, and its decoder."""
+
+    name: str
+    api_version: str
+    plural: str
+    # Turns an object's JSON into its identity and its record. The record is None for an object
+    # that does not concern Ballast.
+    trim: Callable[[bytes], tuple[Identity, Any]]
+
+    def decode(self, raw: bytes) -> tuple[Identity, Any]:
+        """Return an object's identity and record. Unlike `read`, raise if it is malformed."""
+        return at_any_depth(self.trim, raw)
+
+    def read(self, raw: bytes, cut: bool = False) -> tuple[Identity, Any, Flaw | None]:
+        """Return an object's identity, its record and any flaw in it.
+
+        A malformed object gives a flaw and no record, so that it cannot stop a watch. This raises
+        only if not even its name can be read. `cut` says that `raw` is part of an answer that has
+        been through `shallow`.
+        """
+        try:
+            identity, record = self.trim(raw)
+        except Exception as error:
+            if isinstance(error, RecursionError) and not cut:
+                return self.read(shallow(raw), cut=True)
+            # Only a ValidationError is known to quote nothing of the object, such as a credential.
+            cause = error if isinstance(error, msgspec.ValidationError) else type(error).__name__
+            flaw = Flaw(f"it cannot be read ({cause}). Correct it, or delete it.")
+            return at_any_depth(_decode_name, raw).metadata, None, flaw
+        was_cut = cut and CUT in bytes(raw)
+        return identity, record, (_TOO_DEEP if was_cut else None)
+
+    def key(self, identity: Identity) -> str:
+        """Return an object's key in its store.
+
+        That is its name, or namespace/name for an Application: only those come from several
+        namespaces.
+        """
+        return f"{identity.namespace}/{identity.name}" if self is APPLICATION else identity.name
 
 
 class _Policy(Wire):
@@ -69,13 +135,16 @@ class _Policy(Wire):
     status: Any = None
 
 
-def decode_policy(raw: bytes) -> tuple[Identity, Policy]:
+def _decode_policy(raw: bytes) -> tuple[Identity, Policy]:
+    """Decode a ShardPolicy. A bad spec becomes its `defect`, and a bad status is left out."""
     wire = msgspec.json.decode(raw, type=_Policy)
     metadata = wire.metadata
     try:
-        spec, defect = msgspec.convert(wire.spec or {}, PolicySpec, strict=False), ""
+        spec = msgspec.convert(wire.spec or {}, PolicySpec, strict=False)
+        defect = ""
     except msgspec.ValidationError as error:
-        spec, defect = PolicySpec(), f"its spec is invalid ({error}). Correct that field."
+        spec = PolicySpec()
+        defect = f"its spec is invalid ({error}). Correct that field."
     try:
         status = msgspec.convert(wire.status or {}, PolicyStatus)
     except msgspec.ValidationError:
@@ -86,7 +155,11 @@ def decode_policy(raw: bytes) -> tuple[Identity, Policy]:
 
 
 def in_force(policies: Iterable[Policy]) -> tuple[Policy | None, list[Problem]]:
-    """The oldest counts. Within one second, the one that Ballast has already acted on does."""
+    """Return the policy that Ballast obeys, and a problem for each other one.
+
+    The oldest wins. Of those created in the same second, one that Ballast has already acted on
+    wins.
+    """
 
     def seniority(policy: Policy) -> tuple[float, bool, str]:
         return policy.created_at, policy.status.shards is None, policy.ref.name
@@ -103,72 +176,42 @@ def in_force(policies: Iterable[Policy]) -> tuple[Policy | None, list[Problem]]:
     return (ranked[0] if ranked else None), problems
 
 
-class Flaw(Struct, frozen=True):
-    """What is wrong with an object's form."""
-
-    message: str
-    # All that Ballast needs of it was read all the same.
-    harmless: bool = False
-
-
-_TOO_DEEP = Flaw(
-    f"it is nested more than {MAX_DEPTH} levels deep. Ballast has no use for that part and skips "
-    "it, but other tools may fail on it.",
-    harmless=True,
-)
-
-
-class Kind(Struct, frozen=True):
-    name: str
-    api_version: str
-    plural: str
-    trim: Callable[[bytes], tuple[Identity, Any]]
-
-    def decode(self, raw: bytes) -> tuple[Identity, Any]:
-        return at_any_depth(self.trim, raw)
-
-    def read(self, raw: bytes, cut: bool = False) -> tuple[Identity, Any, Flaw | None]:
-        """Fails only where not even a name can be read. `cut`: it is part of a `shallow` answer."""
-        try:
-            identity, record = self.trim(raw)
-        except Exception as error:
-            if isinstance(error, RecursionError) and not cut:
-                return self.read(shallow(raw), cut=True)
-            # Only these are known to quote nothing of the object.
-            cause = error if isinstance(error, msgspec.ValidationError) else type(error).__name__
-            flaw = Flaw(f"it cannot be read ({cause}). Correct it, or delete it.")
-            return at_any_depth(_decode_name, raw).metadata, None, flaw
-        return identity, record, _TOO_DEEP if cut and CUT in bytes(raw) else None
-
-    def key(self, identity: Identity) -> str:
-        """Applications alone can come from several namespaces."""
-        return f"{identity.namespace}/{identity.name}" if self is APPLICATION else identity.name
-
-
-def _workload(name: str) -> Kind:
+def _workload_kind(name: str) -> Kind:
     decode = functools.partial(workloads.decode_workload, name)
     return Kind(name, "apps/v1", f"{name.lower()}s", decode)
 
 
-POLICY = Kind("ShardPolicy", names.API_VERSION, "shardpolicies", decode_policy)
+_ARGO = "argoproj.io/v1alpha1"
+
+POLICY = Kind("ShardPolicy", names.API_VERSION, "shardpolicies", _decode_policy)
 SECRET = Kind("Secret", "v1", "secrets", decode_secret)
 CONFIGMAP = Kind("ConfigMap", "v1", "configmaps", decode_configmap)
 POD = Kind("Pod", "v1", "pods", workloads.decode_pod)
 NODE = Kind("Node", "v1", "nodes", workloads.decode_node)
-STATEFULSET = _workload("StatefulSet")
-DEPLOYMENT = _workload("Deployment")
-APPLICATION = Kind("Application", ARGO, "applications", applications.decode_application)
-PROJECT = Kind("AppProject", ARGO, "appprojects", applications.decode_project)
+STATEFULSET = _workload_kind("StatefulSet")
+DEPLOYMENT = _workload_kind("Deployment")
+APPLICATION = Kind("Application", _ARGO, "applications", applications.decode_application)
+PROJECT = Kind("AppProject", _ARGO, "appprojects", applications.decode_project)
 ARGO_RESOURCE = Kind("ArgoCD", "argoproj.io/v1beta1", "argocds", workloads.decode_argo_resource)
 
 
-class Store(Protocol):
+# The records, and the snapshot that is made from them
+
+# The most flaws that are reported for each kind. Anyone who may create an Application can add more.
+MAX_NAMED_FLAWS = 20
+
+
+class _Store(Protocol):
+    """The records of one kind, by key. Putting None removes a record."""
+
     def __iter__(self) -> Iterator[str]: ...
     def get(self, key: str, /) -> Any: ...
     def put(self, key: str, record: Any, /) -> None: ...
 
 
-class Records(dict[str, T], Generic[T]):
+class _Records(dict[str, T], Generic[T]):
+    """The store of every kind but Applications, which have an index of their own."""
+
     def put(self, key: str, record: T | None) -> None:
         if record is None:
             self.pop(key, None)
@@ -177,19 +220,27 @@ class Records(dict[str, T], Generic[T]):
 
 
 class Inventory:
+    """The latest record of every object that Ballast reads from one Argo CD.
+
+    `clock` gives the current time, against which Applications' timestamps are checked. By default
+    none is doubted.
+    """
+
     def __init__(self, namespace: str, clock: Callable[[], float] = lambda: math.inf) -> None:
         self.namespace = namespace
-        self.policies = Records[Policy]()
-        self.secrets = Records[ClusterSecret]()
-        self.configmaps = Records[ConfigMap]()
-        self.pods = Records[Pod]()
-        self.nodes = Records[Mapping[str, str]]()
-        self.statefulsets = Records[Workload]()
-        self.deployments = Records[Workload]()
+        self.policies = _Records[Policy]()
+        self.secrets = _Records[ClusterSecret]()
+        self.configmaps = _Records[ConfigMap]()
+        self.pods = _Records[Pod]()
+        # Each Node's labels.
+        self.nodes = _Records[Mapping[str, str]]()
+        self.statefulsets = _Records[Workload]()
+        self.deployments = _Records[Workload]()
         self.apps = applications.AppIndex(namespace, clock)
-        self.projects = Records[tuple[str, ...]]()
-        self.argo_resources = Records[ArgoResource]()
-        self.stores: dict[Kind, Store] = {
+        # Each AppProject's source namespaces.
+        self.projects = _Records[tuple[str, ...]]()
+        self.argo_resources = _Records[ArgoResource]()
+        self.stores: dict[Kind, _Store] = {
             POLICY: self.policies,
             SECRET: self.secrets,
             CONFIGMAP: self.configmaps,
@@ -201,50 +252,94 @@ class Inventory:
             PROJECT: self.projects,
             ARGO_RESOURCE: self.argo_resources,
         }
-        self.flaws = {kind: Records[Flaw]() for kind in self.stores}
+        self.flaws = {kind: _Records[Flaw]() for kind in self.stores}
         self.start_routing_afresh()
 
-    def start_routing_afresh(self) -> None:
-        self._route_by(ArgoSettings())
-
-    def _route_by(self, argo: ArgoSettings) -> None:
-        self._router = Router(self.namespace, self.projects, argo)
-        self.apps.retell()
-
     def put(self, kind: Kind, key: str, record: Any, flaw: Flaw | None = None) -> None:
-        """An object that cannot be read is not an absent one, so its last record stays."""
+        """Store what `Kind.read` gave for an object. With no record and no flaw, forget it.
+
+        An object that cannot be read is not an absent one, so its last record stays. A ConfigMap's
+        is replaced by one that has only the defect, since its old content may mislead.
+        """
         self.flaws[kind].put(key, flaw)
         if flaw is None or flaw.harmless:
             self.stores[kind].put(key, record)
         elif kind is CONFIGMAP:
             self.configmaps.put(key, ConfigMap(defect=flaw.message))
 
-    def _flaw_problems(self) -> Iterator[Problem]:
-        for kind, flaws in self.flaws.items():
-            first = heapq.nsmallest(MAX_NAMED_FLAWS, flaws.items(), lambda f: (f[1].harmless, f[0]))
-            for key, flaw in first:
-                about = Ref(kind.name, key)
-                yield Problem(Cause.UNREADABLE_OBJECT, about, flaw.message, flaw.harmless)
+    def snapshot(self) -> Snapshot:
+        """Return all that the records say now. Later changes do not alter the result."""
+        policy, policy_problems = in_force(self.policies.values())
+        spec = self.spec()
+        argo, argo_problems = self._settings()
+        workload, ambiguity = self.workload()
 
-    def _blind_spot(self, workload: Workload | None) -> Problem | None:
-        """An unreadable object without which any plan would be a guess."""
-        for kind in (POLICY, SECRET, STATEFULSET, DEPLOYMENT, POD):
-            for key, flaw in sorted(self.flaws[kind].items()):
-                ours = workload is None or key.startswith(workload.ref.name)
-                if not flaw.harmless and (ours or kind in (POLICY, SECRET)):
-                    return Problem(Cause.UNREADABLE_OBJECT, Ref(kind.name, key), flaw.message)
-        return None
+        if (self._router.projects, self._router.argo) != (self.projects, argo):
+            self._new_router(argo)
+        routed = self._router.route(self.secrets, self.apps.take_changes())
 
-    @property
-    def server_of(self) -> Mapping[Route, str]:
-        """As of the last snapshot."""
-        return self._router.server_of
+        controller, node_problems = self._controller(workload, spec)
+        halt = self._blocking_flaw(workload) or self._blocking_defect(policy, spec) or ambiguity
+        flaws = [each for each in self._flaw_problems() if each != halt]
+        snapshot = Snapshot(
+            namespace=self.namespace,
+            policy=policy,
+            clusters=routed.clusters,
+            unlisted=routed.unlisted,
+            argo=argo,
+            controller=controller,
+            state=self.configmaps.get(names.STATE_CONFIGMAP, ABSENT).state,
+            overrides=self.configmaps.get(names.OVERRIDES_CONFIGMAP, ABSENT).overrides,
+            problems=(*policy_problems, *argo_problems, *flaws, *routed.problems, *node_problems),
+            halt=halt,
+            admission=names.ADMISSION_CONFIGMAP in self.configmaps,
+            wished_splits={server_url(each.server): each.shards for each in spec.split},
+        )
+        # Only a cluster that several shards share needs its Applications one by one.
+        shared = {server: self._apps_of(server) for server in snapshot.splits}
+        return replace(snapshot, shared=shared)
+
+    def detailed_snapshot(self) -> Snapshot:
+        """Return a snapshot that also counts each cluster's Applications by target namespace.
+
+        This visits every Application, and only the CLI needs it.
+        """
+        snapshot = self.snapshot()
+        counts: dict[str, Counter[str]] = {}
+        for route, server in self.server_of.items():
+            apps = self.apps.on_route(route).values()
+            counts.setdefault(server, Counter()).update(app.target_namespace for app in apps)
+        return replace(snapshot, target_namespaces=counts)
+
+    def spec(self) -> PolicySpec:
+        """Return the spec of the policy in force, or the defaults if there is no policy."""
+        policy, _ = in_force(self.policies.values())
+        return policy.spec if policy else PolicySpec()
 
     def workload(self) -> tuple[Workload | None, Problem | None]:
+        """Return the application controller's workload, and a problem if more than one runs."""
         return choose_workload([*self.statefulsets.values(), *self.deployments.values()])
 
     def argo(self) -> ArgoSettings:
+        """Return the settings that Argo CD's controller pods run with."""
         return self._settings()[0]
+
+    @property
+    def server_of(self) -> Mapping[Route, str]:
+        """The server that each route led to in the last snapshot."""
+        return self._router.server_of
+
+    def start_routing_afresh(self) -> None:
+        """Discard the Router's results, which a snapshot that failed may have left half updated."""
+        self._new_router(ArgoSettings())
+
+    def _new_router(self, argo: ArgoSettings) -> None:
+        self._router = Router(self.namespace, self.projects, argo)
+        self.apps.mark_all_changed()
+
+    def _apps_of(self, server: str) -> dict[str, App]:
+        routes = self._router.routes_to(server)
+        return {key: app for route in routes for key, app in self.apps.on_route(route).items()}
 
     def _settings(self) -> tuple[ArgoSettings, list[Problem]]:
         workload, _ = self.workload()
@@ -254,67 +349,45 @@ class Inventory:
         argo, problems = read_settings(workload, pods, self.configmaps)
         return argo, [*contradictions(workload, self.configmaps), *problems]
 
-    def spec(self) -> PolicySpec:
-        policy, _ = in_force(self.policies.values())
-        return policy.spec if policy else PolicySpec()
+    def _controller(
+        self, workload: Workload | None, spec: PolicySpec
+    ) -> tuple[Controller | None, list[Problem]]:
+        """Return the controller with its pods, and the problems with their Nodes' weight labels."""
+        pods = self.pods.values()
+        used = {pod.node for pod in pods}
+        nodes = {name: labels for name, labels in self.nodes.items() if name in used}
+        multipliers, problems = node_multipliers(nodes, spec.weights.node_label)
+        if workload is None:
+            return None, problems
+        found = find_controller(workload, pods, self.configmaps, multipliers, self.argo_resources)
+        return found, problems
 
-    def snapshot(self) -> Snapshot:
-        policy, problems = in_force(self.policies.values())
-        spec, (argo, argo_problems) = self.spec(), self._settings()
-        workload, halt = self.workload()
-        if (self._router.projects, self._router.argo) != (self.projects, argo):
-            self._route_by(argo)
-        routed = self._router.route(self.secrets, self.apps.news())
+    def _blocking_flaw(self, workload: Workload | None) -> Problem | None:
+        """Return the problem of an unreadable object without which any plan would be a guess."""
+        for kind in (POLICY, SECRET, STATEFULSET, DEPLOYMENT, POD):
+            for key, flaw in sorted(self.flaws[kind].items()):
+                # Of an unreadable workload or Pod, only the name can show whose it is.
+                of_controller = workload is None or key.startswith(workload.ref.name)
+                if not flaw.harmless and (of_controller or kind in (POLICY, SECRET)):
+                    return Problem(Cause.UNREADABLE_OBJECT, Ref(kind.name, key), flaw.message)
+        return None
 
-        used = {pod.node for pod in self.pods.values()}
-        multipliers, node_problems = node_multipliers(
-            {name: labels for name, labels in self.nodes.items() if name in used},
-            spec.weights.node_label,
-        )
-        stored = self.configmaps.get(names.STATE_CONFIGMAP, ABSENT)
-        overrides = self.configmaps.get(names.OVERRIDES_CONFIGMAP, ABSENT)
-        if overrides.defect and spec.discovery.allow_overrides:
-            # It may hold a pin or a hold that someone counts on.
-            about = Ref("ConfigMap", names.OVERRIDES_CONFIGMAP)
-            halt = Problem(Cause.UNREADABLE_OVERRIDES, about, overrides.defect)
-        if stored.defect:
-            about = Ref("ConfigMap", names.STATE_CONFIGMAP)
-            halt = Problem(Cause.UNREADABLE_STATE, about, stored.defect)
+    def _blocking_defect(self, policy: Policy | None, spec: PolicySpec) -> Problem | None:
+        """Return the problem of an invalid policy, stored state or set of overrides."""
         if policy and policy.defect:
-            halt = Problem(Cause.INVALID_POLICY, policy.ref, policy.defect)
-        halt = self._blind_spot(workload) or halt
-        flaws = [each for each in self._flaw_problems() if each != halt]
-        snapshot = Snapshot(
-            namespace=self.namespace,
-            policy=policy,
-            clusters=routed.clusters,
-            unlisted=routed.unlisted,
-            argo=argo,
-            controller=None
-            if workload is None
-            else find_controller(
-                workload, self.pods.values(), self.configmaps, multipliers, self.argo_resources
-            ),
-            state=stored.state,
-            overrides=overrides.overrides,
-            problems=(*problems, *argo_problems, *flaws, *routed.problems, *node_problems),
-            halt=halt,
-            admission=names.ADMISSION_CONFIGMAP in self.configmaps,
-            wished_splits={server_url(each.server): each.shards for each in spec.split},
-        )
-        return replace(
-            snapshot, shared={server: self._apps_of(server) for server in snapshot.splits}
-        )
+            return Problem(Cause.INVALID_POLICY, policy.ref, policy.defect)
+        if defect := self.configmaps.get(names.STATE_CONFIGMAP, ABSENT).defect:
+            return Problem(Cause.UNREADABLE_STATE, Ref("ConfigMap", names.STATE_CONFIGMAP), defect)
+        defect = self.configmaps.get(names.OVERRIDES_CONFIGMAP, ABSENT).defect
+        if defect and spec.discovery.allow_overrides:
+            # The overrides may include a pin or a hold that someone counts on.
+            about = Ref("ConfigMap", names.OVERRIDES_CONFIGMAP)
+            return Problem(Cause.UNREADABLE_OVERRIDES, about, defect)
+        return None
 
-    def _apps_of(self, server: str) -> dict[str, App]:
-        routes = self._router.routes_to(server)
-        return {key: app for route in routes for key, app in self.apps.keyed_on(route).items()}
-
-    def detailed_snapshot(self) -> Snapshot:
-        """With each cluster's destination namespaces, which the operator has no use for."""
-        snapshot = self.snapshot()
-        counts: dict[str, Counter[str]] = {}
-        for route, server in self.server_of.items():
-            apps = self.apps.on(route)
-            counts.setdefault(server, Counter()).update(app.target_namespace for app in apps)
-        return replace(snapshot, target_namespaces=counts)
+    def _flaw_problems(self) -> Iterator[Problem]:
+        """Yield a problem for the first few flaws of each kind, the harmful ones first."""
+        for kind, flaws in self.flaws.items():
+            ranked = ((flaw.harmless, key, flaw.message) for key, flaw in flaws.items())
+            for harmless, key, message in heapq.nsmallest(MAX_NAMED_FLAWS, ranked):
+                yield Problem(Cause.UNREADABLE_OBJECT, Ref(kind.name, key), message, harmless)

@@ -1,4 +1,8 @@
-"""Turns scrapes of the controller pods into steady figures for each cluster."""
+"""Reads the controller pods' /metrics pages, and smooths their figures over time.
+
+`read_page` turns one page into a Sample. The Smoother turns a pod's successive Samples into a
+Scrape, with steady figures for its memory and for each of its clusters.
+"""
 
 import re
 from collections import defaultdict
@@ -10,8 +14,10 @@ from ballast.discovery.wire import server_url
 from ballast.model.memory import MIB, Costs
 from ballast.model.snapshot import Sample, Scrape, Usage
 
+# Reading one page
+
 # No count or total is this large, and sums of larger ones could overflow.
-LARGEST = 1e15
+_LARGEST = 1e15
 _NAME = (
     rb"^argocd_(app_info|app_reconcile_sum|cluster_api_resource(?:_object)?s"
     rb"|cluster_cache_age_seconds|cluster_connection_status)\{"
@@ -31,31 +37,26 @@ _QUEUE = re.compile(
 )
 _ANY_SERIES = re.compile(rb"^[a-z]+_[\w:]*(?:\{[^\n]*\})? (?:[-+0-9]|NaN)", re.MULTILINE)
 
-# Go collects at least every two minutes, so this holds two collections.
-WINDOW_SECONDS = 300
-LEAST_MEMORY_READINGS = 2
-# When more than this part of a pod's caches are new, its earlier readings are of another load.
-NEW_CACHES = 0.05
-
-# A few readings are too noisy to plan from. At the default interval, ten also cover Argo CD's
-# reconciliation period, so a quiet minute is not taken for a quiet cluster.
-ENOUGH_READINGS = 10
-# These will do once they span a half-life.
-LEAST_READINGS = 3
-
 
 def _masked(page: bytes) -> bytes:
-    """With bytes that UTF-8 never uses for its escapes, so that every quote ends a value."""
+    """Return the page with its escaped quotes and backslashes hidden, so every quote ends a value.
+
+    They are replaced by bytes that UTF-8 never uses.
+    """
     return page.replace(rb"\\", b"\xfe").replace(rb"\"", b"\xff")
 
 
 def _unmasked(label: bytes) -> str:
+    """Return the text of a label's value from a masked page."""
     text = label.replace(rb"\n", b"\n").replace(b"\xfe", b"\\").replace(b"\xff", b'"')
     return text.decode(errors="replace")
 
 
 def page_defect(page: bytes) -> str:
-    """Why a page is no evidence. A pod that has no clusters still has Go's own series."""
+    """Return why a page cannot serve as evidence, or "" if it can.
+
+    Even a pod that has no clusters shows Go's own series.
+    """
     if not _ANY_SERIES.search(page):
         return "the page holds no metrics"
     if re.search(_NAME, page, re.MULTILINE) and not _SERIES.search(_masked(page)):
@@ -64,16 +65,22 @@ def page_defect(page: bytes) -> str:
 
 
 def _memory_mib(found: Mapping[str, float]) -> float | None:
-    """What lies above the heap's next goal is garbage that Go will give back."""
-    if not 0 < (resident := found.get("process_resident_memory", 0)) < LARGEST:
+    """Return the memory that the process needs, in MiB, or None if the page does not tell.
+
+    That is its resident memory, less any heap above the next collection's goal: Go will give that
+    back.
+    """
+    if not 0 < (resident := found.get("process_resident_memory", 0)) < _LARGEST:
         return None
     goal = found.get("go_memstats_next_gc", 0)
     held = found.get("go_memstats_heap_sys", 0) - found.get("go_memstats_heap_released", 0)
+    # What is resident outside the heap. Without the heap's figures, an idle pod stands in for it.
     outside = resident - held if 0 < held < resident else Costs().base * MIB
     return min(resident, outside + goal if goal else resident) / MIB
 
 
 def read_page(page: bytes) -> Sample:
+    """Return what a page says of the pod and its clusters. Impossible values are skipped."""
     sums: dict[bytes, dict[bytes, float]] = defaultdict(lambda: defaultdict(float))
     for series in _SERIES.finditer(_masked(page)):
         name, server, text = series.groups()
@@ -82,27 +89,30 @@ def read_page(page: bytes) -> Sample:
         except ValueError:
             continue
         # An invalid destination has no server. A cache's age is -1 until it has been filled.
-        if server and 0 <= value < LARGEST:
+        if server and 0 <= value < _LARGEST:
             sums[name][server] += value
 
-    def of(name: bytes) -> dict[str, float]:
+    def by_server(name: bytes) -> dict[str, float]:
         by_url: dict[str, float] = defaultdict(float)
         for label, value in sums[name].items():
             by_url[server_url(_unmasked(label))] += value
         return dict(by_url)
 
     # A cache that failed to fill has an age too, and only some of its objects.
-    unreachable = {server for server, up in of(b"cluster_connection_status").items() if not up}
-    ages = of(b"cluster_cache_age_seconds")
+    unreachable = {
+        server for server, up in by_server(b"cluster_connection_status").items() if not up
+    }
+    ages = by_server(b"cluster_cache_age_seconds")
     process = {name.decode(): float(text) for name, text in _PROCESS.findall(b"\n" + page)}
-    memory, depths = _memory_mib(process), _QUEUE.findall(page)
+    memory = _memory_mib(process)
+    depths = _QUEUE.findall(page)
     return Sample(
-        objects=of(b"cluster_api_resource_objects"),
-        reconcile_totals=of(b"app_reconcile_sum"),
-        claimed=frozenset(of(b"app_info")),
+        objects=by_server(b"cluster_api_resource_objects"),
+        reconcile_totals=by_server(b"app_reconcile_sum"),
+        claimed=frozenset(by_server(b"app_info")),
         cached=frozenset(ages.keys() - unreachable),
         unreachable=frozenset(unreachable),
-        kinds=of(b"cluster_api_resources"),
+        kinds=by_server(b"cluster_api_resources"),
         cache_ages=ages,
         memory_mib=memory,
         resident_mib=memory and process["process_resident_memory"] / MIB,
@@ -110,56 +120,93 @@ def read_page(page: bytes) -> Sample:
     )
 
 
-def metered(before: Usage | None, earlier: Sample, sample: Sample, now: float) -> Usage | None:
-    """`before` and `earlier` are from the last good scrape of the same container."""
+# A pod's memory between bursts
+
+# Go collects garbage at least every two minutes, so this window holds two collections.
+_WINDOW_SECONDS = 300
+_LEAST_MEMORY_READINGS = 2
+# When more than this part of a pod's caches are new, its earlier readings are of another load.
+_NEW_CACHES = 0.05
+
+
+def _usage(before: Usage | None, earlier: Sample, sample: Sample, now: float) -> Usage | None:
+    """Return the pod's memory between bursts, which is the least of its recent readings.
+
+    `before` and `earlier` are from the last good scrape of the same container.
+    """
     if sample.memory_mib is None:
         return None
-    grown = len(sample.cached - earlier.cached) > NEW_CACHES * len(sample.cached)
+    grown = len(sample.cached - earlier.cached) > _NEW_CACHES * len(sample.cached)
     kept = before.readings if before and not grown else ()
     past = [(at, mib) for at, mib in kept if at < now]
     # The last reading always stays, so that a long interval still gives two.
-    recent = [each for each in past if each[0] > now - WINDOW_SECONDS] or past[-1:]
+    recent = [each for each in past if each[0] > now - _WINDOW_SECONDS] or past[-1:]
     readings = (*recent, (now, sample.memory_mib))
     return Usage(
-        mib=min(mib for _, mib in readings) if len(readings) >= LEAST_MEMORY_READINGS else None,
-        outlasts_a_burst=now - readings[0][0] >= WINDOW_SECONDS / 2,
+        mib=min(mib for _, mib in readings) if len(readings) >= _LEAST_MEMORY_READINGS else None,
+        outlasts_a_burst=now - readings[0][0] >= _WINDOW_SECONDS / 2,
         since=min(before.since, now) if before else now,
         readings=readings,
     )
 
 
+# Averages for each cluster
+
+# A few readings are too noisy to plan from. At the default interval, ten also cover Argo CD's
+# reconciliation period, so a quiet minute is not taken for a quiet cluster.
+ENOUGH_READINGS = 10
+# This many are enough if they span a half-life.
+_LEAST_READINGS = 3
+
+
 class _Average(Struct, frozen=True):
+    """An exponentially weighted moving average, with the readings and seconds that it covers."""
+
     value: float = 0
     readings: int = 0
     seconds: float = 0
 
     def plus(self, value: float, seconds: float, half_life: float) -> "_Average":
-        """Only measured time counts, so the first reading after a gap is worth no more."""
+        """Return the average with one more reading, which covers `seconds`.
+
+        Only measured time counts, so the first reading after a gap weighs no more than another.
+        """
         decay = 1 - 0.5 ** (seconds / half_life) if half_life else 1
-        # The plain mean at first, so that the first reading does not outweigh the next ones.
+        # The first few readings get a plain mean, so that the very first does not outweigh them.
         weight = max(decay, 1 / (self.readings + 1))
         mean = self.value + weight * (value - self.value)
         return _Average(mean, self.readings + 1, self.seconds + seconds)
 
     def trusted(self, half_life: float) -> bool:
-        return self.readings >= (LEAST_READINGS if self.seconds >= half_life else ENOUGH_READINGS)
+        return self.readings >= (_LEAST_READINGS if self.seconds >= half_life else ENOUGH_READINGS)
 
 
 def _owned(sample: Sample) -> frozenset[str]:
-    """Series linger on the old owner after a move, and a cache that is filling looks small."""
+    """Return the clusters that a pod both claims and has fully cached.
+
+    Only their figures are sound: series linger on the old owner after a move, and a cache that is
+    filling looks small.
+    """
     return sample.claimed & sample.cached
 
 
 class Smoother:
-    """Averages are kept by cluster, not by pod, so they follow a cluster through a move."""
+    """Averages each cluster's cached objects and reconciliation time.
+
+    The averages are kept by cluster and not by pod, so they follow a cluster through a move.
+    """
 
     def __init__(self) -> None:
         self._objects: dict[str, _Average] = {}
         self._reconcile: dict[str, _Average] = {}
 
     def absorb(self, before: Scrape, sample: Sample, now: float, half_life: float) -> Scrape:
-        """`before` is the same pod's last scrape. A reading takes two good ones in a row."""
-        owned, seconds = _owned(sample), now - before.at
+        """Add a pod's sample to the averages, and return its new Scrape.
+
+        `before` is the same pod's last scrape. A reading takes two good scrapes in a row.
+        """
+        owned = _owned(sample)
+        seconds = now - before.at
 
         def add(averages: dict[str, _Average], server: str, value: float) -> None:
             averages[server] = averages.get(server, _Average()).plus(value, seconds, half_life)
@@ -169,7 +216,8 @@ class Smoother:
             return {s: averages[s].value for s in known if averages[s].trusted(half_life)}
 
         unbroken = seconds > 0 and not before.failures
-        for server in owned & _owned(before.sample) if unbroken else ():
+        measured = owned & _owned(before.sample) if unbroken else ()
+        for server in measured:
             if objects := sample.objects.get(server):
                 add(self._objects, server, objects)
             total = sample.reconcile_totals.get(server)
@@ -182,10 +230,11 @@ class Smoother:
             at=now,
             objects=trusted(self._objects),
             reconcile_seconds=trusted(self._reconcile),
-            usage=metered(before.usage, before.sample, sample, now),
+            usage=_usage(before.usage, before.sample, sample, now),
         )
 
     def keep_only(self, servers: Collection[str]) -> None:
+        """Forget the averages of every cluster but these."""
         for averages in (self._objects, self._reconcile):
             for server in averages.keys() - servers:
                 del averages[server]

@@ -1,67 +1,28 @@
-"""The parts of the wire format that every kind shares. Unnamed fields are skipped unread."""
+"""What the decoders of all kinds share: metadata, Go's parsing rules and two safeguards.
+
+Each decoder declares Wire structs with only the fields that it needs, and msgspec skips the rest
+without building it. The safeguards are `shallow`, for objects that are nested too deeply to decode,
+and `server_url` and `cluster_name`, which mask credentials.
+"""
 
 import hashlib
 import re
 from collections.abc import Callable
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 T = TypeVar("T")
 
-# The API server allows 10,000. No field that Ballast reads is deeper than ten.
-MAX_DEPTH = 200
-# White space to a decoder, and something that no JSON string can hold.
-CUT = b"\t"
-_TOKEN = re.compile(rb'([\[{])|([\]}])|"[^"\\]*(?:\\.[^"\\]*)*"')
-_OPENS, _CLOSES = 1, 2
-
-_GO_INTEGER = re.compile(r"[+-]?[0-9]+")
-_REDACTED = re.compile(r"redacted-(?:[0-9a-f]{4}|[0-9a-f]{12})")
-_SCHEME = re.compile(r"(?:[^/@]*://)?")
-_USERINFO = re.compile(r"^[^/]*(?=@)")
-# After a host's colon comes a port. Anything else starts a password, which may hold a slash.
-_SLASHED_USERINFO = re.compile(r"^[^:/?#\[]*:(?![0-9]+[/?#])[^/]*/.*(?=@)", re.DOTALL)
-_NAMED_LOGIN = re.compile(r"[^:/@\s]+:[^:\s]+@")
-_SECRET_PARAMETER = re.compile(
-    r"([?&#;](?:key|(?:[\w.-]*[_.-])?(?:auth|sig|pass|pwd)|[\w.-]*(?:token|secret|passw(?:or)?d"
-    r"|credentials?|signature|authorization|jwt|bearer|(?:api|access|auth|secret|private)[_-]?key"
-    r"))=)([^&#]+)",
-    re.IGNORECASE,
-)
-
-
-def shallow(raw: bytes | bytearray) -> bytes:
-    """The same document, with CUT for the content of whatever lies below MAX_DEPTH."""
-    kept, view, start, depth = bytearray(), memoryview(raw), 0, 0
-    for token in _TOKEN.finditer(view):
-        if token.lastindex == _OPENS:
-            depth += 1
-            if depth == MAX_DEPTH:
-                kept += view[start : token.end()]
-                kept += CUT
-        elif token.lastindex == _CLOSES:
-            if depth == MAX_DEPTH:
-                start = token.start()
-            depth -= 1
-    if depth < MAX_DEPTH:
-        kept += view[start:]
-    return bytes(kept)
-
-
-def at_any_depth(decode: Callable[[bytes], T], raw: bytes) -> T:
-    try:
-        return decode(raw)
-    except RecursionError:
-        return decode(shallow(raw))
-
 
 class Wire(Struct, rename="camel", gc=False):
-    pass
+    """Base of the structs that mirror the API server's JSON, with its camelCase keys."""
 
 
 class Identity(Wire):
+    """The part of the metadata that a watch needs to file an object and to resume after it."""
+
     name: str = ""
     namespace: str = ""
     resource_version: str = ""
@@ -87,12 +48,40 @@ class Metadata(Identity):
     owner_references: list[OwnerReference] | None = None
 
 
+class _ManagedFields(Wire):
+    data: dict[str, Any] | None = field(default=None, name="f:data")
+    # Only a server-side apply of a Secret leaves this. The API server stores those keys under data.
+    string_data: dict[str, Any] | None = field(default=None, name="f:stringData")
+
+
+class FieldManager(Wire):
+    """An entry of metadata.managedFields: which keys one writer owns, and when it last wrote."""
+
+    manager: str = ""
+    operation: str = ""
+    time: datetime | None = None
+    fields_v1: _ManagedFields = field(default_factory=_ManagedFields)
+
+
+class ManagedMetadata(Metadata):
+    managed_fields: list[FieldManager] | None = None
+
+
 def seconds(moment: datetime | None) -> float:
+    """Return the Unix time, or 0 for a time that is missing or before 1970."""
     return max(0, moment.timestamp()) if moment else 0
 
 
+# Text as Argo CD's Go code reads it
+
+_GO_INTEGER = re.compile(r"[+-]?[0-9]+")
+
+
 def go_integer(text: str | None) -> int | None:
-    """As Go's Atoi, which is stricter than int(): no spaces, underscores or other digits."""
+    """Return the integer as Go's Atoi reads it, or None if Atoi fails.
+
+    Unlike int(), Atoi allows no spaces, underscores or digits outside ASCII.
+    """
     if text is None or len(text) > 1000 or not _GO_INTEGER.fullmatch(text):
         return None
     number = int(text)
@@ -100,10 +89,69 @@ def go_integer(text: str | None) -> int | None:
 
 
 def go_true(text: str | None) -> bool:
+    """Return whether Go's ParseBool reads the text as true."""
     return text in ("1", "t", "T", "true", "True", "TRUE")
 
 
+# Deeply nested objects
+
+# The API server allows 10,000 levels, which overflows a decoder's stack. No field that Ballast
+# reads is deeper than ten.
+MAX_DEPTH = 200
+# Marks where content was left out. A decoder takes a tab for white space, and no JSON string can
+# hold one.
+CUT = b"\t"
+# Matches an opening bracket, a closing bracket or a whole string, whose brackets do not count.
+_TOKEN = re.compile(rb'([\[{])|([\]}])|"[^"\\]*(?:\\.[^"\\]*)*"')
+_OPENS, _CLOSES = 1, 2
+
+
+def shallow(raw: bytes | bytearray) -> bytes:
+    """Return the JSON with CUT in place of whatever is nested below MAX_DEPTH."""
+    kept = bytearray()
+    view = memoryview(raw)
+    start = depth = 0
+    for token in _TOKEN.finditer(view):
+        if token.lastindex == _OPENS:
+            depth += 1
+            if depth == MAX_DEPTH:
+                kept += view[start : token.end()]
+                kept += CUT
+        elif token.lastindex == _CLOSES:
+            if depth == MAX_DEPTH:
+                start = token.start()
+            depth -= 1
+    if depth < MAX_DEPTH:
+        kept += view[start:]
+    return bytes(kept)
+
+
+def at_any_depth(decode: Callable[[bytes], T], raw: bytes) -> T:
+    """Return `decode(raw)`, without the deepest levels if they overflow the stack."""
+    try:
+        return decode(raw)
+    except RecursionError:
+        return decode(shallow(raw))
+
+
+# Credentials in URLs
+
+_REDACTED = re.compile(r"redacted-(?:[0-9a-f]{4}|[0-9a-f]{12})")
+_SCHEME = re.compile(r"(?:[^/@]*://)?")
+_USERINFO = re.compile(r"^[^/]*(?=@)")
+# After a host's colon comes a port. Anything else starts a password, which may hold a slash.
+_SLASHED_USERINFO = re.compile(r"^[^:/?#\[]*:(?![0-9]+[/?#])[^/]*/.*(?=@)", re.DOTALL)
+_NAMED_LOGIN = re.compile(r"[^:/@\s]+:[^:\s]+@")
+_SECRET_PARAMETER = re.compile(
+    r"([?&#;](?:key|(?:[\w.-]*[_.-])?(?:auth|sig|pass|pwd)|[\w.-]*(?:token|secret|passw(?:or)?d"
+    r"|credentials?|signature|authorization|jwt|bearer|(?:api|access|auth|secret|private)[_-]?key"
+    r"))=)([^&#]+)",
+    re.IGNORECASE,
+)
+
+
 def _digest(credential: str, digits: int = 12) -> str:
+    """Return a stable stand-in for a credential. A stand-in is returned unchanged."""
     if _REDACTED.fullmatch(credential):
         return credential
     digest = hashlib.sha256(credential.encode(errors="surrogatepass")).hexdigest()
@@ -116,12 +164,16 @@ def _without_secret_parameters(text: str) -> str:
 
 def _without_userinfo(address: str) -> str:
     address = _SLASHED_USERINFO.sub(lambda found: _digest(found[0]), address)
-    # Stored states know these clusters by four digits.
+    # Stored states are keyed by URLs with a four-digit digest here, so that length must stay.
     return _USERINFO.sub(lambda found: _digest(found[0], 4), address, count=1)
 
 
 def server_url(text: str) -> str:
-    """A cluster's identity. A digest stands for each credential in it, and the rest stays."""
+    """Return the URL by which Ballast knows a cluster.
+
+    Trailing slashes are dropped, as Argo CD drops them. Each credential is replaced by its digest,
+    so URLs that differ only in a credential remain different clusters.
+    """
     url = text.rstrip("/")
     if "=" in url:
         url = _without_secret_parameters(url)
@@ -132,7 +184,10 @@ def server_url(text: str) -> str:
 
 
 def cluster_name(text: str) -> str:
-    """A name is often a URL. But one like admin@prod is a kubeconfig context's, and no secret."""
+    """Return a cluster's name with any credential replaced by its digest.
+
+    A name is often a URL. One such as admin@prod is a kubeconfig context's, and stays as it is.
+    """
     name = _without_secret_parameters(text)
     before, separator, address = name.partition("://")
     if separator:

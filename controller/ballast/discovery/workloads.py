@@ -1,9 +1,12 @@
-"""The application controller's workload and Pods, its Nodes, and argocd-operator's resource."""
+"""Decodes the application controller's workload and Pods, Nodes, and argocd-operator's resource.
+
+A workload's template and a running Pod have the same kind of spec, and both are trimmed to a
+Container. That holds the settings as they are written: `argo_settings.py` works out their values.
+"""
 
 import itertools
 import posixpath
 import re
-from collections.abc import Iterable
 from datetime import datetime
 
 import msgspec
@@ -26,9 +29,11 @@ from ballast.model.objects import ArgoResource, Container, Pod, Ref, Variable, W
 from ballast.model.placement import Algorithm
 from ballast.model.sharing import Sidecar, parse_sharings
 
+# The controller's container
+
 PROGRAM = "argocd-application-controller"
-# Only these are kept: other variables and flags may hold passwords.
-VARIABLES = frozenset(
+# Only these variables and flags are kept, since others may hold passwords.
+_KEPT_VARIABLES = frozenset(
     {
         REPLICAS_VARIABLE,
         SHARD_VARIABLE,
@@ -41,66 +46,30 @@ VARIABLES = frozenset(
         "GOGC",
     }
 )
-FLAGS = frozenset(
+_KEPT_FLAGS = frozenset(
     {"sharding-method", "application-namespaces", "app-resync", "app-resync-jitter", "metrics-port"}
 )
 DYNAMIC_FLAG = "dynamic-cluster-distribution-enabled"
-# Other images, such as a vendor's or a team's own, often carry a version of their own.
-_IMAGE = re.compile(r"(?:^|/)argo-?cd:v?([0-9]{1,3})\.([0-9]{1,3})\.([0-9]{1,3})(?![0-9])")
-_QUANTITY = re.compile(r"\+?([0-9]{1,20}(?:\.[0-9]*)?(?:[eE]\+?[0-9]{1,2})?)(?:([mkKMGTPE])(i)?)?")
-
-# Two crashes within this time are a loop.
-SHORT_RUN_SECONDS = 1800
 
 
-def _values(words: list[str], flag: str) -> list[str]:
-    return [
-        following if word == flag else word.removeprefix(f"{flag}=")
-        for word, following in itertools.pairwise([*words, ""])
-        if word == flag or word.startswith(f"{flag}=")
-    ]
-
-
-def find_sidecar(commands: Iterable[list[str]], controller: list[str]) -> Sidecar | None:
-    """Each of `commands` is one container's command and arguments."""
-    words = next(
-        (each for each in commands if "sidecar" in each and _values(each, "--split")), None
-    )
-    if words is None:
-        return None
-    try:
-        typed = parse_sharings(text.replace("$$", "$") for text in _values(words, "--split"))
-    except BadInput as error:
-        return Sidecar((), defect=f"the sidecar's {error}")
-    sharings = tuple(
-        replace(s, server=server_url(s.server), name=cluster_name(s.name)) for s in typed
-    )
-    wanted, defect = posixpath.join(*_values(words, "--dir")[-1:], "kubeconfig"), ""
-    if [*map(posixpath.normpath, _values(controller, "--kubeconfig")[-1:])] != [
-        posixpath.normpath(wanted)
-    ]:
-        defect = f"the controller does not use the sidecar. Give it the flag --kubeconfig={wanted}"
-    return Sidecar(sharings, next(reversed(_values(words, "--shard")), None), defect)
-
-
-class _Key(Wire):
+class _ConfigMapRef(Wire):
     name: str = ""
     key: str = ""
 
 
-class _Source(Wire):
-    config_map_key_ref: _Key | None = None
+class _ValueFrom(Wire):
+    config_map_key_ref: _ConfigMapRef | None = None
 
 
-class _Variable(Wire):
+class _EnvVar(Wire):
     name: str
     value: str = ""
-    value_from: _Source | None = None
+    value_from: _ValueFrom | None = None
 
 
-class _Import(Wire):
+class _EnvFrom(Wire):
     prefix: str = ""
-    config_map_ref: _Key | None = None
+    config_map_ref: _ConfigMapRef | None = None
 
 
 class _Port(Wire):
@@ -121,10 +90,15 @@ class _Container(Wire):
     image: str = ""
     command: list[str] = []
     args: list[str] = []
-    env: list[_Variable] = []
-    env_from: list[_Import] = []
+    env: list[_EnvVar] = []
+    env_from: list[_EnvFrom] = []
     ports: list[_Port] = []
     resources: _Resources | None = None
+
+    @property
+    def words(self) -> list[str]:
+        """The whole command line."""
+        return self.command + self.args
 
 
 class PodSpec(Wire):
@@ -135,21 +109,24 @@ class PodSpec(Wire):
 
 
 def _flags(words: list[str]) -> dict[str, str]:
+    """Return the values of the flags that Ballast reads, by name without the dashes."""
     flags: dict[str, str] = {}
     for word, following in itertools.pairwise([*words, ""]):
-        name, equals, value = word.removeprefix("--").partition("=")
         if not word.startswith("--"):
             continue
+        name, equals, value = word.removeprefix("--").partition("=")
         if name == DYNAMIC_FLAG:
             flags[name] = value if equals else "true"
-        elif name in FLAGS:
+        elif name in _KEPT_FLAGS:
             value = value if equals else following
+            # This flag is a list that may be given in parts. Of any other, the last value wins.
             adds_up = name == "application-namespaces" and name in flags
             flags[name] = f"{flags[name]},{value}" if adds_up else value
     return flags
 
 
-def _variable(position: int, wire: _Variable) -> Variable:
+def _variable(position: int, wire: _EnvVar) -> Variable:
+    """Return where an entry of `env` takes its value from."""
     if not wire.value_from:
         # The kubelet fills $(NAME) in from variables that Ballast does not keep.
         return Variable(value=None if "$(" in wire.value else wire.value, position=position)
@@ -157,44 +134,92 @@ def _variable(position: int, wire: _Variable) -> Variable:
     return Variable(None, key.name if key else None, key.key if key else "", position)
 
 
-def runs_controller(container: _Container) -> bool:
+def _runs_controller(container: _Container) -> bool:
     return container.name.endswith("application-controller") or any(
-        word.rpartition("/")[2] == PROGRAM for word in (container.command + container.args)[:2]
+        word.rpartition("/")[2] == PROGRAM for word in container.words[:2]
     )
 
 
+# Only an image named argocd counts. A vendor's or a team's often carries a version of its own.
+_IMAGE = re.compile(r"(?:^|/)argo-?cd:v?([0-9]{1,3})\.([0-9]{1,3})\.([0-9]{1,3})(?![0-9])")
+
+
 def _version(image: str) -> tuple[int, int, int] | None:
+    """Return Argo CD's version, if the image's tag tells it."""
     if not (found := _IMAGE.search(image)):
         return None
     major, minor, patch = map(int, found.groups())
+    # A version below 2 on someone else's image is probably that image's own.
     return (major, minor, patch) if major >= 2 or "argoproj/" in image else None
 
 
-def _scripted(words: list[str]) -> bool:
+def _is_scripted(words: list[str]) -> bool:
+    """Return whether the command line starts something other than Argo CD, such as a shell."""
     if not words or words[0].startswith("-"):
         return False
     return not any(re.fullmatch(rf"(\S*/)?({PROGRAM}|argocd)", word) for word in words)
 
 
+_QUANTITY = re.compile(r"\+?([0-9]{1,20}(?:\.[0-9]*)?(?:[eE]\+?[0-9]{1,2})?)(?:([mkKMGTPE])(i)?)?")
+
+
 def _limit_mib(resources: _Resources | None) -> int | None:
-    found = _QUANTITY.fullmatch(
-        str(resources.limits.memory if resources and resources.limits else "")
-    )
-    if not found:
+    """Return the memory limit in MiB, from a Kubernetes quantity such as 2Gi or 1e9."""
+    limit = resources.limits.memory if resources and resources.limits else ""
+    if not (found := _QUANTITY.fullmatch(str(limit))):
         return None
     number, prefix, binary = found.groups()
     power = -1 if prefix == "m" else " KMGTPE".index((prefix or " ").upper())
     return int(float(number) * (1024 if binary else 1000) ** power / MIB) or None
 
 
+def _flag_values(words: list[str], flag: str) -> list[str]:
+    """Return every value of a flag, whether given as `--flag value` or as `--flag=value`."""
+    return [
+        following if word == flag else word.removeprefix(f"{flag}=")
+        for word, following in itertools.pairwise([*words, ""])
+        if word == flag or word.startswith(f"{flag}=")
+    ]
+
+
+def _last_value(words: list[str], flag: str) -> str | None:
+    return next(reversed(_flag_values(words, flag)), None)
+
+
+def _find_sidecar(spec: PodSpec, controller: _Container) -> Sidecar | None:
+    """Return the settings of Ballast's sidecar, if the pod has one, with any defect in them."""
+    commands = (each.words for each in (*spec.init_containers, *spec.containers))
+    words = next(
+        (each for each in commands if "sidecar" in each and _flag_values(each, "--split")), None
+    )
+    if words is None:
+        return None
+    # The kubelet turns $$ into $.
+    splits = [text.replace("$$", "$") for text in _flag_values(words, "--split")]
+    try:
+        typed = parse_sharings(splits)
+    except BadInput as error:
+        return Sidecar((), defect=f"the sidecar's {error}")
+    sharings = tuple(
+        replace(s, server=server_url(s.server), name=cluster_name(s.name)) for s in typed
+    )
+    wanted = posixpath.join(_last_value(words, "--dir") or "", "kubeconfig")
+    used = _last_value(controller.words, "--kubeconfig") or ""
+    defect = ""
+    if posixpath.normpath(used) != posixpath.normpath(wanted):
+        defect = f"the controller does not use the sidecar. Give it the flag --kubeconfig={wanted}"
+    return Sidecar(sharings, _last_value(words, "--shard"), defect)
+
+
 def controller_container(spec: PodSpec) -> Container:
-    position = next((at for at, each in enumerate(spec.containers) if runs_controller(each)), 0)
+    """Return the container that runs the controller, or the first if none is recognized."""
+    position = next((at for at, each in enumerate(spec.containers) if _runs_controller(each)), 0)
     wire = spec.containers[position] if spec.containers else _Container()
-    flags = _flags(wire.command + wire.args)
+    flags = _flags(wire.words)
     named_port = next((port.container_port for port in wire.ports if port.name == "metrics"), 8082)
     env: dict[str, Variable] = {}
     for at, each in enumerate(wire.env):
-        if each.name in VARIABLES:
+        if each.name in _KEPT_VARIABLES:
             env[each.name] = replace(_variable(at, each), earlier=env.get(each.name))
     return Container(
         position=position,
@@ -206,13 +231,13 @@ def controller_container(spec: PodSpec) -> Container:
         has_env=bool(wire.env),
         metrics_port=go_integer(flags.get("metrics-port")) or named_port,
         version=_version(wire.image),
-        scripted=_scripted(wire.command + wire.args),
+        scripted=_is_scripted(wire.words),
         memory_limit_mib=_limit_mib(wire.resources) or _limit_mib(spec.resources),
-        sidecar=find_sidecar(
-            (each.command + each.args for each in (*spec.init_containers, *spec.containers)),
-            wire.command + wire.args,
-        ),
+        sidecar=_find_sidecar(spec, wire),
     )
+
+
+# StatefulSets and Deployments
 
 
 class _Template(Wire):
@@ -254,13 +279,17 @@ class _Workload(Wire):
 
 
 def decode_workload(kind: str, raw: bytes) -> tuple[Identity, Workload | None]:
-    """None for a workload that is not the application controller."""
+    """Return the identity and record of a StatefulSet or Deployment.
+
+    One that is not the application controller has no record.
+    """
     wire = msgspec.json.decode(raw, type=_Workload)
-    metadata, spec, status = wire.metadata, wire.spec, wire.status
-    labelled = (metadata.labels or {}).get("app.kubernetes.io/component") == (
-        "application-controller"
-    )
-    if not labelled and not any(map(runs_controller, spec.template.spec.containers)):
+    metadata = wire.metadata
+    spec = wire.spec
+    status = wire.status
+    component = (metadata.labels or {}).get("app.kubernetes.io/component")
+    labelled = component == "application-controller"
+    if not labelled and not any(map(_runs_controller, spec.template.spec.containers)):
         return metadata, None
     strategy = spec.update_strategy
     rolls_itself = strategy.type != "OnDelete" and not strategy.rolling_update.partition
@@ -269,19 +298,26 @@ def decode_workload(kind: str, raw: bytes) -> tuple[Identity, Workload | None]:
     elif kind == "Deployment":
         rolling = status.updated_replicas < status.replicas
     else:
-        # Otherwise the current revision lags for ever.
+        # In a StatefulSet that does not roll by itself, the current revision lags for ever.
         rolling = rolls_itself and status.current_revision not in ("", status.update_revision)
+    unobserved_edit = 0 < (status.observed_generation or 0) < metadata.generation
     return metadata, Workload(
         ref=Ref(kind, metadata.name, metadata.uid),
         generation=metadata.generation,
         replicas=spec.replicas,
         selector=spec.selector.match_labels,
         container=controller_container(spec.template.spec),
-        rolling=rolling or 0 < (status.observed_generation or 0) < metadata.generation,
+        rolling=rolling or unobserved_edit,
         rolls_itself=rolls_itself,
         update_revision=status.update_revision,
         owner=next((o.name for o in metadata.owner_references or () if o.kind == "ArgoCD"), None),
     )
+
+
+# Pods
+
+# Two crashes within this time are a loop.
+_SHORT_RUN_SECONDS = 1800
 
 
 class _Run(Wire):
@@ -328,17 +364,18 @@ class _Pod(Wire):
 
 
 def _is_looping(runs: _ContainerStatus, crash: _Run) -> bool:
-    """The kubelet backs off, or the run that crashed had itself begun with a restart."""
+    """Return whether the kubelet backs off, or the run that crashed began with a recent restart."""
     if runs.state.waiting and runs.state.waiting.reason == "CrashLoopBackOff":
         return True
     lasted = seconds(crash.finished_at) - seconds(crash.started_at)
-    return runs.restart_count > 1 and lasted < SHORT_RUN_SECONDS
+    return runs.restart_count > 1 and lasted < _SHORT_RUN_SECONDS
 
 
 def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
-    """None for a Pod that will not run again."""
+    """Return a Pod's identity and record. One that will not run again has no record."""
     wire = msgspec.json.decode(raw, type=_Pod)
-    metadata, status = wire.metadata, wire.status
+    metadata = wire.metadata
+    status = wire.status
     if status.phase in ("Succeeded", "Failed") or not wire.spec.containers:
         return metadata, None
     container = controller_container(wire.spec)
@@ -347,6 +384,8 @@ def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
     ended = runs.state.terminated or runs.last_state.terminated
     crash = ended if ended and (ended.exit_code or ended.reason == "OOMKilled") else None
     ready = next((c for c in status.conditions if c.type == "Ready"), _PodCondition())
+    # A pod that is being deleted is often killed, which is no crash.
+    deleting = metadata.deletion_timestamp is not None
     return metadata, Pod(
         name=metadata.name,
         uid=metadata.uid,
@@ -354,18 +393,18 @@ def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
         container=container,
         node=wire.spec.node_name,
         addresses=tuple(each.ip for each in status.addresses),
-        ready=ready.status == "True" and not metadata.deletion_timestamp,
+        ready=ready.status == "True" and not deleting,
         unready_at=None if ready.status == "True" else seconds(ready.last_transition_time) or None,
         created_at=seconds(metadata.creation_timestamp),
         started_at=seconds(runs.state.running.started_at) if runs.state.running else 0,
-        # A pod that is being deleted is often killed, which is no crash.
-        crashed_at=seconds(crash.finished_at)
-        if crash and not metadata.deletion_timestamp
-        else None,
+        crashed_at=seconds(crash.finished_at) if crash and not deleting else None,
         crash=(crash.reason or f"exit code {crash.exit_code}") if crash else "",
         restarts=runs.restart_count,
         looping=crash is not None and _is_looping(runs, crash),
     )
+
+
+# Nodes
 
 
 class _Node(Wire):
@@ -373,8 +412,12 @@ class _Node(Wire):
 
 
 def decode_node(raw: bytes) -> tuple[Identity, dict[str, str]]:
+    """Return a Node's identity and labels."""
     metadata = msgspec.json.decode(raw, type=_Node).metadata
     return metadata, metadata.labels or {}
+
+
+# argocd-operator's ArgoCD resource
 
 
 class _Sharding(Wire):
@@ -398,8 +441,10 @@ class _Argo(Wire):
 
 
 def decode_argo_resource(raw: bytes) -> tuple[Identity, ArgoResource]:
+    """Return an ArgoCD resource's identity and record, with any obstacle to resizing it."""
     wire = msgspec.json.decode(raw, type=_Argo)
-    metadata, sharding = wire.metadata, wire.spec.controller.sharding
+    metadata = wire.metadata
+    sharding = wire.spec.controller.sharding
     obstacle = ""
     if sharding.dynamic_scaling_enabled:
         obstacle = "spec.controller.sharding.dynamicScalingEnabled decides the count: turn it off"
