@@ -1,4 +1,9 @@
-"""The ShardPolicy CRD, rendered from the model so that the two cannot drift."""
+"""The ShardPolicy CRD, rendered from the model so that the two cannot drift.
+
+The types, limits, defaults and descriptions of `PolicySpec` and `PolicyStatus` become the OpenAPI
+schema. The tables here add what a type annotation cannot say. The same schema tells whether an
+installed CRD is out of date.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -22,8 +27,9 @@ from ballast.model.status import PolicyStatus
 
 Schema = dict[str, Any]
 
-# Each guards with has(), since a default of {} is checked before its own fields get theirs.
-RULES: dict[type, tuple[str, str]] = {
+# A CEL rule and its message, by the struct that it checks. The rules guard with has(), because the
+# API server checks a default of {} before it fills in the defaults of that object's fields.
+_RULES: dict[type, tuple[str, str]] = {
     Scaling: (
         "!has(self.minShards) || (!has(self.maxShards) || self.minShards <= self.maxShards) && "
         "(!has(self.ceiling) || self.minShards <= self.ceiling)",
@@ -51,26 +57,120 @@ RULES: dict[type, tuple[str, str]] = {
         "Argo CD's /healthz says nothing, and writes in dynamic mode: use /metrics",
     ),
 }
-SCALE = {
-    "specReplicasPath": ".spec.scaling.shards",
-    "statusReplicasPath": ".status.shards",
-    "labelSelectorPath": ".status.selector",
-}
-LIST_KEYS = {"shardSettings": "shard", "conditions": "type", "split": "server"}
-LIMITS = {
+# The field that identifies an item of each list, so that server-side apply merges item by item.
+_LIST_KEYS = {"shardSettings": "shard", "conditions": "type", "split": "server"}
+# OpenAPI's name for each of msgspec's constraints.
+_LIMITS = {
     "ge": "minimum",
     "le": "maximum",
     "pattern": "pattern",
     "min_length": "minLength",
     "max_length": "maxLength",
 }
-SCALARS: dict[type, str] = {
+_SCALARS: dict[type, str] = {
     inspect.IntType: "integer",
     inspect.FloatType: "number",
     inspect.StrType: "string",
     inspect.BoolType: "boolean",
 }
-COLUMNS = (
+
+
+def _schema_of(kind: inspect.Type) -> Schema:
+    """Return the OpenAPI schema of a type. An optional type has that of its value."""
+    match kind:
+        case inspect.Metadata():
+            return {**(kind.extra_json_schema or {}), **_schema_of(kind.type)}
+        case inspect.UnionType():
+            return _schema_of(next(t for t in kind.types if not isinstance(t, inspect.NoneType)))
+        case inspect.EnumType():
+            return {"type": "string", "enum": [member.value for member in kind.cls]}
+        case inspect.DictType():
+            return {"type": "object", "additionalProperties": _schema_of(kind.value_type)}
+        case inspect.VarTupleType():
+            limit = {"maxItems": kind.max_length} if kind.max_length else {}
+            limit |= {"minItems": kind.min_length} if kind.min_length else {}
+            return {"type": "array", **limit, "items": _schema_of(kind.item_type)}
+        case inspect.StructType():
+            return _object_schema(kind)
+    limits = {key: getattr(kind, name, None) for name, key in _LIMITS.items()}
+    return {"type": _SCALARS[type(kind)], **{k: v for k, v in limits.items() if v is not None}}
+
+
+def _object_schema(kind: inspect.StructType) -> Schema:
+    schema: Schema = {"type": "object"}
+    if required := [field.encode_name for field in kind.fields if field.required]:
+        schema["required"] = required
+    schema["properties"] = {field.encode_name: _field_schema(field) for field in kind.fields}
+    if kind.cls in _RULES:
+        rule, message = _RULES[kind.cls]
+        schema["x-kubernetes-validations"] = [{"rule": rule, "message": message}]
+    return schema
+
+
+def _field_schema(field: inspect.Field) -> Schema:
+    """Return the schema of a struct's field, with its default and its list key."""
+    schema = _schema_of(field.type)
+    if isinstance(field.default, msgspec.Struct):
+        schema["default"] = {}
+    elif isinstance(field.default, Enum):
+        schema["default"] = field.default.value
+    elif isinstance(field.default, bool | int | float | str):
+        schema["default"] = field.default
+    if key := _LIST_KEYS.get(field.encode_name):
+        schema |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
+    return schema
+
+
+def schema() -> Schema:
+    """Return the OpenAPI schema of a whole ShardPolicy."""
+    return {
+        "description": "How Ballast assigns Argo CD's clusters to shards. One to a namespace.",
+        "type": "object",
+        "properties": {
+            "apiVersion": {"description": "The version of this schema.", "type": "string"},
+            "kind": {"description": "Always ShardPolicy.", "type": "string"},
+            "metadata": {"type": "object"},
+            "spec": {
+                "description": "What Ballast should do. Leave a field out to get its default.",
+                "default": {},
+                **_schema_of(inspect.type_info(PolicySpec)),
+            },
+            "status": {
+                "description": "What Ballast last saw and decided.",
+                **_schema_of(inspect.type_info(PolicyStatus)),
+            },
+        },
+    }
+
+
+def fields(of: Schema, path: str = "") -> Iterator[tuple[str, Schema]]:
+    """Yield the dotted path and the schema of every field in a schema, at any depth."""
+    for name, field in of.get("properties", {}).items():
+        yield path + name, field
+        if "items" in field:
+            yield from fields(field["items"], f"{path}{name}[].")
+        else:
+            yield from fields(field, f"{path}{name}.")
+
+
+@functools.cache
+def _own_fields() -> tuple[str, ...]:
+    return tuple(path for path, _ in fields(schema()))
+
+
+def missing_fields(installed: Schema) -> list[str]:
+    """Return the paths of this release's fields that an installed CRD would silently drop."""
+    known = dict(fields(installed))
+    return [path for path in _own_fields() if path not in known]
+
+
+_SCALE = {
+    "specReplicasPath": ".spec.scaling.shards",
+    "statusReplicasPath": ".status.shards",
+    "labelSelectorPath": ".status.selector",
+}
+# What `kubectl get` shows: name, type, path and priority. Priority 1 shows only with `-o wide`.
+_COLUMNS = (
     ("Mode", "string", ".status.mode", 0),
     ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status', 0),
     ("Balanced", "string", '.status.conditions[?(@.type=="Balanced")].status', 0),
@@ -86,103 +186,20 @@ COLUMNS = (
 )
 
 
-def _schema(kind: inspect.Type) -> Schema:
-    match kind:
-        case inspect.Metadata():
-            return {**(kind.extra_json_schema or {}), **_schema(kind.type)}
-        case inspect.UnionType():
-            return _schema(next(t for t in kind.types if not isinstance(t, inspect.NoneType)))
-        case inspect.EnumType():
-            return {"type": "string", "enum": [member.value for member in kind.cls]}
-        case inspect.DictType():
-            return {"type": "object", "additionalProperties": _schema(kind.value_type)}
-        case inspect.VarTupleType():
-            limit = {"maxItems": kind.max_length} if kind.max_length else {}
-            limit |= {"minItems": kind.min_length} if kind.min_length else {}
-            return {"type": "array", **limit, "items": _schema(kind.item_type)}
-        case inspect.StructType():
-            return _object(kind)
-    limits = {key: getattr(kind, name, None) for name, key in LIMITS.items()}
-    return {"type": SCALARS[type(kind)], **{k: v for k, v in limits.items() if v is not None}}
-
-
-def _object(kind: inspect.StructType) -> Schema:
-    schema: Schema = {"type": "object"}
-    if required := [field.encode_name for field in kind.fields if field.required]:
-        schema["required"] = required
-    schema["properties"] = {field.encode_name: _property(field) for field in kind.fields}
-    if kind.cls in RULES:
-        rule, message = RULES[kind.cls]
-        schema["x-kubernetes-validations"] = [{"rule": rule, "message": message}]
-    return schema
-
-
-def _property(field: inspect.Field) -> Schema:
-    schema = _schema(field.type)
-    if isinstance(field.default, msgspec.Struct):
-        schema["default"] = {}
-    elif isinstance(field.default, Enum):
-        schema["default"] = field.default.value
-    elif isinstance(field.default, bool | int | float | str):
-        schema["default"] = field.default
-    if key := LIST_KEYS.get(field.encode_name):
-        schema |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
-    return schema
-
-
-def schema() -> Schema:
-    return {
-        "description": "How Ballast assigns Argo CD's clusters to shards. One to a namespace.",
-        "type": "object",
-        "properties": {
-            "apiVersion": {"description": "The version of this schema.", "type": "string"},
-            "kind": {"description": "Always ShardPolicy.", "type": "string"},
-            "metadata": {"type": "object"},
-            "spec": {
-                "description": "What Ballast should do. Leave a field out to get its default.",
-                "default": {},
-                **_schema(inspect.type_info(PolicySpec)),
-            },
-            "status": {
-                "description": "What Ballast last saw and decided.",
-                **_schema(inspect.type_info(PolicyStatus)),
-            },
-        },
-    }
-
-
-def fields(of: Schema, path: str = "") -> Iterator[tuple[str, Schema]]:
-    """Every field of a schema, by its dotted path."""
-    for name, field in of.get("properties", {}).items():
-        yield path + name, field
-        if "items" in field:
-            yield from fields(field["items"], f"{path}{name}[].")
-        else:
-            yield from fields(field, f"{path}{name}.")
-
-
-@functools.cache
-def _own_fields() -> tuple[str, ...]:
-    return tuple(path for path, _ in fields(schema()))
-
-
-def missing_fields(installed: Schema) -> list[str]:
-    """The fields of this release that an installed CRD would silently drop."""
-    known = dict(fields(installed))
-    return [path for path in _own_fields() if path not in known]
-
-
 def manifest() -> dict[str, Any]:
+    """Return the CustomResourceDefinition."""
     columns = [
-        {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
-        for name, kind, path, wide in COLUMNS
+        {"name": name, "type": kind, "jsonPath": path}
+        | ({"priority": priority} if priority else {})
+        for name, kind, path, priority in _COLUMNS
     ]
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {
             "name": f"shardpolicies.{GROUP}",
-            # Within one wave, Argo CD may not learn of the new kind, and then fails the policy.
+            # If both are in one sync wave, Argo CD may not learn of the new kind in time, and
+            # then fails to apply the ShardPolicy.
             "annotations": {"argocd.argoproj.io/sync-wave": "-1"},
         },
         "spec": {
@@ -200,7 +217,7 @@ def manifest() -> dict[str, Any]:
                     "name": VERSION,
                     "served": True,
                     "storage": True,
-                    "subresources": {"status": {}, "scale": SCALE},
+                    "subresources": {"status": {}, "scale": _SCALE},
                     "additionalPrinterColumns": columns,
                     "schema": {"openAPIV3Schema": schema()},
                 }
@@ -210,4 +227,5 @@ def manifest() -> dict[str, Any]:
 
 
 def manifest_text() -> str:
+    """Return the CustomResourceDefinition as YAML."""
     return msgspec.yaml.encode(manifest()).decode()

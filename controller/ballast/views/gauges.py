@@ -1,4 +1,9 @@
-"""The fleet's gauges, as functions of one report. Made at each scrape, so none goes stale."""
+"""The fleet's Prometheus gauges, each a function of one report.
+
+They are computed at each scrape, so no series outlives its shard or cluster. `GAUGES` lists them,
+and is also the source of the metrics reference. The functions above it each build one kind of
+gauge, or sample a gauge that is the only one of its kind.
+"""
 
 import heapq
 from collections import Counter, defaultdict
@@ -11,127 +16,145 @@ from ballast.model.memory import MIB, MemoryForecast, ShardMemory
 from ballast.model.problems import Cause
 from ballast.model.report import ClusterReport, Part, Report, Restriction, ShardReport, Vitals, Wait
 from ballast.model.state import Health
-from ballast.views.report import shard_number
+from ballast.views.report import mode_name, shard_number
 from ballast.views.tables import spread
 
-Samples = Iterable[tuple[tuple[object, ...], float]]
-# No gauge has a series for every cluster.
-MAX_NAMED_CLUSTERS = 20
-MAX_LISTED_CLUSTERS = 100
+_Labels = tuple[object, ...]
+_Samples = Iterable[tuple[_Labels, float]]
+
+# A fleet can have thousands of clusters, so no gauge has a series for every one.
+_MAX_LISTED_CLUSTERS = 100
+_MAX_STALLED_CLUSTERS = 20
 
 
 class Gauge(Struct, frozen=True):
+    """One metric. `samples` gives the label values and the value of each of its series."""
+
     name: str
     help: str
     labels: tuple[str, ...]
-    samples: Callable[[Report], Samples]
+    samples: Callable[[Report], _Samples]
+
+
+def _known(name: str, values: Iterable[tuple[_Labels, float | None]]) -> _Samples:
+    """Return the samples that have a value, turning a report's MiB into bytes if the name asks."""
+    unit = MIB if name.endswith("_bytes") else 1
+    return [(labels, unit * value) for labels, value in values if value is not None]
+
+
+def _member_rows(report: Report) -> Iterator[ClusterReport]:
+    """Return the clusters, with a shared one as a row for each shard that shares it."""
+    return (row for cluster in report.clusters for row in cluster.by_member())
 
 
 def _single(name: str, text: str, value: Callable[[Report], float]) -> Gauge:
     return Gauge(name, text, (), lambda report: [((), value(report))])
 
 
+def _of_forecast(name: str, text: str, value: Callable[[MemoryForecast], float | None]) -> Gauge:
+    def samples(report: Report) -> _Samples:
+        return _known(name, [((), value(report.memory))]) if report.memory else []
+
+    return Gauge(name, text, (), samples)
+
+
 def _by_shard(name: str, text: str, value: Callable[[ShardReport], float]) -> Gauge:
     return Gauge(name, text, ("shard",), lambda r: [((s.shard,), value(s)) for s in r.shards])
 
 
-def _where_known(name: str, values: Iterable[tuple[tuple[object, ...], float | None]]) -> Samples:
-    """A report counts memory in MiB."""
-    unit = MIB if name.endswith("_bytes") else 1
-    return [(labels, unit * value) for labels, value in values if value is not None]
-
-
-def _by_pod(name: str, text: str, value: Callable[[ShardMemory], float | None]) -> Gauge:
-    def samples(report: Report) -> Samples:
-        return _where_known(
-            name, (((s.shard,), value(s.memory)) for s in report.shards if s.memory)
-        )
+def _pod_memory(name: str, text: str, value: Callable[[ShardMemory], float | None]) -> Gauge:
+    def samples(report: Report) -> _Samples:
+        return _known(name, (((s.shard,), value(s.memory)) for s in report.shards if s.memory))
 
     return Gauge(name, text, ("shard",), samples)
 
 
-def _vital(name: str, text: str, value: Callable[[Vitals], float | None]) -> Gauge:
-    return Gauge(
-        name,
-        text,
-        ("shard",),
-        lambda r: _where_known(name, (((v.shard,), value(v)) for v in r.vitals)),
-    )
+def _pod_vital(name: str, text: str, value: Callable[[Vitals], float | None]) -> Gauge:
+    def samples(report: Report) -> _Samples:
+        return _known(name, (((pod.shard,), value(pod)) for pod in report.vitals))
+
+    return Gauge(name, text, ("shard",), samples)
 
 
 def _of_largest(name: str, text: str, value: Callable[[ClusterReport], float | None]) -> Gauge:
-    def samples(report: Report) -> Samples:
-        rows = (row for cluster in report.clusters for row in cluster.by_member())
-        largest = heapq.nlargest(MAX_LISTED_CLUSTERS, rows, lambda c: (c.memory_mib or 0, c.load))
-        # Clusters may share a name.
-        sums: dict[tuple[object, ...], float] = defaultdict(float)
-        known = (((c.name, shard_number(c.applied)), value(c)) for c in largest)
-        for labels, amount in _where_known(name, known):
+    """Return a gauge with a series for each of the largest clusters, by memory and then load."""
+
+    def samples(report: Report) -> _Samples:
+        rows = _member_rows(report)
+        largest = heapq.nlargest(_MAX_LISTED_CLUSTERS, rows, lambda c: (c.memory_mib or 0, c.load))
+        values = (((c.name, shard_number(c.applied)), value(c)) for c in largest)
+        # Clusters may share a name, but two series may not share their labels.
+        sums: dict[_Labels, float] = defaultdict(float)
+        for labels, amount in _known(name, values):
             sums[labels] += amount
         return sums.items()
 
     return Gauge(name, text, ("name", "shard"), samples)
 
 
-def _latest_moves(report: Report) -> Samples:
-    moves = ((c.name, c.handover) for c in report.clusters if c.handover)
-    latest = heapq.nlargest(MAX_LISTED_CLUSTERS, moves, lambda move: move[1].at)
-    return {(n, shard_number(h.source), h.to, h.reason): h.at for n, h in latest[::-1]}.items()
-
-
-def _of_memory(name: str, text: str, value: Callable[[MemoryForecast], float | None]) -> Gauge:
-    return Gauge(
-        name, text, (), lambda r: _where_known(name, [((), value(r.memory) if r.memory else None)])
-    )
-
-
 def _by_part(name: str, text: str, value: Callable[[Part], float]) -> Gauge:
-    def samples(report: Report) -> Samples:
+    """Return a gauge with a series for each shard's part of each shared cluster."""
+
+    def samples(report: Report) -> _Samples:
         return {(c.name, p.shard): value(p) for c in report.clusters for p in c.parts}.items()
 
     return Gauge(name, text, ("name", "shard"), samples)
 
 
-def _clusters(name: str, text: str, test: Callable[[ClusterReport], object]) -> Gauge:
+def _count(name: str, text: str, test: Callable[[ClusterReport], object]) -> Gauge:
+    """Return a gauge that counts the clusters that pass the test."""
     return _single(name, text, lambda report: sum(bool(test(c)) for c in report.clusters))
 
 
-def _by_reason(
-    name: str, text: str, reasons: type[StrEnum], of: Callable[[ClusterReport], object]
+def _count_by_reason(
+    name: str, text: str, reasons: type[StrEnum], reason_of: Callable[[ClusterReport], object]
 ) -> Gauge:
-    def samples(report: Report) -> Samples:
-        counts = Counter(map(of, report.clusters))
+    """Return a gauge that counts clusters by reason. A reason that none has gets a 0."""
+
+    def samples(report: Report) -> _Samples:
+        counts = Counter(map(reason_of, report.clusters))
         return [((reason,), counts[reason]) for reason in reasons]
 
     return Gauge(name, text, ("reason",), samples)
 
 
-def _health(report: Report) -> Samples:
+def _condition_reason(name: str, text: str, kind: str) -> Gauge:
+    """Return a gauge that is 1, and whose label is the reason of one of the conditions."""
+
+    def samples(report: Report) -> _Samples:
+        return [((each.reason,), 1) for each in report.conditions if each.type == kind]
+
+    return Gauge(name, text, ("reason",), samples)
+
+
+def _latest_moves(report: Report) -> _Samples:
+    moves = ((c.name, c.handover) for c in report.clusters if c.handover)
+    latest = heapq.nlargest(_MAX_LISTED_CLUSTERS, moves, lambda move: move[1].at)
+    # Oldest first, so that the newer move wins where two have the same labels.
+    return {
+        (name, shard_number(move.source), move.to, move.reason): move.at
+        for name, move in reversed(latest)
+    }.items()
+
+
+def _health(report: Report) -> _Samples:
     return [((s.shard, state), s.health is state) for s in report.shards for state in Health]
 
 
-def _signals(report: Report) -> Iterator[tuple[tuple[object, ...], float]]:
-    parts = (row for cluster in report.clusters for row in cluster.by_member())
-    rows = [(c.applied, c.signals) for c in parts if c.applied is not None]
+def _signals(report: Report) -> _Samples:
+    rows = [(c.applied, c.signals) for c in _member_rows(report) if c.applied is not None]
     for each in spread(rows, (shard.shard for shard in report.shards)):
         yield from (((shard, each.signal), total) for shard, total in each.by_shard.items())
 
 
-def _problems(report: Report) -> Samples:
+def _problems(report: Report) -> _Samples:
     counts = Counter(problem.reason for problem in report.problems if not problem.advice)
     return [((reason,), count) for reason, count in counts.items()]
 
 
-def _stalled(report: Report) -> Samples:
+def _stalled(report: Report) -> _Samples:
     stalled = sorted((c for c in report.clusters if c.stalled), key=lambda c: -c.load)
-    return [((name,), 1) for name in {c.name for c in stalled[:MAX_NAMED_CLUSTERS]}]
-
-
-def _reason_of(name: str, text: str, kind: str) -> Gauge:
-    def samples(report: Report) -> Samples:
-        return [((each.reason,), 1) for each in report.conditions if each.type == kind]
-
-    return Gauge(name, text, ("reason",), samples)
+    return [((name,), 1) for name in {c.name for c in stalled[:_MAX_STALLED_CLUSTERS]}]
 
 
 GAUGES = (
@@ -152,7 +175,7 @@ GAUGES = (
         "mode_info",
         "1 for Apply, Observe or Suspended.",
         ("mode",),
-        lambda r: [(("Suspended" if r.suspended else r.mode,), 1)],
+        lambda r: [((mode_name(r),), 1)],
     ),
     _single(
         "frozen",
@@ -166,58 +189,62 @@ GAUGES = (
     _by_shard("shard_target_load", "A shard's load after the plan.", lambda s: s.target_load),
     _by_shard("shard_bound", "The most load that a shard should have.", lambda s: s.bound),
     _by_shard("shard_draining", "1 while a shard is drained.", lambda s: s.draining),
-    _by_pod("shard_memory_bytes", "What a pod uses between bursts.", lambda m: m.mib),
-    _by_pod("shard_target_memory_bytes", "The same after the plan.", lambda m: m.target_mib),
-    _by_pod("shard_memory_bound_bytes", "The most that a pod should use.", lambda m: m.bound_mib),
-    _by_pod(
+    _pod_memory("shard_memory_bytes", "What a pod uses between bursts.", lambda m: m.mib),
+    _pod_memory("shard_target_memory_bytes", "The same after the plan.", lambda m: m.target_mib),
+    _pod_memory(
+        "shard_memory_bound_bytes", "The most that a pod should use.", lambda m: m.bound_mib
+    ),
+    _pod_memory(
         "shard_memory_capacity_bytes", "No move takes a pod past this.", lambda m: m.capacity_mib
     ),
-    _by_pod("shard_memory_limit_bytes", "A pod's memory limit.", lambda m: m.limit_mib),
-    _by_pod("shard_memory_measured", "1 if measured, 0 if estimated.", lambda m: m.measured),
-    _vital(
+    _pod_memory("shard_memory_limit_bytes", "A pod's memory limit.", lambda m: m.limit_mib),
+    _pod_memory("shard_memory_measured", "1 if measured, 0 if estimated.", lambda m: m.measured),
+    _pod_vital(
         "shard_resident_memory_bytes",
         "What a pod used at its last scrape.",
         lambda v: v.resident_mib,
     ),
-    _vital(
+    _pod_vital(
         "shard_queue_depth", "Applications that wait for a refresh or a sync.", lambda v: v.queued
     ),
-    _vital(
+    _pod_vital(
         "shard_restarts",
         "Restarts of the controller in a shard's present Pod.",
         lambda v: v.restarts,
     ),
-    _vital(
+    _pod_vital(
         "shard_crash_looping", "1 while a pod crashes again and again.", lambda v: v.crash_looping
     ),
     _of_largest(
-        "cluster_load", f"The load of the {MAX_LISTED_CLUSTERS} largest clusters.", lambda c: c.load
+        "cluster_load",
+        f"The load of the {_MAX_LISTED_CLUSTERS} largest clusters.",
+        lambda c: c.load,
     ),
     _of_largest(
         "cluster_memory_bytes", "What each of those adds to its pod.", lambda c: c.memory_mib
     ),
     Gauge(
         "move_timestamp_seconds",
-        f"The last move of each of the {MAX_LISTED_CLUSTERS} clusters that moved last.",
+        f"The last move of each of the {_MAX_LISTED_CLUSTERS} clusters that moved last.",
         ("name", "from", "to", "reason"),
         _latest_moves,
     ),
-    _of_memory(
+    _of_forecast(
         "memory_missing_bytes",
         "What the pods lack to hold their clusters.",
         lambda m: m.missing_mib,
     ),
-    _of_memory(
+    _of_forecast(
         "memory_needed_limit_bytes",
         "The limit that keeps every pod within its capacity.",
         lambda m: m.needed_limit_mib,
     ),
-    _of_memory(
+    _of_forecast(
         "memory_failover_limit_bytes",
         "The same with any one shard lost.",
         lambda m: m.failover_limit_mib,
     ),
-    _of_memory(
+    _of_forecast(
         "survives_shard_loss",
         "1 if the other pods can hold any one shard's clusters.",
         lambda m: m.survives_shard_loss,
@@ -226,28 +253,28 @@ GAUGES = (
     Gauge("shard_signal", "A shard's sum of each load signal.", ("shard", "signal"), _signals),
     _by_part("split_applications", "A member's part of a shared cluster.", lambda p: p.apps),
     _by_part("split_target_applications", "The same after the plan.", lambda p: p.target_apps),
-    _clusters("moves_pending", "Clusters that are not at their target.", lambda c: c.pending),
-    _by_reason(
+    _count("moves_pending", "Clusters that are not at their target.", lambda c: c.pending),
+    _count_by_reason(
         "moves_waiting",
         "Clusters whose move or other write waits, by what for.",
         Wait,
         lambda c: c.waiting and c.waiting.reason,
     ),
-    _clusters("handovers_unconfirmed", "Moves not yet confirmed.", lambda c: c.unconfirmed),
-    _clusters("handovers_overdue", "Moves unconfirmed past the deadline.", lambda c: c.overdue),
-    _clusters("clusters_stalled", "Clusters that nobody reconciles.", lambda c: c.stalled),
-    _clusters(
+    _count("handovers_unconfirmed", "Moves not yet confirmed.", lambda c: c.unconfirmed),
+    _count("handovers_overdue", "Moves unconfirmed past the deadline.", lambda c: c.overdue),
+    _count("clusters_stalled", "Clusters that nobody reconciles.", lambda c: c.stalled),
+    _count(
         "clusters_contested",
         "Clusters whose shard another tool keeps undoing.",
         lambda c: c.hold is Restriction.CONTESTED,
     ),
-    _clusters("clusters_oversized", "Clusters too large for any shard.", lambda c: c.oversized),
-    _clusters(
+    _count("clusters_oversized", "Clusters too large for any shard.", lambda c: c.oversized),
+    _count(
         "clusters_misclaimed",
         "Clusters that two pods claim, or none.",
         lambda c: c.claimed_by is not None or c.target is None,
     ),
-    _by_reason(
+    _count_by_reason(
         "clusters_held",
         "Clusters that Ballast may not move, by why.",
         Restriction,
@@ -255,11 +282,11 @@ GAUGES = (
     ),
     Gauge(
         "stalled_cluster_info",
-        f"1 for each of the {MAX_NAMED_CLUSTERS} largest stalled clusters.",
+        f"1 for each of the {_MAX_STALLED_CLUSTERS} largest stalled clusters.",
         ("name",),
         _stalled,
     ),
     Gauge("problems", "Problems in the policy's status, by reason.", ("reason",), _problems),
-    _reason_of("balance_info", "1 for the Balanced condition's reason.", "Balanced"),
-    _reason_of("resize_info", "1 for the Resizing condition's reason, in Auto.", "Resizing"),
+    _condition_reason("balance_info", "1 for the Balanced condition's reason.", "Balanced"),
+    _condition_reason("resize_info", "1 for the Resizing condition's reason, in Auto.", "Resizing"),
 )

@@ -1,4 +1,9 @@
-"""A report as the JSON and YAML that the CLI prints. Programs rely on these shapes."""
+"""A report as people and programs read it.
+
+The text is that of `ballast status`, `ballast explain` and the summary in each shard's ConfigMap.
+The documents, at the end, are what those commands print as JSON or YAML. Programs rely on their
+shapes.
+"""
 
 import math
 import textwrap
@@ -17,8 +22,12 @@ from ballast.views.status import problem_lines
 from ballast.views.tables import memory_table, memory_verdict, mib, pod_line
 from ballast.views.text import WIDTH, bar, clipped, printable, table, wrapped
 
-NAME_WIDTH = 48
+_NAME_WIDTH = 48
+_MAX_CLUSTER_ROWS = 40
+_MAX_PENDING_ROWS = 20
+_MAX_SHARD_PROBLEMS = 10
 
+# Why Ballast may not move a cluster, as a clause about that cluster.
 HOLDS = {
     Restriction.NO_SECRET: "it has no Secret, so Argo CD's algorithm places it",
     Restriction.IMMUTABLE: "its Secret is immutable",
@@ -34,26 +43,35 @@ HOLDS = {
 
 
 def shard_number(shard: int | None) -> str:
+    """Return a shard's number as text, or "none"."""
     return "none" if shard is None else str(shard)
 
 
+def mode_name(report: Report) -> str:
+    """Return Apply, Observe or Suspended."""
+    return "Suspended" if report.suspended else report.mode
+
+
 def _name(cluster: ClusterReport) -> str:
-    return clipped(cluster.name, NAME_WIDTH)
+    return clipped(cluster.name, _NAME_WIDTH)
 
 
 def _more(total: int, shown: int, where: str) -> list[str]:
+    """Return a line that says where to find the rows that were left out, if any were."""
     return [f"... and {total - shown:,} more: see {where}"] if total > shown else []
 
 
 def bulleted(line: str) -> str:
+    """Return the text as one wrapped item of a list."""
     return wrapped(line, "- ")
 
 
-def notes(cluster: ClusterReport) -> str:
+def _cluster_notes(cluster: ClusterReport) -> str:
+    shared = len(cluster.parts) > 1
     marks = {
         f"group {cluster.settings.group}": cluster.settings.group,
-        str(cluster.hold): cluster.hold and len(cluster.parts) < 2,
-        f"shared by {len(cluster.parts)} shards": len(cluster.parts) > 1,
+        str(cluster.hold): cluster.hold and not shared,
+        f"shared by {len(cluster.parts)} shards": shared,
         "shard guessed": cluster.guessed,
         "oversized": cluster.oversized,
         "stalled": cluster.stalled,
@@ -63,15 +81,21 @@ def notes(cluster: ClusterReport) -> str:
     return ", ".join(mark for mark, applies in marks.items() if applies)
 
 
-def shard_notes(shard: ShardReport) -> str:
-    drain = "drained, but a scale-down removes higher shards first" if shard.drained else "draining"
-    drain = "drained, safe to remove" if shard.safe_to_remove else drain
-    marks = (drain if shard.draining else "", shard.detail)
+def _drain_note(shard: ShardReport) -> str:
+    if not shard.draining:
+        return ""
+    if shard.safe_to_remove:
+        return "drained, safe to remove"
+    return "drained, but a scale-down removes higher shards first" if shard.drained else "draining"
+
+
+def _shard_notes(shard: ShardReport) -> str:
     over = "over the bound" if shard.load > shard.bound > 0 else ""
-    return "; ".join(filter(None, (*marks, over)))
+    return "; ".join(filter(None, (_drain_note(shard), shard.detail, over)))
 
 
-def pending_table(clusters: Sequence[ClusterReport], limit: int) -> list[str]:
+def _pending_table(clusters: Sequence[ClusterReport]) -> list[str]:
+    """Return the lines that list the largest of the clusters that are to move, if any are."""
     moving = sorted((c for c in clusters if c.reason), key=lambda c: (-c.load, c.server))
     if not moving:
         return []
@@ -83,16 +107,20 @@ def pending_table(clusters: Sequence[ClusterReport], limit: int) -> list[str]:
             c.reason,
             c.waiting or "under way",
         ]
-        for c in moving[:limit]
+        for c in moving[:_MAX_PENDING_ROWS]
     ]
     listed = table(["PENDING", "LOAD", "MOVE", "REASON", "WAITING FOR"], rows, right=["LOAD"])
-    return ["", listed, *_more(len(moving), limit, "`ballast status -o yaml`")]
+    return ["", listed, *_more(len(moving), _MAX_PENDING_ROWS, "`ballast status -o yaml`")]
 
 
-def parts_table(clusters: Sequence[ClusterReport]) -> list[str]:
+def _parts_table(clusters: Sequence[ClusterReport]) -> list[str]:
+    """Return the lines that list each shard's part of each shared cluster, if there is one."""
     rows = [
         [
-            *(_name(c), part.shard, part.apps, part.target_apps),
+            _name(c),
+            part.shard,
+            part.apps,
+            part.target_apps,
             c.waiting if c.waiting and part.apps > part.target_apps else "",
         ]
         for c in clusters
@@ -103,13 +131,18 @@ def parts_table(clusters: Sequence[ClusterReport]) -> list[str]:
 
 
 def shard_heading(report: Report, shard: ShardReport, members: Sequence[ClusterReport]) -> str:
-    load, apps = sum(c.load for c in members), sum(c.signals.applications for c in members)
-    of_bound = f" ({load / shard.bound:.0%})" if shard.bound else ""
+    """Return the first lines of the summary in a shard's ConfigMap.
+
+    `members` are the clusters that the shard has or, in Observe mode, would have.
+    """
+    load = sum(c.load for c in members)
+    apps = sum(c.signals.applications for c in members)
+    allowed = ", and it takes no more"
+    if bound := shard.bound:
+        allowed = f" of at most {math.floor(bound):,} ({load / bound:.0%})  {bar(load, bound)}"
     lines = [
         f"Shard {shard.shard}: {shard.health}, weight {shard.weight}",
-        f"Load {load:,} of at most {math.floor(shard.bound):,}{of_bound}  {bar(load, shard.bound)}"
-        if shard.bound
-        else f"Load {load:,}, and it takes no more",
+        f"Load {load:,}{allowed}",
         f"{counted(len(members), 'cluster')}, {counted(apps, 'Application')}",
     ]
     observing = report.mode is Mode.OBSERVE
@@ -117,28 +150,29 @@ def shard_heading(report: Report, shard: ShardReport, members: Sequence[ClusterR
         lines.append(f"Memory {pod_line(memory, memory.target_mib if observing else memory.mib)}")
     if observing:
         lines.append(f"Observe mode: this is what it would have. Its load now is {shard.load:,}.")
-    elif note := shard_notes(shard):
+    elif note := _shard_notes(shard):
         lines.append(f"Note: {note}")
     return "\n".join(lines) + "\n"
 
 
-def shard_tables(
-    members: Sequence[ClusterReport], moving: Sequence[ClusterReport], limit: int = 40
-) -> str:
-    """`members` come largest first; `moving` are those that are to arrive or leave."""
+def shard_tables(members: Sequence[ClusterReport], moving: Sequence[ClusterReport]) -> str:
+    """Return the rest of a shard's summary: its clusters, its pending moves and its problems.
+
+    `members` must come largest first. `moving` are the clusters that are to arrive or leave.
+    """
     lines = []
     if members:
         rows = [
-            [_name(c), c.load, c.signals.applications, mib(c.memory_mib), notes(c)]
-            for c in members[:limit]
+            [_name(c), c.load, c.signals.applications, mib(c.memory_mib), _cluster_notes(c)]
+            for c in members[:_MAX_CLUSTER_ROWS]
         ]
         header = ["CLUSTER", "LOAD", "APPS", "MiB", "NOTES"]
         lines += ["", table(header, rows, right=header[1:4])]
-        lines += _more(len(members), limit, "clusters.json")
-    lines += pending_table(moving, limit // 2)
+        lines += _more(len(members), _MAX_CLUSTER_ROWS, "clusters.json")
+    lines += _pending_table(moving)
     if problems := [f"{_name(c)}: {clipped(each, 600)}" for c in members for each in c.problems]:
-        lines += ["", "PROBLEMS", *map(bulleted, problems[:10])]
-        lines += _more(len(problems), 10, "`ballast status`")
+        lines += ["", "PROBLEMS", *map(bulleted, problems[:_MAX_SHARD_PROBLEMS])]
+        lines += _more(len(problems), _MAX_SHARD_PROBLEMS, "`ballast status`")
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -147,55 +181,75 @@ def _shards_table(report: Report) -> str:
     header = ["SHARD", "HEALTH", "WEIGHT", "CLUSTERS", "LOAD", "TARGET", "BOUND", "", "NOTES"]
     rows = [
         [
-            *(s.shard, s.health, s.weight, s.clusters, s.load, s.target_load),
-            *(math.floor(s.bound), bar(s.load, full), shard_notes(s)),
+            shard.shard,
+            shard.health,
+            shard.weight,
+            shard.clusters,
+            shard.load,
+            shard.target_load,
+            math.floor(shard.bound),
+            bar(shard.load, full),
+            _shard_notes(shard),
         ]
-        for s in report.shards
+        for shard in report.shards
     ]
     return table(header, rows, right=header[2:7])
 
 
-def overview(report: Report, leader: str | None) -> str:
-    lines = [printable(f"STALE: {report.staleness}"), ""] if report.stale else []
-    mode = "Suspended" if report.suspended else report.mode
-    facts = [["Mode:", mode], ["Leader:", leader or "none"]]
-    if numbers := {shard.shard for shard in report.shards}:
-        # From the shards, whose totals stay whole when a stored report is shortened.
-        unowned = [c.signals.applications for c in report.clusters if c.applied not in numbers]
-        guests = sum(part.shard in numbers for c in report.clusters for part in c.parts[1:])
-        clusters = sum(shard.clusters for shard in report.shards) + len(unowned) - guests
-        apps = sum(shard.apps for shard in report.shards) + sum(unowned)
-        fleet = f"{counted(clusters, 'cluster')}, {counted(apps, 'Application')}"
+def _fleet_size(report: Report) -> str:
+    """Say how many clusters and Applications the fleet has.
+
+    The counts start from the shards' totals, which stay whole when a stored report has to leave
+    clusters out. Those totals lack a cluster that no shard runs, and count a shared cluster once
+    for each shard that shares it.
+    """
+    numbers = {shard.shard for shard in report.shards}
+    unowned = [c.signals.applications for c in report.clusters if c.applied not in numbers]
+    repeats = sum(part.shard in numbers for c in report.clusters for part in c.parts[1:])
+    clusters = sum(shard.clusters for shard in report.shards) + len(unowned) - repeats
+    apps = sum(shard.apps for shard in report.shards) + sum(unowned)
+    return f"{counted(clusters, 'cluster')}, {counted(apps, 'Application')}"
+
+
+def _facts_table(report: Report, leader: str | None) -> str:
+    facts = [["Mode:", mode_name(report)], ["Leader:", leader or "none"]]
+    if report.shards:
         size = f"{len(report.shards)} from {report.workload}"
         why = report.recommendation_basis and f", for {report.recommendation_basis}"
-        facts += [
-            ["Fleet:", fleet],
-            ["Shards:", f"{size}; {report.recommended_shards} recommended{why}"],
-        ]
+        facts.append(["Fleet:", _fleet_size(report)])
+        facts.append(["Shards:", f"{size}; {report.recommended_shards} recommended{why}"])
     facts += [
         [f"{each.type}:", f"{each.status} ({each.reason}) {each.message}"]
         for each in report.conditions
         if each.type != "Degraded"
     ]
-    lines.append(table(["Namespace:", report.namespace], facts))
+    return table(["Namespace:", report.namespace], facts)
+
+
+def _problems_section(problems: Sequence[str]) -> list[str]:
+    return ["", "PROBLEMS AND ADVICE", *map(bulleted, problems)] if problems else []
+
+
+def overview(report: Report, leader: str | None) -> str:
+    """Return the text of `ballast status`."""
+    lines = [printable(f"STALE: {report.staleness}"), ""] if report.stale else []
+    lines.append(_facts_table(report, leader))
     if report.shards:
         lines += ["", _shards_table(report)]
         if report.memory:
             lines += ["", memory_table({s.shard: s.memory for s in report.shards if s.memory})]
             lines += ["", textwrap.fill(memory_verdict(report.memory), WIDTH)]
-        lines += [*parts_table(report.clusters), *pending_table(report.clusters, 20)]
+        lines += [*_parts_table(report.clusters), *_pending_table(report.clusters)]
     if unconfirmed := [_name(cluster) for cluster in report.clusters if cluster.unconfirmed]:
         lines += ["", printable(f"Not yet confirmed by the new owner: {some(unconfirmed, 5)}.")]
-    if unrecorded := sum(
-        bool(c.waiting and not c.reason and not c.explicit) for c in report.clusters
-    ):
-        lines += ["", f"The shard of {counted(unrecorded, 'cluster')} is not recorded yet."]
-    if report.problems:
-        lines += ["", "PROBLEMS AND ADVICE", *map(bulleted, problem_lines(report))]
+    if unrecorded := [c for c in report.clusters if c.waiting and not c.reason and not c.explicit]:
+        lines += ["", f"The shard of {counted(len(unrecorded), 'cluster')} is not recorded yet."]
+    lines += _problems_section(problem_lines(report))
     return "\n".join(lines)
 
 
 def _load(cluster: ClusterReport) -> str:
+    """Describe a cluster's load and where the figure comes from."""
     apps = counted(cluster.signals.applications, "Application")
     if source := cluster.settings.sources.get("load"):
         return f"{cluster.load}, from the {source} ({apps})"
@@ -212,6 +266,7 @@ def _memory(cluster: ClusterReport) -> str:
 
 
 def _confirmed(cluster: ClusterReport) -> str:
+    """Say whether the new owner has been seen to work since the cluster's last move."""
     if cluster.handover is None:
         return "nothing to confirm"
     if cluster.handover.unwitnessed:
@@ -227,46 +282,54 @@ def _last_move(cluster: ClusterReport) -> str:
     return f"{shard_number(move.source)} -> {move.to} at {timestamp(move.at)} ({move.reason})"
 
 
-def _blocked(cluster: ClusterReport) -> str:
+def _blocked_by(cluster: ClusterReport) -> str:
     if cluster.waiting:
         return str(cluster.waiting)
     return f"{cluster.hold}: {HOLDS[cluster.hold]}" if cluster.hold else "nothing"
 
 
-def explanation(cluster: ClusterReport) -> str:
-    decider = "its Secret says so" if cluster.explicit else "Argo CD puts it there"
-    applied = "no pod owns it" if cluster.applied is None else f"{cluster.applied} ({decider})"
+def _applied(cluster: ClusterReport) -> str:
+    if cluster.applied is None:
+        return "unknown" if cluster.guessed else "no pod owns it"
     if cluster.guessed:
-        applied = "unknown" + ("" if cluster.applied is None else f"; likeliest {cluster.applied}")
-    untold = "unknown: Argo CD's timeout is 0 or unknown, or each Application has an error"
-    stalled = {True: "stalled", False: "not stalled", None: untold}
+        return f"unknown; likeliest {cluster.applied}"
+    decider = "its Secret says so" if cluster.explicit else "Argo CD puts it there"
+    return f"{cluster.applied} ({decider})"
+
+
+def _reconciling(cluster: ClusterReport) -> str:
+    if cluster.stalled is None:
+        return "unknown: Argo CD's timeout is 0 or unknown, or each Application has an error"
+    return "stalled" if cluster.stalled else "not stalled"
+
+
+def explanation(cluster: ClusterReport) -> str:
+    """Return the text of `ballast explain`."""
+    reason = f" ({cluster.reason})" if cluster.reason else ""
     facts = [
         ["Cluster:", cluster.name],
         ["Server:", cluster.server],
         ["Secrets:", ", ".join(cluster.secrets) or "none"],
         ["Load:", _load(cluster)],
         ["Memory:", _memory(cluster)],
-        [
-            "Target:",
-            shard_number(cluster.target) + (f" ({cluster.reason})" if cluster.reason else ""),
-        ],
-        ["Applied:", applied],
+        ["Target:", shard_number(cluster.target) + reason],
+        ["Applied:", _applied(cluster)],
         ["Confirmed:", _confirmed(cluster)],
         ["Last move:", _last_move(cluster)],
-        ["Blocked by:", _blocked(cluster)],
-        ["Reconciling:", stalled[cluster.stalled]],
+        ["Blocked by:", _blocked_by(cluster)],
+        ["Reconciling:", _reconciling(cluster)],
     ]
-    values, sources = values_of(cluster.settings), cluster.settings.sources
+    values = values_of(cluster.settings)
+    sources = cluster.settings.sources
     settings = [[key, values.get(key, "-"), sources.get(key, "default")] for key in PARSERS]
     lines = [table(facts[0], facts[1:]), "", table(["SETTING", "VALUE", "SOURCE"], settings)]
-    lines += parts_table([cluster])
-    if cluster.problems:
-        lines += ["", "PROBLEMS AND ADVICE", *map(bulleted, cluster.problems)]
+    lines += _parts_table([cluster])
+    lines += _problems_section(cluster.problems)
     return "\n".join(lines)
 
 
-def _cluster(cluster: ClusterReport) -> dict[str, Any]:
-    """Every key is always there, unlike in the stored report, which leaves out defaults."""
+def _cluster_fields(cluster: ClusterReport) -> dict[str, Any]:
+    """Return a cluster with every key present. The stored report leaves out defaults."""
     fields = msgspec.structs.fields(cluster)
     document = {f.encode_name: msgspec.to_builtins(getattr(cluster, f.name)) for f in fields}
     document["signals"]["applications"] = cluster.signals.applications
@@ -281,11 +344,13 @@ def _cluster(cluster: ClusterReport) -> dict[str, Any]:
 
 
 def cluster_document(cluster: ClusterReport) -> dict[str, Any]:
-    return {"apiVersion": API_VERSION, "kind": "Explanation", **_cluster(cluster)}
+    """Return the document that `ballast explain` prints as JSON or YAML."""
+    return {"apiVersion": API_VERSION, "kind": "Explanation", **_cluster_fields(cluster)}
 
 
 def report_document(report: Report, leader: str | None) -> dict[str, Any]:
+    """Return the document that `ballast status` prints as JSON or YAML."""
     head = {"apiVersion": API_VERSION, "kind": "Report", "leader": leader}
     body: dict[str, Any] = msgspec.to_builtins(report)
     body["suspended"] = report.suspended
-    return head | body | {"clusters": [_cluster(each) for each in report.clusters]}
+    return head | body | {"clusters": [_cluster_fields(each) for each in report.clusters]}

@@ -1,4 +1,4 @@
-"""A report as the ShardPolicy's status."""
+"""A report as the ShardPolicy's status, which is a summary whose size has limits."""
 
 import math
 from collections import Counter
@@ -12,13 +12,18 @@ from ballast.model.report import Condition, Ready, Report, Restriction, degraded
 from ballast.model.status import ConditionStatus, PartStatus, PolicyStatus, ShardStatus
 from ballast.views.text import clipped, printable
 
-MAX_PROBLEMS = 20
-MAX_MESSAGE = 1000
+_MAX_PROBLEMS = 20
+_MAX_MESSAGE_LENGTH = 1000
+
+
+def _message(text: str) -> str:
+    return clipped(printable(text), _MAX_MESSAGE_LENGTH)
 
 
 def _conditions(
     policy: Policy, conditions: Iterable[Condition], generation: int, now: float
 ) -> tuple[ConditionStatus, ...]:
+    """Return the conditions, each with its old transition time if its status is unchanged."""
     since = {
         (each.type, each.status): each.last_transition_time for each in policy.status.conditions
     }
@@ -27,7 +32,7 @@ def _conditions(
             type=each.type,
             status=str(each.status),
             reason=each.reason,
-            message=clipped(printable(each.message), MAX_MESSAGE),
+            message=_message(each.message),
             last_transition_time=since.get((each.type, str(each.status))) or timestamp(now),
             observed_generation=generation,
         )
@@ -36,13 +41,15 @@ def _conditions(
 
 
 def problem_lines(report: Report) -> tuple[str, ...]:
-    lines = [clipped(printable(str(each)), MAX_MESSAGE) for each in report.problems[:MAX_PROBLEMS]]
-    if (more := len(report.problems) - MAX_PROBLEMS) > 0:
+    """Return a line for each of the first problems, and one that counts the rest."""
+    lines = [_message(str(each)) for each in report.problems[:_MAX_PROBLEMS]]
+    if (more := len(report.problems) - _MAX_PROBLEMS) > 0:
         lines.append(f"{more:,} more: see `ballast status -o yaml`")
     return tuple(lines)
 
 
-def waiting_lines(report: Report) -> tuple[str, ...]:
+def _waiting_lines(report: Report) -> tuple[str, ...]:
+    """Return a line for each reason that clusters wait for, with a count and one example."""
     waits = [cluster.waiting for cluster in report.clusters if cluster.waiting]
     example = {each.reason: each.message for each in waits}
     counts = Counter(each.reason for each in waits)
@@ -53,6 +60,7 @@ def waiting_lines(report: Report) -> tuple[str, ...]:
 
 
 def _mode(policy: Policy) -> str | None:
+    """Return Apply, Observe or Suspended, or None if the policy's spec has a defect."""
     spec = policy.spec
     if policy.defect:
         return None
@@ -60,6 +68,7 @@ def _mode(policy: Policy) -> str | None:
 
 
 def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
+    """Return the status of the policy in force. A report without shards gives no figures."""
     conditions = _conditions(policy, report.conditions, report.generation, now)
     if not report.shards:
         return PolicyStatus(
@@ -67,7 +76,7 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
             conditions,
             problems=problem_lines(report),
             mode=_mode(policy),
-            # Admission must go on working while Ballast cannot.
+            # The admission policy reads this field, and must go on working while Ballast cannot.
             admission=policy.status.admission,
         )
     clusters = report.clusters
@@ -98,7 +107,7 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
             )
             for each in report.shards
         ),
-        waiting=waiting_lines(report),
+        waiting=_waiting_lines(report),
         problems=problem_lines(report),
         mode=_mode(policy),
         recommendation_basis=report.recommendation_basis,
@@ -114,6 +123,7 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
 
 
 def duplicate_status(policy: Policy, problem: Problem, now: float) -> PolicyStatus:
+    """Return the status of a policy that is ignored, because another one is in force."""
     conditions = _conditions(
         policy, [not_ready(problem), degraded(problem)], policy.generation, now
     )

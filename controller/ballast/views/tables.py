@@ -1,4 +1,8 @@
-"""How evenly each measure of cost is spread, to help choose a blend."""
+"""The figures by shard that both a report and a plan show.
+
+There are two: each pod's memory, and how evenly each load signal is spread over the shards, which
+helps a user to choose the blend of signals in `spec.load`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -14,20 +18,14 @@ _PRIORITIES = {
     Priority.MEMORY_FIRST: "memory comes first",
 }
 
-MEASURES: dict[str, Callable[[Signals], float | None]] = {
-    "applications": lambda signals: signals.applications,
-    "perCluster": lambda _: 1,
-    "resources": lambda signals: signals.resources,
-    "cachedObjects": lambda signals: signals.cached_objects,
-    "reconcileSeconds": lambda signals: signals.reconcile_seconds,
-}
-
 
 def mib(value: int | None) -> str:
+    """Return a number of MiB as a table's cell, which is a dash if there is no number."""
     return "-" if value is None else f"{value:,}"
 
 
 def _remark(row: ShardMemory) -> str:
+    """Say whether a pod's memory is measured, and when it is past its capacity."""
     remarks = [basis(row.measured)]
     if row.past_capacity(row.target_mib):
         remarks.append(
@@ -39,51 +37,74 @@ def _remark(row: ShardMemory) -> str:
 
 
 def memory_table(rows: Mapping[int, ShardMemory]) -> str:
-    """A full bar is the limit or, where there is none, the busiest pod."""
+    """Return a table of each shard's memory, now and after the plan.
+
+    A full bar is the highest limit or the busiest pod, whichever is more.
+    """
     full = max(max(row.mib, row.target_mib, row.limit_mib or 0) for row in rows.values())
     header = ["SHARD", "MiB NOW", "", "AFTER", "", "BOUND", "CAPACITY", "LIMIT", ""]
     lines = (
         [
-            *(shard, mib(row.mib), bar(row.mib, full, 12)),
-            *(mib(row.target_mib), bar(row.target_mib, full, 12)),
-            *(mib(row.bound_mib), mib(row.capacity_mib), mib(row.limit_mib), _remark(row)),
+            shard,
+            mib(row.mib),
+            bar(row.mib, full, 12),
+            mib(row.target_mib),
+            bar(row.target_mib, full, 12),
+            mib(row.bound_mib),
+            mib(row.capacity_mib),
+            mib(row.limit_mib),
+            _remark(row),
         ]
         for shard, row in rows.items()
     )
     return table(header, lines, right=set(header) - {""})
 
 
-def memory_verdict(outlook: MemoryForecast) -> str:
-    return f"Memory is {outlook.basis}, and {_PRIORITIES[outlook.priority]}. {outlook.verdict}"
+def memory_verdict(forecast: MemoryForecast) -> str:
+    """Say whether memory is measured, which bound comes first, and what limit the pods need."""
+    return f"Memory is {forecast.basis}, and {_PRIORITIES[forecast.priority]}. {forecast.verdict}"
 
 
 def pod_line(row: ShardMemory, value: int) -> str:
+    """Describe `value` MiB of a pod's memory, beside that pod's capacity and limit."""
     limit = "with no limit"
     if row.limit_mib is not None:
         limit = f"of a capacity of {mib(row.capacity_mib)} and a limit of {mib(row.limit_mib)}"
     return f"{value:,} MiB ({basis(row.measured)}), {limit}"
 
 
+# How to read each signal, by its name in `spec.load`.
+_SIGNALS: dict[str, Callable[[Signals], float | None]] = {
+    "applications": lambda signals: signals.applications,
+    "perCluster": lambda _: 1,
+    "resources": lambda signals: signals.resources,
+    "cachedObjects": lambda signals: signals.cached_objects,
+    "reconcileSeconds": lambda signals: signals.reconcile_seconds,
+}
+
+
 class Spread(Record, frozen=True):
+    """How evenly one load signal is spread over the shards. Without data, `total` is None."""
+
     signal: str
-    # Clusters that have data for it. The other figures cover only those.
+    # How many clusters have data for the signal. The other figures cover only those.
     clusters: int
     total: float | None
     by_shard: dict[int, float]
-    # The busiest shard, as a percentage of the mean. None with nothing to compare.
+    # The busiest shard, as a percentage of the mean. None if there is nothing to compare.
     peak_percent: int | None
 
 
 def spread(rows: Iterable[tuple[int, Signals]], shards: Iterable[int]) -> list[Spread]:
-    """`rows` are the clusters, each with its shard."""
+    """Return the spread of every signal over `shards`. A row is a cluster's shard and signals."""
     numbers = list(shards)
     placed = [(shard, signals) for shard, signals in rows if shard in numbers]
     in_use = {shard for shard, signals in placed if signals.applications}
     spreads = []
-    for name, read in MEASURES.items():
+    for name, read in _SIGNALS.items():
         known = [(shard, s, value) for shard, s in placed if (value := read(s)) is not None]
-        # A shard with work and no data is left out, since no data is not zero.
-        unmeasured = in_use - {shard for shard, s, _ in known if s.applications}
+        # A shard that has Applications but no data is left out, since missing data is not zero.
+        unmeasured = in_use - {shard for shard, signals, _ in known if signals.applications}
         if not known or (in_use and unmeasured == in_use):
             spreads.append(Spread(name, 0, None, {}, None))
             continue
@@ -99,6 +120,8 @@ def spread(rows: Iterable[tuple[int, Signals]], shards: Iterable[int]) -> list[S
 
 
 def spread_table(spreads: Iterable[Spread]) -> str:
+    """Return a table of each signal's total, and its lightest and busiest shard."""
+
     def row(each: Spread) -> list[object]:
         if each.total is None:
             return [each.signal, 0, "no data", "", "", ""]

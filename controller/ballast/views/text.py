@@ -1,4 +1,8 @@
-"""Plain text that is safe to print: users' names never act as markup or terminal escapes."""
+"""Plain text for a terminal: tables, bars and wrapped lines.
+
+Names of clusters and Secrets are chosen by users, so nothing here lets one act as markup or as a
+terminal escape.
+"""
 
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
@@ -9,14 +13,17 @@ WIDTH = 100
 
 
 def printable(text: str) -> str:
-    """The text on one line, with control and invisible characters spelt out."""
+    """Return the text on one line, with control and invisible characters spelt out."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def wrapped(text: str, lead: str = "") -> str:
-    """Later lines are indented as far as the lead. No name or flag is cut."""
+    """Return the text wrapped at spaces only, so that no name or flag is cut in two.
+
+    The first line begins with `lead`, and later lines are indented as far.
+    """
     return textwrap.fill(
         printable(text),
         WIDTH,
@@ -28,25 +35,29 @@ def wrapped(text: str, lead: str = "") -> str:
 
 
 def _aligned(cells: Sequence[object], to_right: bool) -> list[str]:
+    """Return one column's cells as printable text, all padded to the same width on screen."""
     texts = list(map(printable, map(str, cells)))
-    # Each printable ASCII character takes one cell, and measuring others is slow.
+    # Each printable ASCII character takes one terminal cell, and measuring others is slow.
     widths = list(map(len if "".join(texts).isascii() else cell_len, texts))
-    pad, widest = str.rjust if to_right else str.ljust, max(widths)
+    widest = max(widths)
+    pad = str.rjust if to_right else str.ljust
     return [pad(text, len(text) + widest - own) for text, own in zip(texts, widths, strict=True)]
 
 
 def table(
     header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
 ) -> str:
-    """Aligned columns in kubectl's style; those named in `right` are right-aligned."""
+    """Return a table in kubectl's style. Columns that `right` names are right-aligned."""
     columns = (_aligned(cells, cells[0] in right) for cells in zip(header, *rows, strict=True))
     return "\n".join(["  ".join(line).rstrip() for line in zip(*columns, strict=True)])
 
 
 def bar(value: float, full: float, width: int = 24) -> str:
+    """Return a bar of `width` characters, which is filled when `value` reaches `full`."""
     filled = min(width, round(width * value / full)) if full else 0
     return "█" * filled + "░" * (width - filled)
 
 
 def clipped(text: str, limit: int) -> str:
+    """Return at most `limit` characters of the text, ending in dots if any were cut."""
     return text if len(text) <= limit else text[: limit - 3] + "..."

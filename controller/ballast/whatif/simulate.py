@@ -1,4 +1,9 @@
-"""Replays the same histories under every strategy, and measures balance and churn."""
+"""Measures balance and churn by replaying the same histories under every strategy.
+
+A run draws a history from its seed: a list of changes to the shard count and the clusters. Each
+strategy, Ballast's and Argo CD's three, then plans after every change, and the plan is carried out
+in full before the next. Pacing and health play no part.
+"""
 
 import math
 import uuid
@@ -20,21 +25,58 @@ from ballast.model.policy import Record
 from ballast.whatif.fleet import pods_of, resized
 from ballast.whatif.plan import carried_out, make_plan, stand_in_note
 
-TURNOVERS = 3
-# The standard deviation of one step's change in a cluster's size, as a logarithm.
-DRIFT = 0.05
-
 
 class Shape(StrEnum):
+    """A built-in kind of fleet."""
+
     SMALL = "small"
     UNIFORM = "uniform"
     TIERED = "tiered"
     LONG_TAIL = "long-tail"
     EDGE = "edge"
+    # The setting of CNOE's Argo CD scalability benchmark.
     CNOE = "cnoe"
 
 
+_SHARDS = {
+    Shape.SMALL: 3,
+    Shape.UNIFORM: 10,
+    Shape.TIERED: 10,
+    Shape.LONG_TAIL: 16,
+    Shape.EDGE: 24,
+    Shape.CNOE: 10,
+}
+
+
+def made_up(shape: Shape, rng: Random) -> Fleet:
+    """Return a random fleet of the given shape, with no cluster placed yet."""
+    match shape:
+        case Shape.SMALL:
+            sizes = [math.ceil(33 * math.exp(rng.gauss(0, 1))) for _ in range(24)]
+        case Shape.UNIFORM:
+            sizes = rng.choices(range(90, 111), k=100)
+        case Shape.TIERED:
+            tiers = {range(3, 16): 210, range(30, 91): 72, range(200, 601): 18}
+            sizes = [size for tier, count in tiers.items() for size in rng.choices(tier, k=count)]
+        case Shape.LONG_TAIL:
+            sizes = [int(min(8 * rng.paretovariate(1.2), 900)) for _ in range(500)]
+        case Shape.EDGE:
+            sizes = rng.choices(range(4, 13), k=2000)
+        case Shape.CNOE:
+            destinations = rng.choices(range(100), k=10_000)
+            sizes = [destinations.count(cluster) for cluster in range(100)]
+    return new_fleet(_SHARDS[shape], tuple(_new_cluster(rng, apps) for apps in sizes))
+
+
+def _new_cluster(rng: Random, apps: int) -> FleetCluster:
+    uid = uuid.UUID(bytes=rng.randbytes(16), version=4)
+    name = f"sim-{uid.hex[:12]}"
+    return FleetCluster(name=name, server=f"https://{name}.example", apps=apps, uid=str(uid))
+
+
 class Event(StrEnum):
+    """What changes in one step of a history."""
+
     INSTALL = "Install"
     SCALE_OUT = "ScaleOut"
     JOIN = "Join"
@@ -43,43 +85,31 @@ class Event(StrEnum):
     DRIFT = "Drift"
 
 
-# What happens, and the shard count and the clusters afterwards.
-Change = tuple[Event, int, tuple[FleetCluster, ...]]
+# An event, with the shard count and the clusters after it.
+_Change = tuple[Event, int, tuple[FleetCluster, ...]]
+
+# How many times a cluster joins and another leaves.
+_TURNOVERS = 3
+# The standard deviation of one step's change in the logarithm of a cluster's size.
+_DRIFT_PER_STEP = 0.05
 
 
-def made_up(shape: Shape, rng: Random) -> Fleet:
-    match shape:
-        case Shape.SMALL:
-            shards, sizes = 3, [math.ceil(33 * math.exp(rng.gauss(0, 1))) for _ in range(24)]
-        case Shape.UNIFORM:
-            shards, sizes = 10, rng.choices(range(90, 111), k=100)
-        case Shape.TIERED:
-            tiers = {range(3, 16): 210, range(30, 91): 72, range(200, 601): 18}
-            shards, sizes = 10, [n for tier, k in tiers.items() for n in rng.choices(tier, k=k)]
-        case Shape.LONG_TAIL:
-            shards, sizes = 16, [int(min(8 * rng.paretovariate(1.2), 900)) for _ in range(500)]
-        case Shape.EDGE:
-            shards, sizes = 24, rng.choices(range(4, 13), k=2000)
-        case Shape.CNOE:
-            owners = rng.choices(range(100), k=10_000)
-            shards, sizes = 10, [owners.count(cluster) for cluster in range(100)]
-    return new_fleet(shards, tuple(_cluster(rng, apps) for apps in sizes))
-
-
-def one_shard_fewer(fleet: Fleet) -> Iterator[Change]:
+def _one_shard_fewer(fleet: Fleet) -> Iterator[_Change]:
+    """Yield the history of CNOE's benchmark, in which one shard is removed."""
     yield Event.INSTALL, fleet.shards, fleet.clusters
     yield Event.SCALE_IN, fleet.shards - 1, fleet.clusters
 
 
-def ordinary_life(fleet: Fleet, rng: Random, drift_steps: int) -> Iterator[Change]:
-    """A shard is added, clusters come and go, the shard is removed, and then sizes wander."""
-    clusters, grown = fleet.clusters, min(fleet.shards + 1, MAX_SHARDS)
+def _ordinary_history(fleet: Fleet, rng: Random, drift_steps: int) -> Iterator[_Change]:
+    """Yield a history that adds a shard, replaces clusters, removes the shard and drifts."""
+    clusters = fleet.clusters
+    grown = min(fleet.shards + 1, MAX_SHARDS)
     yield Event.INSTALL, fleet.shards, clusters
     yield Event.SCALE_OUT, grown, clusters
-    for _ in range(TURNOVERS):
+    for _ in range(_TURNOVERS):
         like = rng.choice(fleet.clusters)
         sizes = {key: getattr(like, key) for key in ("load", "memory_mib", "estimated_mib")}
-        clusters += (replace(_cluster(rng, like.apps), **sizes),)
+        clusters += (replace(_new_cluster(rng, like.apps), **sizes),)
         yield Event.JOIN, grown, clusters
         leaver = rng.randrange(len(clusters))
         clusters = clusters[:leaver] + clusters[leaver + 1 :]
@@ -87,17 +117,12 @@ def ordinary_life(fleet: Fleet, rng: Random, drift_steps: int) -> Iterator[Chang
     yield Event.SCALE_IN, fleet.shards, clusters
     growth = [0.0] * len(clusters)
     for _ in range(drift_steps):
-        growth = [each + rng.gauss(0, DRIFT) for each in growth]
-        yield Event.DRIFT, fleet.shards, tuple(map(_grown, clusters, growth))
+        growth = [each + rng.gauss(0, _DRIFT_PER_STEP) for each in growth]
+        yield Event.DRIFT, fleet.shards, tuple(map(_scaled, clusters, growth))
 
 
-def _cluster(rng: Random, apps: int) -> FleetCluster:
-    uid = uuid.UUID(bytes=rng.randbytes(16), version=4)
-    name = f"sim-{uid.hex[:12]}"
-    return FleetCluster(name=name, server=f"https://{name}.example", apps=apps, uid=str(uid))
-
-
-def _grown(cluster: FleetCluster, growth: float) -> FleetCluster:
+def _scaled(cluster: FleetCluster, growth: float) -> FleetCluster:
+    """Return the cluster with its size multiplied by e to the power of `growth`."""
     factor = math.exp(growth)
     return replace(
         resized(cluster, round(cluster.apps * factor)),
@@ -107,19 +132,26 @@ def _grown(cluster: FleetCluster, growth: float) -> FleetCluster:
 
 
 class Step(Record, frozen=True):
+    """The balance that one strategy reached after one event, and the moves that it took."""
+
     event: Event
     shards: int
-    # The busiest shard, as a multiple of a load that no placement can stay under.
+    # The busiest shard's load, as a multiple of the `floor`.
     peak: float
+    # The share of all Applications that moved.
     moved_percent: float
     moved_clusters: int
-    # Those of the moved clusters whose shard still exists.
+    # How many of the moved clusters left a shard that still exists.
     unforced_clusters: int
     busiest_mib: int | None = field(default=None, name="busiestMiB")
 
 
 class Outcome(Record, frozen=True):
-    """The worst peak of all runs. The other figures are means, and None without such a step."""
+    """One strategy's results over all runs.
+
+    The peak and the memory are the worst of any step. The other figures are means over the steps
+    of one kind, and None if the history has no such step.
+    """
 
     strategy: Strategy
     worst_peak: float
@@ -133,6 +165,8 @@ class Outcome(Record, frozen=True):
 
 
 class Simulation(Record, frozen=True):
+    """The document that `ballast simulate` prints."""
+
     api_version: str
     kind: str
     # None for the user's own fleet.
@@ -147,7 +181,10 @@ class Simulation(Record, frozen=True):
 def run(
     subject: Shape | Fleet, seeds: Sequence[int], drift_steps: int, adjust: Callable[[Fleet], Fleet]
 ) -> Simulation:
-    """`adjust` changes each run's fleet before it starts."""
+    """Simulate one history for each seed, under every strategy.
+
+    `adjust` changes each run's fleet before its history starts.
+    """
     runs: dict[Strategy, list[tuple[Step, ...]]] = {strategy: [] for strategy in Strategy}
     for seed in seeds:
         rng = Random(seed)
@@ -157,22 +194,12 @@ def run(
         ordered = tuple(sorted(given.clusters, key=lambda cluster: cluster.server))
         fleet = replace(given, clusters=ordered, shard_settings=(), default_weight=1)
         if subject is Shape.CNOE and fleet.shards > 1:
-            history = list(one_shard_fewer(fleet))
+            history = list(_one_shard_fewer(fleet))
         else:
-            history = list(ordinary_life(fleet, rng, drift_steps))
+            history = list(_ordinary_history(fleet, rng, drift_steps))
         for strategy, steps in runs.items():
             steps.append(tuple(_replay(fleet, history, strategy)))
-    notes = stand_in_note(fleet)
-    if pods := pods_of(fleet, fleet.shards):
-        limit = f" The pods' limit is {min(pods.limits.values()):,} MiB." if pods.limits else ""
-        alone = pods.priority is Priority.LOAD_ALONE
-        unbounded = " With no limit either, Ballast balances the load alone." if alone else ""
-        notes.append(f"Memory is {basis(pods.measured)}.{limit}{unbounded}")
-    caches = counted(sum(cluster.apps > 0 for cluster in fleet.clusters), "cache")
-    notes.append(
-        f"Adding or removing a shard also restarts every pod, which rebuilds all {caches}. Only "
-        "Ballast with spec.scaling.ceiling avoids that."
-    )
+    notes = _notes(fleet)
     if given.shard_settings:
         notes.append("Shard weights, drains and health are left out: all shards are equal here.")
     return Simulation(
@@ -187,20 +214,39 @@ def run(
     )
 
 
-def floor(loads: Iterable[int], shards: int) -> float:
-    """No placement's busiest shard is lighter than this.
+def _notes(fleet: Fleet) -> list[str]:
+    """Return what a reader must know about the fleet to judge the figures."""
+    notes = stand_in_note(fleet)
+    if pods := pods_of(fleet, fleet.shards):
+        limit = f" The pods' limit is {min(pods.limits.values()):,} MiB." if pods.limits else ""
+        alone = pods.priority is Priority.LOAD_ALONE
+        unbounded = " With no limit either, Ballast balances the load alone." if alone else ""
+        notes.append(f"Memory is {basis(pods.measured)}.{limit}{unbounded}")
+    caches = counted(sum(cluster.apps > 0 for cluster in fleet.clusters), "cache")
+    notes.append(
+        f"Adding or removing a shard also restarts every pod, which rebuilds all {caches}. Only "
+        "Ballast with spec.scaling.ceiling avoids that."
+    )
+    return notes
 
-    Of the largest k * shards + 1 clusters, some shard has k + 1: at best the smallest k + 1.
+
+def floor(loads: Iterable[int], shards: int) -> float:
+    """Return a lower bound on the busiest shard's load, under any placement.
+
+    One bound is an even split. For the others, take the largest k * shards + 1 clusters. Some
+    shard has k + 1 of them, and so carries at least the sum of the smallest k + 1.
     """
     sums = [0, *accumulate(sorted(loads, reverse=True))]
-    crowds = range(1, len(sums), shards)
-    return max([sums[-1] / shards, *(sums[n] - sums[n - k - 1] for k, n in enumerate(crowds))])
+    even_split = sums[-1] / shards
+    crowded = (sums[n] - sums[n - k - 1] for k, n in enumerate(range(1, len(sums), shards)))
+    return max([even_split, *crowded])
 
 
-def _replay(fleet: Fleet, history: Iterable[Change], strategy: Strategy) -> Iterable[Step]:
+def _replay(fleet: Fleet, history: Iterable[_Change], strategy: Strategy) -> Iterable[Step]:
+    """Yield a step for each change, carrying out the strategy's plan before the next change."""
     for event, shards, clusters in history:
-        now = {cluster.server: cluster.shard for cluster in fleet.clusters}
-        placed = tuple(replace(cluster, shard=now.get(cluster.server)) for cluster in clusters)
+        shard_of = {cluster.server: cluster.shard for cluster in fleet.clusters}
+        placed = tuple(replace(cluster, shard=shard_of.get(cluster.server)) for cluster in clusters)
         fleet = replace(fleet, clusters=placed)
         plan = make_plan(fleet, strategy, shards)
         yield _step(event, shards, plan)
