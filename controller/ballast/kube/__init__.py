@@ -1,1 +1,1 @@
-"""Every request to the API server: watches, writes and the Lease."""
+"""Everything that talks to the API server: credentials, watches, writes and the Lease."""

@@ -1,4 +1,7 @@
-"""Notices an installed CRD that is older than this release: Helm never upgrades one."""
+"""Notices an installed CRD that is older than this release.
+
+Helm never upgrades a CRD, and the API server silently drops the fields that the old one lacks.
+"""
 
 import asyncio
 import contextlib
@@ -14,15 +17,17 @@ from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem
 from ballast.views.crd import missing_fields
 
-SCHEMA = ".".join([*reversed(GROUP.split(".")), VERSION, "ShardPolicy"])
-WHILE_CURRENT_SECONDS = 600
-WHILE_OUTDATED_SECONDS = 10
+_SCHEMA_NAME = ".".join([*reversed(GROUP.split(".")), VERSION, "ShardPolicy"])
+# The time between checks. A check that fails is repeated as soon as for an outdated CRD.
+_WHILE_CURRENT_SECONDS = 600
+_WHILE_OUTDATED_SECONDS = 10
 
 
 async def outdated_crd(api: Api) -> tuple[Problem, ...]:
+    """Return one problem if the installed CRD lacks fields of this release, or else none."""
     # Anyone may read the OpenAPI document. Reading the CRD would take a ClusterRole.
     document = msgspec.json.decode(await api.get(f"/openapi/v3/apis/{API_VERSION}"))
-    if not (missing := missing_fields(document["components"]["schemas"][SCHEMA])):
+    if not (missing := missing_fields(document["components"]["schemas"][_SCHEMA_NAME])):
         return ()
     message = (
         f"it is out of date, and drops {some(missing)}. Helm does not upgrade CRDs: run "
@@ -34,18 +39,25 @@ async def outdated_crd(api: Api) -> tuple[Problem, ...]:
 
 
 class CrdCheck:
+    """Keeps `problems` up to date, and calls `on_change` when they change.
+
+    Set the event `again` to have the CRD checked at once.
+    """
+
     def __init__(self, api: Api, on_change: Callable[[], None]) -> None:
-        self._api, self._on_change = api, on_change
+        self._api = api
+        self._on_change = on_change
         self.again = asyncio.Event()
         self.problems: tuple[Problem, ...] = ()
 
     async def run(self) -> None:
+        """Check the CRD from time to time, until cancelled."""
         while True:
             self.again.clear()
-            pause = WHILE_OUTDATED_SECONDS
+            pause = _WHILE_OUTDATED_SECONDS
             with contextlib.suppress(ApiError, KeyError, msgspec.DecodeError):
                 if (problems := await outdated_crd(self._api)) != self.problems:
                     self.problems = problems
                     self._on_change()
-                pause = WHILE_OUTDATED_SECONDS if problems else WHILE_CURRENT_SECONDS
+                pause = _WHILE_OUTDATED_SECONDS if problems else _WHILE_CURRENT_SECONDS
             await sleep_unless(self.again, pause)

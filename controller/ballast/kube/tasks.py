@@ -1,4 +1,4 @@
-"""Long computations, beside the event loop."""
+"""Two helpers for asyncio: a sleep that an event ends, and work in a daemon thread."""
 
 import asyncio
 import contextlib
@@ -11,14 +11,17 @@ T = TypeVar("T")
 
 
 async def sleep_unless(event: asyncio.Event, seconds: float) -> None:
-    """Ends early once the event is set, and leaves it set."""
+    """Sleep for `seconds`, or until the event is set. The event is not cleared."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike with asyncio.to_thread, the process can exit without waiting for it."""
+    """Start `work` in a new thread, and return a future for its result.
+
+    Unlike with `asyncio.to_thread`, the process can exit without waiting for the thread.
+    """
     future = Future[T]()
 
     def run() -> None:
