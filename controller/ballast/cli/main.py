@@ -1,4 +1,4 @@
-"""Assembles the commands."""
+"""The entry points: they assemble the commands, and turn an error into a message and a code."""
 
 import importlib
 import os
@@ -13,8 +13,8 @@ from ballast import __version__
 from ballast.cli.options import tell
 from ballast.model.messages import BallastError
 
-# Each command is a function of the same name, in this module of the package.
-COMMANDS = {
+# The module of this package in which each command is a function of the same name.
+_COMMANDS = {
     "doctor": "whatif",
     "plan": "whatif",
     "snapshot": "whatif",
@@ -30,7 +30,7 @@ COMMANDS = {
     "sidecar": "run",
     "demo": "run",
 }
-CONNECTION_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
+_CONNECTION_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,7 +50,8 @@ def _root(
     """Spread Argo CD's clusters evenly over its shards, and move few."""
 
 
-def application(commands: Iterable[str] = COMMANDS) -> typer.Typer:
+def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
+    """Return the typer application, importing only the modules of the given commands."""
     app = typer.Typer(
         no_args_is_help=True,
         # Rich tracebacks can print local variables, which may hold a Secret.
@@ -60,33 +61,39 @@ def application(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_root)
     for name in commands:
-        app.command()(getattr(importlib.import_module(f"ballast.cli.{COMMANDS[name]}"), name))
+        module = importlib.import_module(f"ballast.cli.{_COMMANDS[name]}")
+        app.command()(getattr(module, name))
     return app
 
 
 def _command_first(args: list[str]) -> list[str]:
-    """As kubectl does, take `-n argocd status` for `status -n argocd`."""
+    """Move the command ahead of connection flags, so `-n argocd status` works as in kubectl."""
     at = 0
-    while at < len(args) and args[at].startswith(CONNECTION_FLAGS):
-        at += 2 if args[at] in CONNECTION_FLAGS else 1
-    if at < len(args) and args[at] in COMMANDS:
+    while at < len(args) and args[at].startswith(_CONNECTION_FLAGS):
+        at += 2 if args[at] in _CONNECTION_FLAGS else 1
+    if at < len(args) and args[at] in _COMMANDS:
         return [args[at], *args[:at], *args[at + 1 :]]
     return args
 
 
 def main() -> None:
+    """Run `ballast`, which is also installed as the plugin `kubectl-ballast`."""
     args = _command_first(sys.argv[1:])
     # Loading only the command that is asked for keeps start-up short.
-    asked = tuple(name for name in args[:1] if name in COMMANDS)
+    asked = tuple(name for name in args[:1] if name in _COMMANDS)
     try:
-        application(asked or COMMANDS)(args)
+        application(asked or _COMMANDS)(args)
     except BallastError as error:
         tell(f"error: {error}")
         sys.exit(error.exit_code)
 
 
 def complete_for_kubectl() -> None:
-    """kubectl_complete-ballast: kubectl passes the words so far, and wants one choice a line."""
+    """Run `kubectl_complete-ballast`, which completes the plugin's arguments.
+
+    kubectl passes the words typed so far, and expects one choice a line. Typer's completion for
+    bash prints just that.
+    """
     *before, unfinished = sys.argv[1:] or [""]
     words = ["ballast", *_command_first(before), unfinished]
     os.environ.update(

@@ -1,4 +1,4 @@
-"""The flags that commands share, and how they print."""
+"""The flags that the commands share, and how the commands print results and messages."""
 
 import io
 import sys
@@ -9,7 +9,6 @@ from typing import Annotated
 import msgspec
 import typer
 
-from ballast.model.messages import BadInput
 from ballast.views.text import printable
 
 
@@ -39,7 +38,8 @@ def _yaml(document: object) -> str:
 
     class Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
         def text(self, value: str) -> object:
-            # Between double quotes, what `printable` spells out reads back as it was.
+            # Only between double quotes do the escapes that `printable` writes read back as the
+            # characters that they stand for.
             style = None if value.isprintable() else '"'
             return self.represent_scalar("tag:yaml.org,2002:str", value, style)
 
@@ -49,7 +49,10 @@ def _yaml(document: object) -> str:
 
 
 def show(output: OutputFormat, document: object, as_table: Callable[[], str]) -> None:
-    """Print a result to standard output, with nothing in it that a terminal would act on."""
+    """Print a result to standard output, with nothing in it that a terminal would act on.
+
+    JSON and YAML show `document`. For a table, `as_table` gives the text.
+    """
     if output is OutputFormat.TABLE:
         text = as_table()
     elif output is OutputFormat.JSON:
@@ -59,7 +62,7 @@ def show(output: OutputFormat, document: object, as_table: Callable[[], str]) ->
     else:
         text = _yaml(msgspec.to_builtins(document))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # As kubectl does, whatever the locale. A Fleet that is saved must also read back.
+        # Like kubectl, print UTF-8 whatever the locale. A Fleet that is saved must read back.
         sys.stdout.reconfigure(encoding="utf-8")
     print("\n".join(map(printable, text.split("\n"))))
 
@@ -67,10 +70,3 @@ def show(output: OutputFormat, document: object, as_table: Callable[[], str]) ->
 def tell(message: str) -> None:
     """Print a message to standard error."""
     print(printable(message), file=sys.stderr)
-
-
-def address(flag: str, text: str) -> tuple[str, int]:
-    host, colon, port = text.rpartition(":")
-    if not colon or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise BadInput(f"{flag} {text!r} is no address. Write HOST:PORT, such as 127.0.0.1:8080.")
-    return host.strip("[]"), int(port)

@@ -1,3 +1,9 @@
+"""`ballast override`, which lists, sets and clears settings that expire.
+
+Overrides are stored in the ConfigMap ballast-overrides, where the operator reads them. Values are
+checked here with the operator's own parsers, so that a mistake is reported to whoever made it.
+"""
+
 import re
 import time
 from collections.abc import Collection, Sequence
@@ -16,24 +22,30 @@ from ballast.views.text import table
 if TYPE_CHECKING:
     from ballast.kube.api import Api
 
-UNITS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
-MAX_REASON = 200
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
+_MAX_REASON_LENGTH = 200
 
 
 def seconds_of(text: str) -> float:
+    """Return the seconds in a value of --for, such as 90m or 1h30m."""
     from ballast.decide.settings import MAX_OVERRIDE_DAYS
 
+    part = r"([0-9]{1,9}(?:\.[0-9]{1,2})?) ?([smhd]) ?"
+    compact = text.strip().lower()
     # The whole text must match: a lenient parser reads "1,5h" as five hours.
-    part, compact = r"([0-9]{1,9}(?:\.[0-9]{1,2})?) ?([smhd]) ?", text.strip().lower()
     parts = re.findall(part, compact) if re.fullmatch(f"(?:{part})+", compact) else []
-    seconds = sum(float(number) * UNITS[unit] for number, unit in parts)
-    if not 1 <= seconds <= MAX_OVERRIDE_DAYS * UNITS["d"]:
+    seconds = sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
+    if not 1 <= seconds <= MAX_OVERRIDE_DAYS * _SECONDS_PER_UNIT["d"]:
         limits = f"from 1s to {MAX_OVERRIDE_DAYS}d"
         raise BadInput(f"--for {quoted(text)}: write a time {limits}, such as 90m or 1h30m.")
     return seconds
 
 
 def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float) -> dict[str, str]:
+    """Check words of the form KEY=VALUE, and return each value's text by its key.
+
+    The bare word `hold` stands for a hold until the time `end`.
+    """
     from ballast.decide.settings import PARSERS, BadSetting, nearest_key, parse
 
     values: dict[str, str] = {}
@@ -41,7 +53,8 @@ def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float)
         key, equals, text = word.partition("=")
         key = key.strip().lower().removeprefix(PREFIX)
         if key == "hold" and not equals:
-            key, text = "hold-until", timestamp(end)
+            key = "hold-until"
+            text = timestamp(end)
         elif key not in PARSERS:
             raise BadInput(f"{quoted(key)} is no setting. Did you mean {nearest_key(key)}=VALUE?")
         elif not equals:
@@ -50,9 +63,8 @@ def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float)
             raise BadInput(f"{key} is given twice. Give it once.")
         try:
             value = parse(key, text, spec.discovery.parameters)
-            if (key == "pin" and value >= shards) or (
-                key == "allowed-shards" and value[0] >= shards
-            ):
+            pin_too_high = key == "pin" and value >= shards
+            if pin_too_high or (key == "allowed-shards" and value[0] >= shards):
                 raise BadSetting(f"name a shard from 0 to {shards - 1}")
         except BadSetting as remedy:
             raise BadInput(f"{key} is {quoted(text)}: {remedy}.") from None
@@ -60,8 +72,16 @@ def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float)
     return values
 
 
+def _in_force(stored: Sequence[Override] | None, now: float) -> list[Override]:
+    """Return the overrides that have not expired, and do not last longer than is allowed."""
+    from ballast.decide.settings import is_too_long
+    from ballast.discovery.configmaps import rekeyed
+
+    return [o for o in rekeyed(stored or ()) if o.expires_at > now and not is_too_long(o, now)]
+
+
 def _caveat(cluster: ClusterReport, keys: Collection[str], spec: PolicySpec, stale: bool) -> str:
-    """Why an override that was stored will not do what its author expects."""
+    """Say why the overrides of `keys` will not do what their author expects, or return ""."""
     from ballast.views.report import HOLDS
 
     enabling = cluster.hold is Restriction.UNMANAGED and "enabled" in keys
@@ -98,28 +118,22 @@ def override(
 ) -> None:
     """Override a cluster's settings for a while, without editing its Secret."""
     from ballast.cli import live
-    from ballast.decide.settings import is_too_long
-    from ballast.discovery.configmaps import rekeyed
     from ballast.model.stored import OVERRIDES
 
     if clear and (cluster is None or settings):
         raise BadInput("--clear takes a cluster and no settings.")
-    if len(reason) > MAX_REASON:
-        raise BadInput(f"--reason is too long. Write at most {MAX_REASON} characters.")
+    if len(reason) > _MAX_REASON_LENGTH:
+        raise BadInput(f"--reason is too long. Write at most {_MAX_REASON_LENGTH} characters.")
     now = time.time()
     end = round(now + seconds_of(duration))
 
-    def in_force(overrides: Sequence[Override] | None) -> list[Override]:
-        return [
-            o for o in rekeyed(overrides or ()) if o.expires_at > now and not is_too_long(o, now)
-        ]
-
     async def work(api: "Api") -> list[Override]:
-        spec, server = await live.read_spec(api), None
+        spec = await live.read_spec(api)
         if settings and not spec.discovery.allow_overrides:
             raise BallastError(
                 "overrides are off. Set spec.discovery.allowOverrides in the policy."
             )
+        server = None
         if cluster is not None:
             report = await live.read_plan(api)
             found = live.find_cluster(report, cluster)
@@ -129,7 +143,7 @@ def override(
             added = [Override(server, key, text, end, reason) for key, text in values.items()]
 
             def change(before: tuple[Override, ...] | None) -> tuple[Override, ...]:
-                current = in_force(before)
+                current = _in_force(before, now)
                 kept = [o for o in current if o.server != server or not (clear or o.key in values)]
                 return (*kept, *added)
 
@@ -137,7 +151,7 @@ def override(
             if values and (caveat := _caveat(found, values, spec, report.stale)):
                 tell(caveat)
         overrides, _ = await live.read_stored(api, OVERRIDES)
-        listed = [each for each in in_force(overrides) if server in (None, each.server)]
+        listed = [each for each in _in_force(overrides, now) if server in (None, each.server)]
         if listed and not spec.discovery.allow_overrides:
             tell("These are ignored, since spec.discovery.allowOverrides is off in the policy.")
         return listed

@@ -1,6 +1,10 @@
-"""The part of `ballast release` that brings shared Applications home."""
+"""`ballast release`, which hands the clusters back to Argo CD's own algorithm.
 
-import asyncio
+It first brings the Applications of shared clusters home, and then removes each `data.shard` that
+Ballast wrote, pacing the removals that move a cluster. It makes these writes itself, since the
+operator may be uninstalled by now. A run that was interrupted can simply be repeated.
+"""
+
 import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,167 +13,25 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ballast.cli import live
 from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
-from ballast.kube.api import Api, ApiError
-from ballast.kube.watches import read_once
-from ballast.kube.writes import Writer
 from ballast.model.messages import BadInput, BallastError, counted, some
-from ballast.model.names import API_VERSION
-from ballast.model.policy import Mode
+from ballast.model.names import API_VERSION, REPLICAS_VARIABLE
+from ballast.model.policy import Mode, Moves
 from ballast.model.problems import Cause
 from ballast.model.state import State
+from ballast.model.stored import STATE
 from ballast.views.text import table
-from ballast.whatif.release import homecomings
-
-# Each move makes the home pod compare one Application.
-SECONDS_BETWEEN_MOVES = 0.05
-POLL_SECONDS = 2
-
-# Each Secret write wakes every ApplicationSet.
-SECONDS_BETWEEN_WRITES = 0.1
-
-
-async def bring_home(api: Api) -> None:
-    """An Application that is syncing or being deleted is waited for."""
-    policy = await live.read_policy(api)
-    if policy and policy.spec.split and policy.spec.mode is Mode.APPLY and await live.leader(api):
-        raise BallastError("the operator would share them again. First remove spec.split.")
-    moved, waiting_since = 0, time.monotonic()
-    while True:
-        inventory = await live.patiently(lambda: read_once(api))
-        left = []
-        application_moves = homecomings(
-            inventory.snapshot(), inventory.apps.annotated(), time.time()
-        )
-        if not application_moves:
-            return tell(f"Brought {counted(moved, 'Application')} home.")
-        for each in application_moves:
-            try:
-                await Writer(api).move_application(each)
-                moved, waiting_since = moved + 1, time.monotonic()
-            except ApiError as error:
-                if error.code not in (404, 409) and not error.transient:
-                    raise BallastError(
-                        f"Application {each.application} cannot be patched ({error}). Keep the "
-                        "sidecar, and run this again to go on."
-                    ) from None
-                left.append(each.application)
-            await asyncio.sleep(SECONDS_BETWEEN_MOVES)
-        if left and time.monotonic() > waiting_since + inventory.spec().moves.sync_wait_seconds:
-            raise BallastError(
-                f"{some(left)} did not finish syncing. Keep the sidecar, and run this again."
-            )
-        await asyncio.sleep(POLL_SECONDS if left else 0)
-
 
 if TYPE_CHECKING:
     from ballast.discovery.inventory import Inventory
     from ballast.kube.api import Api
     from ballast.whatif.release import Release
 
-
-def _table(releases: Sequence["Release"], algorithm: str) -> str:
-    moving = [each for each in releases if each.moves]
-    apps = counted(sum(each.apps for each in moving), "Application")
-    summary = (
-        f"Ballast wrote the shard of {counted(len(releases), 'cluster')}. Without those values, "
-        f"Argo CD's {algorithm} algorithm moves {len(moving)} ({apps})."
-    )
-    if any(each.guessed for each in moving):
-        summary += " A ? marks a guess, which counts as a move."
-    rows = [[e.name, e.apps, e.source, f"{e.to}?" if e.guessed else e.to] for e in moving]
-    listed = table(["CLUSTER", "APPS", "FROM", "TO"], rows, right=["APPS", "FROM", "TO"])
-    return f"{listed}\n\n{summary}" if moving else summary
-
-
-async def _remove(api: "Api", name: str, values: Sequence[int | None]) -> bool:
-    """A paced release is long, so the Secret may have changed since it was listed."""
-    from ballast.cli.live import ATTEMPTS
-    from ballast.discovery.inventory import SECRET
-    from ballast.kube.api import ApiError
-    from ballast.kube.writes import Writer
-
-    for _ in range(ATTEMPTS):
-        if not (raw := await api.find(api.path(SECRET, name))):
-            return False
-        identity, secret = SECRET.decode(raw)
-        if secret.shard not in values:
-            return False
-        try:
-            await Writer(api).shard(name, identity.resource_version, None)
-        except ApiError as error:
-            if error.code not in (404, 409):
-                raise BallastError(
-                    f"Secret {name} cannot be patched ({error}). Run this again to go on."
-                ) from None
-        else:
-            return True
-    raise BallastError(f"Secret {name} keeps changing. Run this again to go on.")
-
-
-async def _refuse_while_in_force(api: "Api") -> None:
-    from ballast.cli import live
-    from ballast.model.policy import Mode
-
-    policy = await live.read_policy(api)
-    if policy and policy.spec.mode is Mode.APPLY and await live.leader(api):
-        raise BallastError(
-            "the operator would put these values back. First uninstall it, or set the "
-            "ShardPolicy's spec.mode to Observe."
-        )
-
-
-async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, interval: int) -> None:
-    import asyncio
-
-    from ballast.cli import live
-    from ballast.model.stored import STATE
-
-    done: set[str] = set()
-    try:
-        await _refuse_while_in_force(api)
-        moved = 0
-        for each in releases:
-            if each.moves and moved == budget:
-                tell(f"Released {len(done)} of {len(releases)}; waiting {interval} s.")
-                await asyncio.sleep(interval)
-                await live.patiently(lambda: _refuse_while_in_force(api))
-                moved = 0
-            if any([await _remove(api, name, each.values) for name in each.secrets]):
-                done.add(each.server)
-                moved += each.moves
-            else:
-                tell(f"Left {each.name} alone: its shard has changed meanwhile.")
-            await asyncio.sleep(SECONDS_BETWEEN_WRITES)
-    finally:
-        # A later install would put stored values back. But a new, empty state would have it take
-        # the whole fleet for new arrivals.
-        if done and (await live.read_stored(api, STATE))[0] is not None:
-            await live.update_stored(api, STATE, lambda state: (state or State()).releasing(done))
-        tell(f"Released {counted(len(done), 'cluster')}.")
-
-
-def _unshare(
-    inventory: "Inventory",
-    dry_run: bool,
-    yes: bool,
-    run: Callable[[Callable[["Api"], Awaitable[None]]], None],
-) -> bool:
-    """Whether anything is shared. The annotations must go before the sidecar does."""
-    from ballast.whatif.release import still_shared
-
-    snapshot, away = inventory.snapshot(), inventory.apps.annotated()
-    if away:
-        tell(f"Shared clusters have {counted(len(away), 'Application')} to bring home.")
-    if away and not dry_run:
-        if sys.stdin.isatty() and not yes:
-            typer.confirm("Bring them home?", abort=True, err=True)
-        run(bring_home)
-    if names := [each.name for each in snapshot.clusters if each.server in still_shared(snapshot)]:
-        when = "After that" if away and dry_run else "Now"
-        tell(f"{when} the sidecar can be removed. Until then {some(names)} must keep its shard.")
-    return bool(away or names)
+# Each Application that comes home makes the home pod compare it.
+_SECONDS_BETWEEN_APPLICATIONS = 0.05
+# Each write to a cluster's Secret wakes every ApplicationSet.
+_SECONDS_BETWEEN_CLUSTERS = 0.1
+_SYNC_POLL_SECONDS = 2
 
 
 def release(
@@ -196,17 +58,17 @@ def release(
     from ballast.cli import live
     from ballast.decide.inputs import Halt
     from ballast.kube.watches import read_once
-    from ballast.model.policy import Moves
     from ballast.whatif.release import plan_release
 
-    inventory = live.with_api(kubeconfig, context, namespace, read_once)
-    snapshot, moves = inventory.snapshot(), inventory.spec().moves
+    with_api = partial(live.with_api, kubeconfig, context, namespace)
+    inventory = with_api(read_once)
+    snapshot = inventory.snapshot()
     if snapshot.halt:
         raise BallastError(str(snapshot.halt))
-    with_api = partial(live.with_api, kubeconfig, context, namespace)
-    if not _unshare(inventory, dry_run, yes, with_api) and split:
-        tell("No Application is shared.")
+    was_shared = _unshare(inventory, dry_run, yes, with_api)
     if split:
+        if not was_shared:
+            tell("No Application is shared.")
         return
     try:
         releases = plan_release(snapshot, time.time(), shards)
@@ -220,22 +82,192 @@ def release(
     sys.stdout.flush()
     if dry_run or not releases:
         return
-    live.with_api(kubeconfig, context, namespace, _refuse_while_in_force)
+    with_api(_refuse_while_in_force)
+    _check_destinations(releases)
+    _confirm("Remove these values?", yes)
+    moves = inventory.spec().moves
+    budget = max_moves or moves.max_per_interval or Moves().max_per_interval
+    pause = moves.interval_seconds if interval is None else interval
+    with_api(lambda api: _carry_out(api, releases, budget, pause))
+
+
+def _confirm(question: str, yes: bool) -> None:
+    """On a terminal and without --yes, ask the question, and abort unless the user agrees.
+
+    Call this outside the event loop, where Ctrl-C still interrupts the prompt.
+    """
+    if sys.stdin.isatty() and not yes:
+        typer.confirm(question, abort=True, err=True)
+
+
+def _unshare(
+    inventory: "Inventory",
+    dry_run: bool,
+    yes: bool,
+    with_api: Callable[[Callable[["Api"], Awaitable[None]]], object],
+) -> bool:
+    """Bring shared Applications home, and return whether anything was shared.
+
+    The Applications' owner annotations must be removed before the sidecar is.
+    """
+    from ballast.whatif.release import still_shared
+
+    snapshot = inventory.snapshot()
+    away = inventory.apps.annotated()
+    if away:
+        tell(f"Shared clusters have {counted(len(away), 'Application')} to bring home.")
+        if not dry_run:
+            _confirm("Bring them home?", yes)
+            with_api(_bring_home)
+    shared = still_shared(snapshot)
+    if names := [each.name for each in snapshot.clusters if each.server in shared]:
+        when = "After that" if away and dry_run else "Now"
+        tell(f"{when} the sidecar can be removed. Until then {some(names)} must keep its shard.")
+    return bool(away or names)
+
+
+async def _bring_home(api: "Api") -> None:
+    """Remove the owner annotation of every Application, reading them again until none is left.
+
+    One that is syncing or being deleted is waited for. The wait fails once nothing has moved for
+    the policy's `moves.syncWaitSeconds`.
+    """
+    import asyncio
+
+    from ballast.cli import live
+    from ballast.kube.api import ApiError
+    from ballast.kube.watches import read_once
+    from ballast.kube.writes import Writer
+    from ballast.whatif.release import homecomings
+
+    policy = await live.read_policy(api)
+    if policy and policy.spec.split and policy.spec.mode is Mode.APPLY and await live.leader(api):
+        raise BallastError("the operator would share them again. First remove spec.split.")
+    moved = 0
+    waiting_since = time.monotonic()
+    while True:
+        inventory = await live.patiently(lambda: read_once(api))
+        moves = homecomings(inventory.snapshot(), inventory.apps.annotated(), time.time())
+        if not moves:
+            break
+        left = []
+        for move in moves:
+            try:
+                await Writer(api).move_application(move)
+                moved += 1
+                waiting_since = time.monotonic()
+            except ApiError as error:
+                if error.code not in (404, 409) and not error.transient:
+                    raise BallastError(
+                        f"Application {move.application} cannot be patched ({error}). Keep the "
+                        "sidecar, and run this again to go on."
+                    ) from None
+                left.append(move.application)
+            await asyncio.sleep(_SECONDS_BETWEEN_APPLICATIONS)
+        if left and time.monotonic() > waiting_since + inventory.spec().moves.sync_wait_seconds:
+            raise BallastError(
+                f"{some(left)} did not finish syncing. Keep the sidecar, and run this again."
+            )
+        await asyncio.sleep(_SYNC_POLL_SECONDS if left else 0)
+    tell(f"Brought {counted(moved, 'Application')} home.")
+
+
+def _table(releases: Sequence["Release"], algorithm: str) -> str:
+    """Return a table of the clusters that would move, and a summary of the whole release."""
+    moving = [each for each in releases if each.moves]
+    apps = counted(sum(each.apps for each in moving), "Application")
+    summary = (
+        f"Ballast wrote the shard of {counted(len(releases), 'cluster')}. Without those values, "
+        f"Argo CD's {algorithm} algorithm moves {len(moving)} ({apps})."
+    )
+    if any(each.guessed for each in moving):
+        summary += " A ? marks a guess, which counts as a move."
+    rows = [[e.name, e.apps, e.source, f"{e.to}?" if e.guessed else e.to] for e in moving]
+    listed = table(["CLUSTER", "APPS", "FROM", "TO"], rows, right=["APPS", "FROM", "TO"])
+    return f"{listed}\n\n{summary}" if moving else summary
+
+
+def _check_destinations(releases: Sequence["Release"]) -> None:
+    """Raise if a released cluster could land on a pod that is missing or not ready."""
     if orphans := [each.name for each in releases if each.to is None]:
         raise BallastError(
             f"Argo CD would put {some(orphans)} on a pod that does not exist. First make "
-            "the controller's replicas and ARGOCD_CONTROLLER_REPLICAS agree."
+            f"the controller's replicas and {REPLICAS_VARIABLE} agree."
         )
     if stranded := [each.name for each in releases if each.to_unready]:
         raise BallastError(
             f"Argo CD could put {some(stranded)} on a pod that is not ready. First bring the "
             "controller's pods back."
         )
-    # Asked outside the event loop, where Ctrl-C still interrupts it.
-    if sys.stdin.isatty() and not yes:
-        typer.confirm("Remove these values?", abort=True, err=True)
-    budget = max_moves or moves.max_per_interval or Moves().max_per_interval
-    pause = moves.interval_seconds if interval is None else interval
-    live.with_api(
-        kubeconfig, context, namespace, lambda api: _carry_out(api, releases, budget, pause)
-    )
+
+
+async def _refuse_while_in_force(api: "Api") -> None:
+    """Raise if an operator is running with a policy in Apply mode."""
+    from ballast.cli import live
+
+    policy = await live.read_policy(api)
+    if policy and policy.spec.mode is Mode.APPLY and await live.leader(api):
+        raise BallastError(
+            "the operator would put these values back. First uninstall it, or set the "
+            "ShardPolicy's spec.mode to Observe."
+        )
+
+
+async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, interval: int) -> None:
+    """Release the clusters in order, waiting `interval` seconds after every `budget` moves."""
+    import asyncio
+
+    from ballast.cli import live
+
+    done: set[str] = set()
+    try:
+        await _refuse_while_in_force(api)
+        moved = 0
+        for each in releases:
+            if each.moves and moved == budget:
+                tell(f"Released {len(done)} of {len(releases)}; waiting {interval} s.")
+                await asyncio.sleep(interval)
+                await live.patiently(lambda: _refuse_while_in_force(api))
+                moved = 0
+            removed = [await _remove_shard(api, name, each.values) for name in each.secrets]
+            if any(removed):
+                done.add(each.server)
+                moved += each.moves
+            else:
+                tell(f"Left {each.name} alone: its shard has changed meanwhile.")
+            await asyncio.sleep(_SECONDS_BETWEEN_CLUSTERS)
+    finally:
+        # The state must forget the released values, or a later install would put them back. If
+        # there is no state, none is created: an empty one would make that install take the whole
+        # fleet for new arrivals.
+        if done and (await live.read_stored(api, STATE))[0] is not None:
+            await live.update_stored(api, STATE, lambda state: (state or State()).releasing(done))
+        tell(f"Released {counted(len(done), 'cluster')}.")
+
+
+async def _remove_shard(api: "Api", name: str, values: Sequence[int | None]) -> bool:
+    """Remove a Secret's `data.shard` if it is still one of `values`, and return whether it was.
+
+    A paced release takes long, so the Secret may have changed since it was listed.
+    """
+    from ballast.cli.live import ATTEMPTS
+    from ballast.discovery.inventory import SECRET
+    from ballast.kube.api import ApiError
+    from ballast.kube.writes import Writer
+
+    for _ in range(ATTEMPTS):
+        if not (raw := await api.find(api.path(SECRET, name))):
+            return False
+        identity, secret = SECRET.decode(raw)
+        if secret.shard not in values:
+            return False
+        try:
+            await Writer(api).shard(name, identity.resource_version, None)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise BallastError(
+                    f"Secret {name} cannot be patched ({error}). Run this again to go on."
+                ) from None
+        else:
+            return True
+    raise BallastError(f"Secret {name} keeps changing. Run this again to go on.")

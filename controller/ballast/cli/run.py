@@ -1,4 +1,8 @@
-"""The operator's log: one line a record, as text or JSON."""
+"""The commands that start a process, `run`, `sidecar` and `demo`, and `crd` for installing.
+
+The sidecar runs beside every controller pod and must stay small, so nothing that only the operator
+needs may be imported at the top of this module.
+"""
 
 import logging
 import secrets
@@ -11,35 +15,39 @@ from typing import Annotated
 
 import typer
 
-from ballast.cli.options import Context, Kubeconfig, Namespace, address
+from ballast.cli.options import Context, Kubeconfig, Namespace
 from ballast.model.messages import BadInput
 from ballast.model.sharing import parse_sharings
 from ballast.views.text import printable
 
 
-class LogLevel(StrEnum):
+class _LogLevel(StrEnum):
     DEBUG = "debug"
     INFO = "info"
     WARNING = "warning"
     ERROR = "error"
 
 
-class LogFormat(StrEnum):
+class _LogFormat(StrEnum):
     TEXT = "text"
     JSON = "json"
 
 
-class _OneLine(logging.Formatter):
+class _OneLineFormatter(logging.Formatter):
+    """Keeps a message on one line, so that a name in it cannot pose as another record."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))
 
 
-def configure(level: LogLevel, form: LogFormat) -> None:
+def _configure_logging(level: _LogLevel, form: _LogFormat) -> None:
+    """Log to standard error, with times in UTC. Libraries log only warnings and worse."""
     from pythonjsonlogger.json import JsonFormatter
 
-    fields, stamp = "%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"
-    formatter: logging.Formatter = _OneLine(fields, stamp)
-    if form is LogFormat.JSON:
+    fields = "%(asctime)s %(levelname)s %(message)s"
+    stamp = "%Y-%m-%dT%H:%M:%SZ"
+    formatter: logging.Formatter = _OneLineFormatter(fields, stamp)
+    if form is _LogFormat.JSON:
         renamed = {"asctime": "time", "levelname": "level"}
         formatter = JsonFormatter(fields, stamp, rename_fields=renamed)
     formatter.converter = time.gmtime
@@ -49,7 +57,15 @@ def configure(level: LogLevel, form: LogFormat) -> None:
     logging.captureWarnings(True)
     logging.getLogger("ballast").setLevel(level.upper())
     # kopf repeats at every retry what Ballast's own watches have already said.
-    logging.getLogger("kopf").setLevel("DEBUG" if level is LogLevel.DEBUG else "CRITICAL")
+    logging.getLogger("kopf").setLevel("DEBUG" if level is _LogLevel.DEBUG else "CRITICAL")
+
+
+def _address(flag: str, text: str) -> tuple[str, int]:
+    """Return the host and the port in a flag's value. An IPv6 host may be in brackets."""
+    host, colon, port = text.rpartition(":")
+    if not colon or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise BadInput(f"{flag} {text!r} is no address. Write HOST:PORT, such as 127.0.0.1:8080.")
+    return host.strip("[]"), int(port)
 
 
 def run(
@@ -75,8 +91,10 @@ def run(
     lease_seconds: Annotated[
         int, typer.Option(help="How long a silent leader keeps the Lease.", min=2, max=600)
     ] = 15,
-    log_level: Annotated[LogLevel, typer.Option(help="The least that is logged.")] = LogLevel.INFO,
-    log_format: Annotated[LogFormat, typer.Option(help="The log's format.")] = LogFormat.TEXT,
+    log_level: Annotated[
+        _LogLevel, typer.Option(help="The least that is logged.")
+    ] = _LogLevel.INFO,
+    log_format: Annotated[_LogFormat, typer.Option(help="The log's format.")] = _LogFormat.TEXT,
 ) -> None:
     """Run the operator for one Argo CD namespace."""
     import asyncio
@@ -93,18 +111,19 @@ def run(
         raise BadInput(f"--dns-zone {dns_zone!r} is no domain name: {error}") from None
     options = Options(
         access=Access(kubeconfig, context, namespace),
-        listen=address("--listen", listen),
-        dns_listen=address("--dns-listen", dns_listen) if dns_listen else None,
+        listen=_address("--listen", listen),
+        dns_listen=_address("--dns-listen", dns_listen) if dns_listen else None,
         dns_zone=zone,
         dns_weight_scale=dns_weight_scale,
         identity=identity or f"{socket.gethostname()}_{secrets.token_hex(4)}",
         lease_seconds=lease_seconds,
     )
-    configure(log_level, log_format)
+    _configure_logging(log_level, log_format)
     asyncio.run(operate(options))
 
 
 def _ordinal() -> int:
+    """Return the number at the end of the host name, which is a StatefulSet pod's shard."""
     host = socket.gethostname().partition(".")[0]
     if not (number := host.rpartition("-")[2]).isdecimal():
         raise BadInput(f"the host name {host!r} does not end in a pod's ordinal. Give --shard.")
@@ -149,9 +168,9 @@ def sidecar(
     from ballast.sidecar.proxy import serve
 
     masks = Masks(parse_sharings(split), _ordinal() if shard is None else shard)
-    probes = address("--listen", listen) if listen else None
+    probes = _address("--listen", listen) if listen else None
     upstream = identity.of_kubeconfig(kubeconfig) if kubeconfig else identity.of_the_pod()
-    configure(LogLevel.INFO, LogFormat.TEXT)
+    _configure_logging(_LogLevel.INFO, _LogFormat.TEXT)
     asyncio.run(serve(directory, upstream, masks, probes))
 
 

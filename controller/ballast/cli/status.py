@@ -1,3 +1,5 @@
+"""`ballast status` and `ballast explain`, which print the report that the operator has stored."""
+
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,15 +9,21 @@ import typer
 from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
 from ballast.model.report import Report
 
-WATCH_SECONDS = 1
-CLEAR_SCREEN = "\x1b[H\x1b[2J"
-
-
 if TYPE_CHECKING:
     from ballast.kube.api import Api
 
+_WATCH_SECONDS = 1
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
-def _print(report: Report, leader: str | None, output: Output, signals: bool) -> None:
+
+def _separator(output: OutputFormat) -> str:
+    """Return what --watch prints between two reports."""
+    if output is OutputFormat.TABLE:
+        return _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
+    return "---\n" if output is OutputFormat.YAML else ""
+
+
+def _print(report: Report, leader: str | None, output: OutputFormat, signals: bool) -> None:
     from ballast.views.report import overview, report_document
     from ballast.views.tables import spread, spread_table
 
@@ -49,13 +57,12 @@ def status(
         shown = await live.read_report(api)
         _print(*shown, output, signals)
         while watch:
-            await asyncio.sleep(WATCH_SECONDS)
-            if (current := await live.patiently(lambda: live.read_report(api))) != shown:
-                redraw = CLEAR_SCREEN if sys.stdout.isatty() else "\n"
-                print(
-                    {OutputFormat.TABLE: redraw, OutputFormat.YAML: "---\n"}.get(output, ""), end=""
-                )
-                _print(*(shown := current), output, signals)
+            await asyncio.sleep(_WATCH_SECONDS)
+            current = await live.patiently(lambda: live.read_report(api))
+            if current != shown:
+                shown = current
+                print(_separator(output), end="")
+                _print(*shown, output, signals)
 
     live.with_api(kubeconfig, context, namespace, follow)
 
