@@ -152,7 +152,7 @@ class Api:
         await self.reset()
 
     async def _client(self) -> RESTClientObject:
-        """Return the HTTP client. The first call, and the first after a reset, loads credentials."""
+        """Return the HTTP client, loading the credentials at first and again after a reset."""
         async with self._connecting:
             if self._rest is None:
                 configuration, namespace = await config.load(self._access)
