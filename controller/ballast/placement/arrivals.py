@@ -1,7 +1,10 @@
-"""Finds the clusters that have no shard or must leave theirs, and gives each one."""
+"""Finds the clusters that have no shard or must leave theirs, and gives each one a shard.
+
+The choice is consistent hashing with bounded loads: a cluster's key picks a few shards on a hash
+ring, and the least loaded of those that have room gets the cluster.
+"""
 
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -9,54 +12,29 @@ import mmh3
 
 from ballast.model.placement import Reason, Slot
 from ballast.placement.assignment import Assignment
-from ballast.placement.shares import Lineup, takes
+from ballast.placement.shares import SortedItems, takes, totals_at
 
-POINTS_PER_SHARD = 64
-
-RING_CHOICES = 4
-
-
-def point(text: str) -> int:
-    return mmh3.hash64(text.encode(errors="surrogatepass"), signed=False)[0]
+_POINTS_PER_SHARD = 64
+# A cluster chooses among this many shards, the next ones on the ring.
+_RING_CHOICES = 4
 
 
-class Ring:
-    def __init__(self, shards: Iterable[int]) -> None:
-        points = sorted(
-            (point(f"shard-{shard}/{replica}"), shard)
-            for shard in shards
-            for replica in range(POINTS_PER_SHARD)
-        )
-        self._points = [position for position, _ in points]
-        self._owners = [shard for _, shard in points]
+def obey_rules(
+    clusters: SortedItems, slots: Sequence[Slot]
+) -> tuple[list[int | None], dict[int, Reason]]:
+    """Return each cluster's shard once the rules are obeyed, and the reason for each change.
 
-    def nearest(self, key: str, count: int) -> list[int]:
-        """The first `count` different shards clockwise from the key, or all if there are fewer."""
-        size = len(self._owners)
-        count = min(count, size // POINTS_PER_SHARD)
-        at = bisect_right(self._points, point(key))
-        found: list[int] = []
-        while len(found) < count:
-            shard = self._owners[at % size]
-            if shard not in found:
-                found.append(shard)
-            at += 1
-        return found
-
-
-_ring = lru_cache(maxsize=2)(Ring)
-
-
-def obey_rules(lineup: Lineup, slots: Sequence[Slot]) -> tuple[list[int | None], dict[int, Reason]]:
-    """Where each cluster is once pins are obeyed, or None if it needs a shard, and why."""
+    A pinned cluster is on its pin. One that is new or must leave its shard has None, unless no
+    shard takes work. A cluster stays on a shard that exists if it has nowhere else to go.
+    """
     emptying = {slot.shard: slot.emptying for slot in slots}
     takers = {slot.shard for slot in slots if takes(slot)}
     keepers = {slot.shard for slot in slots if not slot.emptying}
-    at = [item.shard for item in lineup.items]
-    homeless = [index for index, shard in enumerate(at) if shard not in keepers]
+    at = [item.shard for item in clusters.items]
+    displaced = [index for index, shard in enumerate(at) if shard not in keepers]
     reasons = {}
-    for index in sorted({*lineup.ruled, *homeless}):
-        item = lineup.items[index]
+    for index in sorted({*clusters.with_rules, *displaced}):
+        item = clusters.items[index]
         reason = None
         if item.pin is not None:
             reason = Reason.PIN
@@ -70,17 +48,16 @@ def obey_rules(lineup: Lineup, slots: Sequence[Slot]) -> tuple[list[int | None],
             barred = item.shard not in item.allowed
             reason = emptying[item.shard] or (Reason.NOT_ALLOWED if barred else None)
         if reason:
-            at[index], reasons[index] = item.pin, reason
+            at[index] = item.pin
+            reasons[index] = reason
     if not takers:
-        _place_anywhere(lineup.loads, at, slots)
+        _place_anywhere(clusters.loads, at, slots)
     return at, reasons
 
 
 def _place_anywhere(loads: Sequence[int], at: list[int | None], slots: Sequence[Slot]) -> None:
-    """No shard wants work, but a cluster without an owner is worse than one on a poor shard."""
-    total: Counter[int | None] = Counter()
-    for load, shard in zip(loads, at, strict=True):
-        total[shard] += load
+    """Fill the gaps in `at` although no shard takes work, since a poor owner beats none."""
+    total = totals_at(loads, at)
 
     def drawback(slot: Slot) -> tuple[bool, bool, int]:
         return slot.emptying is Reason.SHARD_CRITICAL, bool(slot.emptying), total[slot.shard]
@@ -92,18 +69,23 @@ def _place_anywhere(loads: Sequence[int], at: list[int | None], slots: Sequence[
 
 
 def place_unplaced(assignment: Assignment) -> None:
-    """Heaviest first, each to the least loaded of its first few shards on the ring."""
+    """Give a shard to each cluster that has none, heaviest first.
+
+    A cluster goes to the least loaded of its next few shards on the ring that it suits and that
+    stay within their fair shares. While any shard is nearly empty, only such shards count. If none
+    of the few will do, the cluster goes to the least bad of all shards.
+    """
     unplaced = [index for index in range(len(assignment.items)) if index not in assignment.at]
     if not unplaced:
         return
-    ring = _ring(tuple(assignment.weight))
+    ring = _cached_ring(tuple(assignment.weight))
     nearly_empty = set(filter(assignment.nearly_empty, assignment.intake))
-    assignment.minds_second = True
+    assignment.enforces_second = True
     for index in reversed(unplaced):
         load = assignment.loads[index]
         near = [
             shard
-            for shard in ring.nearest(assignment.items[index].key, RING_CHOICES)
+            for shard in ring.nearest(assignment.items[index].key, _RING_CHOICES)
             if shard in (nearly_empty or assignment.intake)
             and assignment.total[shard] + load <= assignment.fair[shard] * assignment.intake[shard]
             and assignment.allows(index, shard)
@@ -118,4 +100,38 @@ def place_unplaced(assignment: Assignment) -> None:
         assignment.put(index, shard)
         if not assignment.nearly_empty(shard):
             nearly_empty.discard(shard)
-    assignment.minds_second = False
+    assignment.enforces_second = False
+
+
+def point(text: str) -> int:
+    """Return the text's position on the ring, which is the same in every process."""
+    return mmh3.hash64(text.encode(errors="surrogatepass"), signed=False)[0]
+
+
+class Ring:
+    """A consistent-hashing ring of shards."""
+
+    def __init__(self, shards: Iterable[int]) -> None:
+        points = sorted(
+            (point(f"shard-{shard}/{replica}"), shard)
+            for shard in shards
+            for replica in range(_POINTS_PER_SHARD)
+        )
+        self._points = [position for position, _ in points]
+        self._owners = [shard for _, shard in points]
+
+    def nearest(self, key: str, count: int) -> list[int]:
+        """Return the first `count` different shards clockwise from the key, or all if fewer."""
+        size = len(self._owners)
+        count = min(count, size // _POINTS_PER_SHARD)
+        at = bisect_right(self._points, point(key))
+        found: list[int] = []
+        while len(found) < count:
+            shard = self._owners[at % size]
+            if shard not in found:
+                found.append(shard)
+            at += 1
+        return found
+
+
+_cached_ring = lru_cache(maxsize=2)(Ring)

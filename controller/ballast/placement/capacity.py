@@ -1,4 +1,9 @@
-"""No move takes a pod past its capacity, and a pod that is past it sheds."""
+"""Keeps the pods within their capacity: no move takes one past it, and one that is past it sheds.
+
+A bound is a goal, but a capacity is a hard limit, and it must hold after every single move and not
+only at the end of a plan. `relieve_full` is a repair that works on an Assignment. The other
+functions check or amend a finished plan, and work on its Items and Slots.
+"""
 
 import math
 from collections import Counter
@@ -10,6 +15,7 @@ from ballast.placement.shares import takes
 
 
 def relieve_full(assignment: Assignment) -> None:
+    """Move clusters off each pod that is past its capacity, until it is not or none can leave."""
     if capacity := assignment.capacity:
         for shard in sorted(assignment.fair, key=capacity.room):
             while capacity.room(shard) < 0 and (step := _next_to_go(assignment, capacity, shard)):
@@ -17,37 +23,52 @@ def relieve_full(assignment: Assignment) -> None:
 
 
 def _next_to_go(assignment: Assignment, capacity: Capacity, shard: int) -> Step | None:
-    """The smallest cluster that is enough, or else the largest. One that moves anyway is free."""
+    """Return the best move off a pod that is past its capacity, or None if there is none.
+
+    Clusters that move anyway are preferred, and then those that are not reluctant. Among equals,
+    the choice is one that frees enough with a little to spare, or else the largest.
+    """
     takers = sorted(assignment.intake, key=capacity.room, reverse=True)
-    most, excess = capacity.room(takers[0]) if takers else 0, -capacity.room(shard)
+    most = capacity.room(takers[0]) if takers else 0
+    excess = -capacity.room(shard)
     wanted = excess + SPARE * capacity.most[shard] / 2
 
     def drawback(index: int) -> tuple[bool, bool, bool, float]:
         size = capacity.sizes[index]
-        moved, reluctant = assignment.has_moved(index), assignment.items[index].reluctant
-        return not moved, reluctant, size < excess, abs(size - wanted)
+        reluctant = assignment.items[index].reluctant
+        return not assignment.has_moved(index), reluctant, size < excess, abs(size - wanted)
 
     fitting = (index for index in assignment.unpinned(shard) if 0 < capacity.sizes[index] <= most)
     for index in sorted(fitting, key=drawback):
         size = capacity.sizes[index]
-        if to := [
-            s for s in takers if capacity.holds(s, size) and assignment.rules_allow(index, s)
-        ]:
+        to = [s for s in takers if capacity.holds(s, size) and assignment.rules_allow(index, s)]
+        if to:
             return index, assignment.least_bad(index, to)
     return None
+
+
+def past_capacity(slots: Iterable[Slot], used: Mapping[int, int]) -> dict[int, int]:
+    """Return the excess in MiB of each pod that has clusters and is past its capacity."""
+    return {
+        slot.shard: int(-room)
+        for slot in slots
+        if (room := slot.room(used[slot.shard])) < 0 and used[slot.shard] > 0
+    }
 
 
 def unfitting(
     items: Sequence[Item], slots: Sequence[Slot], targets: Mapping[str, int]
 ) -> dict[str, int]:
-    """The moves that never find room, made one at a time, each with the MiB that it lacks.
+    """Return the clusters whose moves never find room, each with the MiB that its target lacks.
 
-    A cluster that has no valid shard goes whatever it finds.
+    The moves to `targets` are tried one at a time, largest first, for as long as any succeeds.
+    A cluster that has no valid shard goes to its target whether it fits or not.
     """
-    room = {s.shard: math.inf if s.capacity is None else s.capacity for s in slots}
-    used, waiting = Counter[int](), []
+    slot_of = {slot.shard: slot for slot in slots}
+    used = Counter[int]()
+    waiting = []
     for item in items:
-        here = item.shard if item.shard in room else None
+        here = item.shard if item.shard in slot_of else None
         used[targets[item.key] if here is None else here] += item.memory
         if here is not None and here != targets[item.key] and item.memory:
             waiting.append((item, here, targets[item.key]))
@@ -55,66 +76,67 @@ def unfitting(
     while True:
         left = []
         for item, here, to in waiting:
-            if used[to] + item.memory <= room[to]:
+            if item.memory <= slot_of[to].room(used[to]):
                 used[to] += item.memory
                 used[here] -= item.memory
             else:
                 left.append((item, here, to))
         if len(left) == len(waiting):
-            return {item.key: int(used[to] + item.memory - room[to]) for item, _, to in left}
+            return {i.key: int(i.memory - slot_of[to].room(used[to])) for i, _, to in left}
         waiting = left
 
 
-def _roomiest(item: Item, room: Mapping[int, float]) -> int | None:
-    fitting = (n for n in room if item.memory <= room[n] and n in (item.allowed or room))
-    return max(fitting, key=room.__getitem__, default=None)
+def seat_arrivals(
+    items: Sequence[Item], slots: Sequence[Slot], targets: Mapping[str, int]
+) -> dict[str, int]:
+    """Return a shard for every new cluster, or nothing if all can keep their `targets`.
+
+    New clusters are placed at once, so they cannot count on the room that paced moves will make.
+    One that does not fit its target now gets the roomiest pod that it does fit, if there is one.
+    """
+    room = _room_now(items, slots)
+    chosen = {}
+    for item in _largest_first(item for item in items if item.shard is None):
+        shard = targets[item.key]
+        too_large = item.pin is None and item.memory > room.get(shard, math.inf)
+        if too_large and (other := _roomiest(item, room)) is not None:
+            shard = other
+        chosen[item.key] = shard
+        if shard in room:
+            room[shard] -= item.memory
+    return chosen if any(targets[key] != shard for key, shard in chosen.items()) else {}
+
+
+def pack_leavers(items: Sequence[Item], slots: Sequence[Slot]) -> dict[str, int]:
+    """Return a shard for every unpinned cluster on an emptying one, or nothing unless all fit.
+
+    Only memory counts: the largest cluster goes first, and each goes to the roomiest pod.
+    """
+    room = _room_now(items, slots)
+    emptying = {slot.shard for slot in slots if slot.emptying}
+    chosen = {}
+    for item in _largest_first(i for i in items if i.shard in emptying and i.pin is None):
+        if (shard := _roomiest(item, room)) is None:
+            return {}
+        chosen[item.key] = shard
+        room[shard] -= item.memory
+    return chosen
 
 
 def _room_now(items: Sequence[Item], slots: Sequence[Slot]) -> dict[int, float]:
-    room = {s.shard: math.inf if s.capacity is None else s.capacity for s in slots if takes(s)}
+    """Return the free MiB of each pod that takes work, before any move."""
+    room = {slot.shard: slot.room() for slot in slots if takes(slot)}
     for item in items:
         if item.shard in room:
             room[item.shard] -= item.memory
     return room
 
 
+def _roomiest(item: Item, room: Mapping[int, float]) -> int | None:
+    """Return the allowed shard with the most room, or None if the cluster fits on none."""
+    fitting = (n for n in room if item.memory <= room[n] and n in (item.allowed or room))
+    return max(fitting, key=room.__getitem__, default=None)
+
+
 def _largest_first(items: Iterable[Item]) -> list[Item]:
     return sorted(items, key=lambda item: (-item.memory, item.key))
-
-
-def seat_arrivals(
-    items: Sequence[Item], slots: Sequence[Slot], targets: Mapping[str, int]
-) -> dict[str, int]:
-    """Shards for the clusters that have none, unless their targets will do.
-
-    They go at once, so they cannot count on the room that paced moves will make.
-    """
-    room, seats = _room_now(items, slots), {}
-    for item in _largest_first(item for item in items if item.shard is None):
-        shard = targets[item.key]
-        if item.pin is None and item.memory > room.get(shard, math.inf):
-            shard = shard if (other := _roomiest(item, room)) is None else other
-        seats[item.key] = shard
-        if shard in room:
-            room[shard] -= item.memory
-    return seats if any(targets[key] != shard for key, shard in seats.items()) else {}
-
-
-def packed(items: Sequence[Item], slots: Sequence[Slot]) -> dict[str, int]:
-    """Shards for all that must leave theirs, by memory alone. Empty unless every one fits."""
-    room, emptying, seats = _room_now(items, slots), {s.shard for s in slots if s.emptying}, {}
-    for item in _largest_first(i for i in items if i.shard in emptying and i.pin is None):
-        if (shard := _roomiest(item, room)) is None:
-            return {}
-        seats[item.key] = shard
-        room[shard] -= item.memory
-    return seats
-
-
-def past_capacity(slots: Iterable[Slot], used: Mapping[int, int]) -> dict[int, int]:
-    """By how many MiB, for each shard that is."""
-    return {
-        slot.shard: used[slot.shard] - slot.capacity
-        for slot in slots
-        if slot.capacity is not None and used[slot.shard] > max(0, slot.capacity)
-    }

@@ -1,4 +1,15 @@
-"""Where every cluster belongs. docs/internals/algorithm.md has the reasoning and guarantees."""
+"""Decides where every cluster belongs, by running the other modules' steps in order.
+
+The file reads from the outside in. Each of these functions calls the next, often more than once:
+
+    place              Tries other plans if the first leaves memory missing.
+    _within_capacity   Holds back the moves that would not fit at their turn.
+    _by_priority       Chooses which of load and memory is the first measure.
+    _solve             Keeps a lowered intake from starting moves.
+    _spare_reluctant   Compares the plan with one that leaves reluctant clusters alone.
+    _run_rounds        Obeys the rules, and balances until the shares stop changing.
+    _balance           Places the clusters that have no shard, and repairs until nothing changes.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,223 +21,33 @@ from msgspec.structs import replace
 from ballast.model.placement import Bounds, Item, Placement, Priority, Reason, Slot
 from ballast.placement.arrivals import obey_rules, place_unplaced
 from ballast.placement.assignment import Assignment
-from ballast.placement.capacity import packed, past_capacity, relieve_full, unfitting
+from ballast.placement.capacity import pack_leavers, past_capacity, relieve_full, unfitting
 from ballast.placement.improve import (
     cut_peaks,
     fill_new,
     new_shards,
     relieve_overloaded,
-    shed,
+    relieve_within_both,
     spread_groups,
     top_up,
 )
 from ballast.placement.second import relieve_second
-from ballast.placement.shares import Lineup, Measure, Shares, line_up, pour
+from ballast.placement.shares import (
+    Measure,
+    Positions,
+    Shares,
+    SortedItems,
+    fair_shares,
+    sort_items,
+    totals_at,
+)
 
-# Seating a giant changes the shares again. Two rounds are usual.
-MOST_ROUNDS = 8
-# A giant changes shards only if that leaves its shard with at most this part of the load.
-RESEAT_BELOW = 0.95
-# Moving a syncing or lately moved cluster counts as moving this many times its load.
-RELUCTANCE = 1.5
+# Keeping within the pods' capacity.
 
-# Holding back what does not fit changes the plan for the rest. One more round is usual.
-MOST_REPLANS = 4
-_LOAD = attrgetter("load")
-_EXCHANGED = {Reason.OVERLOAD: Reason.MEMORY, Reason.MEMORY: Reason.OVERLOAD}
-# These moves are due whatever the balance, so one that does not fit is worth telling.
+# Holding back what does not fit changes the plan for the rest. One more plan is usually enough.
+_MOST_REPLANS = 4
+# These moves are due whatever the balance, so one that does not fit is reported as stranded.
 _DUE = (Reason.SHARD_CRITICAL, Reason.OUT_OF_MEMORY, Reason.DRAIN, Reason.PIN, Reason.NOT_ALLOWED)
-
-
-def _bounds(
-    assignment: Assignment,
-    slots: Sequence[Slot],
-    percent: int,
-    shares: Shares,
-    sizes: Sequence[int],
-    total: Mapping[int, int],
-) -> Bounds:
-    items, weight = assignment.items, assignment.weight
-    # A shard of weight 0 keeps what it has, so whatever it has is within its bound.
-    kept = {slot.shard: 0.0 if slot.emptying else float(total[slot.shard]) for slot in slots}
-    bound = kept | dict(shares.bound)
-    # A giant shrinks the others' shares. A load that is over its bound only for that reason, and
-    # would fit an even split, counts as within bounds.
-    level = sum(total[s] for s in shares.fair) / (sum(weight[s] for s in shares.fair) or 1)
-    even = {shard: round(level * weight[shard] * percent / 100, 6) for shard in shares.fair}
-    for shard, most in even.items():
-        if bound[shard] < total[shard] <= most and shares.seats.keys() >= {
-            *assignment.unpinned(shard)
-        }:
-            bound[shard] = most
-    widest = max((*shares.bound.values(), *even.values()), default=float("inf"))
-    giants = {items[i].key for i in shares.seats if sizes[i] > bound[assignment.at[i]]}
-    if max(sizes, default=0) > widest:
-        giants.update(item.key for item, size in zip(items, sizes, strict=True) if size > widest)
-    return Bounds(dict.fromkeys(kept, 0.0) | dict(shares.fair), bound, frozenset(giants))
-
-
-def outcome(
-    assignment: Assignment, slots: Sequence[Slot], reasons: Mapping[int, Reason], percent: int
-) -> Placement:
-    """The first measure stands as the load, and the second as memory."""
-    items, second = assignment.items, assignment.second
-    first = _bounds(
-        assignment, slots, percent, assignment.shares, assignment.loads, assignment.total
-    )
-    return Placement(
-        shards={item.key: assignment.at[index] for index, item in enumerate(items)},
-        reasons={
-            items[i].key: why for i, why in sorted(reasons.items()) if assignment.has_moved(i)
-        },
-        fair_share=first.fair_share,
-        bound=first.bound,
-        giants=first.giants,
-        memory=_bounds(assignment, slots, percent, second.shares, second.sizes, second.total)
-        if second
-        else None,
-    )
-
-
-def solve(
-    items: Sequence[Item],
-    slots: Sequence[Slot],
-    percent: int,
-    first: Measure,
-    second: Measure | None = None,
-) -> Placement:
-    """Bounds the first measure and, as far as that allows, the second."""
-    lineup, slots = line_up(items, first, second), sorted(slots, key=attrgetter("shard"))
-    if any(slot.intake is not None and slot.intake < slot.weight for slot in slots):
-        # A lowered intake steers the moves that are due anyway. It must not start any.
-        unhindered = _place(lineup, [replace(s, intake=None) for s in slots], percent)
-        if not unhindered.reasons:
-            return unhindered
-    return _place(lineup, slots, percent)
-
-
-def _place(lineup: Lineup, slots: Sequence[Slot], percent: int) -> Placement:
-    """Plan as if nothing were syncing. Go around what is only for little cost and no worse peak."""
-    direct, reasons = _solve(lineup, slots, percent)
-    if any(lineup.items[index].reluctant and direct.has_moved(index) for index in reasons):
-        detour, its_reasons = _solve(lineup, slots, percent, sparing=True)
-        if _cost(detour) <= _cost(direct) and detour.peak_over_bound() <= direct.peak_over_bound():
-            return outcome(detour, slots, its_reasons, percent)
-    return outcome(direct, slots, reasons, percent)
-
-
-def _cost(assignment: Assignment) -> float:
-    return sum(
-        load * (RELUCTANCE if assignment.items[index].reluctant else 1)
-        for index, load in enumerate(assignment.loads)
-        if assignment.has_moved(index)
-    )
-
-
-def _solve(
-    lineup: Lineup, slots: Sequence[Slot], percent: int, sparing: bool = False
-) -> tuple[Assignment, dict[int, Reason]]:
-    """With `sparing`, a first round holds the reluctant clusters where they are."""
-    at, reasons = obey_rules(lineup, slots)
-    shares_at = partial(pour, lineup, lineup.loads, slots=slots, percent=percent)
-    if sparing:
-        held = {i for i, item in enumerate(lineup.items) if item.reluctant and at[i] is not None}
-        staying = Assignment(lineup, at, slots, shares_at(at, reseat=False), percent, held)
-        at = _balance(staying, reasons).positions()
-    shares = shares_at(at)
-    for _ in range(MOST_ROUNDS):
-        tried = dict(reasons)
-        assignment = _balance(Assignment(lineup, at, slots, shares, percent), tried)
-        if _reseated_in_vain(assignment, at):
-            tried, shares = reasons, shares_at(at, reseat=False)
-            assignment = _balance(Assignment(lineup, at, slots, shares, percent), tried)
-        before, at, reasons = at, assignment.positions(), tried
-        if at == before:
-            break
-        shares = shares_at(at)
-        if shares == assignment.shares and not _reseated(shares, at):
-            break
-    return assignment, reasons
-
-
-def _reseated(shares: Shares, at: Sequence[int | None]) -> dict[int, int]:
-    """The giants that these shares take off a shard, each with that shard."""
-    return {
-        index: here
-        for index, seat in shares.seats.items()
-        if (here := at[index]) is not None and here != seat
-    }
-
-
-def _reseated_in_vain(assignment: Assignment, before: Sequence[int | None]) -> bool:
-    """A giant's seat is chosen on the hope that others make way, which their rules may forbid."""
-    if not (left := _reseated(assignment.shares, before)):
-        return False
-    total: Counter[int | None] = Counter()
-    for load, shard in zip(assignment.loads, before, strict=True):
-        total[shard] += load
-    was = max(total[shard] / assignment.weight[shard] for shard in left.values())
-    return max(assignment.pressure(assignment.at[index]) for index in left) > RESEAT_BELOW * was
-
-
-def _balance(assignment: Assignment, reasons: dict[int, Reason]) -> Assignment:
-    """Carry out every step under one set of shares, and add the reason for each move."""
-    for index in assignment.shares.seats:
-        reasons.setdefault(index, Reason.OVERLOAD)
-    place_unplaced(assignment)
-    _settle(assignment, reasons)
-    if _recall(assignment, reasons):
-        _settle(assignment, reasons)
-    return assignment
-
-
-def _settle(assignment: Assignment, reasons: dict[int, Reason]) -> None:
-    """Repair until a whole pass finds nothing to do, which is why a plan of a plan is empty."""
-
-    def changes(repair: Callable[[Assignment], None], reason: Reason) -> bool:
-        mark = assignment.mark()
-        repair(assignment)
-        for index, _ in assignment.since(mark):
-            reasons.setdefault(index, reason)
-        return assignment.mark() > mark
-
-    while True:
-        new = new_shards(assignment)
-        changed = changes(relieve_full, Reason.OVER_CAPACITY)
-        changed |= changes(partial(spread_groups, new=new), Reason.SPREAD)
-        changed |= changes(partial(fill_new, new=new), Reason.FILL)
-        changed |= changes(_relieve_within_both, Reason.OVERLOAD)
-        changed |= changes(relieve_overloaded, Reason.OVERLOAD)
-        changed |= changes(top_up, Reason.FILL)
-        changed = changed or changes(cut_peaks, Reason.OVERLOAD)
-        if not changed and not changes(relieve_second, Reason.MEMORY):
-            return
-
-
-def _relieve_within_both(assignment: Assignment) -> None:
-    if assignment.second:
-        assignment.minds_second = True
-        for shard in filter(assignment.overloaded, assignment.fair):
-            shed(assignment, shard, lambda _: True)
-        assignment.minds_second = False
-
-
-def _recall(assignment: Assignment, reasons: Mapping[int, Reason]) -> bool:
-    """Cancel the moves off overloaded shards that later moves made needless."""
-    start, assignment.minds_second = assignment.mark(), True
-    for index in sorted(reasons, reverse=True):
-        origin, here = assignment.items[index].shard, assignment.at[index]
-        if (
-            reasons[index] is Reason.OVERLOAD
-            and origin is not None
-            and origin in assignment.fair
-            and index in assignment.movable.get(here, ())
-            and assignment.may_go(index, origin)
-            and assignment.total[origin] + assignment.loads[index] <= assignment.shed_target[origin]
-        ):
-            assignment.move(index, origin)
-    assignment.minds_second = False
-    return assignment.mark() > start
 
 
 def place(
@@ -235,19 +56,25 @@ def place(
     max_load_percent: int = 110,
     priority: Priority = Priority.LOAD_ALONE,
 ) -> Placement:
-    """Give every item one of the slots, of which there must be at least one."""
-    items = _keeping_largest(items, slots)
+    """Give every item one of the slots, of which there must be at least one.
+
+    An item stays where it is unless a rule, a bound, a capacity or a nearly empty shard calls for
+    a move. A shard's bound is `max_load_percent` of its fair share.
+    """
+    items = _pin_largest(items, slots)
     if all(slot.capacity is None for slot in slots):
         return _by_priority(items, slots, max_load_percent, priority)
     placement = _within_capacity(items, slots, max_load_percent, priority)
     if not (lack := lacking(items, slots, placement)):
         return placement
-    # Balance gives way where it would leave a cluster behind, or a pod past its capacity.
-    for other in _rescues(items, slots, max_load_percent, priority):
+    # Balance gives way where it would strand a cluster, or leave a pod past its capacity.
+    for other in _fallback_plans(items, slots, max_load_percent, priority):
         if (its_lack := lacking(items, slots, other)) < lack / 2:
-            placement, lack = other, its_lack
-    for _ in range(MOST_REPLANS):
-        # The room that was kept for what stays after all may suit a smaller cluster.
+            placement = other
+            lack = its_lack
+    for _ in range(_MOST_REPLANS):
+        # Plan again from the result: the room that was kept for a cluster which stays after all
+        # may suit a smaller one.
         moved = [replace(item, shard=placement.shards[item.key]) for item in items]
         again = _within_capacity(moved, slots, max_load_percent, priority)
         if not again.reasons or unfitting(items, slots, again.shards):
@@ -262,25 +89,45 @@ def place(
 
 
 def lacking(items: Sequence[Item], slots: Sequence[Slot], placement: Placement) -> int:
-    """A measure of the memory that is missing, which is 0 only if none is."""
+    """Return a rough sum of the MiB that a placement lacks, which is 0 only if it lacks none.
+
+    The sum is of the pods' excess over their capacity, and of what stranded clusters lack.
+    """
     used = Counter[int]()
     for item in items:
         used[placement.shards[item.key]] += item.memory
     return sum(past_capacity(slots, used).values()) + sum(placement.stranded.values())
 
 
-def _rescues(
+def _pin_largest(items: Sequence[Item], slots: Sequence[Slot]) -> Sequence[Item]:
+    """Return the items, with the largest pinned on each shard that has `keeps_largest`."""
+    if not (keeping := {slot.shard for slot in slots if slot.keeps_largest}):
+        return items
+    there = (item for item in items if item.shard in keeping)
+    smallest_first = sorted(there, key=attrgetter("memory", "load", "key"))
+    largest = set({item.shard: item.key for item in smallest_first}.values())
+    return [
+        replace(item, pin=item.shard) if item.key in largest and item.pin is None else item
+        for item in items
+    ]
+
+
+def _fallback_plans(
     items: Sequence[Item], slots: Sequence[Slot], percent: int, priority: Priority
 ) -> Iterator[Placement]:
-    if seats := packed(items, slots):
+    """Yield up to two plans that put fitting the pods before balance.
+
+    The first packs the clusters of emptying shards by memory. The second levels all memory.
+    """
+    if packed := pack_leavers(items, slots):
         steered = [
-            replace(i, allowed=frozenset([seats[i.key]])) if i.key in seats else i for i in items
+            replace(i, allowed=frozenset([packed[i.key]])) if i.key in packed else i for i in items
         ]
         yield _within_capacity(steered, slots, percent, priority)
-    # The capacity only holds back moves here, since it would keep some from making room.
-    level = _by_priority(
-        items, [replace(s, capacity=None) for s in slots], 100, Priority.MEMORY_FIRST
-    )
+    # The capacities are checked only afterwards. In the search, they would forbid some of the
+    # moves that make room.
+    unlimited = [replace(slot, capacity=None) for slot in slots]
+    level = _by_priority(items, unlimited, 100, Priority.MEMORY_FIRST)
     if not unfitting(items, slots, level.shards):
         reasons = {
             key: Reason.OVER_CAPACITY if why.rebalances else why
@@ -289,24 +136,17 @@ def _rescues(
         yield replace(level, reasons=reasons)
 
 
-def _keeping_largest(items: Sequence[Item], slots: Sequence[Slot]) -> Sequence[Item]:
-    if not (keeping := {slot.shard for slot in slots if slot.keeps_largest}):
-        return items
-    there = sorted(
-        (i for i in items if i.shard in keeping), key=attrgetter("memory", "load", "key")
-    )
-    largest = {item.key for item in {item.shard: item for item in there}.values()}
-    return [
-        replace(item, pin=item.shard) if item.key in largest and item.pin is None else item
-        for item in items
-    ]
-
-
 def _within_capacity(
     items: Sequence[Item], slots: Sequence[Slot], percent: int, priority: Priority
 ) -> Placement:
-    origin, stranded = {item.key: item.shard for item in items}, dict[str, int]()
-    for _ in range(MOST_REPLANS):
+    """Return a plan without the moves that would not fit at their turn.
+
+    A cluster whose move does not fit is pinned where it is, and the rest are planned again. While
+    any due move does not fit, only the due moves are held back.
+    """
+    origin = {item.key: item.shard for item in items}
+    stranded: dict[str, int] = {}
+    for _ in range(_MOST_REPLANS):
         placement = _by_priority(items, slots, percent, priority)
         if not placement.reasons or not (stuck := unfitting(items, slots, placement.shards)):
             return replace(placement, stranded=stranded)
@@ -321,20 +161,244 @@ def _within_capacity(
     )
 
 
+# Choosing the measures, and choosing among plans.
+
+_LOAD = attrgetter("load")
+_SWAPPED_REASONS = {Reason.OVERLOAD: Reason.MEMORY, Reason.MEMORY: Reason.OVERLOAD}
+# Moving a reluctant cluster counts as moving this many times its load.
+_RELUCTANCE = 1.5
+
+
 def _by_priority(
     items: Sequence[Item], slots: Sequence[Slot], percent: int, priority: Priority
 ) -> Placement:
+    """Solve with the measures in the order that the priority gives them."""
     if priority is Priority.LOAD_ALONE:
-        return solve(items, slots, percent, _LOAD)
+        return _solve(items, slots, percent, _LOAD)
     if priority is Priority.LOAD_FIRST:
-        return solve(items, slots, percent, lambda item: item.load or 1, attrgetter("memory"))
-    solved = solve(items, slots, percent, lambda item: item.memory or 1, _LOAD)
+        return _solve(items, slots, percent, lambda item: item.load or 1, attrgetter("memory"))
+    solved = _solve(items, slots, percent, lambda item: item.memory or 1, _LOAD)
+    # `_solve` has reported memory as load and load as memory, so swap them back.
     assert solved.memory
     return Placement(
         shards=solved.shards,
-        reasons={key: _EXCHANGED.get(why, why) for key, why in solved.reasons.items()},
+        reasons={key: _SWAPPED_REASONS.get(why, why) for key, why in solved.reasons.items()},
         fair_share=solved.memory.fair_share,
         bound=solved.memory.bound,
         giants=solved.memory.giants,
         memory=Bounds(solved.fair_share, solved.bound, solved.giants),
     )
+
+
+def _solve(
+    items: Sequence[Item],
+    slots: Sequence[Slot],
+    percent: int,
+    first: Measure,
+    second: Measure | None = None,
+) -> Placement:
+    """Return a plan that bounds the first measure and, as far as that allows, the second.
+
+    The result reports the first measure as load and the second as memory, whichever they are.
+    """
+    clusters = sort_items(items, first, second)
+    slots = sorted(slots, key=attrgetter("shard"))
+    if any(slot.intake is not None and slot.intake < slot.weight for slot in slots):
+        # A lowered intake steers the moves that are due anyway. It must not start any.
+        unhindered = _spare_reluctant(clusters, [replace(s, intake=None) for s in slots], percent)
+        if not unhindered.reasons:
+            return unhindered
+    return _spare_reluctant(clusters, slots, percent)
+
+
+def _spare_reluctant(clusters: SortedItems, slots: Sequence[Slot], percent: int) -> Placement:
+    """Plan as if no cluster were reluctant. If that moves one, plan again to avoid moving them.
+
+    The second plan wins only if it costs no more and leaves no higher peak.
+    """
+    direct, reasons = _run_rounds(clusters, slots, percent)
+    if any(clusters.items[index].reluctant and direct.has_moved(index) for index in reasons):
+        detour, its_reasons = _run_rounds(clusters, slots, percent, hold_reluctant=True)
+        if _cost(detour) <= _cost(direct) and detour.peak_over_bound() <= direct.peak_over_bound():
+            return _as_placement(detour, slots, its_reasons, percent)
+    return _as_placement(direct, slots, reasons, percent)
+
+
+def _cost(assignment: Assignment) -> float:
+    """Return the load that the plan moves, in which reluctant clusters count for more."""
+    return sum(
+        load * (_RELUCTANCE if assignment.items[index].reluctant else 1)
+        for index, load in enumerate(assignment.loads)
+        if assignment.has_moved(index)
+    )
+
+
+# Making one plan.
+
+# Seating a giant changes the shares again. Two rounds are usually enough.
+_MOST_ROUNDS = 8
+# A giant changes shards only if its new shard has at most this part of the old one's pressure.
+_RESEAT_BELOW = 0.95
+
+
+def _run_rounds(
+    clusters: SortedItems, slots: Sequence[Slot], percent: int, hold_reluctant: bool = False
+) -> tuple[Assignment, dict[int, Reason]]:
+    """Compute the shares and balance under them, in rounds, until the shares stop changing.
+
+    Return the result and the reasons by index, which may include clusters that end where they
+    began. With `hold_reluctant`, an extra first round leaves reluctant clusters where they are.
+    """
+    at, reasons = obey_rules(clusters, slots)
+    shares_at = partial(fair_shares, clusters, clusters.loads, slots=slots, percent=percent)
+    if hold_reluctant:
+        held = {i for i, item in enumerate(clusters.items) if item.reluctant and at[i] is not None}
+        staying = Assignment(clusters, at, slots, shares_at(at, reseat=False), percent, held)
+        at = _balance(staying, reasons).positions()
+    shares = shares_at(at)
+    for _ in range(_MOST_ROUNDS):
+        trial_reasons = dict(reasons)
+        assignment = _balance(Assignment(clusters, at, slots, shares, percent), trial_reasons)
+        if _reseated_in_vain(assignment, at):
+            shares = shares_at(at, reseat=False)
+            assignment = _balance(Assignment(clusters, at, slots, shares, percent), reasons)
+        else:
+            reasons = trial_reasons
+        before, at = at, assignment.positions()
+        if at == before:
+            break
+        shares = shares_at(at)
+        if shares == assignment.shares and not _reseated(shares, at):
+            break
+    return assignment, reasons
+
+
+def _reseated(shares: Shares, at: Positions) -> dict[int, int]:
+    """Return the giants that these shares move, each with the shard that it leaves."""
+    return {
+        index: here
+        for index, seat in shares.seats.items()
+        if (here := at[index]) is not None and here != seat
+    }
+
+
+def _reseated_in_vain(assignment: Assignment, before: Positions) -> bool:
+    """Return whether giants have changed shards for too small a gain.
+
+    A seat is chosen in the hope that other clusters make way, which their rules may forbid.
+    """
+    if not (left := _reseated(assignment.shares, before)):
+        return False
+    total = totals_at(assignment.loads, before)
+    was = max(total[shard] / assignment.weight[shard] for shard in left.values())
+    return max(assignment.pressure(assignment.at[index]) for index in left) > _RESEAT_BELOW * was
+
+
+def _balance(assignment: Assignment, reasons: dict[int, Reason]) -> Assignment:
+    """Carry out every step under one set of shares, and add each move's reason to `reasons`."""
+    for index in assignment.shares.seats:
+        reasons.setdefault(index, Reason.OVERLOAD)
+    place_unplaced(assignment)
+    _repair(assignment, reasons)
+    if _undo_needless_relief(assignment, reasons):
+        _repair(assignment, reasons)
+    return assignment
+
+
+def _repair(assignment: Assignment, reasons: dict[int, Reason]) -> None:
+    """Run the repairs until a whole pass moves nothing, so that planning again finds no move.
+
+    A cluster keeps the reason of the first repair that moved it.
+    """
+
+    def changes(repair: Callable[[Assignment], None], reason: Reason) -> bool:
+        mark = assignment.mark()
+        repair(assignment)
+        for index, _ in assignment.since(mark):
+            reasons.setdefault(index, reason)
+        return assignment.mark() > mark
+
+    while True:
+        new = new_shards(assignment)
+        changed = changes(relieve_full, Reason.OVER_CAPACITY)
+        changed |= changes(partial(spread_groups, new=new), Reason.SPREAD)
+        changed |= changes(partial(fill_new, new=new), Reason.FILL)
+        changed |= changes(relieve_within_both, Reason.OVERLOAD)
+        changed |= changes(relieve_overloaded, Reason.OVERLOAD)
+        changed |= changes(top_up, Reason.FILL)
+        # Each of the last two repairs runs only once all before it have nothing left to do.
+        changed = changed or changes(cut_peaks, Reason.OVERLOAD)
+        changed = changed or changes(relieve_second, Reason.MEMORY)
+        if not changed:
+            return
+
+
+def _undo_needless_relief(assignment: Assignment, reasons: Mapping[int, Reason]) -> bool:
+    """Send clusters back to overloaded shards that have room again. Return whether any went."""
+    start = assignment.mark()
+    assignment.enforces_second = True
+    for index in sorted(reasons, reverse=True):
+        origin, here = assignment.items[index].shard, assignment.at[index]
+        if (
+            reasons[index] is Reason.OVERLOAD
+            and origin is not None
+            and origin in assignment.fair
+            and index in assignment.movable.get(here, ())
+            and assignment.may_go(index, origin)
+            and assignment.total[origin] + assignment.loads[index] <= assignment.shed_target[origin]
+        ):
+            assignment.move(index, origin)
+    assignment.enforces_second = False
+    return assignment.mark() > start
+
+
+# Reporting the result.
+
+
+def _as_placement(
+    assignment: Assignment, slots: Sequence[Slot], reasons: Mapping[int, Reason], percent: int
+) -> Placement:
+    """Return the assignment by key, with its first measure as load and its second as memory."""
+    items = assignment.items
+    bounds = partial(_reported_bounds, assignment, slots, percent)
+    first = bounds(assignment.shares, assignment.loads, assignment.total)
+    second = assignment.second
+    return Placement(
+        shards={item.key: assignment.at[index] for index, item in enumerate(items)},
+        reasons={
+            items[i].key: why for i, why in sorted(reasons.items()) if assignment.has_moved(i)
+        },
+        fair_share=first.fair_share,
+        bound=first.bound,
+        giants=first.giants,
+        memory=bounds(second.shares, second.sizes, second.total) if second else None,
+    )
+
+
+def _reported_bounds(
+    assignment: Assignment,
+    slots: Sequence[Slot],
+    percent: int,
+    shares: Shares,
+    sizes: Sequence[int],
+    total: Mapping[int, int],
+) -> Bounds:
+    """Return the shares, bounds and giants of one measure, for every shard, as users see them."""
+    items = assignment.items
+    weight = assignment.weight
+    # A shard of weight 0 keeps what it has, so whatever it has is within its bound.
+    kept = {slot.shard: 0.0 if slot.emptying else float(total[slot.shard]) for slot in slots}
+    bound = kept | dict(shares.bound)
+    # A giant shrinks the others' shares. A shard that is over its bound only for that reason, has
+    # nothing to shed and would be within the bound of an even split is given that bound.
+    level = sum(total[s] for s in shares.fair) / (sum(weight[s] for s in shares.fair) or 1)
+    even = {shard: round(level * weight[shard] * percent / 100, 6) for shard in shares.fair}
+    for shard, most in even.items():
+        within_even_split = bound[shard] < total[shard] <= most
+        if within_even_split and all(i in shares.seats for i in assignment.unpinned(shard)):
+            bound[shard] = most
+    widest = max((*shares.bound.values(), *even.values()), default=float("inf"))
+    giants = {items[i].key for i in shares.seats if sizes[i] > bound[assignment.at[i]]}
+    if max(sizes, default=0) > widest:
+        giants.update(item.key for item, size in zip(items, sizes, strict=True) if size > widest)
+    return Bounds(dict.fromkeys(kept, 0.0) | dict(shares.fair), bound, frozenset(giants))
