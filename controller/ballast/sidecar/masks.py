@@ -1,4 +1,12 @@
-"""What one pod is shown of Applications and cluster Secrets, and what it may not write back."""
+"""What one pod is shown of Applications and cluster Secrets, and what it may not write back.
+
+A mask is a change to an object on its way to the pod. There are two:
+
+- An Application that belongs to another shard gets Argo CD's annotation `skip-reconcile`.
+- The Secret of a cluster that this shard is a member of gets this shard's number.
+
+Both also add the annotation MASKED, by which a write that would store a mask is recognised.
+"""
 
 import base64
 import re
@@ -17,32 +25,38 @@ _PATH = re.compile(
     r"/(?:apis/argoproj\.io/[^/]+|api/v1)(?P<watch>/watch)?(?:/namespaces/[^/]+)?"
     r"/(?P<plural>applications|secrets)(?:/(?P<name>[^/]+)(?:/status)?)?/?"
 )
-_MARK = MASKED.rpartition("/")[2].encode()
-# As a key of an object, or as the end of a JSON Patch's path.
-_CARRIED = re.compile(rb'"%b"\s*:\s*"|~1%b"' % (re.escape(MASKED.encode()), _MARK))
 
 
 class Plural(StrEnum):
+    """The resources that are masked, as a request's path names them."""
+
     APPLICATIONS = "applications"
     SECRETS = "secrets"
 
 
 class Subject(NamedTuple):
+    """What a request for Applications or Secrets is about."""
+
     plural: Plural
-    # "" for a collection.
+    # The name is empty for a collection.
     name: str
+    # Whether the path itself asks for a watch. The query may ask for one too.
     watch: bool
 
 
 def subject_of(path: str) -> Subject | None:
-    """None for all that passes through unread."""
+    """Return what a request's path is about, or None if the request passes through unread."""
     found = _PATH.fullmatch(path)
+    # Secrets belong under /api/, and Applications under /apis/.
     if not found or (found["plural"] == Plural.SECRETS) != path.startswith("/api/"):
         return None
     return Subject(Plural(found["plural"]), found["name"] or "", bool(found["watch"]))
 
 
-class _Marks(Struct):
+# These types name the only fields that are decoded.
+
+
+class _Annotations(Struct):
     owner: str | None = field(default=None, name=OWNER)
 
 
@@ -51,7 +65,7 @@ class _Labels(Struct):
 
 
 class _Metadata(Struct):
-    annotations: _Marks | None = None
+    annotations: _Annotations | None = None
     labels: _Labels | None = None
 
 
@@ -85,28 +99,40 @@ class _Event(Struct):
     object: Raw
 
 
-_application = msgspec.json.Decoder(_Application).decode
-_secret = msgspec.json.Decoder(_Secret).decode
-_event = msgspec.json.Decoder(_Event).decode
-_members = msgspec.json.Decoder(dict[str, Raw] | None).decode
+_decode_application = msgspec.json.Decoder(_Application).decode
+_decode_secret = msgspec.json.Decoder(_Secret).decode
+_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_members = msgspec.json.Decoder(dict[str, Raw] | None).decode
 
 
-def _with(raw: bytes | Raw, path: Sequence[str], entries: dict[str, str]) -> bytes:
-    """The object with these entries in the map at that path. Nothing else of it is decoded."""
-    members: dict[str, Raw | str] = dict(_members(raw) or {})
+def _with_entries(raw: bytes | Raw, path: Sequence[str], entries: dict[str, str]) -> bytes:
+    """Return the JSON object with these entries added to the map at `path`, created if need be.
+
+    Only the maps along the path are decoded.
+    """
+    members: dict[str, Raw | str] = dict(_decode_members(raw) or {})
     if path:
         inner = members.get(path[0], Raw(b"null"))
         assert isinstance(inner, Raw)
-        members[path[0]] = Raw(_with(inner, path[1:], entries))
+        members[path[0]] = Raw(_with_entries(inner, path[1:], entries))
     return msgspec.json.encode(members if path else members | entries)
 
 
+_MASKED_NAME = MASKED.rpartition("/")[2].encode()
+# Matches MASKED as a key with a string for its value, or as the end of a JSON Patch's path.
+_SETS_MASKED = re.compile(rb'"%b"\s*:\s*"|~1%b"' % (re.escape(MASKED.encode()), _MASKED_NAME))
+
+
 def carries_mask(body: bytes) -> bool:
-    return _MARK in body and bool(_CARRIED.search(body))
+    """Return whether the body of a write would store the annotation MASKED."""
+    return _MASKED_NAME in body and bool(_SETS_MASKED.search(body))
 
 
 class Masks:
-    """Each method raises msgspec.DecodeError for what it cannot read, so nothing slips past."""
+    """The masks of one shard's pod.
+
+    Each method raises msgspec.DecodeError for what it cannot read, so nothing passes unmasked.
+    """
 
     def __init__(self, sharings: Sequence[Sharing], shard: int) -> None:
         self._shard = shard
@@ -114,18 +140,27 @@ class Masks:
         self._by_name = {each.name: each for each in sharings if each.name}
 
     def is_foreign(self, raw: bytes) -> bool:
-        application = at_any_depth(_application, raw)
+        """Return whether this Application is of a shared cluster, and belongs to another shard."""
+        application = at_any_depth(_decode_application, raw)
         to = (application.spec and application.spec.destination) or _Destination()
-        by_server = self._by_server.get((to.server or "").rstrip("/"))
-        if sharing := by_server if to.server else self._by_name.get(to.name or ""):
-            marks = application.metadata.annotations
-            return sharing.owner(marks.owner if marks else None) != self._shard
-        return False
+        if to.server:
+            sharing = self._by_server.get(to.server.rstrip("/"))
+        else:
+            sharing = self._by_name.get(to.name or "")
+        if sharing is None:
+            return False
+        annotations = application.metadata.annotations
+        return sharing.owner(annotations.owner if annotations else None) != self._shard
 
     def _is_shared_here(self, raw: bytes) -> bool:
-        """The name counts too, or an Application that goes by a new name would have many owners."""
-        secret = at_any_depth(_secret, raw)
-        labels, data = secret.metadata.labels, secret.data or _Data()
+        """Return whether this is the Secret of a shared cluster that this shard is a member of.
+
+        The cluster's name must match too. Otherwise, after a rename, Applications that use the new
+        name would be masked nowhere, and every member would run them.
+        """
+        secret = at_any_depth(_decode_secret, raw)
+        labels = secret.metadata.labels
+        data = secret.data or _Data()
         sharing = self._by_server.get((data.server or b"").decode(errors="replace").rstrip("/"))
         return (
             sharing is not None
@@ -136,18 +171,22 @@ class Masks:
         )
 
     def shown(self, plural: Plural, raw: bytes) -> bytes:
-        """The very same bytes, unless this pod is to see something else."""
+        """Return the object as this pod is to see it. If that is no change, return `raw` itself."""
         marks = {MASKED: "true"}
         if plural is Plural.APPLICATIONS and self.is_foreign(raw):
             marks[SKIP_RECONCILE] = "true"
         elif plural is Plural.SECRETS and self._is_shared_here(raw):
-            raw = _with(raw, ["data"], {"shard": base64.b64encode(b"%d" % self._shard).decode()})
+            shard = base64.b64encode(b"%d" % self._shard).decode()
+            raw = _with_entries(raw, ["data"], {"shard": shard})
         else:
             return raw
-        return at_any_depth(lambda each: _with(each, ["metadata", "annotations"], marks), raw)
+        return at_any_depth(
+            lambda each: _with_entries(each, ["metadata", "annotations"], marks), raw
+        )
 
     def shown_event(self, plural: Plural, line: bytes) -> bytes:
-        event = at_any_depth(_event, line)
+        """Return one line of a watch as this pod is to see it."""
+        event = at_any_depth(_decode_event, line)
         if event.type in ("BOOKMARK", "ERROR"):
             return line
         raw = bytes(event.object)
@@ -155,9 +194,13 @@ class Masks:
         return line if shown is raw else msgspec.json.encode(_Event(event.type, Raw(shown)))
 
     def would_store_our_shard(self, body: bytes) -> bool:
-        """A Secret that is rebuilt from what this pod saw may keep the shard and not the marker."""
+        """Return whether this write is of a whole Secret whose shard is masked for this pod.
+
+        A Secret that is rebuilt from what the pod saw may keep the false shard and lose MASKED, so
+        `carries_mask` would miss it.
+        """
         try:
             return self._is_shared_here(body)
         except msgspec.ValidationError:
-            # A patch, which names no whole Secret.
+            # The body is a patch, and not a whole Secret.
             return False

@@ -1,4 +1,9 @@
-"""Passes the controller's requests to its API server, with only the caller's credentials."""
+"""The sidecar's server, which passes the controller's requests to the real API server.
+
+Applications and Secrets are masked on their way back (masks.py), one object at a time (framing.py),
+and a write that would store a mask is refused. Everything else passes through unread. A request
+carries only the caller's credentials: the sidecar never adds any.
+"""
 
 import asyncio
 import logging
@@ -31,31 +36,39 @@ from ballast.sidecar.masks import Masks, Plural, Subject, carries_mask, subject_
 
 log = logging.getLogger("ballast")
 
-JSON = "application/json"
+_JSON = "application/json"
+# These headers concern one connection, and are not passed on.
 _HOP_BY_HOP = ("connection", "keep-alive", "transfer-encoding", "te", "upgrade", "host", "expect")
-_TRUE_UNLESS = ("0", "false")
+# The API server takes any other value of a boolean parameter as true.
+_FALSE_VALUES = ("0", "false")
 
-CONNECT_SECONDS = 10
-# Watches never end by themselves.
-SHUTDOWN_SECONDS = 1
-# A quiet watch looks like one whose server has vanished. These find that out within 45 s.
+_CONNECT_SECONDS = 10
+# Open requests get little time at shutdown, since watches never end by themselves.
+_SHUTDOWN_SECONDS = 1
+# A quiet watch looks like one whose server has vanished. These options tell them apart within 45 s.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 45_000}
 
 
 def _end_to_end(headers: CIMultiDictProxy[str], *also: str) -> CIMultiDict[str]:
+    """Return the headers to pass on: all but the hop-by-hop ones, and those named in `also`."""
     dropped = (*_HOP_BY_HOP, *also)
     return CIMultiDict((key, text) for key, text in headers.items() if key.lower() not in dropped)
 
 
-def _status(code: int, reason: str, message: str) -> web.Response:
+def _failure(code: int, reason: str, message: str) -> web.Response:
+    """Return an error in the API server's own format, which its clients know how to read."""
     head = {"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Failure"}
     body = head | {"code": code, "reason": reason, "message": f"ballast sidecar: {message}"}
-    return web.Response(status=code, body=msgspec.json.encode(body), content_type=JSON)
+    return web.Response(status=code, body=msgspec.json.encode(body), content_type=_JSON)
 
 
-class Proxy:
+class _Proxy:
+    """Handles the controller's requests, and counts them in `registry`."""
+
     def __init__(self, session: aiohttp.ClientSession, upstream: str, masks: Masks) -> None:
-        self._session, self._upstream, self._masks = session, upstream.rstrip("/"), masks
+        self._session = session
+        self._upstream = upstream.rstrip("/")
+        self._masks = masks
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._requests = Counter(
@@ -67,37 +80,44 @@ class Proxy:
         for result in ("passed", "fenced", "refused", "unreadable", "unreachable"):
             self._requests.labels(result)
         self._open = Gauge("ballast_sidecar_open_requests", "Watches too.", registry=registry)
+        # This is kept so that an outage is logged once, and not for every request.
         self._reachable = True
 
-    def _ended(self, result: str, response: web.StreamResponse) -> web.StreamResponse:
+    def _counted(self, result: str, response: web.StreamResponse) -> web.StreamResponse:
         self._requests.labels(result).inc()
         return response
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        """Of an error only the class is logged, since its text can quote a header or a body."""
+        """Answer one request. If that fails, answer 502 or break off what has been begun.
+
+        Only an error's class is logged, since its text can quote a header or a body.
+        """
         response = web.StreamResponse()
         try:
             with self._open.track_inprogress():
                 return await self._pass_on(request, response)
         except msgspec.DecodeError:
-            result, cause = "unreadable", "the API server's answer cannot be read"
+            result = "unreadable"
+            cause = "the API server's answer cannot be read"
             log.warning("Ended %s %s: %s", request.method, request.path, cause)
         except (aiohttp.ClientError, TimeoutError, OSError) as error:
             if request.transport is None or request.transport.is_closing():
-                return self._ended("passed", response)
+                # It was the controller that hung up.
+                return self._counted("passed", response)
             result = "unreachable"
             cause = f"the API server does not answer ({type(error).__name__})"
             if self._reachable:
                 log.warning("Until it answers again: %s", cause)
             self._reachable = False
         if not response.prepared:
-            return self._ended(result, _status(502, "BadGateway", cause))
-        # A clean end would pass for a whole answer.
+            return self._counted(result, _failure(502, "BadGateway", cause))
+        # Part of the answer has been sent. A clean end would let it pass for the whole.
         if request.transport:
             request.transport.abort()
-        return self._ended(result, response)
+        return self._counted(result, response)
 
     def _refusal(self, request: web.Request, subject: Subject, body: bytes) -> str:
+        """Return why this request must not reach the API server, or "" if it may."""
         if body and not request.content_type.endswith(("json", "+yaml")):
             return "a write of an Application or a Secret must be JSON"
         if carries_mask(body):
@@ -111,7 +131,8 @@ class Proxy:
         return ""
 
     def _framer(self, request: web.Request, subject: Subject) -> framing.Framer | None:
-        watch = request.query.get("watch", "false").lower() not in _TRUE_UNLESS
+        """Return the framer that masks the answer: a watch, a single object or a list."""
+        watch = request.query.get("watch", "false").lower() not in _FALSE_VALUES
         if request.method == "GET" and (subject.watch or (watch and not subject.name)):
             return framing.Lines(partial(self._masks.shown_event, subject.plural))
         edit = partial(self._masks.shown, subject.plural)
@@ -122,52 +143,60 @@ class Proxy:
     async def _pass_on(
         self, request: web.Request, response: web.StreamResponse
     ) -> web.StreamResponse:
-        subject, headers = subject_of(request.path), _end_to_end(request.headers)
+        """Forward the request, and stream its answer into `response` or return another response."""
+        subject = subject_of(request.path)
+        headers = _end_to_end(request.headers)
         url = URL(self._upstream + request.rel_url.raw_path_qs, encoded=True)
         body = await request.read()
         if subject:
             if refusal := self._refusal(request, subject, body):
                 log.warning("Refused %s %s: %s", request.method, request.path, refusal)
-                return self._ended("refused", _status(403, "Forbidden", refusal))
-            headers.update({"Accept": JSON, "Accept-Encoding": "identity"})
+                return self._counted("refused", _failure(403, "Forbidden", refusal))
+            headers.update({"Accept": _JSON, "Accept-Encoding": "identity"})
         async with self._session.request(
             request.method, url, headers=headers, data=body or None, allow_redirects=False
         ) as answer:
             self._reachable = True
             framer = self._framer(request, subject) if subject and answer.status < 300 else None
             if subject and isinstance(framer, framing.Whole):
-                return await self._single(request, subject, answer, framer)
+                return await self._pass_single(request, subject, answer, framer)
             response.set_status(answer.status)
-            response.headers.extend(_end_to_end(answer.headers, *["content-length"] * bool(framer)))
+            outdated = ["content-length"] if framer else []
+            response.headers.extend(_end_to_end(answer.headers, *outdated))
             await response.prepare(request)
-            # Each write waits for the controller to read, and the API server then waits for this.
+            # Each write waits for the controller to read, so a slow controller slows the API
+            # server's answer and nothing piles up here.
             async for chunk in answer.content.iter_any():
-                if ready := framer.feed(chunk) if framer else chunk:
+                ready = framer.feed(chunk) if framer else chunk
+                if ready:
                     await response.write(ready)
             await response.write_eof(framer.finish() if framer else b"")
-        return self._ended("passed", response)
+        return self._counted("passed", response)
 
-    async def _single(
+    async def _pass_single(
         self,
         request: web.Request,
         subject: Subject,
         answer: aiohttp.ClientResponse,
         framer: framing.Whole,
     ) -> web.StreamResponse:
+        """Return the masked object, or 404 for a read of another shard's Application."""
         async for chunk in answer.content.iter_any():
             framer.feed(chunk)
         shown = framer.finish()
-        # The fence. Argo CD reads an Application afresh before each pass of a sync or deletion.
+        # Argo CD reads an Application afresh before each pass of a sync or deletion. A 404 then
+        # fences off a pod that has just lost the Application.
         is_read = request.method == "GET" and subject.plural is Plural.APPLICATIONS
         if is_read and self._masks.is_foreign(shown):
-            return self._ended("fenced", _status(404, "NotFound", "another shard owns it"))
+            return self._counted("fenced", _failure(404, "NotFound", "another shard owns it"))
         headers = _end_to_end(answer.headers, "content-length")
-        return self._ended(
+        return self._counted(
             "passed", web.Response(status=answer.status, headers=headers, body=shown)
         )
 
 
 def watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Return a socket with TCP keepalive, and those of its options that this platform has."""
     opened = socket.socket(*address[:3])
     opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option in _KEEPALIVE.keys() & dir(socket):
@@ -178,12 +207,13 @@ def watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 async def _listen(
     stack: AsyncExitStack, app: web.Application, host: str, port: int, tls: SSLContext | None = None
 ) -> int:
+    """Serve the app until the stack is closed, and return the port that it got."""
     runner = web.AppRunner(
         app,
         access_log=None,
         handler_cancellation=True,
-        shutdown_timeout=SHUTDOWN_SECONDS,
-        # It would log a malformed request, credentials included.
+        shutdown_timeout=_SHUTDOWN_SECONDS,
+        # aiohttp's own logger would print a malformed request, credentials included.
         logger=logging.Logger("unheard", logging.CRITICAL),
     )
     await runner.setup()
@@ -192,7 +222,9 @@ async def _listen(
     return int(runner.addresses[0][1])
 
 
-def _probes(proxy: Proxy) -> web.Application:
+def _probe_app(proxy: _Proxy) -> web.Application:
+    """Return the app that serves /healthz and /metrics."""
+
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -208,27 +240,33 @@ def _probes(proxy: Proxy) -> web.Application:
 async def serve(
     directory: Path, upstream: Upstream, masks: Masks, probes: tuple[str, int] | None
 ) -> None:
+    """Run the sidecar until SIGTERM or SIGINT.
+
+    The controller's kubeconfig is written into `directory`. `probes` is the host and port for
+    /healthz and /metrics, if they are wanted.
+    """
     stop = asyncio.Event()
     for each in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(each, stop.set)
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(ssl=upstream.tls, limit=0, socket_factory=watchful_socket),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         auto_decompress=False,
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
     )
     async with session, AsyncExitStack() as stack:
-        proxy = Proxy(session, upstream.url, masks)
+        proxy = _Proxy(session, upstream.url, masks)
         app = web.Application(client_max_size=MAX_OBJECT_BYTES)
         app.router.add_route("*", "/{path:.*}", proxy.handle)
         try:
             folder = Folder(directory)
             port = await _listen(stack, app, LOOPBACK, folder.port, folder.tls())
             folder.write_kubeconfig(port, upstream)
-            # Last, so that a pod's startup probe holds the controller back until it can connect.
+            # The probes start last, so that the pod's startup probe holds the controller back
+            # until it can connect.
             if probes:
-                await _listen(stack, _probes(proxy), *probes)
+                await _listen(stack, _probe_app(proxy), *probes)
         except OSError as error:
             raise BallastError(f"cannot start: {error}. Check --dir and --listen.") from None
         log.info("Wrote %s", directory / "kubeconfig")
