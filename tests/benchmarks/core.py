@@ -6,11 +6,12 @@ import time
 import msgspec
 from msgspec.structs import replace
 
-from ballast.decide import MAX_CLUSTERS, decide
+from ballast.decide import decide
+from ballast.decide.assessment import MAX_CLUSTERS
 from ballast.discovery.applications import decode_application
 from ballast.discovery.configmaps import decode_configmap
 from ballast.model.stored import STATE
-from ballast.views.configmaps import ListingMemo, published
+from ballast.views.configmaps import published
 from tests.benchmarks import documents
 from tests.benchmarks.fleet import LARGE, STANDARD
 from tests.benchmarks.meters import show, spread
@@ -41,7 +42,7 @@ def timed(step, *args):
 def measure(size, runs):
     print(f"\n{size}, with no API server")
     world = settled_world(size)
-    listings, serial = ListingMemo(), itertools.count()
+    serial = itertools.count()
 
     def save():
         state = replace(world.state, count_since=next(serial))
@@ -54,7 +55,7 @@ def measure(size, runs):
         yield "Take the snapshot", (snapshot := timed(world.snapshot))[1]
         yield "Decide", (decision := timed(decide, snapshot[0], world.now, world.cache))[1]
         yield "Encode the state, and decode the answer", timed(save)[1]
-        yield "Render the ConfigMaps", timed(list, published(decision[0].report, listings))[1]
+        yield "Render the ConfigMaps", timed(list, published(decision[0].report))[1]
         yield "Decide with nothing cached", timed(decide, snapshot[0], world.now)[1]
         world.run()
 

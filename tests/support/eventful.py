@@ -9,7 +9,7 @@ from ballast.model.names import ADMISSION_CONFIGMAP, LOCAL_SERVER, REPLICAS_VARI
 from ballast.model.objects import ArgoResource, Container, Ref, Variable
 from ballast.model.settings import Override
 from ballast.model.sharing import Sidecar
-from ballast.model.snapshot import RESIZE, Refusal, Sample, Scrape
+from ballast.model.snapshot import Refusal, Sample, Scrape
 from tests.support.sharing import SharingWorld
 from tests.support.world import CONTROLLER, World
 
@@ -159,9 +159,9 @@ class Eventful:
             self.any_server(): lambda now: Refusal("no", now + 45, definite)
             for _ in range(self.rng.randint(0, 2))
         }
-        world.refusals.pop(RESIZE, None)
+        world.resize_refusal = None
         if self.rng.random() < 0.3:
-            world.refusals[RESIZE] = Refusal("no", world.now + 45, definite)
+            world.resize_refusal = Refusal("no", world.now + 45, definite)
 
     def resize(self):
         shards = self.rng.randint(1, 5)

@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from ballast.model.sharing import Sharing, Sidecar
-from ballast.model.snapshot import HANDOFFS, Refusal
+from ballast.model.snapshot import Refusal
 from tests.support.memory import MemoryWorld
 from tests.support.world import CONTROLLER, UNPACED, server_of
 
@@ -54,6 +54,5 @@ class SharingWorld(MemoryWorld):
 
     def refuse_application_moves(self, seconds):
         """As if Ballast had just found that it lacks the right to patch Applications."""
-        self.refusals.pop(HANDOFFS, None)
-        if seconds:
-            self.refusals[HANDOFFS] = Refusal("403 Forbidden", self.now + seconds)
+        refusal = Refusal("403 Forbidden", self.now + seconds)
+        self.applications_forbidden = refusal if seconds else None

@@ -13,11 +13,13 @@ from collections import Counter
 import msgspec
 from msgspec.structs import replace
 
-from ballast.decide import Cache, decide
+from ballast.decide import decide
+from ballast.decide.clusters import Cache
 from ballast.demo.argocd import STOCK_SETTINGS, pod_ip
 from ballast.discovery.configmaps import ConfigMap
 from ballast.discovery.inventory import Inventory
 from ballast.discovery.wire import go_integer
+from ballast.model.fleet import Strategy
 from ballast.model.names import PREFIX, REPLICAS_VARIABLE
 from ballast.model.objects import (
     App,
@@ -33,6 +35,9 @@ from ballast.model.objects import (
 from ballast.model.policy import PolicySpec
 from ballast.model.snapshot import Sample, Scrape
 from ballast.model.stored import STATE
+from ballast.whatif.fleet import fleet_of
+from ballast.whatif.plan import make_plan
+from ballast.whatif.survey import survey
 
 START = 1_800_000_000.0
 CONTROLLER = "argocd-application-controller"
@@ -65,6 +70,7 @@ class World:
         self.writes, self.landed, self.notices, self.nudges = [], [], [], []
         # By server: makes the Refusal that its patches meet, from the time.
         self.refusing = {}
+        self.resize_refusal = self.applications_forbidden = None
         self.decision, self.cache, self.claims_pending = None, Cache(), False
         # The seconds from a decision until its writes land, and what happens in between.
         self.write_delay, self.meanwhile = 0, lambda: None
@@ -233,6 +239,8 @@ class World:
             self.inventory.snapshot(),
             scrapes=self.scrapes,
             refusals=self.refusals,
+            resize_refusal=self.resize_refusal,
+            applications_forbidden=self.applications_forbidden,
             overrides=self.overrides,
             written=self.written,
             claims_pending=self.claims_pending,
@@ -310,6 +318,12 @@ class World:
     @property
     def report(self):
         return self.decision.report
+
+    def fleet_and_plan(self):
+        """What `ballast snapshot` and `ballast plan` would print now."""
+        assessment = survey(snapshot := self.snapshot(), self.now).assessment
+        fleet = fleet_of(assessment, snapshot)
+        return fleet, make_plan(fleet, Strategy.BALLAST, targets=assessment.targets)
 
     def cluster(self, name):
         (found,) = self.report.clusters_named(name)

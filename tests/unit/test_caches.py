@@ -5,8 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from ballast.decide import clusters, decide, memory
-from ballast.decide.calibration import learn
+from ballast.decide import clusters, decide
 from ballast.decide.memory import KILL_SECONDS
 from ballast.discovery import applications
 from ballast.discovery.routing import Router
@@ -15,7 +14,6 @@ from ballast.model.objects import ClusterSecret, Route, Tally
 from ballast.model.report import Restriction
 from ballast.model.sharing import Sidecar
 from ballast.model.snapshot import ArgoSettings
-from ballast.views.configmaps import ListingMemo, published
 from tests.support.eventful import Eventful
 from tests.support.memory import MemoryWorld, hubs_and_edges
 from tests.support.seeds import in_batches
@@ -34,10 +32,6 @@ def routed_afresh(inventory):
 class DoublingWorld(World):
     """Makes every decision twice: with all that earlier ones left, and with nothing."""
 
-    def __init__(self, *args, **spec):
-        super().__init__(*args, **spec)
-        self.listings = ListingMemo()
-
     def decide(self):
         decision = super().decide()
         fresh = decide(self.snapshot(), self.now)
@@ -46,13 +40,9 @@ class DoublingWorld(World):
         assert not fresh.state or list(decision.state.clusters) == list(fresh.state.clusters)
         return decision
 
-    def run(self, *args, **options):
-        super().run(*args, **options)
-        assert list(published(self.report, self.listings)) == list(published(self.report))
-
 
 @in_batches(HISTORIES_PER_BATCH)
-def test_a_cached_decision_and_its_configmaps_equal_those_made_from_nothing(seeds):
+def test_a_cached_decision_equals_one_made_from_nothing(seeds):
     for seed in seeds:
         history = Eventful(seed, DoublingWorld)
         try:
@@ -109,17 +99,6 @@ def test_admission_and_sharing_reach_clusters_that_have_not_changed():
     world.set_sidecar(Sidecar((world.sharing,)))
     world.run(60)
     assert world.cluster("big").hold is Restriction.HOME
-
-
-def test_the_pods_memory_is_studied_for_a_new_scrape_and_not_for_a_new_cluster(monkeypatch):
-    world, lessons = hubs_and_edges(), []
-    world.scrape(30)
-    monkeypatch.setattr(memory, "learn", lambda evidence: lessons.append(1) or learn(evidence))
-    world.place(newcomer=(None, 0, 0))
-    world.run(1)
-    assert world.shards()["newcomer"] is not None and not lessons
-    world.scrape()
-    assert lessons
 
 
 SERVERS = ["https://a", "https://b", "https://c ", LOCAL_SERVER]

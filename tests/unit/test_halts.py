@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from ballast import decide
+from ballast.decide import assessment
 from ballast.model.names import REPLICAS_VARIABLE
 from ballast.model.objects import Variable
 from ballast.model.placement import MAX_SHARDS
@@ -59,7 +59,7 @@ def test_a_halt_is_named_and_writes_and_saves_nothing(cause, reason):
 
 
 def test_one_cluster_over_the_limit_halts(monkeypatch):
-    monkeypatch.setattr(decide, "MAX_CLUSTERS", 2)
+    monkeypatch.setattr(assessment, "MAX_CLUSTERS", 2)
     world = orphaned()
     world.add("second", shard=0)
     assert world.decide().writes

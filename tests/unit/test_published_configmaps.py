@@ -7,7 +7,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from ballast.decide import MAX_CLUSTERS
+from ballast.decide.assessment import MAX_CLUSTERS
 from ballast.model.objects import Ref
 from ballast.model.problems import Problem
 from ballast.model.stored import REPORT

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.model.objects import ArgoResource, Ref
-from ballast.model.snapshot import RESIZE, Refusal
+from ballast.model.snapshot import Refusal
 from tests.support.resizing import AutoWorld
 from tests.support.world import START
 
@@ -99,7 +99,7 @@ def test_a_patch_that_failed_with_no_clear_answer_may_yet_land(definite, drainin
         world.reconcile()
         assert world.now < START + 60
     world.step(crash_after=0)
-    world.refusals = {RESIZE: Refusal("an error", world.now + 600, definite)}
+    world.resize_refusal = Refusal("an error", world.now + 600, definite)
     world.run(10)
     world.set_policy(suspend=True)
     assert world.run(10).shards[4].draining is draining

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from ballast.model.snapshot import RESIZE, Refusal
+from ballast.model.snapshot import Refusal
 from ballast.model.state import Phase
 from tests.support.resizing import AutoWorld
 
@@ -234,7 +234,7 @@ def test_a_refused_patch_is_reported_and_tried_again_once_syncs_allow():
     world = settled(2)
     world.need(5)
     step_to_patch(world)
-    world.refusals = {RESIZE: Refusal("403 Forbidden", world.now + 30)}
+    world.resize_refusal = Refusal("403 Forbidden", world.now + 30)
     world.edit_apps("c0", 1, busy=True)
     world.run(10)
     assert world.resizing.reason == "Refused" and "may patch it" in world.resizing.message

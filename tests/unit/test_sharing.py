@@ -7,12 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.model.sharing import OWNER, PRESERVED, Sharing, Sidecar, parse_sharings
-from ballast.model.snapshot import HANDOFFS, Refusal
 from ballast.model.stored import STATE
 from ballast.views.configmaps import published
 from ballast.views.report import explanation
 from ballast.views.status import policy_status
-from ballast.whatif.fleet import fleet_of
 from ballast.whatif.release import homecomings
 from ballast.whatif.split import share_cluster
 from tests.support.sharing import BIG, SharingWorld
@@ -179,7 +177,7 @@ def test_applications_go_home_when_sharing_is_taken_away(how):
 
 def test_a_missing_right_is_reported_once_and_waited_out():
     world = SharingWorld()
-    world.refusals = {HANDOFFS: Refusal("403 Forbidden", world.now + 100)}
+    world.refuse_application_moves(100)
     assert not world.share().application_moves
     (told,) = world.problems("WriteRefused")
     assert "policy.spec.split" in told
@@ -309,7 +307,7 @@ def test_the_flag_holds_any_name(name):
 
 
 def _proposal(world, name):
-    return share_cluster(fleet_of(world.snapshot(), world.now, None)[0], name, (1, 2), None, "i")
+    return share_cluster(*world.fleet_and_plan(), name, (1, 2), "i")
 
 
 def test_the_proposal_for_a_second_cluster_keeps_the_first():

@@ -5,8 +5,6 @@ from msgspec.structs import replace
 
 from ballast.model.messages import BadInput, BallastError
 from ballast.model.sharing import Sidecar
-from ballast.model.snapshot import HANDOFFS, Refusal
-from ballast.whatif.fleet import fleet_of
 from ballast.whatif.release import homecomings
 from ballast.whatif.split import share_cluster
 from tests.support.sharing import BIG, SharingWorld
@@ -33,7 +31,7 @@ def test_no_step_of_the_documented_order_is_a_fault():
         assert not misowned(world)
     world.run(60)
     world.set_policy(split=[])
-    world.refusals = {HANDOFFS: Refusal("403 Forbidden", world.now + 100)}
+    world.refuse_application_moves(100)
     assert not world.run(60).holds("Degraded")
     away = 90 - world.parts()[0]
     assert f"`ballast release --split` for the {away} that" in world.problems("SplitWaiting")[0]
@@ -106,4 +104,4 @@ def test_the_cache_of_a_drained_member_is_no_imbalance(drained):
 def test_a_shared_cluster_is_found_and_not_shared_twice(name):
     world = SharingWorld().share()
     with pytest.raises(BadInput, match="is shared already"):
-        share_cluster(fleet_of(world.snapshot(), world.now, None)[0], name, None, None, "i")
+        share_cluster(*world.fleet_and_plan(), name, None, "i")

@@ -7,11 +7,17 @@ import yaml
 from msgspec.structs import replace
 
 from ballast.files.contents import read
+from ballast.model.fleet import Strategy
 from ballast.model.messages import BadInput
+from ballast.whatif.plan import make_plan
 from ballast.whatif.split import divide_cluster
 
 PATH = Path(__file__).parents[1] / "data/fleet.yaml"
 FLEET = read(PATH.read_bytes())
+
+
+def divided(fleet, cluster, into):
+    return divide_cluster(fleet, make_plan(fleet, Strategy.BALLAST), cluster, into)
 
 
 def with_giant(**changes):
@@ -35,7 +41,7 @@ def test_it_prints_groups_balance_secrets_and_caveats(ballast):
 
 @pytest.mark.parametrize("into", [2, 3, 4])
 def test_every_namespace_is_in_one_alias_and_no_alias_is_empty(into):
-    split = divide_cluster(FLEET, "https://prod-eu.example.com/", into, None)
+    split = divided(FLEET, "https://prod-eu.example.com/", into)
     groups = [alias.namespaces for alias in split.aliases]
     assert len(groups) == into
     assert all(groups)
@@ -45,7 +51,7 @@ def test_every_namespace_is_in_one_alias_and_no_alias_is_empty(into):
 
 def test_applications_without_a_real_namespace_stay_with_the_original():
     fleet = with_giant(namespaces={"a": 900, "b": 100, "": 150, "x,y": 50})
-    split = divide_cluster(fleet, "prod-eu", 2, None)
+    split = divided(fleet, "prod-eu", 2)
     assert [alias.namespaces for alias in split.aliases] == [("a",), ("b",)]
     assert split.remaining_apps == 200
     assert "keeps 200 Applications" in split.caveats[0]
@@ -53,7 +59,7 @@ def test_applications_without_a_real_namespace_stay_with_the_original():
 
 
 def test_a_secret_name_is_valid_whatever_the_cluster_is_called():
-    split = divide_cluster(with_giant(name="arn:aws:eks/Prod_"), "arn:aws:eks/Prod_", 2, None)
+    split = divided(with_giant(name="arn:aws:eks/Prod_"), "arn:aws:eks/Prod_", 2)
     assert split.secrets[0]["metadata"]["name"] == "cluster-arn-aws-eks-prod-part-1"
 
 
@@ -69,4 +75,4 @@ def test_a_secret_name_is_valid_whatever_the_cluster_is_called():
 )
 def test_a_split_that_cannot_be_made_says_why(fleet, cluster, into, message):
     with pytest.raises(BadInput, match=message):
-        divide_cluster(fleet, cluster, into, None)
+        divided(fleet, cluster, into)

@@ -1,4 +1,4 @@
-"""`ballast doctor`"""
+"""The commands that change nothing and need no install: doctor, plan, snapshot, simulate, split."""
 
 import re
 import sys
@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import typer
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ballast import __version__
 from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
+from ballast.decide.targets import Targets
 from ballast.files.contents import read
 from ballast.files.documents import MAX_BYTES
 from ballast.files.fleet import anonymized
@@ -21,11 +22,16 @@ from ballast.files.listings import Listing
 from ballast.model.fleet import Fleet, Plan, Strategy
 from ballast.model.messages import BadInput, counted
 from ballast.model.placement import MAX_SHARDS
+from ballast.model.report import Signals
+from ballast.model.snapshot import Snapshot
 from ballast.views.simulation import chart, simulation_text
+from ballast.views.tables import spread, spread_table
 from ballast.views.whatif import fleet_table, plan_text, sharing_text, split_text
 from ballast.whatif import plan as whatif
+from ballast.whatif.fleet import afresh, fleet_of
 from ballast.whatif.simulate import Shape, run
 from ballast.whatif.split import divide_cluster, share_cluster
+from ballast.whatif.survey import survey
 
 MOST_WARNINGS = 10
 
@@ -67,51 +73,62 @@ KubectlFile = Annotated[
 ]
 
 
-if TYPE_CHECKING:
-    from ballast.model.snapshot import Snapshot
+class _Subject(NamedTuple):
+    """The fleet that a command is asked about."""
+
+    fleet: Fleet
+    # The operator's own, for a fleet that was discovered and that no what-if has changed.
+    targets: Targets | None = None
 
 
 @contextmanager
-def contents_of(file: str) -> Iterator[Fleet | Listing | list[dict[str, Any]]]:
-    """An error in the block is the file's, and names it."""
+def _contents_of(file: str) -> Iterator[Fleet | Listing | list[dict[str, Any]]]:
+    """Yield what the file holds, and put its name before any BadInput that the block raises."""
     try:
         yield read(_bytes(file))
     except BadInput as error:
         raise BadInput(f"{'standard input' if file == '-' else file}: {error}") from None
 
 
-def load_fleet(
+def _load(
     file: str | None,
     kubeconfig: str | None,
     context: str | None,
     namespace: str | None,
     assumed_shards: int | None,
-) -> Fleet:
+) -> _Subject:
+    """Return the fleet in the file or, without one, in the live cluster."""
     if file is None:
         from ballast.cli.live import read_snapshot
 
         return _discovered(read_snapshot(kubeconfig, context, namespace), assumed_shards)
-    with contents_of(file) as found:
+    with _contents_of(file) as found:
         if isinstance(found, Fleet):
-            return found
+            return _Subject(found)
         if isinstance(found, Listing):
             fleet = found.fleet(assumed_shards)
             for caveat in found.caveats(fleet, assumed_shards is not None):
                 tell(f"note: {caveat}")
-            return fleet
+            return _Subject(fleet)
         from ballast.discovery.offline import snapshot_of
 
         return _discovered(snapshot_of(found, namespace), assumed_shards)
 
 
-def adjusted(fleet: Fleet, max_load_percent: int | None, ignore_pins: bool) -> Fleet:
+def _what_if(
+    subject: _Subject, shards: int | None, max_load_percent: int | None, ignore_pins: bool
+) -> _Subject:
+    """Return the subject as the flags would have it. `make_plan` takes the shard count itself."""
+    fleet = subject.fleet
     if ignore_pins:
         fleet = replace(fleet, clusters=tuple(replace(c, pin=None) for c in fleet.clusters))
-    return replace(fleet, max_load_percent=max_load_percent or fleet.max_load_percent)
+    if max_load_percent and max_load_percent != fleet.max_load_percent:
+        fleet = replace(afresh(fleet), max_load_percent=max_load_percent)
+    return subject if fleet == subject.fleet and shards in (None, fleet.shards) else _Subject(fleet)
 
 
 def _bytes(file: str) -> bytes:
-    """One byte more than the limit at most, which is enough to refuse the file."""
+    """Return the file's bytes up to one past the limit, which is enough to refuse it."""
     try:
         if file == "-":
             return sys.stdin.buffer.read(MAX_BYTES + 1)
@@ -121,15 +138,15 @@ def _bytes(file: str) -> bytes:
         raise BadInput(f"cannot be read: {error.strerror}") from None
 
 
-def _discovered(snapshot: "Snapshot", assumed_shards: int | None) -> Fleet:
-    from ballast.whatif.fleet import fleet_of, pods_of
-
-    fleet, problems = fleet_of(snapshot, time.time(), assumed_shards)
+def _discovered(snapshot: Snapshot, assumed_shards: int | None) -> _Subject:
+    """Return the snapshot's fleet, after telling the user of whatever bears on a plan for it."""
+    seen = survey(snapshot, time.time(), assumed_shards)
+    fleet, problems = fleet_of(seen.assessment, snapshot), seen.problems
     for problem in problems[:MOST_WARNINGS]:
         tell(f"{'note' if problem.advice else 'warning'}: {problem}")
     if len(problems) > MOST_WARNINGS:
         tell(f"... and {counted(len(problems) - MOST_WARNINGS, 'more warning')}")
-    pods = pods_of(fleet, fleet.shards)
+    pods = seen.assessment.memory.pods
     if pods and not pods.measured and any(each.usage for each in snapshot.scrapes.values()):
         tell(
             "note: memory is only estimated, since the pods are building caches or syncing, or "
@@ -141,7 +158,7 @@ def _discovered(snapshot: "Snapshot", assumed_shards: int | None) -> Fleet:
         tell(f"warning: namespace {snapshot.namespace} has no clusters. Name Argo CD's with -n.")
     elif not any(cluster.apps for cluster in fleet.clusters):
         tell("warning: no Applications were found, so all clusters look equally small.")
-    return fleet
+    return _Subject(fleet, seen.assessment.targets)
 
 
 def plan(
@@ -164,13 +181,13 @@ def plan(
     namespace: Namespace = None,
 ) -> None:
     """Show where each cluster would go, and what would move. Changes nothing."""
-    fleet = load_fleet(file, kubeconfig, context, namespace, shards)
-    fleet = adjusted(fleet, max_load_percent, ignore_pins)
-    result = whatif.make_plan(fleet, strategy, shards)
+    subject = _load(file, kubeconfig, context, namespace, shards)
+    fleet, targets = _what_if(subject, shards, max_load_percent, ignore_pins)
+    result = whatif.make_plan(fleet, strategy, shards, targets)
     if compare:
         notes = tuple(dict.fromkeys([*result.notes, *whatif.stand_in_note(fleet)]))
-        comparison = whatif.compare(fleet, shards)
-        result = msgspec.structs.replace(result, comparison=comparison, notes=notes)
+        comparison = whatif.compare(fleet, shards, targets)
+        result = replace(result, comparison=comparison, notes=notes)
     if signals:
         _show_with_signals(output, fleet, result)
     else:
@@ -178,14 +195,12 @@ def plan(
 
 
 def _show_with_signals(output: OutputFormat, fleet: Fleet, result: Plan) -> None:
-    from ballast.model.report import Signals
-    from ballast.views.tables import spread, spread_table
-
     target = {cluster.server: cluster.shard for cluster in result.clusters}
     spreads = spread(
         (
             (target[c.server], Signals(c.apps, c.resources, c.cached_objects, c.reconcile_seconds))
             for c in fleet.clusters
+            if c.server in target
         ),
         (row.shard for row in result.shards if row.state == "Active" or row.after.clusters),
     )
@@ -215,7 +230,7 @@ def snapshot(
     namespace: Namespace = None,
 ) -> None:
     """Print the fleet as a Fleet file, which holds no credentials."""
-    fleet = load_fleet(file, kubeconfig, context, namespace, shards)
+    fleet = _load(file, kubeconfig, context, namespace, shards).fleet
     if anonymize:
         fleet = anonymized(fleet)
     show(output, fleet, lambda: fleet_table(fleet))
@@ -264,10 +279,10 @@ def simulate(
         raise BadInput("give only one fleet: a FILE, a --shape or the live one")
     subject: Shape | Fleet = shape or Shape.TIERED
     if live or file is not None:
-        subject = load_fleet(file, kubeconfig, context, namespace, shards)
+        subject = afresh(_load(file, kubeconfig, context, namespace, shards).fleet)
 
     def adjust(fleet: Fleet) -> Fleet:
-        fleet = adjusted(fleet, max_load_percent, ignore_pins)
+        fleet = _what_if(_Subject(fleet), shards, max_load_percent, ignore_pins).fleet
         return replace(fleet, shards=shards or fleet.shards)
 
     result = run(subject, range(seed, seed + runs), drift_steps, adjust)
@@ -307,12 +322,14 @@ def split(
     """Show how shards could share one large cluster, or divide it into aliases. Changes nothing."""
     if members is not None and (into or not re.fullmatch(r"[0-9]{1,3}(, ?[0-9]{1,3})*", members)):
         raise BadInput("write --members as shard numbers, such as 0,1,2, and without --into")
-    fleet = adjusted(load_fleet(file, kubeconfig, context, namespace, shards), None, ignore_pins)
+    subject = _load(file, kubeconfig, context, namespace, shards)
+    fleet, targets = _what_if(subject, shards, None, ignore_pins)
+    unsplit = whatif.make_plan(fleet, Strategy.BALLAST, shards, targets)
     if into is None:
         numbers = [int(each) for each in members.split(",")] if members else None
-        shared = share_cluster(fleet, cluster, numbers, shards, image)
+        shared = share_cluster(fleet, unsplit, cluster, numbers, image)
         return show(output, shared, lambda: sharing_text(shared))
-    result = divide_cluster(fleet, cluster, into, shards)
+    result = divide_cluster(fleet, unsplit, cluster, into)
     return show(output, result, lambda: split_text(result))
 
 
@@ -335,7 +352,7 @@ def doctor(
 
         snapshot, around = with_api(kubeconfig, context, namespace, examine)
     else:
-        with contents_of(file) as found:
+        with _contents_of(file) as found:
             if not isinstance(found, list):
                 raise BadInput(
                     "it lists clusters, but not the controller or the Secrets. Give doctor "

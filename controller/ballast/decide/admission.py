@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 
+from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import Clusters, departed_records
 from ballast.decide.health import Shards
 from ballast.decide.inputs import Inputs
 from ballast.decide.memory import Memory
 from ballast.decide.settings import BadSetting, parse
 from ballast.decide.targets import Targets
-from ballast.decide.topology import Topology
 from ballast.model.names import PREFIX
 from ballast.model.policy import Discovery
 from ballast.model.status import Admission, Offer, Switch
@@ -58,7 +58,7 @@ def _servers(inputs: Inputs, clusters: Clusters) -> Mapping[int | str | None, li
 def _with_room(shards: Shards, memory: Memory, targets: Targets) -> set[int]:
     """Those that a typical cluster fits on, by the first test that any shard passes."""
     load, mib, placement = Counter[int](), Counter[int](), targets.placement
-    placed = targets.shards
+    placed = placement.shards
     for item in targets.items:
         load[placed[item.key]] += item.load
         mib[placed[item.key]] += item.memory
@@ -74,14 +74,9 @@ def _with_room(shards: Shards, memory: Memory, targets: Targets) -> set[int]:
     return {slot.shard for slot in roomy or well or fitting or usable}
 
 
-def offer_shards(
-    inputs: Inputs,
-    topology: Topology,
-    shards: Shards,
-    clusters: Clusters,
-    memory: Memory,
-    targets: Targets,
-) -> Admission | None:
+def offer_shards(assessment: Assessment) -> Admission | None:
+    inputs, topology, shards = assessment.inputs, assessment.topology, assessment.shards
+    clusters, memory, targets = assessment.clusters, assessment.memory, assessment.targets
     if not inputs.snapshot.admission:
         return None
     servers, roomy = _servers(inputs, clusters), _with_room(shards, memory, targets)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ballast.decide.assessment import Assessment
 from ballast.decide.gates import (
     BATCH,
     BATCH_IS_FULL,
@@ -22,9 +23,7 @@ from ballast.decide.gates import (
 )
 from ballast.decide.health import Shards
 from ballast.decide.inputs import Inputs
-from ballast.decide.load import Loads
-from ballast.decide.sharing import SharedCluster, SharedClusters
-from ballast.decide.targets import Targets
+from ballast.decide.sharing import SharedCluster
 from ballast.decide.topology import Topology
 from ballast.decide.watchdog import patience_of
 from ballast.model.decision import (
@@ -41,7 +40,7 @@ from ballast.model.placement import Item
 from ballast.model.problems import Cause
 from ballast.model.report import Part, Wait, Waiting
 from ballast.model.sharing import ApplicationMove
-from ballast.model.snapshot import HANDOFFS
+from ballast.model.snapshot import Refusal
 from ballast.model.state import Health
 from ballast.placement import place
 
@@ -138,8 +137,8 @@ class _Pacer:
         self.application_moves: list[ApplicationMove] = []
         self.charged = 0
 
-    def _refused(self, key: str) -> Delay | None:
-        refusal, now = self._inputs.snapshot.refusals.get(key), self._inputs.now
+    def _refused(self, refusal: Refusal | None) -> Delay | None:
+        now = self._inputs.now
         if refusal and now < (retry_at := refusal.due(now)):
             return refused_until(retry_at)
         return None
@@ -168,8 +167,8 @@ class _Pacer:
         dead = _is_dead(self._shards, here) or here not in shared.able
         wait = (
             delay_by_policy(self._inputs)
-            or self._refused(HANDOFFS)
-            or self._refused(HANDOFFS + key)
+            or self._refused(self._inputs.snapshot.applications_forbidden)
+            or self._refused(self._inputs.snapshot.application_refusals.get(key))
         )
         if to >= len(self._shards.each):
             return wait or delay(Wait.TARGET_UNREADY, f"shard {to} does not exist")
@@ -191,26 +190,24 @@ class _Pacer:
 
 
 def _explain_refusal(inputs: Inputs) -> Iterator[Findings]:
-    refused = sorted(key for key in inputs.snapshot.refusals if key.startswith(HANDOFFS))
+    snapshot = inputs.snapshot
+    refused = sorted(snapshot.application_refusals.items())
+    if snapshot.applications_forbidden:
+        refused = [("an Application", snapshot.applications_forbidden)]
     # The chart takes the right away with spec.split, and SplitWaiting then says what to run.
-    for key in refused[:1] if inputs.snapshot.wished_splits else ():
+    for which, refusal in refused[:1] if inputs.snapshot.wished_splits else ():
         message = (
-            f"the patch of {key.removeprefix(HANDOFFS) or 'an Application'} fails "
-            f"({inputs.snapshot.refusals[key].message}), and is retried. Check any admission "
+            f"the patch of {which} fails "
+            f"({refusal.message}), and is retried. Check any admission "
             "policy, and Ballast's right to patch Applications: the chart grants it with "
             "policy.spec.split."
         )
         yield problem(Cause.WRITE_REFUSED, inputs.policy, message)
 
 
-def plan_applications(
-    inputs: Inputs,
-    topology: Topology,
-    shards: Shards,
-    loads: Loads,
-    splits: SharedClusters,
-    plan: Targets,
-) -> ApplicationPlan:
+def plan_applications(assessment: Assessment) -> ApplicationPlan:
+    inputs, topology, shards = assessment.inputs, assessment.topology, assessment.shards
+    loads, splits, plan = assessment.loads, assessment.shared, assessment.targets
     pacer, parts, waiting = _Pacer(inputs, topology, shards), {}, {}
     findings = list(_explain_refusal(inputs))
     planned = Counter[int]()
@@ -237,7 +234,7 @@ def plan_applications(
             waiting[server] = next(iter(delays))
         if count := len(pacer.application_moves) - sent:
             where = "among its shards" if shared.ready else "home"
-            verb = "Trying again to move" if HANDOFFS in inputs.snapshot.refusals else "Moving"
+            verb = "Trying again to move" if inputs.snapshot.applications_forbidden else "Moving"
             message = f"{verb} {counted(count, 'Application')} of {shared.cluster.name} {where}"
             findings.append(notice("ApplicationsMoved", message))
         if any(part.unconfirmed for part in parts[server]) and any(s.draining for s in shards.each):

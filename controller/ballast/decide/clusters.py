@@ -29,15 +29,12 @@ from ballast.decide.settings import (
 )
 from ballast.decide.topology import Topology
 from ballast.model.decision import NOTHING, Findings, Landed, merged, notice, wake_at
-from ballast.model.memo import Memo
 from ballast.model.messages import counted
 from ballast.model.placement import Algorithm
-from ballast.model.policy import ClusterEntry
 from ballast.model.report import Restriction, Signals
 from ballast.model.settings import Override, Settings
 from ballast.model.snapshot import Cluster
 from ballast.model.state import Change, ClusterRecord, Intent
-from ballast.model.table import Table
 
 # A Secret that is deleted and made again within this time gets its old shard back.
 DEPARTED_SECONDS = 24 * 3600
@@ -241,31 +238,34 @@ class AssessedCluster(Struct, frozen=True, gc=False):
 
 
 class Clusters(Struct, frozen=True):
-    # By server, in the snapshot's order. A stage that asks this for a column, and does not walk
-    # the fleet, works only on the clusters that have changed.
-    table: Table[AssessedCluster]
+    """Every cluster's assessment, and what they come to together."""
+
+    # In the snapshot's order.
+    by_server: Mapping[str, AssessedCluster]
     # The servers that have a stored record and are no longer in the fleet.
     absent: frozenset[str]
+    # The writes that this decision is the first to see in the Secrets.
     landed: tuple[Landed, ...]
-    # Only the pods can tell for sure where some of them run.
+    # Only the pods' metrics can tell for sure where some of the clusters run.
     asks_pods: bool
+    # The algorithm that the pods' settings name, if their metrics have contradicted it.
     disproved: Algorithm | None
     findings: Findings
-
-    @property
-    def by_server(self) -> Mapping[str, AssessedCluster]:
-        return self.table.rows
 
     def __iter__(self) -> Iterator[AssessedCluster]:
         return iter(self.by_server.values())
 
 
-class Assessments:
-    """Those of the last decision."""
+class Cache:
+    """The last decision's assessments, to be used again for the clusters that have not changed.
+
+    Only one decision at a time may use it.
+    """
 
     def __init__(self) -> None:
-        self.entries = Memo[tuple[ClusterEntry, ...], Entries]()
-        self.clusters = Memo[tuple[FleetFacts, object], Table[AssessedCluster]]()
+        # What all of those assessments were made under.
+        self.premises: object = None
+        self.by_server: Mapping[str, AssessedCluster] = {}
 
 
 def _assess(
@@ -329,9 +329,7 @@ def _assess(
     )
 
 
-def assess_clusters(
-    inputs: Inputs, topology: Topology, shards: Shards, cache: Assessments
-) -> Clusters:
+def assess_clusters(inputs: Inputs, topology: Topology, shards: Shards, cache: Cache) -> Clusters:
     snapshot, spec, now = inputs.snapshot, inputs.spec, inputs.now
     states = tuple(
         ShardFacts(
@@ -343,30 +341,27 @@ def assess_clusters(
     ceiling = bool(spec.scaling.ceiling) or topology.ceiling > topology.count
     fleet = FleetFacts(spec, states, topology.desired, whole, ceiling)
     owners = Owners(snapshot, topology.believed, topology.count, topology.agreed)
-    entries = cache.entries.get(None, spec.discovery.clusters, Entries)
+    entries = Entries(spec.discovery.clusters)
     finder = FactFinder(inputs, owners)
-    earlier = cache.clusters.find(None, (fleet, finder.premises)) or Table({})
+    earlier = cache.by_server if cache.premises == (fleet, finder.premises) else {}
     # Pods that disagree on the count would give a released cluster two owners, or none.
     released = owners if topology.agreed else None
-    by_server, changed = {}, []
+    by_server = {}
     for cluster in snapshot.clusters:
-        each = earlier.rows.get(cluster.server)
+        each = earlier.get(cluster.server)
         if not (
             each and each.valid_from <= now < each.valid_until and finder.same(each.facts, cluster)
         ):
             each = _assess(finder.of(cluster), fleet, entries, now, released)
-            changed.append(cluster.server)
         by_server[cluster.server] = each
-    table = cache.clusters.put(None, (fleet, finder.premises), Table(by_server, earlier, changed))
+    cache.premises, cache.by_server = (fleet, finder.premises), by_server
 
-    held = table.where(lambda each: each.restriction).values()
-    restricted = [(e.cluster, e.restriction, e.owner) for e in held if e.restriction]
+    every = by_server.values()
+    restricted = [(e.cluster, e.restriction, e.owner) for e in every if e.restriction]
     # A new cluster, and one whose shard is put back, get theirs wherever they are.
-    left = table.where(
-        lambda e: not e.explicit and e.required_write in (None, Change.RECORD)
-    ).values()
+    left = [e for e in every if not e.explicit and e.required_write in (None, Change.RECORD)]
     guessed = [each.cluster.name for each in left if each.owner.guessed]
-    telling = table.where(lambda e: e.findings is not NOTHING or e.undone or e.landed).values()
+    telling = [e for e in every if e.findings is not NOTHING or e.undone or e.landed]
     undone = [pair for each in telling for pair in each.undone]
     findings = merged(
         [
@@ -382,4 +377,4 @@ def assess_clusters(
     disproved = snapshot.argo.algorithm if contradicted else inputs.previous.disproved
     landed = tuple(each.landed for each in telling if each.landed)
     absent = frozenset(inputs.previous.clusters).difference(by_server)
-    return Clusters(table, absent, landed, asks, disproved, findings)
+    return Clusters(by_server, absent, landed, asks, disproved, findings)

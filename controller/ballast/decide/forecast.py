@@ -10,13 +10,13 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import Clusters
 from ballast.decide.health import Shards
 from ballast.decide.inputs import Inputs
 from ballast.decide.memory import Memory
 from ballast.decide.targets import Targets
 from ballast.model.decision import NOTHING, Findings, cluster_problem, merged, problem
-from ballast.model.memo import Memo
 from ballast.model.memory import (
     MemoryForecast,
     PodLimits,
@@ -45,7 +45,6 @@ _ALLOWED = attrgetter("allowed")
 
 # By shard: its movable clusters, the largest first; its MiB; and its capacity, if it takes work.
 _Filled = tuple[Mapping[int, Sequence[Item]], Mapping[int, int], Mapping[int, float]]
-Losses = Memo[_Filled, list[tuple[int, bool]]]
 
 
 def shard_memories(
@@ -114,7 +113,6 @@ def outlook(
     shards: Mapping[str, int],
     stranded: Mapping[str, int],
     pods: PodLimits,
-    memo: Losses | None = None,
 ) -> MemoryForecast:
     used, movable = dict.fromkeys((slot.shard for slot in slots), 0), defaultdict(list)
     for item in items:
@@ -127,7 +125,7 @@ def outlook(
     limited = any(slot.capacity is not None for slot in slots)
     widest = max((slot.capacity or 0 for slot in slots), default=0)
     room = {slot.shard: widest if slot.capacity is None else slot.capacity for slot in working}
-    losses = (memo or Losses()).get(None, (movable, used, room), _each_loss)
+    losses = _each_loss((movable, used, room))
     waiting = [item for item in items if item.key in stranded] if stranded else []
     waiting.sort(key=attrgetter("memory"), reverse=True)
     peak = max(*used.values(), _after_loss(waiting, used, room)[0] if room else 0)
@@ -252,14 +250,9 @@ def _warn_of_estimate(inputs: Inputs, memory: Memory, rows: Mapping[int, ShardMe
     return problem(Cause.MEMORY_WORSENS, inputs.policy, message, advice=True)
 
 
-def forecast_memory(
-    inputs: Inputs,
-    shards: Shards,
-    clusters: Clusters,
-    memory: Memory,
-    targets: Targets,
-    memo: Losses,
-) -> PodForecasts:
+def forecast_memory(assessment: Assessment) -> PodForecasts:
+    inputs, shards, clusters = assessment.inputs, assessment.shards, assessment.clusters
+    memory, targets = assessment.memory, assessment.targets
     if (pods := memory.pods) is None:
         return PodForecasts(None, {}, NOTHING)
     placed = targets.placement.shards
@@ -267,7 +260,11 @@ def forecast_memory(
         (each.applied, placed.get(server), memory.sizes[server], server in memory.measured)
         for server, each in clusters.by_server.items()
     )
-    guests = ((i.pin, i.pin, i.memory, pods.measured) for i in targets.guests)
+    guests = (
+        (i.pin, i.pin, i.memory, pods.measured)
+        for i in targets.items
+        if i.key not in clusters.by_server
+    )
     rows = shard_memories(
         chain(held, guests), range(len(memory.slots)), targets.placement.memory, pods
     )
@@ -275,7 +272,7 @@ def forecast_memory(
     # The plan keeps to the last measurement when pods fall silent, but the figures are estimates.
     heard = mostly_measured((row.mib - pods.base, row.measured) for row in rows.values())
     pods = replace(pods, measured=pods.measured and heard)
-    summed = outlook(targets.items, memory.slots, targets.shards, targets.stranded, pods, memo)
+    summed = outlook(targets.items, memory.slots, placed, targets.stranded, pods)
     prospects = PodForecasts(summed, rows, NOTHING)
     shortage = _explain_shortage(shards, clusters, memory, targets, prospects)
     optional = any(reason.rebalances for reason in targets.reasons.values())

@@ -90,8 +90,9 @@ def follow_handovers(inputs: Inputs, clusters: Clusters) -> Handovers:
     now, scrapes = inputs.now, heard(inputs.snapshot)
     advanced, unconfirmed, overdue, seconds, findings = {}, {}, [], [], []
     nudges: list[str] = []
-    for server, each in clusters.table.where(_is_followed).items():
+    for each in filter(_is_followed, clusters):
         cluster, handover, tally = each.cluster, each.record.handover, each.cluster.tally
+        server = cluster.server
         assert handover
         if not handover.confirmed and _taken_over(cluster, handover, scrapes):
             handover = advanced[server] = handover.as_confirmed()

@@ -92,7 +92,7 @@ def weigh_clusters(inputs: Inputs, clusters: Clusters) -> Loads:
     needed = any(each.signals.applications and each.settings.load is None for each in clusters)
     missing = [name for name in found if name not in means] if needed else []
     plain = missing or (blend.applications == 1 and not blend.per_cluster and not found)
-    loads, blended = dict(clusters.table.column(_given_or_counted)), {}
+    loads, blended = {s: _given_or_counted(e) for s, e in clusters.by_server.items()}, {}
     for server, each in () if plain else clusters.by_server.items():
         if each.settings.load is None:
             parts = _parts(each.signals, blend, means)

@@ -12,7 +12,6 @@ from ballast.decide.health import Shard, Shards
 from ballast.decide.inputs import Inputs
 from ballast.decide.sharing import SharedClusters
 from ballast.model.decision import NOTHING, Findings, wake_at
-from ballast.model.memo import Memo
 from ballast.model.memory import Costs, Footprint, PodLimits, mostly_measured, priority_of
 from ballast.model.objects import Pod
 from ballast.model.placement import Priority, Slot
@@ -64,10 +63,6 @@ def _known(each: AssessedCluster, brief: bool) -> Known:
     return Known(each.signals.applications, each.record.footprint, syncs, tally.witnesses > 0)
 
 
-def _known_if_sized(each: AssessedCluster, brief: bool) -> Known | None:
-    return _known(each, brief) if each.record.footprint else None
-
-
 def _evidence(
     inputs: Inputs,
     shards: Shards,
@@ -77,16 +72,10 @@ def _evidence(
     emptied: Set[str],
     fleet_apps: int,
 ) -> Evidence:
-    """It leaves out what no pod has heard of, so that a new cluster starts no new lesson."""
-    table = clusters.table
-    moves = table.column(lambda each: each.record.handover)
-    settling = table.among(s for s, move in moves.items() if inputs.now < move.at + SETTLE_SECONDS)
+    moves = {s: e.record.handover for s, e in clusters.by_server.items() if e.record.handover}
+    settling = [s for s, move in moves.items() if inputs.now < move.at + SETTLE_SECONDS]
     brief = any(each.usage and not each.usage.outlasts_a_burst for each in scrapes.values())
-    known = dict(table.column(_known_if_sized, brief))
-    unsized = frozenset(table.column(lambda each: None if each.record.footprint else True))
-    samples = [each.sample for each in scrapes.values()]
-    for named in (settling.keys(), *(s.cached for s in samples), *(s.claimed for s in samples)):
-        known |= {s: _known(table.rows[s], brief) for s in unsized.intersection(named)}
+    known = {server: _known(each, brief) for server, each in clusters.by_server.items()}
     known |= {server: replace(known[server], apps=1) for server in emptied}
     return Evidence(
         costs=inputs.previous.memory_costs,
@@ -101,10 +90,6 @@ def _evidence(
         clusters=known,
         left={server: moves[server].source for server in settling},
     )
-
-
-def _estimate(each: AssessedCluster, costs: Costs) -> int | None:
-    return None if each.record.footprint else round(costs.of_cluster(each.signals.applications))
 
 
 def _least(footprint: Footprint, now: float) -> int:
@@ -152,7 +137,6 @@ def size_memory(
     shards: Shards,
     clusters: Clusters,
     splits: SharedClusters,
-    lessons: Memo[Evidence, Calibration],
 ) -> Memory:
     policy, slots = inputs.spec.memory, tuple(shard.slot for shard in shards.each)
     if not policy.enabled:
@@ -163,16 +147,18 @@ def size_memory(
         number: replace(each, usage=None) if number in hoarding else each
         for number, each in heard(inputs.snapshot).items()
     }
-    counted = clusters.table.column(lambda each: each.signals.applications)
+    counted = {server: each.signals.applications for server, each in clusters.by_server.items()}
     # A cache outlives its cluster's last Application.
-    unused = frozenset(clusters.table.column(lambda e: None if e.signals.applications else True))
+    unused = {server for server, count in counted.items() if not count}
     emptied = {server for each in scrapes.values() for server in each.sample.cached & unused}
     apps = {**counted, **dict.fromkeys(emptied, 1)}
     evidence = _evidence(inputs, shards, clusters, splits, scrapes, emptied, sum(counted.values()))
-    lesson = lessons.get(None, evidence, learn)
+    lesson = learn(evidence)
     costs, base = lesson.costs, lesson.costs.of_empty_pod(evidence.fleet_apps)
     killed = _after_kills(inputs, shards, clusters, lesson, apps, base)
-    sizes, blamed = {**clusters.table.column(_estimate, costs), **lesson.sizes}, set()
+    unsized = counted.keys() - lesson.sizes.keys()
+    sizes = {**{s: round(costs.of_cluster(counted[s])) for s in unsized}, **lesson.sizes}
+    blamed = set()
     for server, footprint in {**lesson.blamed, **killed}.items():
         size, least = round(footprint.size(costs, apps[server])), _least(footprint, inputs.now)
         sizes[server] = max(size, least)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.decide.applications import ApplicationPlan
+from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import AssessedCluster, Clusters, last_departure
 from ballast.decide.gates import (
     BATCH,
@@ -31,7 +32,6 @@ from ballast.decide.inputs import Inputs
 from ballast.decide.load import Loads
 from ballast.decide.memory import Memory
 from ballast.decide.targets import Targets
-from ballast.decide.topology import Topology
 from ballast.model.decision import NOTHING, Findings, Write, merged, wake_at
 from ballast.model.messages import counted, quoted
 from ballast.model.placement import Reason
@@ -184,10 +184,11 @@ class Plan(Struct, frozen=True):
 def room_for(plan: Plan, moves: Mapping[str, Move]) -> Room:
     """A cluster whose patches fail counts as staying, so that it holds up no other."""
     settled, used = Counter[int](), Counter[int | None]()
-    for guest in plan.targets.guests:
-        used[guest.pin] += guest.memory
-    for server, shard in plan.targets.placement.shards.items():
-        each = plan.clusters.by_server[server]
+    for item in plan.targets.items:
+        server, shard = item.key, plan.targets.placement.shards[item.key]
+        if (each := plan.clusters.by_server.get(server)) is None:
+            used[item.pin] += item.memory
+            continue
         start = shard if each.baseline is None else each.baseline
         if parts := plan.parts.get(server):
             settled.update({part.shard: part.target_load for part in parts})
@@ -361,22 +362,17 @@ def _write(assessed: AssessedCluster, intent: Intent) -> Write:
     return Write(assessed.cluster.server, secrets, intent.value)
 
 
-def unpaced(inputs: Inputs, clusters: Clusters) -> Paced:
+def unpaced(assessment: Assessment) -> Paced:
     """For a plan that a resize has put out of date. The next decision follows at once."""
+    inputs, clusters = assessment.inputs, assessment.clusters
     budget = Budget(charged(inputs, clusters.landed), inputs.previous.next_record_at)
     return Paced((), {}, {}, {}, budget, inputs.previous.departure_at, False, False, NOTHING)
 
 
-def pace(
-    inputs: Inputs,
-    topology: Topology,
-    shards: Shards,
-    clusters: Clusters,
-    loads: Loads,
-    memory: Memory,
-    targets: Targets,
-    application_plan: ApplicationPlan,
-) -> Paced:
+def pace(assessment: Assessment, application_plan: ApplicationPlan) -> Paced:
+    inputs, topology, shards = assessment.inputs, assessment.topology, assessment.shards
+    clusters, loads, memory = assessment.clusters, assessment.loads, assessment.memory
+    targets = assessment.targets
     plan, by_server, reasons = (
         Plan(
             inputs,
@@ -390,8 +386,7 @@ def pace(
         clusters.by_server,
         targets.reasons,
     )
-    table = clusters.table
-    wanting = table.among(table.column(lambda each: each.required_write).keys() | reasons.keys())
+    wanting = {s: each for s, each in by_server.items() if each.required_write or s in reasons}
     barred = {s: wait for s, each in wanting.items() if (wait := delay_of_any_write(inputs, each))}
     free = [each for server, each in wanting.items() if server not in barred]
     podless = {
@@ -410,7 +405,7 @@ def pace(
         shards, rolling, loads.measured, memory.measuring, topology.count_since, departure_at
     )
     landed_at = charged(inputs, clusters.landed)
-    pending = table.column(lambda each: each.record.intent)
+    pending = {s: each.record.intent for s, each in by_server.items() if each.record.intent}
     allowed = allowance(inputs, landed_at, {**pending, **required.intents})
     moving = [
         each
@@ -431,8 +426,9 @@ def pace(
     delays = {**records.delays, **podless, **moves.delays, **required.delays, **barred}
     synced = [
         server
-        for server, each in table.where(lambda each: each.record.syncing_since is not None).items()
-        if not (server in reasons and each.cluster.tally.busy)
+        for server, each in by_server.items()
+        if each.record.syncing_since is not None
+        and not (server in reasons and each.cluster.tally.busy)
     ]
     # Old times are dropped only beside another change, so that a quiet fleet saves no state.
     landed_at = in_window(inputs, landed_at) if clusters.landed or moving else landed_at

@@ -3,8 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from ballast.decide.admission import offer_shards
 from ballast.decide.applications import ApplicationPlan
 from ballast.decide.argocd import heard
+from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import Clusters
 from ballast.decide.forecast import PodForecasts
 from ballast.decide.handover import Handovers
@@ -17,8 +19,8 @@ from ballast.decide.resize import ResizeStep
 from ballast.decide.sizing import Sizing
 from ballast.decide.targets import Targets
 from ballast.decide.watchdog import Claims, Stalls
+from ballast.model.balance import ShardLoad, judge_balance
 from ballast.model.decision import Findings
-from ballast.model.memory import bound_of, conflict
 from ballast.model.messages import counted, some
 from ballast.model.objects import Container
 from ballast.model.placement import Placement, Priority
@@ -39,10 +41,8 @@ from ballast.model.report import (
     condition,
     degraded,
     not_ready,
-    over_the_bound,
 )
 from ballast.model.snapshot import Sample, Snapshot
-from ballast.model.status import Admission
 
 # These mean that clusters go unreconciled, so they are listed first and name Degraded.
 GRAVEST = (
@@ -71,14 +71,21 @@ def balanced(
         detail = ", ".join(f"{number} on {wait}" for wait, number in sorted(waits.items()))
         waiting = f", waiting: {detail}" if waits else ""
         return condition(Balanced.MOVES_PENDING, f"{counted(len(pending), 'move')} to go{waiting}.")
-    by_load = {row.shard for row in rows if over_the_bound(row.load, row.bound)}
-    by_memory = {row.shard for row in rows if row.memory and row.memory.over_the_bound}
-    # A member holds the whole cache of a shared cluster, whatever is moved.
-    by_memory &= {cluster.applied for cluster in clusters if len(cluster.parts) < 2}
-    if not (over := by_load | by_memory):
+    with_whole_clusters = {cluster.applied for cluster in clusters if len(cluster.parts) < 2}
+    balance = judge_balance(
+        ShardLoad(
+            row.shard,
+            row.load,
+            row.bound,
+            row.memory.mib if row.memory else 0,
+            row.memory.bound_mib if row.memory else None,
+            row.shard in with_whole_clusters,
+        )
+        for row in rows
+    )
+    if not (over := balance.over):
         return condition(Balanced.WITHIN_BOUND, "Every shard is within its bound.")
-    kinds = bool(by_load), bool(by_memory)
-    where = f"Over {bound_of(*kinds)}: shard {some([str(shard) for shard in over])}"
+    where = f"Over {balance}"
     if placement.stranded:
         names = some([each.name for each in clusters if each.server in placement.stranded])
         return condition(Balanced.IMMOVABLE_LOAD, f"{where}. No pod has the memory for {names}.")
@@ -101,7 +108,7 @@ def balanced(
     if any(shards.each[number].slot.emptying for number in over):
         message = f"{where}, which is to be emptied, but no other shard can take its clusters."
         return condition(Balanced.WAITING_FOR_SHARD, message)
-    if why := conflict(priority, *kinds):
+    if why := balance.conflict(priority):
         return condition(Balanced.BOUNDS_CONFLICT, f"{where}. {why}")
     if any(row.memory and row.memory.limit_mib for row in rows):
         where += ", within the pods' capacity"
@@ -274,23 +281,17 @@ def _ranked(problems: Sequence[Problem]) -> tuple[Problem, ...]:
 
 
 def build_report(
-    inputs: Inputs,
-    shards: Shards,
-    clusters: Clusters,
-    loads: Loads,
-    memory: Memory,
-    handovers: Handovers,
-    stalls: Stalls,
-    claims: Claims,
-    targets: Targets,
+    assessment: Assessment,
     application_plan: ApplicationPlan,
-    prospects: PodForecasts,
     sizing: Sizing,
     resize: ResizeStep,
     paced: Paced,
-    admission: Admission | None,
+    prospects: PodForecasts,
     findings: Findings,
 ) -> Report:
+    inputs, shards, clusters = assessment.inputs, assessment.shards, assessment.clusters
+    loads, memory, handovers = assessment.loads, assessment.memory, assessment.handovers
+    stalls, claims, targets = assessment.stalls, assessment.claims, assessment.targets
     spec, controller = inputs.spec, inputs.snapshot.controller
     members = tuple(
         _cluster_rows(
@@ -330,6 +331,6 @@ def build_report(
         memory=prospects.outlook,
         recommendation_basis=sizing.basis,
         selector=",".join(f"{key}={value}" for key, value in sorted(labels.items())),
-        admission=admission,
+        admission=offer_shards(assessment),
         vitals=tuple(_vitals(inputs, shards)),
     )

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ballast.decide import resize_checks
 from ballast.decide.applications import ApplicationPlan
+from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import Clusters
 from ballast.decide.handover import Handovers
 from ballast.decide.health import Shards
@@ -28,7 +29,7 @@ from ballast.model.objects import ArgoResource, Workload
 from ballast.model.policy import ScalingMode
 from ballast.model.problems import Cause
 from ballast.model.report import Condition, Resizing, condition
-from ballast.model.snapshot import RESIZE, Controller
+from ballast.model.snapshot import Controller
 from ballast.model.state import PendingResize, Phase, Resize
 
 # A patch with no answer may land until the API server's own request timeout.
@@ -137,7 +138,7 @@ def after_the_patch(scene: Scene, step: ResizeStep, controller: Controller) -> R
     if resize is None or resize.phase in BEFORE_PATCH:
         return step
     if resize.phase is Phase.PATCHING:
-        refusal = inputs.snapshot.refusals.get(RESIZE)
+        refusal = inputs.snapshot.resize_refusal
         refused = refusal is not None and refusal.definite
         if not _landed(inputs, resize, controller, refused):
             if not refused and now < (until := in_flight_until(inputs, resize)):
@@ -160,7 +161,7 @@ def after_the_patch(scene: Scene, step: ResizeStep, controller: Controller) -> R
 
 
 def _landed(inputs: Inputs, resize: Resize, controller: Controller, refused: bool) -> bool:
-    if is_patched(controller, resize) or inputs.snapshot.written.get(RESIZE) == resize.since:
+    if is_patched(controller, resize) or inputs.snapshot.resized_at == resize.since:
         return True
     # Patched and reverted while Ballast was down, or the fight would never be seen.
     return not refused and patched_object(controller).generation >= resize.generation + 2
@@ -226,15 +227,10 @@ def _await_rollout(
 
 
 def advance_resize(
-    inputs: Inputs,
-    topology: Topology,
-    shards: Shards,
-    clusters: Clusters,
-    handovers: Handovers,
-    targets: Targets,
-    application_plan: ApplicationPlan,
-    sizing: Sizing,
+    assessment: Assessment, application_plan: ApplicationPlan, sizing: Sizing
 ) -> ResizeStep:
+    inputs, topology, shards = assessment.inputs, assessment.topology, assessment.shards
+    clusters, handovers, targets = assessment.clusters, assessment.handovers, assessment.targets
     obstacle = ceiling_obstacle(inputs, clusters)
     scene = Scene(
         inputs, topology, shards, clusters, handovers, targets, application_plan, sizing, obstacle
@@ -376,7 +372,7 @@ def _patch_when_safe(
 ) -> ResizeStep:
     inputs, patched, shards = scene.inputs, patched_object(controller), counted(resize.to, "shard")
     step = step.saying(Resizing.PATCHING, f"Asking for {shards}.")
-    if refusal := inputs.snapshot.refusals.get(RESIZE):
+    if refusal := inputs.snapshot.resize_refusal:
         message = f"the resize failed ({refusal.message}), and is tried again."
         if refusal.definite:
             message += " Check any admission policy, and that Ballast may patch it."

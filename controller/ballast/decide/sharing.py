@@ -136,7 +136,7 @@ class SharedCluster(Struct, frozen=True):
     def guest_items(self, load: int, mib: int) -> Iterator[Item]:
         for shard in self.guests:
             # No server ends in a slash, so these keys are nobody's.
-            key = f"{self.cluster.server}/{shard}/"
+            key = f"{self.cluster.server}#{shard}/"
             yield Item(key, self.part_of(load, shard), shard, pin=shard, memory=mib)
 
     def part_of(self, load: int, shard: int) -> int:

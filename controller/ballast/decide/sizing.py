@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ballast.decide.assessment import Assessment
 from ballast.decide.forecast import shards_to_hold
 from ballast.decide.health import Shards
 from ballast.decide.inputs import Inputs
@@ -101,14 +102,9 @@ def asked_by(inputs: Inputs) -> str:
     return uid if inputs.spec.scaling.shards else "" if before == uid else before
 
 
-def recommend_shards(
-    inputs: Inputs,
-    topology: Topology,
-    shards: Shards,
-    loads: Loads,
-    memory: Memory,
-    splits: SharedClusters,
-) -> Sizing:
+def recommend_shards(assessment: Assessment) -> Sizing:
+    inputs, topology, shards = assessment.inputs, assessment.topology, assessment.shards
+    loads, memory, splits = assessment.loads, assessment.memory, assessment.shared
     loads, memory = _divided(loads, memory, splits) if splits.by_server else (loads, memory)
     sizing, scaling = _recommendation(inputs, topology, shards, loads, memory), inputs.spec.scaling
     if scaling.shards is None:

@@ -1,7 +1,16 @@
-"""Asks the solver where each cluster should be, and holds to a plan that is under way."""
+"""Works out where each cluster should be, and holds to a plan that is under way.
+
+`pose_question` reduces the fleet to a `Question`, which is plain numbers. `solve` answers a
+Question, by asking the solver in `ballast.placement`. `ballast plan` makes a Question from a Fleet
+file too, and gives it to the same `solve`.
+
+The budget spreads a plan's moves over many decisions. Planning afresh from a half-done plan could
+stop the filling of a new shard early, or undo half of a swap. So from a plan's first move on, its
+remaining targets are stored, and the solver starts from those and not from where the clusters are.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 
 import mmh3
 from msgspec import Struct
@@ -14,18 +23,19 @@ from ballast.decide.load import Loads
 from ballast.decide.memory import Memory
 from ballast.decide.ownership import is_ours
 from ballast.decide.sharing import SharedClusters
-from ballast.model.decision import Findings, cluster_problem, merged, problem
+from ballast.model.decision import Findings, cluster_problem, problem
 from ballast.model.messages import some
 from ballast.model.objects import Ref
-from ballast.model.placement import Item, Placement, Priority, Reason
+from ballast.model.placement import Item, Placement, Priority, Reason, Slot
 from ballast.model.problems import Cause
-from ballast.model.report import Restriction, over_the_bound
+from ballast.model.report import Restriction
 from ballast.model.state import Change, Health, Target
 from ballast.placement import place
 from ballast.placement.capacity import seat_arrivals, unfitting
 
-# These follow from a cluster's own settings or Secret, and must end when those change.
-FROM_SETTINGS = (
+# Moves for these reasons follow from a cluster's own settings or Secret. They are never stored
+# with a plan, since they must end as soon as those change.
+_FROM_SETTINGS = (
     Reason.PIN,
     Reason.NOT_ALLOWED,
     Reason.SPREAD,
@@ -34,176 +44,271 @@ FROM_SETTINGS = (
 )
 
 
-class Targets(Struct, frozen=True):
-    # It leaves out a cluster that has no owner, and that Ballast may not give one.
-    placement: Placement
-    # By server, for exactly the clusters that are to move.
-    reasons: Mapping[str, Reason]
-    # Stands for the shards and the bound that the plan is made for.
-    layout: str
-    resumed: bool
+class Question(Struct, frozen=True):
+    """All that decides where the clusters should be. Each mapping is by an item's key."""
+
+    # One for each cluster, with its server as the key, and one for each guest of a shared cluster.
+    # A cluster that has no owner, and that Ballast may not give one, has none.
     items: Sequence[Item]
+    slots: Sequence[Slot]
+    max_load_percent: int
+    priority: Priority
+    # The shards whose pods are not ready.
+    unready: frozenset[int]
+    # The moves that are left of a plan that has begun.
+    under_way: Mapping[str, Target]
+    # The clusters whose next write is a move even if the solver leaves them alone, and why.
+    due: Mapping[str, Reason]
+    # Where a cluster that opts out still runs. Its item is on the shard that Argo CD will choose.
+    opting_out: Mapping[str, int | None]
+    # The items that are only a part of a shared cluster.
+    parts: frozenset[str]
+
+
+class Targets(Struct, frozen=True):
+    """The answer to a Question."""
+
+    question: Question
+    # The items as the solver was given them, and where it put them.
+    items: Sequence[Item]
+    placement: Placement
+    # For exactly the clusters that are to move.
+    reasons: Mapping[str, Reason]
+    # These targets go on with the plan that was under way.
+    resumed: bool
     # The clusters that are to move and fit nowhere, each with the MiB that are missing.
     stranded: Mapping[str, int]
-    # Among the items, and not in the placement: what shared clusters put on shards besides home.
-    guests: Sequence[Item]
-    findings: Findings
 
-    @property
-    def shards(self) -> Mapping[str, int]:
-        """For every one of the items."""
-        guests = {item.key: item.pin for item in self.guests if item.pin is not None}
-        return {**self.placement.shards, **guests} if guests else self.placement.shards
+
+# From the fleet to a Question
+
+
+def pose_question(
+    inputs: Inputs,
+    shards: Shards,
+    clusters: Clusters,
+    shared: SharedClusters,
+    loads: Loads,
+    memory: Memory,
+) -> Question:
+    """Return the Question for the fleet as the earlier stages have found it."""
+    load_of, guests = dict(loads.by_server), list[Item]()
+    for server, split in shared.by_server.items():
+        guests += split.guest_items(load_of[server], memory.sizes[server])
+        load_of[server] = split.part_of(load_of[server], split.sharing.home)
+
+    items, stored, due, opting_out = [], {}, {}, {}
+    for server, each in clusters.by_server.items():
+        if each.baseline is None and each.restriction not in (None, Restriction.PINNED):
+            continue
+        items.append(_item(inputs, each, load_of[server], memory.sizes[server]))
+        if each.record.target:
+            stored[server] = each.record.target
+        if each.required_write and (reason := _reason_of_required_write(inputs, each)):
+            due[server] = reason
+            if reason is Reason.OPT_OUT:
+                opting_out[server] = each.applied
+
+    still_valid = inputs.spec.writes and layout_of(inputs, memory) == inputs.previous.layout
+    homes = (server for server, split in shared.by_server.items() if split.ready)
+    return Question(
+        items=items + guests,
+        slots=memory.slots,
+        max_load_percent=inputs.spec.max_load_percent,
+        priority=memory.priority,
+        unready=frozenset(shard.number for shard in shards.each if not shard.ready),
+        under_way=stored if still_valid else {},
+        due=due,
+        opting_out=opting_out,
+        parts=frozenset([*homes, *(guest.key for guest in guests)]),
+    )
+
+
+def _item(inputs: Inputs, assessed: AssessedCluster, load: int, mib: int) -> Item:
+    """Return the cluster as the solver sees it. Any restriction fixes it to one shard."""
+    cluster, settings = assessed.cluster, assessed.settings
+    fixed = None
+    if assessed.restriction:
+        fixed = settings.pin if assessed.restriction is Restriction.PINNED else assessed.baseline
+    reluctant = cluster.tally.busy > 0 or inputs.now < cooldown_ends(inputs, assessed)
+    return Item(
+        cluster.server,
+        load,
+        assessed.baseline,
+        fixed,
+        settings.allowed,
+        settings.group,
+        reluctant,
+        mib,
+    )
 
 
 def cooldown_ends(inputs: Inputs, assessed: AssessedCluster) -> float:
+    """Return the time from which the cluster may move again."""
     handover = assessed.record.handover
     return handover.at + inputs.spec.moves.cooldown_seconds if handover else 0
 
 
-def _bare_item(assessed: AssessedCluster) -> Item:
-    """With neither load nor memory, and as if no move were cooling down."""
-    cluster, settings, restriction = assessed.cluster, assessed.settings, assessed.restriction
-    pin = None
-    if restriction:
-        pin = settings.pin if restriction is Restriction.PINNED else assessed.baseline
-    allowed = settings.allowed if settings.allowed_shards else None
-    busy = cluster.tally.busy > 0
-    return Item(cluster.server, 0, assessed.baseline, pin, allowed, settings.group, busy)
-
-
-def items_of(
-    inputs: Inputs, clusters: Clusters, loads: Mapping[str, int], mib: Mapping[str, int]
-) -> dict[str, Item]:
-    """By server, in the fleet's order."""
-    bare = clusters.table.column(_bare_item)
-    items = {s: replace(bare[s], load=loads[s], memory=mib[s]) for s in clusters.by_server}
-    for server in clusters.table.column(lambda each: each.record.handover):
-        if inputs.now < cooldown_ends(inputs, clusters.by_server[server]):
-            items[server] = replace(items[server], reluctant=True)
-    return items
-
-
-def _onto_usable_shards(item: Item, usable: frozenset[int]) -> Item:
-    """A cluster with no owner cannot wait for a pod, as a planned move can."""
-    if item.pin is not None:
-        return item if item.pin in usable else replace(item, pin=None, allowed=usable)
-    return replace(item, allowed=usable & (item.allowed or usable))
-
-
-def _starting_points(
-    shards: Shards, clusters: Clusters, plannable: Mapping[str, Item], resume: bool
-) -> Iterable[Item]:
-    usable = frozenset(shard.number for shard in shards.each if shard.usable)
-    dead = {s.number for s in shards.each if s.slot.emptying is Reason.SHARD_CRITICAL}
-    any_unready = not all(shard.ready for shard in shards.each)
-    if not (resume or any_unready):
-        return plannable.values()
-
-    def start(item: Item) -> Item:
-        each = clusters.by_server[item.key]
-        stored = each.record.target
-        ownerless = each.baseline is None or (each.baseline in dead and not each.restriction)
-        resumes = resume and not each.restriction and each.baseline is not None
-        if resumes and stored and (not ownerless or stored.shard in usable):
-            return replace(item, shard=stored.shard)
-        if ownerless and any_unready and usable & (item.allowed or usable):
-            return _onto_usable_shards(item, usable)
-        return item
-
-    return map(start, plannable.values())
-
-
-def repair_reason(inputs: Inputs, assessed: AssessedCluster) -> Reason:
-    """No pod for Argo CD's own choice, a shard that is gone, or a number that never was one."""
-    if all(secret.shard is None for secret in assessed.cluster.secrets):
+def _reason_of_required_write(inputs: Inputs, assessed: AssessedCluster) -> Reason | None:
+    """Return why the cluster's required write counts as a move, or None if it does not."""
+    if assessed.moves_when_written:
+        return Reason.OPT_OUT if assessed.required_write is Change.RELEASE else Reason.OWNER_UNKNOWN
+    if assessed.required_write is not Change.REPAIR:
+        return None
+    written = [secret for secret in assessed.cluster.secrets if secret.shard is not None]
+    if not written:
+        # Argo CD's own algorithm has chosen a shard that has no pod.
         return Reason.NO_OWNER
     once_valid = all(
-        secret.shard is None
-        or is_ours(secret, assessed.record)
-        or 0 <= secret.shard < inputs.previous.count
-        for secret in assessed.cluster.secrets
+        is_ours(secret, assessed.record) or secret.shard in range(inputs.previous.count)
+        for secret in written
     )
     return Reason.SHARD_GONE if once_valid else Reason.INVALID_SHARD
 
 
-def _is_left_out(each: AssessedCluster) -> bool:
-    return each.baseline is None and each.restriction not in (None, Restriction.PINNED)
+def layout_of(inputs: Inputs, memory: Memory) -> str:
+    """Return a digest of the shards and the bound. A stored plan holds while that is the same.
+
+    The digest is stored too, so a release that computes it otherwise ends any plan under way.
+    """
+    shape: list[object] = [(slot.weight, str(slot.emptying)) for slot in memory.slots]
+    if memory.priority is not Priority.LOAD_ALONE:
+        shape.append(str(memory.priority))
+    shape += [slot.shard for slot in memory.slots if slot.keeps_largest]
+    return mmh3.hash_bytes(repr((shape, inputs.spec.max_load_percent))).hex()[:16]
 
 
-def _has_target(each: AssessedCluster) -> bool:
-    return each.record.target is not None
+# From a Question to Targets
 
 
-def _solve(
-    inputs: Inputs,
-    clusters: Clusters,
-    items: Sequence[Item],
-    memory: Memory,
-    resume: bool,
-) -> tuple[Placement, dict[str, Reason]]:
-    placement = place(items, memory.slots, inputs.spec.max_load_percent, memory.priority)
+def solve(question: Question) -> Targets:
+    """Return where each item should be.
+
+    A plan that is under way goes on, unless its moves no longer fit or are no longer needed.
+    """
+    if question.under_way:
+        targets, stuck = _attempt(question, resume=True)
+        if not stuck and not _overload_is_gone(targets):
+            return targets
+    return _attempt(question, resume=False)[0]
+
+
+def _attempt(question: Question, resume: bool) -> tuple[Targets, bool]:
+    """Return targets from the plan under way or afresh, and whether some move can never be made."""
+    slots, percent, priority = question.slots, question.max_load_percent, question.priority
+    items = _starting_points(question, resume)
+    placement = place(items, slots, percent, priority)
+    reasons = _reasons(question, placement, resume)
+
+    stuck: Mapping[str, int] = {}
+    if (resume or reasons) and any(slot.capacity is not None for slot in slots):
+        # The solver checks only that the end result fits. Here each step towards it must too.
+        running = _as_they_run(question, items)
+        if seats := seat_arrivals(running, slots, placement.shards):
+            items = [replace(i, pin=seats[i.key]) if i.key in seats else i for i in items]
+            placement = place(items, slots, percent, priority)
+            reasons = _reasons(question, placement, resume)
+        stuck = unfitting(running, slots, placement.shards)
+
+    # A cluster that is shared already is not told to be divided.
+    placement = replace(placement, giants=placement.giants - question.parts)
+    stranded = {**placement.stranded, **stuck}
+    return Targets(question, items, placement, reasons, resume, stranded), bool(stuck)
+
+
+def _starting_points(question: Question, resume: bool) -> Sequence[Item]:
+    """Return the items as the solver is to start from them.
+
+    With `resume`, a cluster starts on its stored target. A cluster that nobody reconciles cannot
+    wait for a pod, as a planned move can, so it is confined to the shards that work now.
+    """
+    if not (resume or question.unready):
+        return question.items
+    usable = frozenset(s.shard for s in question.slots if not s.emptying) - question.unready
+    dead = {slot.shard for slot in question.slots if slot.emptying is Reason.SHARD_CRITICAL}
+
+    def start(item: Item) -> Item:
+        movable = item.pin is None
+        ownerless = item.shard is None or (item.shard in dead and movable)
+        resumes = resume and movable and item.shard is not None
+        stored = question.under_way.get(item.key) if resumes else None
+        if stored and (not ownerless or stored.shard in usable):
+            return replace(item, shard=stored.shard)
+        if ownerless and question.unready and (open_to := usable & (item.allowed or usable)):
+            if movable:
+                return replace(item, allowed=open_to)
+            if item.pin not in usable:
+                return replace(item, pin=None, allowed=usable)
+        return item
+
+    return list(map(start, question.items))
+
+
+def _reasons(question: Question, placement: Placement, resume: bool) -> dict[str, Reason]:
+    """Return why each cluster moves, for those that do."""
     reasons = {}
-    due = clusters.table.where(lambda each: each.required_write or each.record.target)
-    for server, each in clusters.table.among(due.keys() | placement.reasons.keys()).items():
-        if _is_left_out(each) or (
-            not each.required_write and placement.shards[server] == each.baseline
-        ):
-            continue
-        if each.required_write is Change.RELEASE:
-            if each.moves_when_written:
-                reasons[server] = Reason.OPT_OUT
-        elif each.moves_when_written and each.baseline in (None, placement.shards[server]):
-            reasons[server] = Reason.OWNER_UNKNOWN
-        elif each.required_write is Change.REPAIR:
-            reasons[server] = repair_reason(inputs, each)
-        elif placement.shards[server] != each.baseline:
-            stored = each.record.target if resume else None
-            forced = placement.reasons.get(server) in FROM_SETTINGS
-            reasons[server] = stored.reason if stored and not forced else placement.reasons[server]
-    return placement, reasons
+    for item in question.items:
+        key, shard = item.key, placement.shards[item.key]
+        if key in question.due and item.shard in (None, shard):
+            reasons[key] = question.due[key]
+        elif shard != item.shard:
+            stored = question.under_way.get(key) if resume else None
+            forced = placement.reasons.get(key) in _FROM_SETTINGS
+            reasons[key] = stored.reason if stored and not forced else placement.reasons[key]
+    return reasons
 
 
-def _as_they_run(clusters: Clusters, items: Sequence[Item]) -> list[Item]:
-    """Where the clusters are, not where a plan under way or an opt-out has them."""
-
-    def running(item: Item) -> Item:
-        if (each := clusters.by_server.get(item.key)) is None:
-            return item
-        return replace(item, shard=each.applied if each.moves_when_written else each.baseline)
-
-    return list(map(running, items))
+def _as_they_run(question: Question, items: Sequence[Item]) -> list[Item]:
+    """Return the items on the shards that run them now, whatever a plan or an opt-out says."""
+    shards = (question.opting_out.get(asked.key, asked.shard) for asked in question.items)
+    return [
+        item if item.shard == shard else replace(item, shard=shard)
+        for item, shard in zip(items, shards, strict=True)
+    ]
 
 
-def _overload_is_gone(
-    running: Sequence[Item], placement: Placement, reasons: Mapping[str, Reason]
-) -> bool:
-    if any(reason not in (Reason.OVERLOAD, Reason.MEMORY) for reason in reasons.values()):
+def _overload_is_gone(targets: Targets) -> bool:
+    """Return whether the moves that are left would only relieve shards that are within bounds."""
+    if any(reason not in (Reason.OVERLOAD, Reason.MEMORY) for reason in targets.reasons.values()):
         return False
-    loads, mib = Counter[int | None](), Counter[int | None]()
-    for item in running:
-        loads[item.shard] += item.load
+    load, mib = Counter[int | None](), Counter[int | None]()
+    for item in _as_they_run(targets.question, targets.items):
+        load[item.shard] += item.load
         mib[item.shard] += item.memory
-    pairs = [(loads, placement.bound), (mib, placement.memory.bound if placement.memory else {})]
-    return not any(over_the_bound(has[n], most[n]) for has, most in pairs for n in most)
+    placement = targets.placement
+    memory_bound = placement.memory.bound if placement.memory else {}
+    return all(load[shard] <= most for shard, most in placement.bound.items()) and all(
+        mib[shard] <= most for shard, most in memory_bound.items()
+    )
 
 
-def _explain(
-    shards: Shards, clusters: Clusters, placement: Placement, spread: Set[str], shared: Set[str]
+# From Targets to what is told and stored
+
+
+def explain_targets(
+    shards: Shards, clusters: Clusters, shared: SharedClusters, targets: Targets
 ) -> Iterator[Findings]:
-    for cluster in (clusters.by_server[s].cluster for s in sorted(placement.giants - shared)):
+    """Yield the problems that no move mends: oversized clusters, and critical shards."""
+    for server in sorted(targets.placement.giants - shared.by_server.keys()):
+        cluster = clusters.by_server[server].cluster
         message = (
             f"{cluster.name} alone is over a shard's bound, so more shards cannot help by "
             "themselves. `ballast split` shows how to share or divide it."
         )
         yield cluster_problem(Cause.OVERSIZED, cluster, message, advice=True)
+
     critical = [shard for shard in shards.each if shard.record.health is Health.CRITICAL]
+    if not critical:
+        return
+    # The other members of a shared cluster go on with its Applications.
+    spread = {
+        server
+        for server, split in shared.by_server.items()
+        if split.ready or any(app.owner for app in split.apps.values())
+    }
     staying = defaultdict(list)
-    for each in clusters if critical else ():
-        if (
-            each.applied == placement.shards.get(each.cluster.server)
-            and each.cluster.server not in spread
-        ):
+    for server, each in clusters.by_server.items():
+        if each.applied == targets.placement.shards.get(server) and server not in spread:
             staying[each.applied].append(each.cluster)
     drained = [shard.number for shard in shards.each if shard.ready and shard.draining]
     for shard in critical:
@@ -222,73 +327,16 @@ def _explain(
         yield problem(Cause.SHARD_DOWN, Ref("Shard", str(shard.number)), message)
 
 
-def _layout(inputs: Inputs, memory: Memory) -> str:
-    shape: list[object] = [(slot.weight, str(slot.emptying)) for slot in memory.slots]
-    if memory.priority is not Priority.LOAD_ALONE:
-        shape.append(str(memory.priority))
-    shape += [slot.shard for slot in memory.slots if slot.keeps_largest]
-    return mmh3.hash_bytes(repr((shape, inputs.spec.max_load_percent))).hex()[:16]
-
-
-def plan(
-    inputs: Inputs,
-    shards: Shards,
-    clusters: Clusters,
-    loads: Loads,
-    memory: Memory,
-    splits: SharedClusters,
-) -> Targets:
-    """The budget spreads a plan over many decisions, so the rest of one is the starting point.
-
-    Planning afresh from a half-done one could stop a fill early, or undo half of a swap.
-    """
-    left_out = clusters.table.where(_is_left_out)
-    layout, limited = _layout(inputs, memory), bool(memory.pods and memory.pods.limits)
-    under_way = (
-        inputs.spec.writes
-        and layout == inputs.previous.layout
-        and bool(clusters.table.where(_has_target).keys() - left_out.keys())
-    )
-    shared = splits.by_server
-    guests = [
-        item
-        for server, each in shared.items()
-        for item in each.guest_items(loads.by_server[server], memory.sizes[server])
-    ]
-    if shared:
-        at_home = {
-            s: each.part_of(loads.by_server[s], each.sharing.home) for s, each in shared.items()
-        }
-        loads = replace(loads, by_server={**loads.by_server, **at_home})
-    plannable = items_of(inputs, clusters, loads.by_server, memory.sizes)
-    for server in left_out:
-        del plannable[server]
-    for resume in (True, False) if under_way else (False,):
-        items = [*_starting_points(shards, clusters, plannable, resume), *guests]
-        placement, reasons = _solve(inputs, clusters, items, memory, resume)
-        running = _as_they_run(clusters, items) if resume or (limited and reasons) else []
-        if seats := limited and seat_arrivals(running, memory.slots, placement.shards):
-            items = [replace(i, pin=seats[i.key]) if i.key in seats else i for i in items]
-            placement, reasons = _solve(inputs, clusters, items, memory, resume)
-        stuck = unfitting(running, memory.slots, placement.shards) if limited else {}
-        if not (resume and (stuck or _overload_is_gone(running, placement, reasons))):
-            break
-    spread = {server for server, each in shared.items() if each.ready}
-    if shared:
-        own = {key: shard for key, shard in placement.shards.items() if key in clusters.by_server}
-        placement = replace(
-            placement, shards=own, giants=placement.giants.intersection(own) - spread
-        )
-    away = {s for s, each in shared.items() if any(app.owner for app in each.apps.values())}
-    findings = merged(_explain(shards, clusters, placement, spread | away, shared.keys()))
-    stranded = {**placement.stranded, **stuck}
-    return Targets(placement, reasons, layout, resume, items, stranded, guests, findings)
-
-
 def targets_to_store(clusters: Clusters, targets: Targets, moved: bool) -> dict[str, Target | None]:
-    """For each cluster that has a stored target or needs one. A plan is kept once it starts."""
-    stored: dict[str, Target | None] = dict.fromkeys(clusters.table.where(_has_target))
-    for server, reason in targets.reasons.items() if targets.resumed or moved else ():
-        if clusters.by_server[server].baseline is not None and reason not in FROM_SETTINGS:
-            stored[server] = Target(targets.placement.shards[server], reason)
+    """Return the target to store for each cluster that has one stored, or needs one.
+
+    A plan is stored from the decision that makes its first move, which is what `moved` says.
+    """
+    stored: dict[str, Target | None] = {
+        server: None for server, each in clusters.by_server.items() if each.record.target
+    }
+    if targets.resumed or moved:
+        for server, reason in targets.reasons.items():
+            if clusters.by_server[server].baseline is not None and reason not in _FROM_SETTINGS:
+                stored[server] = Target(targets.placement.shards[server], reason)
     return stored

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from ballast.decide.argocd import Claimants, claimants, heard
+from ballast.decide.argocd import claimants, heard
 from ballast.decide.clusters import AssessedCluster, Clusters
 from ballast.decide.health import Shards
 from ballast.decide.inputs import Inputs
@@ -55,29 +55,26 @@ def patience_of(inputs: Inputs) -> float:
     return STALL_PERIODS * argo.reconcile_seconds + argo.jitter_seconds if timed else 0
 
 
-def _cannot_be_told(each: AssessedCluster, timed: bool) -> bool | None:
-    tally = each.cluster.tally
-    return True if tally.apps and (not timed or tally.mute == tally.apps) else None
-
-
-def _stalls_at(each: AssessedCluster, patience: float) -> float | None:
-    tally = each.cluster.tally
-    if not tally.apps or _cannot_be_told(each, bool(patience)):
-        return None
-    last = (tally.compared_at and tally.reconciled_at) or max(tally.reconciled_at, tally.created_at)
-    return last + patience if last else None
-
-
 def find_stalls(inputs: Inputs, shards: Shards, clusters: Clusters) -> Stalls:
-    now, patience, table = inputs.now, patience_of(inputs), clusters.table
-    stalls_at = table.column(_stalls_at, patience)
-    next_stall, stalled = min(stalls_at.values(), default=math.inf), dict[str, AssessedCluster]()
-    if now >= next_stall:
-        stalled = table.among(server for server, at in stalls_at.items() if now >= at)
-        next_stall = min((at for at in stalls_at.values() if now < at), default=math.inf)
-    untold = dict.fromkeys(table.column(_cannot_be_told, bool(patience)))
-    findings = [_explain_stall(each, shards, now, patience) for each in stalled.values()]
-    return Stalls(untold | dict.fromkeys(stalled, True), merged([*findings, wake_at(next_stall)]))
+    now, patience, next_stall = inputs.now, patience_of(inputs), math.inf
+    by_server: dict[str, bool | None] = {}
+    findings = []
+    for server, each in clusters.by_server.items():
+        tally = each.cluster.tally
+        if not tally.apps:
+            continue
+        if not patience or not tally.witnesses:
+            by_server[server] = None
+            continue
+        last = (tally.compared_at and tally.reconciled_at) or max(
+            tally.reconciled_at, tally.created_at
+        )
+        if last and now >= last + patience:
+            by_server[server] = True
+            findings.append(_explain_stall(each, shards, now, patience))
+        elif last:
+            next_stall = min(next_stall, last + patience)
+    return Stalls(by_server, merged([*findings, wake_at(next_stall)]))
 
 
 class Claims(Struct, frozen=True):
@@ -104,12 +101,6 @@ def _explain(cluster: Cluster, owners: tuple[int, ...], shared_apps: int = 0) ->
     )
 
 
-def _in_doubt(each: AssessedCluster, claiming: Claimants, all_heard: bool) -> bool | None:
-    owners = len(claiming.get(each.cluster.server, ()))
-    odd = owners > 1 or (all_heard and not owners)
-    return odd or each.record.misclaimed_since is not None or None
-
-
 def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     claiming, now = claimants(inputs.snapshot), inputs.now
     all_heard = heard(inputs.snapshot).keys() >= set(range(len(shards.each)))
@@ -118,8 +109,7 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     splits = inputs.snapshot.splits
     changed: dict[str, float | None] = {}
     claimed_by, findings = {}, list[Findings]()
-    doubted = {*splits, *clusters.table.column(_in_doubt, claiming, all_heard)}
-    for server, each in clusters.table.among(doubted).items():
+    for server, each in clusters.by_server.items():
         shared = server in splits and each.applied is not None
         if shared and (wrong := misowned(inputs.snapshot, each.cluster, each.applied or 0)):
             claimed_by[server] = max(wrong)

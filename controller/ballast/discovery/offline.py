@@ -130,4 +130,7 @@ def snapshot_of(objects: Iterable[dict[str, Any]], namespace: str | None) -> Sna
         for name in (GENERAL, PARAMETERS):
             inventory.configmaps.put(name, ConfigMap(defect="Add the ConfigMaps to the file"))
     snapshot = inventory.detailed_snapshot()
+    if snapshot.controller and not snapshot.pods:
+        # A file without Pods says nothing of health, so its shards must not all look unready.
+        snapshot = replace(snapshot, controller=replace(snapshot.controller, mapped=False))
     return replace(snapshot, problems=(*_gaps(inventory, heads), *snapshot.problems))

@@ -1,11 +1,9 @@
 """What one pass of the loop asks for."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
+from collections.abc import Iterable
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem
@@ -13,8 +11,6 @@ from ballast.model.report import Report
 from ballast.model.sharing import ApplicationMove
 from ballast.model.snapshot import Cluster, Controller
 from ballast.model.state import Intent, State
-
-R_co = TypeVar("R_co", covariant=True)
 
 
 class Write(Struct, frozen=True):
@@ -53,8 +49,8 @@ class Landed(Struct, frozen=True):
     apps: int
 
 
-class Actions(Struct, Generic[R_co], frozen=True):
-    report: R_co
+class Decision(Struct, frozen=True):
+    report: Report
     # To be saved before anything else is done. None leaves the saved state as it is.
     state: State | None = None
     writes: tuple[Write, ...] = ()
@@ -74,20 +70,6 @@ class Actions(Struct, Generic[R_co], frozen=True):
     @property
     def acts(self) -> bool:
         return bool(self.writes or self.scale or self.application_moves)
-
-
-class Decision(Actions[Report], frozen=True):
-    """What to do, and what people are told."""
-
-    report: Report
-
-
-class Choice(Actions[Callable[[], Report]], frozen=True):
-    """A decision whose report is built when it is first asked for, so no write waits for that."""
-
-    def reported(self) -> Decision:
-        build, *actions = astuple(self)
-        return Decision(build(), *actions)
 
 
 class Findings(Struct, frozen=True):

@@ -9,6 +9,7 @@ from ballast.model.memory import MemoryForecast, ShardMemory
 from ballast.model.names import API_VERSION
 from ballast.model.placement import MAX_SHARDS, Algorithm, Reason
 from ballast.model.policy import MemoryPolicy, Record
+from ballast.model.state import Target
 
 MAX_CLUSTERS = 100_000
 DEFAULT_WEIGHT = 10
@@ -27,9 +28,13 @@ class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
     apps: Count
     uid: str | None = None
     shard: int | None = None
-    # Without a shard: why, where that is not because it is new.
+    # Why it has no valid shard, unless it is new. OwnerUnknown beside a shard marks that a guess.
     unplaced: Reason | None = None
+    # Where a plan under way is taking it or, if it is immovable, where it goes by opting out.
+    target: Target | None = None
     pin: ShardNumber | None = None
+    # A hold or a quarantine keeps it on its shard, for as long as that shard exists.
+    held: bool = False
     load: Count | None = None
     # Ballast cannot write its shard. Without `shard`, Argo CD's algorithm decides where it runs.
     immovable: bool = False
@@ -67,6 +72,8 @@ class FleetShard(Record, frozen=True, omit_defaults=True):
     # Its pod was lately killed for memory.
     out_of_memory: bool = False
     limit_mib: Limit | None = field(default=None, name="limitMiB")
+    # Its pod is not ready, so it gets no cluster that is without an owner.
+    unready: bool = False
 
 
 class FleetMemory(Record, frozen=True, omit_defaults=True):
@@ -158,7 +165,7 @@ class PlannedMove(Record, frozen=True):
 
 
 class Summary(Record, frozen=True):
-    # No shard is over a bound, those of oversized clusters aside, and no memory is missing.
+    # After the plan no shard is over a bound, so the operator's Balanced condition will be true.
     balanced: bool
     busiest_load: int
     # The most that any shard has, as a percentage of its part of the whole load by weight.
@@ -192,3 +199,8 @@ class Plan(Record, frozen=True, omit_defaults=True, kw_only=True):
     notes: tuple[str, ...]
     comparison: tuple[Contender, ...] = ()
     memory: MemoryForecast | None = None
+
+    @property
+    def count(self) -> int:
+        """The number of shards that the plan is for."""
+        return sum(row.state != "Gone" for row in self.shards)

@@ -155,19 +155,6 @@ def capacity_of(limit_mib: int, limit_percent: int) -> int:
     return limit_mib * limit_percent // 100
 
 
-def bound_of(load: bool, memory: bool) -> str:
-    """Names the bounds that some shard is over."""
-    return "the bound" + ("" if not memory else " of load or memory" if load else " of memory")
-
-
-def conflict(priority: Priority, over_in_load: bool, over_in_memory: bool) -> str:
-    """Words for a fleet that is only over the bound that comes second, and none for any other."""
-    first = "memory" if priority is Priority.MEMORY_FIRST else "load"
-    if priority is Priority.LOAD_ALONE or (over_in_memory if first == "memory" else over_in_load):
-        return ""
-    return f"No move meets both bounds, and that of {first} comes first."
-
-
 class PodLimits(Struct, frozen=True):
     """What is known of the pods' memory before any plan."""
 

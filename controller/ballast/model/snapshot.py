@@ -23,12 +23,6 @@ from ballast.model.state import State
 LONGEST_RETRY_SECONDS = 600
 
 
-# No server URL and no Secret name ends in a slash.
-RESIZE = "resize/"
-# Alone for every Application, or before the namespace/name of one.
-HANDOFFS = "//"
-
-
 class Sample(Struct, frozen=True):
     """One page of a controller pod's metrics, by server URL."""
 
@@ -169,11 +163,17 @@ class Snapshot(Struct, frozen=True):
     halt: Problem | None = None
     # By pod name.
     scrapes: Mapping[str, Scrape] = {}
-    # By server URL; a refused resize is under RESIZE.
+    # What became of this process's last writes of data.shard, by server. `written` has the time
+    # of each intent that went through, since another writer can undo one before a watch shows it.
     refusals: Mapping[str, Refusal] = {}
-    # The time of the last intent whose writes all succeeded, under the same keys. Another writer
-    # can undo a write before a watch shows it.
     written: Mapping[str, float] = {}
+    # The same two for its last patch of the shard count.
+    resize_refusal: Refusal | None = None
+    resized_at: float | None = None
+    # The refused moves of shared Applications, by namespace/name.
+    application_refusals: Mapping[str, Refusal] = {}
+    # Ballast lacks the right to patch Applications, so this refusal holds for all of them.
+    applications_forbidden: Refusal | None = None
     # Application counts by server and destination namespace. Only the CLI fills this in.
     target_namespaces: Mapping[str, Mapping[str, int]] = {}
     # The pods have not been asked which clusters they run since the fleet last changed.

@@ -1,28 +1,33 @@
-"""Carries out a decision, and keeps the answers that the next decision must know."""
+"""Carries out a decision, and keeps the API server's answers for the next one."""
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Mapping
+
+from msgspec.structs import replace
 
 from ballast.discovery import inventory as kinds
 from ballast.discovery.configmaps import content_of
 from ballast.kube.api import ApiError
 from ballast.kube.watches import Watches
 from ballast.kube.writes import ADMISSION, NotAllowed, Writer
-from ballast.model.decision import Choice, Decision, Scale, Write
+from ballast.model.decision import Decision, Scale, Write
 from ballast.model.objects import Ref
+from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
 from ballast.model.sharing import ApplicationMove
-from ballast.model.snapshot import HANDOFFS, RESIZE, Refusal
+from ballast.model.snapshot import Refusal, Snapshot
 from ballast.model.stored import STATE
 from ballast.operator.metrics import Metrics
 
 FIRST_RETRY_SECONDS = 1
 MAX_RETRY_SECONDS = 60
-# A nudge that fails this often with a passing error counts as refused.
+# A nudge that fails this often with a transient error counts as refused.
 NUDGE_TRIES = 3
 # On a slow API server the rest of a batch is decided again, in case it is no longer wanted.
 BATCH_SECONDS = 2
+# The kinds whose writes are made on the condition that the object is as the snapshot had it.
 GUARDED = (kinds.SECRET, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.ARGO_RESOURCE)
 
 # Each object's resourceVersion, by kind and name.
@@ -30,137 +35,185 @@ Versions = Mapping[kinds.Kind, Mapping[str, str]]
 
 
 def back_off(attempts: int) -> float:
+    """Return the seconds to wait after so many failures in a row."""
     return min(MAX_RETRY_SECONDS, FIRST_RETRY_SECONDS * 2.0 ** min(attempts - 1, 10))
 
 
 class Applier:
+    """Sends a decision's writes. The answer to each goes into the inventory at once."""
+
     def __init__(self, watches: Watches, writer: Writer, metrics: Metrics) -> None:
-        self._watches, self._writer, self._metrics = watches, writer, metrics
-        self.refusals: dict[str, Refusal] = {}
-        self.written: dict[str, float] = {}
+        self._watches = watches
+        self._writer = writer
+        self._metrics = metrics
+        # These six are the Snapshot's fields of the same names.
+        self._refusals: dict[str, Refusal] = {}
+        self._written: dict[str, float] = {}
+        self._resize_refusal: Refusal | None = None
+        self._resized_at: float | None = None
+        self._application_refusals: dict[str, Refusal] = {}
+        self._applications_forbidden: Refusal | None = None
         # The state already calls these nudged, so no later decision asks for them again.
         self._nudges: deque[str] = deque()
-        # The last one that was refused. It is tried again, to see when the cause has gone.
-        self.nudge_problem: Problem | None = None
-        self.nudge_again_at = 0.0
+        # The last nudge that was refused. It is tried again, to see when the cause has gone.
+        self._nudge_problem: Problem | None = None
+        self._nudge_again_at = 0.0
         self._nudge_refusals = 0
         self._nudge_failures = Counter[str]()
 
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        return (self._nudge_problem,) if self._nudge_problem else ()
+
+    def with_answers(self, snapshot: Snapshot) -> Snapshot:
+        """Return the snapshot with what became of the last writes."""
+        return replace(
+            snapshot,
+            refusals=dict(self._refusals),
+            written=dict(self._written),
+            resize_refusal=self._resize_refusal,
+            resized_at=self._resized_at,
+            application_refusals=dict(self._application_refusals),
+            applications_forbidden=self._applications_forbidden,
+        )
+
     def versions(self) -> Versions:
-        """Taken with the snapshot, so that a write is refused if its object has changed."""
+        """Return the objects' present versions. Take them together with the snapshot."""
         return {
             kind: dict(self._watches[kind].versions) for kind in GUARDED if kind in self._watches
         }
 
-    async def save(self, choice: Choice, versions: Versions) -> None:
-        """The state goes first. Its precondition also stops a leader whose view is out of date."""
-        if choice.state is not None:
-            configmaps, content = self._watches[kinds.CONFIGMAP], content_of(choice.state)
+    async def save(self, decision: Decision, versions: Versions) -> None:
+        """Save the decision's state, which must come before any of its writes.
+
+        The save fails if the stored state has changed, which stops a leader whose view is old.
+        """
+        if decision.state is not None:
             version = versions[kinds.CONFIGMAP].get(STATE.configmap)
-            configmaps.assume(await self._writer.configmap(STATE.configmap, version, content))
-        self.written = {}
-        self._nudges.extend(choice.nudges)
+            raw = await self._writer.configmap(STATE.configmap, version, content_of(decision.state))
+            self._watches[kinds.CONFIGMAP].assume(raw)
+        self._written, self._resized_at = {}, None
+        self._nudges.extend(decision.nudges)
 
-    def forget_refusals(self, decision: Decision, decided_at: float) -> None:
-        """Those of writes that are no longer wanted."""
-        wanting = {c.server for c in decision.report.clusters if c.waiting}
-        wanting.update((RESIZE, *(write.server for write in decision.writes)))
-        if decision.application_moves or any(
-            c.waiting and c.parts for c in decision.report.clusters
-        ):
-            wanting.update(key for key in self.refusals if key.startswith(HANDOFFS))
-        # A decision that is out of date at once paces nothing, so nobody waits in it.
-        if decision.wake_at > decided_at and not decision.scale:
-            self.refusals = {key: each for key, each in self.refusals.items() if key in wanting}
+    async def write(self, decision: Decision, versions: Versions, decided_at: float) -> None:
+        """Send the decision's patches in order.
 
-    async def _resize(self, scale: Scale, versions: Versions) -> None:
-        scaled = scale.controller.resource or scale.controller.workload
-        kind = kinds.ARGO_RESOURCE if scale.controller.resource else kinds.STATEFULSET
-        raw = await self._writer.scale(scale, versions[kind][scaled.ref.name])
-        self._watches[kind].assume(raw)
+        A refusal of one is noted, and the others go on. An error that may pass ends them all.
+        """
+        self._forget_unwanted_refusals(decision, decided_at)
+        ends_at = time.monotonic() + BATCH_SECONDS
+        for write in decision.writes:
+            assert decision.state, "a write comes with the state that holds its intent"
+            intent = decision.state.clusters[write.server].intent
+            if await self._attempt(self._refusals, write.server, self._set_shard(write, versions)):
+                self._written[write.server] = intent.at if intent else decided_at
+            if time.monotonic() > ends_at:
+                break
+        for move in decision.application_moves:
+            await self._move_application(move)
+            if self._applications_forbidden:
+                break
+        if decision.scale:
+            await self._resize(decision.scale, versions, decided_at)
+
+    def _forget_unwanted_refusals(self, decision: Decision, decided_at: float) -> None:
+        # A decision that is out of date at once has paced nothing, so nothing waits in it.
+        if decision.wake_at <= decided_at or decision.scale:
+            return
+        waiting = [cluster for cluster in decision.report.clusters if cluster.waiting]
+        wanted = {each.server for each in waiting} | {write.server for write in decision.writes}
+        self._refusals = {s: refusal for s, refusal in self._refusals.items() if s in wanted}
+        if not decision.application_moves and not any(cluster.parts for cluster in waiting):
+            self._application_refusals, self._applications_forbidden = {}, None
+
+    async def _attempt(
+        self, refusals: dict[str, Refusal], key: str, write: Awaitable[None]
+    ) -> bool:
+        """Return whether the write went through, and keep any refusal in `refusals` under `key`."""
+        try:
+            await write
+        except ApiError as error:
+            if error.code in (404, 409):
+                # The object has changed, and the watch is about to bring that change.
+                return False
+            if isinstance(error, NotAllowed):
+                raise
+            attempts = refusals[key].attempts + 1 if key in refusals else 1
+            retry_at = time.time() + max(back_off(attempts), error.retry_after)
+            refusals[key] = Refusal(str(error), retry_at, not error.transient, attempts)
+            self._metrics.write_errors.inc()
+            if error.transient:
+                raise
+            return False
+        refusals.pop(key, None)
+        return True
 
     async def _set_shard(self, write: Write, versions: Versions) -> None:
         for secret in write.secrets:
             raw = await self._writer.shard(secret, versions[kinds.SECRET][secret], write.shard)
             self._watches[kinds.SECRET].assume(raw)
 
-    async def _attempt(self, key: str, decided_at: float, write: Awaitable[None]) -> bool:
-        """False if the object had changed, so that the watch has yet to catch up."""
-        try:
-            await write
-        except ApiError as error:
-            if error.code in (404, 409):
-                return False
-            if isinstance(error, NotAllowed):
-                raise
-            attempts = self.refusals[key].attempts + 1 if key in self.refusals else 1
-            retry_at = time.time() + max(back_off(attempts), error.retry_after)
-            self.refusals[key] = Refusal(str(error), retry_at, not error.transient, attempts)
-            self._metrics.write_errors.inc()
-            if error.transient:
-                raise
-        else:
-            self.refusals.pop(key, None)
-            self.written[key] = decided_at
-        return True
-
-    async def _move_application(self, handoff: ApplicationMove, decided_at: float) -> bool:
-        """A missing right stops every Application, and any other refusal only its own."""
+    async def _move_application(self, move: ApplicationMove) -> None:
+        """Move one Application. A missing right stops them all, and another refusal only this."""
 
         async def patch() -> None:
-            self._watches[kinds.APPLICATION].assume(await self._writer.move_application(handoff))
+            self._watches[kinds.APPLICATION].assume(await self._writer.move_application(move))
 
-        key = HANDOFFS + handoff.application
-        if earlier := self.refusals.pop(HANDOFFS, None):
-            self.refusals[key] = earlier
-        current = await self._attempt(key, decided_at, patch())
-        answer = self.refusals[key].message if key in self.refusals else ""
+        refusals, key = self._application_refusals, move.application
+        if self._applications_forbidden:
+            refusals[key], self._applications_forbidden = self._applications_forbidden, None
+        await self._attempt(refusals, key, patch())
+        answer = refusals[key].message if key in refusals else ""
         if answer.startswith("403") and not ADMISSION.search(answer):
-            self.refusals[HANDOFFS] = self.refusals.pop(key)
-        return current
+            self._applications_forbidden = refusals.pop(key)
 
-    async def write(
-        self, choice: Choice, versions: Versions, decided_at: float, intended_at: float
-    ) -> bool:
-        """Whether every write was made against the newest version of its object."""
-        current, ends_at = True, time.monotonic() + BATCH_SECONDS
-        for write in choice.writes:
-            current &= await self._attempt(
-                write.server, intended_at, self._set_shard(write, versions)
-            )
-            if time.monotonic() > ends_at:
-                break
-        for handoff in choice.application_moves:
-            current &= await self._move_application(handoff, decided_at)
-            if HANDOFFS in self.refusals:
-                break
-        if scale := choice.scale:
-            current &= await self._attempt(RESIZE, decided_at, self._resize(scale, versions))
-        return current
+    async def _resize(self, scale: Scale, versions: Versions, decided_at: float) -> None:
+        name = (scale.controller.resource or scale.controller.workload).ref.name
+        kind = kinds.ARGO_RESOURCE if scale.controller.resource else kinds.STATEFULSET
 
-    async def nudge(self, allowed: bool) -> None:
-        """One that meets a transient error goes to the back of the queue."""
+        async def patch() -> None:
+            self._watches[kind].assume(await self._writer.scale(scale, versions[kind][name]))
+
+        refusals = {name: self._resize_refusal} if self._resize_refusal else {}
+        try:
+            if await self._attempt(refusals, name, patch()):
+                self._resized_at = decided_at
+        finally:
+            self._resize_refusal = refusals.get(name)
+
+    async def nudge(self, spec: PolicySpec) -> float:
+        """Ask Argo CD to refresh the queued Applications, if the policy allows that.
+
+        Return the seconds after which the loop should decide again on account of the nudges.
+        """
+        before, allowed = self._nudge_problem, spec.writes and spec.moves.nudge
         if not allowed:
-            self.nudge_problem, self._nudge_refusals = None, 0
-        elif self.nudge_problem and not self._nudges and time.monotonic() >= self.nudge_again_at:
-            self._nudges.append(self.nudge_problem.about.name)
+            self._nudge_problem, self._nudge_refusals = None, 0
+        elif before and not self._nudges and time.monotonic() >= self._nudge_again_at:
+            self._nudges.append(before.about.name)
         while allowed and self._nudges:
-            application = self._nudges.popleft()
-            try:
-                await self._writer.nudge(application)
-            except ApiError as error:
-                self._nudge_failures[application] += not isinstance(error, NotAllowed)
-                if error.transient and self._nudge_failures[application] < NUDGE_TRIES:
-                    self._nudges.append(application)
-                    raise
-                if error.refusal or error.transient:
-                    self._nudge_refused(application, error)
-                    continue
-            if self.nudge_problem and self.nudge_problem.about.name == application:
-                self.nudge_problem, self._nudge_refusals = None, 0
+            await self._nudge(self._nudges.popleft())
         self._nudges.clear()
-        if not self.nudge_problem:
+        if not self._nudge_problem:
             self._nudge_failures.clear()
+        if self._nudge_problem != before:
+            return 0
+        return self._nudge_again_at - time.monotonic() if before else math.inf
+
+    async def _nudge(self, application: str) -> None:
+        """Send one nudge. After a transient error it goes to the back of the queue."""
+        try:
+            await self._writer.nudge(application)
+        except ApiError as error:
+            self._nudge_failures[application] += not isinstance(error, NotAllowed)
+            if error.transient and self._nudge_failures[application] < NUDGE_TRIES:
+                self._nudges.append(application)
+                raise
+            if error.refusal or error.transient:
+                self._nudge_refused(application, error)
+                return
+        if self._nudge_problem and self._nudge_problem.about.name == application:
+            self._nudge_problem, self._nudge_refusals = None, 0
 
     def _nudge_refused(self, application: str, error: ApiError) -> None:
         message = (
@@ -168,6 +221,6 @@ class Applier:
             "admission policy, and Ballast's right to patch Applications: the chart grants it "
             "with policy.spec.moves.nudge=true."
         )
-        self.nudge_problem = Problem(Cause.NUDGE_REFUSED, Ref("Application", application), message)
+        self._nudge_problem = Problem(Cause.NUDGE_REFUSED, Ref("Application", application), message)
         self._nudge_refusals += 1
-        self.nudge_again_at = time.monotonic() + back_off(self._nudge_refusals)
+        self._nudge_again_at = time.monotonic() + back_off(self._nudge_refusals)

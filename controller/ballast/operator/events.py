@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from ballast.model.decision import Choice, Notice
+from ballast.model.decision import Decision, Notice
 from ballast.model.messages import some
 from ballast.model.problems import Problem
 from ballast.model.report import Report
@@ -30,8 +30,8 @@ class EventLog:
                 self._tell(Notice(problem.reason, str(problem), problem.about, not problem.advice))
         self._told = set(current)
 
-    def news(self, choice: Choice) -> None:
-        for notice in choice.notices:
+    def news(self, decision: Decision) -> None:
+        for notice in decision.notices:
             self._tell(notice)
-        if which := [each.name for each in choice.landed if each.intent.change is Change.RECORD]:
+        if which := [each.name for each in decision.landed if each.intent.change is Change.RECORD]:
             log.info("Recorded the present shard of %s", some(which), extra={"reason": "Pinned"})

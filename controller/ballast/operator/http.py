@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import cast
 
 from aiohttp import web
@@ -16,8 +17,8 @@ from ballast.model.messages import some
 from ballast.model.report import Report
 from ballast.views.text import printable
 
-# No request that the loop waits for takes nearly this long.
-DEAD_AFTER_SECONDS = 60
+# A turn of the loop that takes longer has hung, and the liveness probe says so.
+DEAD_AFTER_SECONDS = 600
 
 MAX_CONNECTIONS = 100
 MAX_REQUEST_BYTES = 64 * 1024
@@ -30,19 +31,24 @@ class LatestReport:
         self.leading: Callable[[], bool] = lambda: False
         # Also true of a leader that is cut off, and so knows of no successor.
         self.last_leader: Callable[[], bool] = lambda: False
-        self._beat_at = self._fresh_until = time.monotonic()
+        self._fresh_until = time.monotonic()
+        self._dead_at = math.inf
 
     def show(self, report: Report) -> None:
         if not self.stale:
             self._fresh_until = time.monotonic()
         self.report = report
 
-    def beat(self) -> None:
-        self._beat_at = time.monotonic()
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Enclose one turn of the loop, so that one that hangs fails the liveness probe."""
+        self._dead_at = time.monotonic() + DEAD_AFTER_SECONDS
+        yield
+        self._dead_at = math.inf
 
     @property
     def alive(self) -> bool:
-        return time.monotonic() < self._beat_at + DEAD_AFTER_SECONDS
+        return time.monotonic() < self._dead_at
 
     @property
     def ready(self) -> bool:

@@ -1,16 +1,37 @@
-"""Wakes when a record that matters has changed, and leaves one report for every view."""
+"""The one loop of the operator.
+
+Where one cluster belongs depends on all the others, and they share one budget of moves. So there
+is no reconciler for each Secret. Watches keep a small record of every object in an inventory, and
+one loop decides for the whole fleet whenever a record that matters has changed:
+
+1. Wait until a decision is due and changes have paused (`wakeup.py`).
+2. Take a snapshot of the inventory.
+3. Decide, with the pure function `decide`. It runs in a thread, so that the watches, the Lease
+   and the probes go on meanwhile.
+4. Check the decision against what changed while it was made (`revalidate.py`).
+5. Save the state, which names each write before it is sent. After a crash, the next leader can
+   then tell from the Secrets which writes landed.
+6. Write: patch the Secrets, each on the condition that it is still as it was seen (`applier.py`).
+7. Publish the report (`publisher.py`). That goes on beside the loop, so no write waits for it.
+
+The loop never retries a step. Whatever fails or is left out, the next turn decides again from what
+is true by then. A standby runs steps 1 to 3 too, so that it can serve its report and take over.
+
+Two guards stand before every write: this replica holds the Lease, and its view of the fleet is
+whole. An outage or an unfinished list must never be taken for an empty fleet, so without a whole
+view the loop stands still, and its last report stays up, marked as stale.
+"""
 
 import asyncio
 import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ballast.decide import Cache, choose
+from ballast.decide import decide
+from ballast.decide.clusters import Cache
 from ballast.decide.report import halted
 from ballast.discovery import inventory as kinds
 from ballast.discovery.inventory import in_force
@@ -21,156 +42,239 @@ from ballast.kube.tasks import in_thread
 from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
-from ballast.model.decision import Choice
+from ballast.model.decision import Decision
 from ballast.model.objects import Ref, Route
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
-from ballast.operator import revalidate, troubles
+from ballast.operator import troubles
 from ballast.operator.applier import Applier, Versions
 from ballast.operator.events import EventLog
 from ballast.operator.http import LatestReport
 from ballast.operator.metrics import Metrics
-from ballast.operator.publisher import STARTING, Freshness, Publisher, ReportSource, in_turn
+from ballast.operator.publisher import STARTING, Freshness, Publisher, ReportSource
+from ballast.operator.revalidate import revalidate
 from ballast.operator.scraper import Scraper
-from ballast.operator.wakeup import Echoes, Triage, Wakeup
-
-T = TypeVar("T")
-
-HEARTBEAT_SECONDS = 5
-# Work that takes longer has hung, and the liveness probe may say so.
-LONGEST_DECISION_SECONDS = 600
+from ballast.operator.wakeup import ChangeFilter, Wakeup
 
 log = logging.getLogger("ballast")
 
+# The wait after a failure that may pass by itself, and after one that will not.
 RETRY_SECONDS = 1
-# Past this, the report is built beside the writes, so that one that hangs hides nothing.
-REPORT_WAITS_SECONDS = 1
+SLOW_RETRY_SECONDS = 5
 # How long a clean stop waits for the writes under way.
 FINISH_SECONDS = 5
-# The intents of a decision that took longer get the time of their saving.
-SLOW_SECONDS = 1
-
-
-class DecisionThread:
-    def __init__(self, beat: Callable[[], None], observe: Callable[[float], None]) -> None:
-        self._beat, self._observe = beat, observe
-        self._seconds: list[float] = []
-
-    async def run(self, work: Callable[[], T]) -> T:
-        started, working = time.monotonic(), in_thread(work)
-        while not (await asyncio.wait([working], timeout=HEARTBEAT_SECONDS))[0]:
-            if time.monotonic() < started + LONGEST_DECISION_SECONDS:
-                self._beat()
-        self._seconds.append(time.monotonic() - started)
-        return working.result()
-
-    @contextlib.contextmanager
-    def timed(self) -> Iterator[None]:
-        """What runs inside counts as one decision, without the writes between its parts."""
-        self._seconds = []
-        try:
-            yield
-        finally:
-            if self._seconds:
-                self._observe(sum(self._seconds))
 
 
 class Reconciler:
+    """Runs the loop, and the tasks beside it."""
+
     def __init__(
-        self, api: Api, latest: LatestReport, metrics: Metrics, identity: str, lease: int
+        self, api: Api, latest: LatestReport, metrics: Metrics, identity: str, lease_seconds: int
     ) -> None:
-        self._api, self._latest, self._metrics = api, latest, metrics
-        self._wakeup, self._echoes = Wakeup(), Echoes()
-        wake = self._wakeup.within
+        self._api = api
+        self._latest = latest
+        self._metrics = metrics
+        self._lease_seconds = lease_seconds
+        self._wakeup = Wakeup()
+        wake = self._wakeup.changed
         self._freshness = fresh = Freshness(self._state_version)
-        self._triage = Triage(self._wakeup, self._echoes, fresh.note_change, self._server_of)
-        self._watches = watches = Watches(api, self._triage.on_record, wake)
+        self._changes = ChangeFilter(self._wakeup, fresh.note_change, self._server_of)
+        self._watches = watches = Watches(api, self._changes.on_record, wake)
         self._lease = Lease(
-            api, identity, lease, wake, watches.rewound, watches.failing, fresh.annotations
+            api, identity, lease_seconds, wake, watches.rewound, watches.failing, fresh.annotations
         )
         fresh.on_news = self._lease.renew_now
         self._scraper = Scraper(wake)
         self._crd = CrdCheck(api, wake)
-        self._publisher = Publisher(
-            watches, Writer(api, self._send_as_leader), fresh, wake, self._on_bug
-        )
-        self._applier = Applier(self._watches, Writer(api, self._send_from_whole_view), metrics)
-        self._cache, self._thinker = (
-            Cache(),
-            DecisionThread(latest.beat, metrics.loop_seconds.observe),
-        )
-        self._policy: tuple[Ref, int] | None = None
-        self._review = revalidate.Review()
-        # Until a report has been rendered, and again after a failure, nothing is written.
-        self._renders = False
-        self._bug: Problem | None = None
+        self._publisher = Publisher(watches, Writer(api, self._send_as_leader), fresh, wake)
+        self._applier = Applier(watches, Writer(api, self._send_from_whole_view), metrics)
+        self._events = EventLog(self._publisher.announce)
+        self._cache = Cache()
+        # Held from the saving of a state to the end of its writes.
+        self._writing = asyncio.Lock()
+        self._policy_seen: tuple[Ref, int] | None = None
         self._asks_pods = False
-        self._teller = EventLog(self._publisher.announce)
-        self._standing_for = ""
-        self._lease_seconds, self._unsaved_since = lease, math.inf
-        self._turning = asyncio.Lock()
+        # Why the loop stands still, so that the log tells of each cause once.
+        self._standstill: Cause | None = None
+        self._unsaved_since = math.inf
         latest.leading = lambda: self._lease.remaining > 0
         latest.last_leader = lambda: self._lease.last_holder
+
+    # The loop
+
+    async def run(self) -> None:
+        """Run until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            for part in (self._lease, self._publisher, self._scraper, self._crd):
+                tasks.create_task(part.run())
+            self._wakeup.within(0)
+            while True:
+                await self._wakeup.wait()
+                with self._latest.turn():
+                    try:
+                        self._watches.adjust(tasks)
+                        await self._turn()
+                    except Exception as error:
+                        self._on_bug(error)
+
+    async def _turn(self) -> None:
+        """Take a snapshot, decide, check, save, write and publish."""
+        if trouble := self._trouble():
+            return self._stand_still(trouble)
+        source = self._freshness.basis()
+        snapshot = self._snapshot()
+        versions = self._applier.versions()
+
+        with self._metrics.loop_seconds.time():
+            decided = await in_thread(lambda: decide(snapshot, source.at, self._cache))
+        self._schedule(decided)
+        if trouble := self._trouble():
+            return self._stand_still(trouble)
+        if not self._lease.remaining:
+            self._publisher.step_down()
+            return self._show(decided.report)
+
+        decision = revalidate(decided, snapshot, self._watches.inventory.snapshot(), time.time())
+        if decided.acts or decision is None:
+            # The next decision sees the writes land, or makes those that were left out anew.
+            self._wakeup.changed()
+        async with self._writing:
+            if decision and await self._save(decision, versions):
+                # Handed over first, so that a write that hangs keeps no report from people.
+                self._publish(decision, source)
+                await self._write(decision, versions, source.at)
+        return None
+
+    # Its steps
+
+    def _snapshot(self) -> Snapshot:
+        """Return the inventory's snapshot, with what only this process knows.
+
+        Another thread reads it, so it shares nothing that changes later.
+        """
+        snapshot = self._watches.inventory.snapshot()
+        self._changes.snapshot_taken(bool(snapshot.spec.load.resources))
+        self._scraper.aim(snapshot, self._asks_pods)
+        policy = snapshot.policy
+        if policy and self._policy_seen != (policy.ref, policy.generation):
+            self._policy_seen = policy.ref, policy.generation
+            log.info("%s is at generation %d", *self._policy_seen)
+            self._crd.again.set()
+        own_problems = (*self._crd.problems, *self._publisher.problems, *self._applier.problems)
+        return replace(
+            self._applier.with_answers(snapshot),
+            problems=(*own_problems, *snapshot.problems),
+            scrapes=dict(self._scraper.scrapes),
+            claims_pending=self._scraper.claims_pending,
+            pods_unasked=self._scraper.pods_unasked,
+        )
+
+    def _schedule(self, decision: Decision) -> None:
+        """See to it that the loop wakes for whatever the decision is waiting for."""
+        # A standby carries nothing out, so its decision can stay due for ever.
+        soonest = 0 if self._lease.remaining else RETRY_SECONDS
+        self._wakeup.within(max(decision.wake_at - time.time(), soonest))
+        self._changes.watch(decision.watched)
+        if decision.asks_pods and not self._asks_pods:
+            # The next snapshot sets the scraper going.
+            self._wakeup.within(0)
+        self._asks_pods = decision.asks_pods
+
+    async def _save(self, decision: Decision, versions: Versions) -> bool:
+        """Save the decision's state, and return whether that worked."""
+        try:
+            await self._applier.save(decision, versions)
+        except ApiError as error:
+            now = time.monotonic()
+            self._unsaved_since = math.inf if self._trouble() else min(self._unsaved_since, now)
+            if error.code not in (404, 409):
+                lasting = now > self._unsaved_since + self._lease_seconds
+                self._stand_still(troubles.of_save(error, lasting))
+            wait = SLOW_RETRY_SECONDS if error.refusal else max(RETRY_SECONDS, error.retry_after)
+            self._wakeup.within(wait)
+            return False
+        self._unsaved_since = math.inf
+        return True
+
+    async def _write(self, decision: Decision, versions: Versions, decided_at: float) -> None:
+        """Send the decision's patches and nudges. The next decision learns of any refusal."""
+        try:
+            await self._applier.write(decision, versions, decided_at)
+            self._wakeup.within(await self._applier.nudge(self._watches.inventory.spec()))
+        except ApiError as error:
+            log.debug("Writing stopped: %s", error)
+            self._wakeup.within(max(RETRY_SECONDS, error.retry_after))
+
+    def _publish(self, decision: Decision, source: ReportSource) -> None:
+        """Count and log what has happened, and hand the report to everything that shows it."""
+        self._metrics.count(decision)
+        self._events.news(decision)
+        self._events.problems(decision.report)
+        self._show(decision.report)
+        self._publisher.offer(decision.report, source)
+
+    def _show(self, report: Report) -> None:
+        """Serve the report over HTTP and DNS, which ends any standstill."""
+        if self._standstill not in (None, Cause.INTERNAL_ERROR):
+            log.info("The API server answers again", extra={"reason": "Recovered"})
+        self._standstill = None
+        self._latest.show(report)
 
     def _server_of(self, route: Route) -> str:
         return self._watches.inventory.server_of.get(route, "")
 
     def _state_version(self) -> str:
-        versions = (
-            self._watches[kinds.CONFIGMAP].versions if kinds.CONFIGMAP in self._watches else {}
-        )
-        return versions.get(names.STATE_CONFIGMAP, "")
+        if kinds.CONFIGMAP not in self._watches:
+            return ""
+        return self._watches[kinds.CONFIGMAP].versions.get(names.STATE_CONFIGMAP, "")
 
-    def _on_bug(self, error: Exception) -> None:
-        """The process lives on, since a restart would meet the same input."""
-        before, bug = self._bug, troubles.of_bug(error, self._api.namespace)
-        self._bug, self._renders = bug, False
-        # They may be half changed.
-        self._cache = Cache()
-        self._watches.inventory.start_routing_afresh()
-        self._wakeup.within(HEARTBEAT_SECONDS)
-        if before is None:
-            log.error("%s", bug, exc_info=error, extra={"reason": bug.reason})
-            self._stand_still(bug)
-
-    async def _send_as_leader(
-        self, method: str, path: str, body: object, form: str | None
-    ) -> bytes:
-        """Every write passes here, and none outlasts the Lease."""
-        trouble = self._trouble()
-        if not (remaining := self._lease.remaining):
-            raise NotAllowed("the Lease is not held")
-        if trouble and not trouble.reason.lasting and not self._lease.blind:
-            raise NotAllowed(str(trouble))
-        self._latest.beat()
-        return await self._api.send(method, path, body, form, min(remaining, DEADLINE_SECONDS))
-
-    async def _send_from_whole_view(
-        self, method: str, path: str, body: object, form: str | None
-    ) -> bytes:
-        if trouble := self._trouble() or self._bug:
-            raise NotAllowed(str(trouble))
-        return await self._send_as_leader(method, path, body, form)
+    # The guards on writes
 
     def _trouble(self) -> Problem | None:
+        """Return why the view of the fleet is not whole, or why the Lease is out of reach."""
         trouble, error = self._watches.trouble(), self._lease.error
         if error is None or (trouble and trouble.reason.lasting):
             return trouble
         return troubles.of_lease(error)
 
+    async def _send_as_leader(
+        self, method: str, path: str, body: object, form: str | None
+    ) -> bytes:
+        """Send a request that cannot outlast the Lease. Every write but the Lease's passes here."""
+        trouble = self._trouble()
+        if not (remaining := self._lease.remaining):
+            raise NotAllowed("the Lease is not held")
+        if trouble and not trouble.reason.lasting and not self._lease.blind:
+            raise NotAllowed(str(trouble))
+        return await self._api.send(method, path, body, form, min(remaining, DEADLINE_SECONDS))
+
+    async def _send_from_whole_view(
+        self, method: str, path: str, body: object, form: str | None
+    ) -> bytes:
+        """Send a request that carries out a decision, which also takes a whole view."""
+        if trouble := self._trouble():
+            raise NotAllowed(str(trouble))
+        return await self._send_as_leader(method, path, body, form)
+
+    # When no decision can be made
+
     def _stand_still(self, trouble: Problem) -> None:
-        """No decision can be made. The last report stays up, marked stale."""
+        """Mark the last report as stale, and say why wherever that can still be said."""
         latest, lasting = self._latest, trouble.reason.lasting
         policy, _ = in_force(self._watches.inventory.policies.values())
         halt = halted(Snapshot(self._api.namespace, policy), trouble)
-        last = latest.report
-        if last and last.shards and lasting:
+        last = latest.fleet
+        if last and lasting:
             last = replace(last, conditions=halt.conditions, problems=halt.problems)
-        latest.show(replace(last if last and last.shards else halt, stale=True))
+        latest.show(replace(last or halt, stale=True))
         self._publisher.withdraw()
+        if self._trouble():
+            # A save that fails during an outage says nothing of the state's own ConfigMap.
+            self._unsaved_since = math.inf
         if lasting and self._lease.remaining:
-            self._teller.problems(halt)
+            # Someone must act, and the API server works, so the status can tell them.
+            self._events.problems(halt)
             self._publisher.offer(replace(halt, stale=True), self._freshness.basis())
             return
         if not self._lease.remaining:
@@ -179,165 +283,34 @@ class Reconciler:
             self._publisher.offer(halt, None)
         starting = trouble.reason is Cause.LISTING and not latest.fleet
         self._freshness.behind(STARTING if starting else str(trouble))
-        if trouble.reason not in (Cause.LISTING, self._standing_for):
-            self._standing_for = trouble.reason
+        if trouble.reason not in (Cause.LISTING, self._standstill):
+            self._standstill = trouble.reason
             log.warning("Nothing is written: %s", trouble, extra={"reason": trouble.reason})
 
-    def _show(self, report: Report) -> None:
-        if self._standing_for:
-            self._standing_for = ""
-            log.info("The API server answers again", extra={"reason": "Recovered"})
-        self._latest.show(report)
+    def _on_bug(self, error: Exception) -> None:
+        """Report an exception and try again later. A restart would only meet the same input."""
+        bug = troubles.of_bug(error, self._api.namespace)
+        if self._standstill is not Cause.INTERNAL_ERROR:
+            self._standstill = Cause.INTERNAL_ERROR
+            log.error("%s", bug, exc_info=error, extra={"reason": bug.reason})
+        # The exception may have left either of these half changed.
+        self._cache = Cache()
+        self._watches.inventory.start_routing_afresh()
+        self._stand_still(bug)
+        self._wakeup.within(SLOW_RETRY_SECONDS)
 
-    def _snapshot(self) -> Snapshot:
-        """Nothing in it changes afterwards, since another thread reads it."""
-        snapshot = self._watches.inventory.snapshot()
-        self._scraper.aim(snapshot, self._asks_pods)
-        policy = snapshot.policy
-        if policy and self._policy != (policy.ref, policy.generation):
-            self._policy = policy.ref, policy.generation
-            log.info("%s is at generation %d", *self._policy)
-            self._crd.again.set()
-        self._triage.weighs_resources = bool(policy and policy.spec.load.resources)
-        nudge = filter(None, [self._applier.nudge_problem])
-        return replace(
-            snapshot,
-            problems=(*self._crd.problems, *self._publisher.problems, *nudge, *snapshot.problems),
-            scrapes=dict(self._scraper.scrapes),
-            claims_pending=self._scraper.claims_pending,
-            pods_unasked=self._scraper.pods_unasked,
-            refusals=dict(self._applier.refusals),
-            written=dict(self._applier.written),
-        )
-
-    async def _choose(self, snapshot: Snapshot, now: float) -> Choice:
-        self._triage.decision_began()
-        cache = self._cache
-        choice = await self._thinker.run(lambda: choose(snapshot, now, cache))
-        if not self._renders:
-            await self._publisher.rehearse(await self._thinker.run(choice.report), snapshot.policy)
-            self._renders, self._bug = True, None
-        self._triage.decision_made(choice.watched)
-        if choice.asks_pods and not self._asks_pods:
-            self._wakeup.within(0)
-        self._asks_pods = choice.asks_pods
-        return choice
-
-    async def _turn(self) -> None:
-        if trouble := self._trouble():
-            self._unsaved_since = math.inf
-            return self._stand_still(trouble)
-        basis, snapshot, versions = (
-            self._freshness.basis(),
-            self._snapshot(),
-            self._applier.versions(),
-        )
-        chosen = await self._choose(snapshot, basis.at)
-        if trouble := self._trouble():
-            return self._stand_still(trouble)
-        self._wakeup.decision_took(took := time.time() - basis.at)
-        # A stale report is replaced at the first chance.
-        next_is_due = self._wakeup.due and not self._latest.stale
-        if self._review.makes_way(chosen, took, next_is_due):
-            return None
-        choice = self._review.of(chosen, snapshot, self._watches.inventory, self._triage.syncs)
-        if choice is not chosen:
-            self._wakeup.within(0)
-        if choice is None:
-            return None
-        leading = self._lease.remaining > 0
-        self._wakeup.within(max(choice.wake_at - time.time(), 0 if leading else RETRY_SECONDS))
-        if not leading:
-            self._publisher.step_down()
-            return await self._report(choice, None)
-        async with self._turning:
-            return await self._carry_out(choice, versions, basis)
-
-    async def _carry_out(self, choice: Choice, versions: Versions, basis: ReportSource) -> None:
-        decided_at = intended_at = basis.at
-        if (now := time.time()) > decided_at + SLOW_SECONDS:
-            choice, intended_at = revalidate.restamped(choice, now), now
-        self._echoes.expect(choice, took=now - decided_at)
-        try:
-            await self._applier.save(choice, versions)
-        except ApiError as error:
-            return self._not_saved(error)
-        self._unsaved_since = math.inf
-        self._metrics.count(choice)
-        self._teller.news(choice)
-        return await in_turn(
-            self._write(choice, versions, decided_at, intended_at),
-            lambda: self._report(choice, basis),
-            patience=REPORT_WAITS_SECONDS,
-        )
-
-    async def _write(
-        self, choice: Choice, versions: Versions, decided_at: float, intended_at: float
-    ) -> None:
-        try:
-            current = await self._applier.write(choice, versions, decided_at, intended_at)
-            if choice.acts:
-                self._wakeup.within(self._echoes.wait if current else RETRY_SECONDS)
-            await self._nudge()
-        except ApiError as error:
-            log.debug("Writing stopped: %s", error)
-            self._wakeup.within(max(RETRY_SECONDS, error.retry_after))
-
-    async def _report(self, choice: Choice, basis: ReportSource | None) -> None:
-        """Without a basis the choice was not carried out, and its report is only served."""
-        decision = await self._thinker.run(choice.reported)
-        if trouble := self._trouble() or self._bug:
-            return self._stand_still(trouble)
-        self._show(decision.report)
-        if basis and self._lease.remaining:
-            self._applier.forget_refusals(decision, basis.at)
-            self._teller.problems(decision.report)
-            if self._publisher.cadence.admits(time.monotonic(), interim=decision.acts):
-                self._publisher.offer(decision.report, basis)
-        return None
-
-    async def _nudge(self) -> None:
-        spec, applier = self._watches.inventory.spec(), self._applier
-        before = applier.nudge_problem
-        await applier.nudge(allowed=spec.writes and spec.moves.nudge)
-        if applier.nudge_problem != before:
-            self._wakeup.within()
-        elif applier.nudge_problem:
-            self._wakeup.within(applier.nudge_again_at - time.monotonic())
-
-    def _not_saved(self, error: ApiError) -> None:
-        now = time.monotonic()
-        self._unsaved_since = math.inf if self._trouble() else min(self._unsaved_since, now)
-        if self._bug or error.code not in (404, 409):
-            lasting = now > self._unsaved_since + self._lease_seconds
-            self._stand_still(self._bug or troubles.of_save(error, lasting))
-        wait = HEARTBEAT_SECONDS if error.refusal else max(RETRY_SECONDS, error.retry_after)
-        self._wakeup.within(wait)
-
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for part in (self._lease, self._publisher, self._scraper, self._crd):
-                tasks.create_task(part.run())
-            self._wakeup.within(0)
-            while True:
-                self._latest.beat()
-                if await self._wakeup.rings(HEARTBEAT_SECONDS):
-                    try:
-                        self._watches.adjust(tasks)
-                        with self._publisher.precedence.taken(), self._thinker.timed():
-                            await self._turn()
-                    except Exception as error:
-                        self._on_bug(error)
-                        self._triage.decision_failed()
-                        self._stand_still(troubles.of_bug(error, self._api.namespace))
+    # Stopping
 
     async def pause(self) -> None:
-        """Starts no more writes. Stopping among them could leave a server's Secrets disagreeing."""
+        """Wait for the writes under way, and start no more.
+
+        To stop among them could leave two Secrets of one server with different shards.
+        """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(FINISH_SECONDS):
-                await self._turning.acquire()
+                await self._writing.acquire()
 
     async def leave(self) -> None:
-        """After `run` has been cancelled."""
+        """Publish the last report and free the Lease, once `run` has been cancelled."""
         await self._publisher.flush()
         await self._lease.release()

@@ -7,7 +7,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ballast import __version__
-from ballast.model.decision import Actions
+from ballast.model.decision import Decision
 from ballast.model.placement import Reason
 from ballast.model.state import Change
 from ballast.operator.http import LatestReport
@@ -78,7 +78,7 @@ class Metrics:
         for kind in FIRST_PLACEMENTS.values():
             self._first.labels(kind)
 
-    def count(self, decision: Actions[object]) -> None:
+    def count(self, decision: Decision) -> None:
         for landed in decision.landed:
             intent = landed.intent
             if intent.moves:

@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import functools
 import logging
-import math
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from msgspec import Struct
@@ -29,87 +28,20 @@ from ballast.model.report import Report
 from ballast.model.status import PolicyStatus
 from ballast.operator.applier import back_off
 from ballast.operator.troubles import remedy
-from ballast.views.configmaps import Content, ListingMemo, published
+from ballast.views.configmaps import Content, published
 from ballast.views.status import duplicate_status, policy_status
 from ballast.views.text import clipped, printable
-
-SHORTEST_SECONDS, LONGEST_SECONDS = 2, 10
-# Publishing loads the API server that those writes wait for, so a slow one is asked less often.
-PATIENCE = 10
 
 STARTING = "Ballast is starting: its leader has yet to publish a report."
 MAX_CAUSE = 1000
 
 log = logging.getLogger(__name__)
 
-# How long after its start the publishing of one report stops waiting for decisions.
-GIVE_WAY_SECONDS = 3
 RETRY_SECONDS = 2
 MAX_QUEUED_EVENTS = 10_000
 # Events take turns with reports, so that a flood of them does not hold status back.
 EVENTS_AT_ONCE = 50
 _REPORT = Ref("ConfigMap", names.REPORT_CONFIGMAP)
-
-
-class Cadence:
-    """Its times are monotonic."""
-
-    def __init__(self) -> None:
-        self._admitted_at, self._gap = -math.inf, float(SHORTEST_SECONDS)
-
-    def admits(self, now: float, interim: bool) -> bool:
-        """An interim report is that of a decision with writes, which another soon follows."""
-        if interim and now <= self._admitted_at + self._gap:
-            return False
-        self._admitted_at = now
-        return True
-
-    def admit_next(self) -> None:
-        self._admitted_at = -math.inf
-
-    def publishing_took(self, seconds: float) -> None:
-        self._gap = min(LONGEST_SECONDS, max(SHORTEST_SECONDS, PATIENCE * seconds))
-
-
-async def in_turn(
-    first: Awaitable[None], then: Callable[[], Awaitable[None]], patience: float
-) -> None:
-    """The second waits at most so many seconds for the first, which its failure does not stop."""
-    ended = asyncio.Event()
-
-    async def follow() -> None:
-        await sleep_unless(ended, patience)
-        await then()
-
-    following = asyncio.create_task(follow())
-    try:
-        await first
-        ended.set()
-        await following
-    finally:
-        following.cancel()
-
-
-class Precedence:
-    """Publishing beside a decision would take half of its time."""
-
-    def __init__(self) -> None:
-        self._free = asyncio.Event()
-        self._free.set()
-
-    @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        self._free.clear()
-        try:
-            yield
-        finally:
-            self._free.set()
-
-    async def give_way(self, until: float) -> None:
-        """Past that monotonic time it only lets other tasks run, so that nothing starves."""
-        await asyncio.sleep(0)
-        if not self._free.is_set() and (patience := until - time.monotonic()) > 0:
-            await sleep_unless(self._free, patience)
 
 
 class ReportSource(Struct, frozen=True):
@@ -187,15 +119,12 @@ class Publisher:
         writer: Writer,
         freshness: Freshness,
         on_problems: Callable[[], None],
-        on_bug: Callable[[Exception], None],
     ) -> None:
         self._watches, self._writer, self._freshness = watches, writer, freshness
-        self._on_problems, self._on_bug = on_problems, on_bug
+        self._on_problems = on_problems
         self._offer: _Offer | None = None
         self._events: deque[tuple[Notice, int]] = deque(maxlen=MAX_QUEUED_EVENTS)
-        self._listings = ListingMemo()
-        self._work, self.precedence = asyncio.Event(), Precedence()
-        self.cadence, self._writing_seconds = Cadence(), 0.0
+        self._work = asyncio.Event()
         self._failures: dict[Ref, _Failure] = {}
         self._events_refused = False
         self.problems: tuple[Problem, ...] = ()
@@ -211,18 +140,10 @@ class Publisher:
     def withdraw(self) -> None:
         """Whatever is published in its place is replaced at the first chance."""
         self._offer = None
-        self.cadence.admit_next()
 
     def step_down(self) -> None:
         self._offer, self._failures, self.problems = None, {}, ()
         self._freshness.not_leading()
-
-    async def rehearse(self, report: Report, policy: Policy | None) -> None:
-        """Renders the report and writes nothing. It raises whatever publishing it would."""
-        for _ in published(report, self._listings):
-            await asyncio.sleep(0)
-        if policy:
-            policy_status(policy, report, time.time())
 
     async def _attempt(self, about: Ref, write: Callable[[], Awaitable[None]]) -> bool:
         """One object that cannot be written does not keep the others from being tried."""
@@ -243,8 +164,6 @@ class Publisher:
                 lasting = attempts > 1 or not error.transient
                 self._failures[about] = _Failure(error.code, message, attempts, retry_at, lasting)
             return False
-        finally:
-            self._writing_seconds += time.monotonic() - started
         self._failures.pop(about, None)
         return True
 
@@ -268,14 +187,12 @@ class Publisher:
         version = reflector.versions.get(name)
         reflector.assume(await self._writer.configmap(name, version, content, labels, owner))
 
-    async def _configmaps(
-        self, offer: _Offer, basis: ReportSource, owner: Ref, patient_until: float
-    ) -> bool:
+    async def _configmaps(self, offer: _Offer, basis: ReportSource, owner: Ref) -> bool:
         reflector, known = self._watches[kinds.CONFIGMAP], self._watches.inventory.configmaps
         # A stale report has no shards. It tells `ballast status` why, and the rest stays.
         leftover = {name for name, each in known.items() if each.digest and not offer.report.stale}
         unwritten = set[Ref]()
-        for name, labels, content in published(offer.report, self._listings):
+        for name, labels, content in published(offer.report):
             leftover.discard(name)
             entries = {key: text for part in content.values() for key, text in part.items()}
             if name not in known or known[name].digest != digest(entries):
@@ -283,7 +200,7 @@ class Publisher:
                 if not await self._attempt(about := Ref("ConfigMap", name), put):
                     unwritten.add(about)
             # Rendering a large fleet must not hold up a decision, the probes or the Lease.
-            await self.precedence.give_way(patient_until)
+            await asyncio.sleep(0)
         if _REPORT not in unwritten:
             # Trouble may have withdrawn it meanwhile.
             if self._offer and self._offer.basis:
@@ -357,29 +274,22 @@ class Publisher:
         except ApiError:
             raise
         except Exception as error:
-            self._listings = ListingMemo()
             self._freshness.behind(f"Rendering it failed with {type(error).__name__}.")
-            self._on_bug(error)
+            log.exception("The report cannot be rendered")
             return True
 
     async def _publish(self) -> bool:
-        patient_until = time.monotonic() + GIVE_WAY_SECONDS
-        await self.precedence.give_way(patient_until)
         policy, _ = in_force(self._watches.inventory.policies.values())
         posted = await self._post_events(policy.ref if policy else None)
         offer, done = self._offer, True
         if offer and policy:
-            self._writing_seconds = 0
             # Status goes last, so whoever waits for a condition finds ConfigMaps that agree.
             if offer.basis and self._watches[kinds.CONFIGMAP].listed:
-                done = await self._unless_bug(
-                    self._configmaps(offer, offer.basis, policy.ref, patient_until)
-                )
+                done = await self._unless_bug(self._configmaps(offer, offer.basis, policy.ref))
             elif offer.basis:
                 self._freshness.behind(offer.report.conditions[0].message)
             done &= await self._unless_bug(self._statuses(offer.report))
             self._note_problems()
-            self.cadence.publishing_took(self._writing_seconds)
         elif offer:
             # A report needs a policy as its owner.
             self._freshness.behind(offer.report.conditions[0].message)

@@ -4,11 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.model import names
-from ballast.model.memo import Memo
 from ballast.model.objects import Ref
 from ballast.model.policy import Mode
 from ballast.model.problems import Cause, Problem
@@ -85,28 +83,12 @@ def _whole_or_shortened(report: Report) -> Content:
     return content
 
 
-class ShardListing(Struct, frozen=True):
-    """The parts of a shard's ConfigMap that follow from its clusters alone."""
-
-    tables: str
-    files: dict[str, str]
+def _largest_first(clusters: Sequence[ClusterReport]) -> list[ClusterReport]:
+    return sorted(clusters, key=lambda each: (-each.load, each.name, each.server))
 
 
-# By shard: its clusters, and those that are to arrive or leave.
-ListingMemo = Memo[tuple[list[ClusterReport], list[ClusterReport]], ShardListing]
-
-
-def _lists(clusters: tuple[list[ClusterReport], list[ClusterReport]]) -> ShardListing:
-    members, moving = (sorted(each, key=lambda c: (-c.load, c.name, c.server)) for each in clusters)
-    tables = shard_tables(members, moving)
-    return ShardListing(tables, _listing(members, MAX_BYTES - len(tables.encode())))
-
-
-def published(
-    report: Report, memo: ListingMemo | None = None
-) -> Iterator[tuple[str, dict[str, str], Content]]:
+def published(report: Report) -> Iterator[tuple[str, dict[str, str], Content]]:
     """The name, labels and content of each."""
-    memo = memo or ListingMemo()
     members, moving = defaultdict(list), defaultdict(list)
     observing = report.mode is Mode.OBSERVE
     for cluster in report.clusters:
@@ -115,13 +97,13 @@ def published(
         if cluster.reason:
             for end in {cluster.applied, cluster.target}:
                 moving[end].append(cluster)
-    memo.keep_only(shard.shard for shard in report.shards)
     for shard in report.shards:
         number = shard.shard
-        listing = memo.get(number, (members[number], moving[number]), _lists)
+        here = _largest_first(members[number])
+        tables = shard_tables(here, _largest_first(moving[number]))
         data = {
-            "summary": shard_heading(report, shard, members[number]) + listing.tables,
-            **listing.files,
+            "summary": shard_heading(report, shard, members[number]) + tables,
+            **_listing(here, MAX_BYTES - len(tables.encode())),
             "health": shard.health.value,
             "weight": str(shard.weight),
             "version": FORMAT_VERSION,

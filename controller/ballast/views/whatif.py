@@ -8,7 +8,7 @@ from textwrap import fill, indent
 import msgspec
 import yaml
 
-from ballast.model.fleet import Contender, Fleet, Plan, PlannedShard, Summary
+from ballast.model.fleet import Contender, Fleet, FleetCluster, Plan, PlannedShard, Summary
 from ballast.model.messages import counted, some
 from ballast.model.placement import Reason
 from ballast.model.problems import Diagnosed, Diagnosis, Severity
@@ -32,7 +32,8 @@ def plan_text(plan: Plan) -> str:
         parts.append(memory_table({row.shard: row.memory for row in plan.shards if row.memory}))
         parts.append(textwrap.fill(memory_verdict(plan.memory), WIDTH))
     if plan.comparison:
-        known = all(each.reason != Reason.OWNER_UNKNOWN for each in plan.clusters)
+        unplaced = (each for each in plan.clusters if each.previous_shard is None)
+        known = all(each.reason != Reason.OWNER_UNKNOWN for each in unplaced)
         parts.append(_comparison(plan.comparison, known))
     parts.append("\n".join(map(printable, plan.notes)))
     return "\n\n".join(filter(None, parts))
@@ -130,6 +131,14 @@ def _comparison(contenders: Sequence[Contender], owners_known: bool) -> str:
     return table(header, rows, right=["BUSIEST", *header[3:]])
 
 
+def _restriction(cluster: FleetCluster) -> str:
+    if cluster.immovable:
+        return "immovable"
+    if cluster.pin is not None:
+        return f"pinned to {cluster.pin}"
+    return "held" if cluster.held else ""
+
+
 def fleet_table(fleet: Fleet) -> str:
     rows = (
         [
@@ -139,7 +148,7 @@ def fleet_table(fleet: Fleet) -> str:
             f"{each.planned_load:,}",
             mib(each.memory_mib),
             "-" if each.shard is None else each.shard,
-            "immovable" if each.immovable else "" if each.pin is None else f"pinned to {each.pin}",
+            _restriction(each),
         ]
         for each in fleet.clusters
     )

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ballast.decide import decide
-from ballast.model.messages import BadInput, counted, dotted
+from ballast.decide.action import act
+from ballast.decide.report import halted
+from ballast.model.messages import counted, dotted
 from ballast.model.names import API_VERSION
 from ballast.model.objects import Policy, Ref
 from ballast.model.policy import Mode, PolicySpec
@@ -14,7 +15,7 @@ from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
 from ballast.whatif.evidence import Examination, Shell, Surroundings, evidence, undone_with
 from ballast.whatif.fixes import fix
-from ballast.whatif.fleet import Preview, preview
+from ballast.whatif.survey import survey
 
 # Ballast goes on with the rest of the fleet in spite of these. Any other fault is an error.
 CONTAINED = (
@@ -39,22 +40,6 @@ CONTAINED = (
     Cause.UNREADABLE_OBJECT,
     Cause.UNUSED_SETTINGS,
 )
-# A file without Pods would make every shard look dead.
-_OF_PODS = (Cause.FROZEN, Cause.SHARD_DOWN, Cause.SHARD_UNREADY, Cause.ROLLING_OUT)
-
-
-def _decided(snapshot: Snapshot, now: float) -> Report:
-    stand_in = Policy(Ref("Namespace", snapshot.namespace), 0, now, PolicySpec(mode=Mode.OBSERVE))
-    return decide(replace(snapshot, policy=snapshot.policy or stand_in), now).report
-
-
-def _previewed(snapshot: Snapshot, now: float) -> Preview | None:
-    """This sees past what halts the operator, so that one run shows all that is to be mended."""
-    replicas = snapshot.controller.workload.replicas if snapshot.controller else 0
-    try:
-        return preview(snapshot, now, max(1, replicas))
-    except BadInput:
-        return None
 
 
 def _needed_rights(snapshot: Snapshot) -> Iterator[Problem]:
@@ -129,18 +114,19 @@ def _not_checked(snapshot: Snapshot, around: Surroundings, report: Report) -> It
 
 def diagnose(snapshot: Snapshot, around: Surroundings, shell: Shell, now: float) -> Diagnosis:
     snapshot = replace(snapshot, simultaneous=True)
-    report, previewed = _decided(snapshot, now), _previewed(snapshot, now)
-    clusters = previewed.clusters if previewed else ()
+    # Before an install, the fleet is judged as it would be by an operator that only observes.
+    stand_in = Policy(Ref("Namespace", snapshot.namespace), 0, now, PolicySpec(mode=Mode.OBSERVE))
+    installed = replace(snapshot, policy=snapshot.policy or stand_in)
+    # The survey sees past what halts the operator, so that one run shows all that is to be mended.
+    replicas = snapshot.controller.workload.replicas if snapshot.controller else 0
+    seen = survey(installed, now, max(1, replicas))
+    report = halted(installed, seen.halt) if seen.halt else act(seen.assessment).report
+    clusters = list(seen.assessment.clusters)
     secrets = {secret.name: (each, secret) for each in clusters for secret in each.cluster.secrets}
     exam = Examination(snapshot, around, shell, clusters, report, secrets)
 
-    podless = not around.live and not (snapshot.controller and snapshot.controller.pods)
-    found = _joined(
-        [each for each in report.problems if not (podless and each.reason in _OF_PODS)],
-        previewed.problems if previewed and not report.shards else (),
-        [*_needed_rights(snapshot)],
-    )
-    halt = None if report.shards else report.problems[0]
+    halt = seen.halt
+    found = _joined(report.problems, seen.problems if halt else (), [*_needed_rights(snapshot)])
     findings = [
         Diagnosed(
             _severity(each, halt, exam),

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 
 from ballast.decide.argocd import claimants
+from ballast.decide.clusters import AssessedCluster
 from ballast.decide.other_writers import Undoer, by_undoer
 from ballast.model.memory import basis
 from ballast.model.messages import counted, dotted, quoted, some
@@ -15,7 +16,6 @@ from ballast.model.objects import ClusterSecret, Ref
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report, Restriction
 from ballast.model.snapshot import Cluster, Controller, Snapshot
-from ballast.whatif.fleet import Previewed
 
 _OF_SETTINGS = (Cause.ARGO_SETTING_IGNORED, Cause.ARGO_SETTING_UNKNOWN)
 
@@ -61,10 +61,10 @@ class Examination(Struct, frozen=True):
     snapshot: Snapshot
     around: Surroundings
     shell: Shell
-    clusters: Sequence[Previewed]
+    clusters: Sequence[AssessedCluster]
     report: Report
     # By Secret name, each cluster and that Secret.
-    secrets: Mapping[str, tuple[Previewed, ClusterSecret]]
+    secrets: Mapping[str, tuple[AssessedCluster, ClusterSecret]]
 
     def configure(self, values: Mapping[str, object]) -> Iterator[str]:
         """Sets values of the chart. Before an install there is nothing to change yet."""

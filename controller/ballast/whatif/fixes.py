@@ -198,7 +198,7 @@ def _local_cluster(problem: Problem, exam: Examination) -> Iterator[str]:
     local = next((c for c in exam.clusters if c.cluster.server == names.LOCAL_SERVER), None)
     if local is None:
         return
-    if local.unplaced:
+    if local.owner.guessed:
         yield "# Where it runs now is unknown, so this may move it."
     argo = exam.snapshot.argo
     if argo.algorithm is not Algorithm.LEGACY or not argo.algorithm_known:
@@ -208,7 +208,7 @@ def _local_cluster(problem: Problem, exam: Examination) -> Iterator[str]:
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": {"name": names.LOCAL_NAME, "labels": {names.SECRET_TYPE_LABEL: "cluster"}},
-        "stringData": data | {"shard": str(local.item.shard or 0)},
+        "stringData": data | {"shard": str(local.baseline or 0)},
     }
     # As Ballast's own, the shard is no pin.
     create = exam.shell.run(

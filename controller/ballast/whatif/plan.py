@@ -1,4 +1,4 @@
-"""A Fleet to a Plan, by Ballast's planner or by one of Argo CD's algorithms."""
+"""Makes a Plan for a fleet, by Ballast's planner or by one of Argo CD's algorithms."""
 
 import shlex
 from collections import defaultdict
@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from ballast.decide.forecast import outlook, shard_memories, worsening
+from ballast.decide.targets import Targets, solve
+from ballast.model.balance import Balance, ShardLoad, judge_balance, peak
 from ballast.model.fleet import (
     Carried,
     Contender,
@@ -19,20 +21,15 @@ from ballast.model.fleet import (
     Strategy,
     Summary,
 )
-from ballast.model.memory import MemoryForecast, PodLimits, ShardMemory, bound_of, conflict
+from ballast.model.memory import MemoryForecast, PodLimits
 from ballast.model.messages import counted, some
 from ballast.model.names import API_VERSION, LOCAL_SERVER
-from ballast.model.placement import MAX_SHARDS, Bounds, Placement, Priority, Reason, Slot
-from ballast.model.report import over_the_bound, peak
-from ballast.placement import place
-from ballast.whatif.fleet import fleet_items, hashed, pods_of, slots_of
+from ballast.model.placement import MAX_SHARDS, Priority, Reason
+from ballast.whatif.fleet import hashed, is_afloat, is_part, pods_of, question_of, shards_now
 
 # Reasons that only a Plan has, beside the planner's own.
 STAY, IMMOVABLE, HASH = "Stay", "Immovable", "Hash"
-_UNPLACED = {
-    Reason.NO_OWNER: "No pod owns these now: {}.",
-    Reason.OWNER_UNKNOWN: "Where these run now is unknown, so each may be a move: {}.",
-}
+_LEFT_OUT = "Left out, since no pod is known to own them and Ballast may not choose one: {}."
 _STATES = {
     None: "Active",
     Reason.DRAIN: "Draining",
@@ -41,106 +38,21 @@ _STATES = {
 }
 
 
-def with_memory(
-    rows: Sequence[PlannedShard],
-    given: Sequence[FleetCluster],
-    planned: Sequence[PlannedCluster],
-    bounds: Bounds | None,
-    pods: PodLimits,
-) -> tuple[PlannedShard, ...]:
-    held = (
-        (each.previous_shard, each.shard, each.memory_mib or 0, source.memory_mib is not None)
-        for source, each in zip(given, planned, strict=True)
-    )
-    memories = shard_memories(held, (row.shard for row in rows), bounds, pods)
+def make_plan(
+    fleet: Fleet, strategy: Strategy, shards: int | None = None, targets: Targets | None = None
+) -> Plan:
+    """Return where the strategy puts the fleet's clusters on `shards` shards, or on its own.
 
-    def of(row: PlannedShard) -> ShardMemory:
-        memory = memories[row.shard]
-        return replace(memory, target_mib=0) if row.state == "Gone" else memory
-
-    return tuple(replace(row, memory=of(row)) for row in rows)
-
-
-def over_the_memory_bound(
-    rows: Sequence[PlannedShard], planned: Sequence[PlannedCluster], bounds: Bounds | None
-) -> list[int]:
-    """An oversized cluster excuses its shard only for its own memory."""
-    if bounds is None:
-        return []
-    giants = sorted((c.memory_mib or 0, c.shard) for c in planned if c.server in bounds.giants)
-    excused = {shard: mib for mib, shard in giants}
-    return [
-        row.shard
-        for row in rows
-        if row.memory
-        and row.memory.bound_mib is not None
-        and row.memory.target_mib - excused.get(row.shard, 0) > row.memory.bound_mib
-    ]
-
-
-def memory_notes(
-    outlook: MemoryForecast,
-    rows: Sequence[PlannedShard],
-    planned: Sequence[PlannedCluster],
-    stranded: Mapping[str, int],
-) -> Iterator[str]:
-    if stranded:
-        names = some([each.name for each in planned if each.server in stranded])
-        yield f"These should move, and stay because no pod has room for them: {names}."
-    if outlook.missing_mib:
-        yield f"The pods lack {outlook.missing_mib:,} MiB of capacity. {outlook.remedy}"
-    # A first placement adds memory wherever it goes.
-    only_moves = all(each.previous_shard is not None or not each.memory_mib for each in planned)
-    worse = only_moves and worsening(row.memory for row in rows if row.memory)
-    if worse and outlook.priority is Priority.LOAD_ALONE:
-        yield (
-            f"Warning: by an estimate, {worse}. Memory is balanced too once it is measured, or "
-            "the pods have a memory limit."
-        )
-
-
-def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Plan:
-    """The fleet's target on `shards` shards, or on as many as it has."""
+    `targets` are the operator's, if the fleet was made from its assessment and nothing has been
+    changed. Every strategy is held to the fair shares and the bounds that come with them.
+    """
     shards = shards or fleet.shards
-    clusters = sorted(fleet.clusters, key=lambda cluster: cluster.server)
-    slots, items = slots_of(fleet, shards), fleet_items(fleet, shards)
-    now, pods = {item.key: item for item in items}, pods_of(fleet, shards)
-    slots = list(map(pods.with_capacity, slots)) if pods else slots
-    # Every strategy is held to the same fair shares and bounds.
-    priority = pods.priority if pods else Priority.LOAD_ALONE
-    placement = place(items, slots, fleet.max_load_percent, priority)
-    target, stranded = placement.shards, placement.stranded
+    targets = targets or solve(question_of(fleet, shards))
+    placed, stranded = targets.placement.shards, targets.stranded
     if strategy.algorithm:
-        stranded = {}
-        target = hashed(fleet, strategy.algorithm, shards)
-        # A cluster that only Argo CD's algorithm holds in place follows the algorithm.
-        afloat = {each.server for each in clusters if each.immovable and each.shard is None}
-        target |= {i.key: i.pin for i in items if i.pin is not None and i.key not in afloat}
+        placed, stranded = _by_algorithm(fleet, strategy, shards, targets), {}
 
-    def reason(cluster: FleetCluster) -> str:
-        if cluster.immovable:
-            return IMMOVABLE
-        if cluster.pin is not None and cluster.server not in stranded:
-            return Reason.PIN
-        if strategy is not Strategy.BALLAST:
-            return HASH
-        if cluster.shard is None and cluster.unplaced:
-            return cluster.unplaced
-        return placement.reasons.get(cluster.server, STAY)
-
-    planned = tuple(
-        PlannedCluster(
-            c.name,
-            c.server,
-            c.apps,
-            c.planned_load,
-            target[c.server],
-            reason(c),
-            now[c.server].shard,
-            now[c.server].memory if pods else None,
-        )
-        for c in clusters
-    )
+    planned = tuple(_cluster_rows(fleet, strategy, targets, placed))
     moves = tuple(
         PlannedMove(
             c.name, c.server, c.apps, source, c.shard, HASH if c.reason == IMMOVABLE else c.reason
@@ -148,38 +60,43 @@ def make_plan(fleet: Fleet, strategy: Strategy, shards: int | None = None) -> Pl
         for c in planned
         if (source := c.previous_shard) is not None and source != c.shard
     )
-    rows = _shard_rows(planned, slots, placement)
-    oversized = [cluster for cluster in planned if cluster.server in placement.giants]
-    memory = outlook(items, slots, target, stranded, pods) if pods else None
-    rows = with_memory(rows, clusters, planned, placement.memory, pods) if pods else rows
-    by_load = _over_the_bound(rows, oversized)
-    by_memory = over_the_memory_bound(rows, planned, placement.memory)
-    balanced = not (by_load or by_memory or (memory and memory.missing_mib))
+    rows, forecast = _shard_rows(planned, targets), None
+    if pods := pods_of(fleet, shards):
+        rows = _with_memory(rows, fleet, planned, targets, pods)
+        forecast = outlook(targets.items, targets.question.slots, placed, stranded, pods)
+    balance = _balance_after(fleet, rows, planned)
+    oversized = [cluster for cluster in planned if cluster.server in targets.placement.giants]
     caches, rebuilding = _rebuilt(fleet, strategy, shards, moves)
     notes = [
         *filter(None, [rebuilding]),
-        *(memory_notes(memory, rows, planned, stranded) if memory else ()),
-        *_notes(fleet, strategy, oversized, _still_over(by_load, by_memory, priority)),
+        *(_memory_notes(forecast, rows, planned, stranded) if forecast else ()),
+        *_balance_notes(strategy, oversized, balance, targets.question.priority),
+        *(stand_in_note(fleet) if strategy.algorithm else ()),
+        *_cluster_notes(fleet, planned, strategy is Strategy.BALLAST and targets.resumed),
     ]
     return Plan(
         api_version=API_VERSION,
         kind="Plan",
         strategy=strategy,
-        summary=replace(_summary(rows, moves, balanced), caches_built=caches),
+        summary=_summary(rows, moves, balance, caches),
         shards=rows,
         clusters=planned,
         moves=moves,
         oversized=tuple(each.server for each in oversized),
         notes=tuple(notes),
-        memory=memory,
+        memory=forecast,
     )
 
 
-def compare(fleet: Fleet, shards: int | None = None) -> tuple[Contender, ...]:
+def compare(
+    fleet: Fleet, shards: int | None = None, targets: Targets | None = None
+) -> tuple[Contender, ...]:
+    """Return each strategy's result on the fleet, and what it would move for one more shard."""
     shards = shards or fleet.shards
+    targets = targets or solve(question_of(fleet, shards))
     contenders = []
     for strategy in Strategy:
-        plan = make_plan(fleet, strategy, shards)
+        plan = make_plan(fleet, strategy, shards, targets)
         grown = None
         if shards < MAX_SHARDS:
             grown = make_plan(carried_out(fleet, plan), strategy, shards + 1).summary
@@ -189,33 +106,72 @@ def compare(fleet: Fleet, shards: int | None = None) -> tuple[Contender, ...]:
 
 
 def carried_out(fleet: Fleet, plan: Plan) -> Fleet:
-    """The fleet once it has reached the plan's target."""
-    target = {cluster.server: cluster.shard for cluster in plan.clusters}
+    """Return the fleet as it is once all of the plan's moves have been made."""
+    placed = {cluster.server: cluster.shard for cluster in plan.clusters}
+
+    def moved(cluster: FleetCluster) -> FleetCluster:
+        if cluster.server not in placed:
+            return cluster
+        shard = None if is_afloat(cluster) else placed[cluster.server]
+        return replace(cluster, shard=shard, unplaced=None, target=None)
+
     return replace(
         fleet,
-        shards=sum(row.state != "Gone" for row in plan.shards),
+        shards=plan.count,
         argocd_algorithm=plan.strategy.algorithm or fleet.argocd_algorithm,
-        clusters=tuple(
-            c if c.immovable else replace(c, shard=target[c.server]) for c in fleet.clusters
-        ),
+        clusters=tuple(map(moved, fleet.clusters)),
     )
 
 
-def stand_in_note(fleet: Fleet) -> list[str]:
-    names = [c.name for c in fleet.clusters if c.uid is None and c.server != LOCAL_SERVER]
-    if not names:
-        return []
-    return [
-        f"Argo CD hashes each Secret's UID, and there is no uid for {some(names)}. With made-up "
-        "ones its results are typical, not exact."
-    ]
+def _server(key: str) -> str:
+    """Return the Fleet's server for an item's key. The operator ends a guest's key in a slash."""
+    return key.removesuffix("/")
 
 
-def _shard_rows(
-    clusters: Sequence[PlannedCluster],
-    slots: Sequence[Slot],
-    placement: Placement,
-) -> tuple[PlannedShard, ...]:
+def _by_algorithm(
+    fleet: Fleet, strategy: Strategy, shards: int, targets: Targets
+) -> dict[str, int]:
+    """Return each item's shard under Argo CD's algorithm, which obeys a shard that is written."""
+    assert strategy.algorithm
+    default = hashed(fleet, strategy.algorithm, shards)
+    free = {each.server for each in fleet.clusters if is_afloat(each) or each.held}
+    return {
+        item.key: default[_server(item.key)] if item.pin is None or item.key in free else item.pin
+        for item in targets.question.items
+    }
+
+
+def _cluster_rows(
+    fleet: Fleet, strategy: Strategy, targets: Targets, placed: Mapping[str, int]
+) -> Iterator[PlannedCluster]:
+    """Yield a row for each cluster that has an owner after the plan, in the order of servers."""
+    items = {_server(item.key): item for item in targets.question.items}
+    now = shards_now(fleet)
+    for cluster in sorted(fleet.clusters, key=lambda each: each.server):
+        if (item := items.get(cluster.server)) is None:
+            continue
+        if strategy is Strategy.BALLAST and item.key in targets.reasons:
+            reason: str = targets.reasons[item.key]
+        elif cluster.immovable:
+            reason = IMMOVABLE
+        elif cluster.pin == placed[item.key]:
+            reason = Reason.PIN
+        else:
+            reason = STAY if strategy is Strategy.BALLAST else HASH
+        yield PlannedCluster(
+            cluster.name,
+            cluster.server,
+            cluster.apps,
+            item.load,
+            placed[item.key],
+            reason,
+            now[cluster.server],
+            item.memory if fleet.memory.enabled else None,
+        )
+
+
+def _shard_rows(clusters: Sequence[PlannedCluster], targets: Targets) -> tuple[PlannedShard, ...]:
+    """Return a row for each shard, and one for each former shard that a cluster still names."""
     before, after = defaultdict(list), defaultdict(list)
     for cluster in clusters:
         after[cluster.shard].append(cluster)
@@ -230,41 +186,75 @@ def _shard_rows(
             slot.shard,
             _STATES[slot.emptying],
             slot.weight,
-            round(placement.fair_share[slot.shard], 2),
-            # Rounded down, so that it compares with whole loads as the exact bound does.
-            int(placement.bound[slot.shard] * 100 + 1e-6) / 100,
+            round(targets.placement.fair_share[slot.shard], 2),
+            round(targets.placement.bound[slot.shard], 2),
             carried(before.pop(slot.shard, ())),
             carried(after[slot.shard]),
         )
-        for slot in slots
+        for slot in targets.question.slots
     ]
     gone = (PlannedShard(n, "Gone", 0, 0, 0, carried(before[n]), Carried()) for n in sorted(before))
     return (*rows, *gone)
 
 
-def _over_the_bound(rows: Sequence[PlannedShard], oversized: Sequence[PlannedCluster]) -> list[int]:
-    """An oversized cluster excuses its shard only for its own load."""
-    excused = {each.shard: each.load for each in sorted(oversized, key=lambda each: each.load)}
-    return [
-        row.shard
+def _with_memory(
+    rows: Sequence[PlannedShard],
+    fleet: Fleet,
+    planned: Sequence[PlannedCluster],
+    targets: Targets,
+    pods: PodLimits,
+) -> tuple[PlannedShard, ...]:
+    measured = {each.server for each in fleet.clusters if each.memory_mib is not None}
+    held = ((c.previous_shard, c.shard, c.memory_mib or 0, c.server in measured) for c in planned)
+    memories = shard_memories(held, (row.shard for row in rows), targets.placement.memory, pods)
+    for row in rows:
+        if row.state == "Gone":
+            memories[row.shard] = replace(memories[row.shard], target_mib=0)
+    return tuple(replace(row, memory=memories[row.shard]) for row in rows)
+
+
+def _balance_after(
+    fleet: Fleet, rows: Sequence[PlannedShard], planned: Sequence[PlannedCluster]
+) -> Balance:
+    """Return what the operator's Balanced condition will find once the plan is carried out."""
+    parts = {each.server for each in fleet.clusters if is_part(each)}
+    with_whole_clusters = {each.shard for each in planned if each.server not in parts}
+    return judge_balance(
+        ShardLoad(
+            row.shard,
+            row.after.load,
+            row.bound,
+            row.memory.target_mib if row.memory else 0,
+            row.memory.bound_mib if row.memory else None,
+            row.shard in with_whole_clusters,
+        )
         for row in rows
-        if over_the_bound(row.after.load, row.bound, excused.get(row.shard, 0))
-    ]
+    )
 
 
-def _summary(rows: Sequence[PlannedShard], moves: Sequence[PlannedMove], balanced: bool) -> Summary:
-    ratio = peak([(row.after.load, row.weight if row.state == "Active" else 0) for row in rows])
-    busiest = max(row.after.load for row in rows)
-    mib = max((row.memory.target_mib for row in rows if row.memory), default=None)
-    apps = sum(move.apps for move in moves)
-    return Summary(balanced, busiest, round(100 * ratio), len(moves), apps, mib)
+def _summary(
+    rows: Sequence[PlannedShard], moves: Sequence[PlannedMove], balance: Balance, caches: int
+) -> Summary:
+    return Summary(
+        balanced=not balance.over,
+        busiest_load=max(row.after.load for row in rows),
+        peak_percent=round(
+            100
+            * peak([(row.after.load, row.weight if row.state == "Active" else 0) for row in rows])
+        ),
+        moved_clusters=len(moves),
+        moved_apps=sum(move.apps for move in moves),
+        busiest_mib=max((row.memory.target_mib for row in rows if row.memory), default=None),
+        caches_built=caches,
+    )
 
 
 def _rebuilt(
     fleet: Fleet, strategy: Strategy, shards: int, moves: Sequence[PlannedMove]
 ) -> tuple[int, str]:
-    """The caches that the plan has built, and words for a change of the shard count."""
-    moved, every = sum(m.apps > 0 for m in moves), sum(c.apps > 0 for c in fleet.clusters)
+    """Return how many caches the plan has built, and a note on that if the shard count changes."""
+    moved = sum(move.apps > 0 for move in moves)
+    every = sum(cluster.apps > 0 for cluster in fleet.clusters)
     if shards == fleet.shards:
         return moved, ""
     restart = (
@@ -282,19 +272,29 @@ def _rebuilt(
     )
 
 
-def _still_over(by_load: Sequence[int], by_memory: Sequence[int], priority: Priority) -> str:
-    if not by_load and not by_memory:
-        return ""
-    shards = some([str(shard) for shard in {*by_load, *by_memory}])
-    why = conflict(priority, bool(by_load), bool(by_memory)) or (
-        "Pins, placement rules, the pods' capacity or the sizes of the clusters leave no move "
-        "that is worth its cost."
-    )
-    return f"Still over {bound_of(bool(by_load), bool(by_memory))}: shard {shards}. {why}"
+def _memory_notes(
+    forecast: MemoryForecast,
+    rows: Sequence[PlannedShard],
+    planned: Sequence[PlannedCluster],
+    stranded: Mapping[str, int],
+) -> Iterator[str]:
+    if stranded:
+        names = some([each.name for each in planned if each.server in stranded])
+        yield f"These should move, and stay because no pod has room for them: {names}."
+    if forecast.missing_mib:
+        yield f"The pods lack {forecast.missing_mib:,} MiB of capacity. {forecast.remedy}"
+    # A first placement adds memory wherever it goes.
+    only_moves = all(each.previous_shard is not None or not each.memory_mib for each in planned)
+    worse = only_moves and worsening(row.memory for row in rows if row.memory)
+    if worse and forecast.priority is Priority.LOAD_ALONE:
+        yield (
+            f"Warning: by an estimate, {worse}. Memory is balanced too once it is measured, or "
+            "the pods have a memory limit."
+        )
 
 
-def _notes(
-    fleet: Fleet, strategy: Strategy, oversized: Sequence[PlannedCluster], still_over: str
+def _balance_notes(
+    strategy: Strategy, oversized: Sequence[PlannedCluster], balance: Balance, priority: Priority
 ) -> Iterator[str]:
     if oversized:
         largest = max(oversized, key=lambda each: each.load)
@@ -303,12 +303,40 @@ def _notes(
             f"shards cannot bring the busiest under {largest.load:,}. To divide a cluster, see: "
             f"ballast split {shlex.quote(largest.name)} --into 2"
         )
-    if strategy is not Strategy.BALLAST:
-        yield from stand_in_note(fleet)
-    elif still_over:
-        yield still_over
-    for why, note in _UNPLACED.items():
-        if names := [c.name for c in fleet.clusters if c.shard is None and c.unplaced is why]:
-            yield note.format(some(names))
-    if pinned := [each.name for each in fleet.clusters if each.pin is not None]:
-        yield f"Pinned: {some(pinned)}. --ignore-pins shows the plan without pins."
+    others = balance.without({each.shard for each in oversized})
+    if strategy is Strategy.BALLAST and others.over:
+        why = others.conflict(priority) or (
+            "Pins, placement rules, the pods' capacity or the sizes of the clusters leave no move "
+            "that is worth its cost."
+        )
+        yield f"Still over {others}. {why}"
+
+
+def _cluster_notes(fleet: Fleet, planned: Sequence[PlannedCluster], resumed: bool) -> Iterator[str]:
+    owned = {each.server for each in planned}
+    notes = defaultdict[str, list[str]](list)
+    for each in fleet.clusters:
+        if each.server not in owned:
+            notes[_LEFT_OUT].append(each.name)
+        elif each.unplaced is Reason.NO_OWNER:
+            notes["No pod owns these now: {}."].append(each.name)
+        elif each.unplaced is Reason.OWNER_UNKNOWN:
+            notes["Where these run now is unknown, so each may be a move: {}."].append(each.name)
+        if each.held:
+            notes["Held where they are for now: {}."].append(each.name)
+        if each.pin is not None:
+            notes["Pinned: {}. --ignore-pins shows the plan without pins."].append(each.name)
+    if resumed:
+        yield "The operator is in the middle of a plan, and these are its remaining moves."
+    yield from (note.format(some(names)) for note, names in sorted(notes.items()))
+
+
+def stand_in_note(fleet: Fleet) -> list[str]:
+    """Return a note on the clusters for which Argo CD's algorithms get a made-up UID, if any."""
+    names = [c.name for c in fleet.clusters if c.uid is None and c.server != LOCAL_SERVER]
+    if not names:
+        return []
+    return [
+        f"Argo CD hashes each Secret's UID, and there is no uid for {some(names)}. With made-up "
+        "ones its results are typical, not exact."
+    ]

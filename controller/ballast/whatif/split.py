@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import field
 from msgspec.structs import replace
 
-from ballast.model.fleet import Carried, Fleet, FleetCluster, PlannedShard, Strategy, Summary
+from ballast.model.fleet import Carried, Fleet, FleetCluster, Plan, PlannedShard, Strategy, Summary
 from ballast.model.messages import BadInput, counted, quoted, some
 from ballast.model.names import (
     API_VERSION,
@@ -20,7 +20,7 @@ from ballast.model.placement import Item, Slot
 from ballast.model.policy import Record
 from ballast.model.sharing import OWNER, PRESERVED, Sharing, parse_sharings
 from ballast.placement import place
-from ballast.whatif.fleet import as_parts, mib_of, part_name, resized
+from ballast.whatif.fleet import guest_of, home_of, mib_of, part_name, resized, shards_now
 from ballast.whatif.plan import make_plan
 
 _CAVEATS = (
@@ -67,7 +67,7 @@ class Split(Record, frozen=True):
     caveats: tuple[str, ...]
 
 
-def divide_cluster(fleet: Fleet, wanted: str, into: int, shards: int | None) -> Split:
+def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> Split:
     cluster = the_one_named(fleet.clusters, wanted, "ballast snapshot")
     counts = {
         ns: apps for ns, apps in cluster.namespaces.items() if NAMESPACE_PATTERN.fullmatch(ns)
@@ -96,13 +96,14 @@ def divide_cluster(fleet: Fleet, wanted: str, into: int, shards: int | None) -> 
     if taken := [each.name for each in others if each.name in names or each.server in servers]:
         raise BadInput(f"aliases of {quoted(cluster.name)} exist already: {some(taken)}")
     rest = replace(_share(cluster, remaining), load=_load_of(cluster, remaining), apps_by_url=None)
-    plan = make_plan(replace(fleet, clusters=(*others, rest, *parts)), Strategy.BALLAST, shards)
+    plan = make_plan(
+        replace(fleet, clusters=(*others, rest, *parts)), Strategy.BALLAST, unsplit.count
+    )
     target = {each.server: each.shard for each in plan.clusters}
     aliases = tuple(
         Alias(part.name, part.server, part.apps, target[part.server], group)
         for part, group in zip(parts, groups, strict=True)
     )
-    unsplit = make_plan(fleet, Strategy.BALLAST, shards)
     # The second plan's own "before" would show the cluster as already divided.
     before = {row.shard: row for row in unsplit.shards}
     return Split(
@@ -294,16 +295,16 @@ def _caveats(cluster: FleetCluster, home: int) -> Iterator[str]:
 
 
 def share_cluster(
-    fleet: Fleet, wanted: str, members: Sequence[int] | None, shards: int | None, image: str
+    fleet: Fleet, unsplit: Plan, wanted: str, members: Sequence[int] | None, image: str
 ) -> Proposal:
     parted = (each for each in fleet.clusters if each.name == part_name(wanted, each.shard))
     cluster = next(parted, None) or the_one_named(fleet.clusters, wanted, "ballast snapshot")
-    count, server = shards or fleet.shards, cluster.server.partition("#")[0]
+    count, server = unsplit.count, cluster.server.partition("#")[0]
     if any(each.server.startswith(f"{server}#") for each in fleet.clusters):
         raise BadInput(f"cluster {quoted(wanted)} is shared already. See `ballast explain`.")
-    unsplit = make_plan(fleet, Strategy.BALLAST, shards)
-    planned = next(each for each in unsplit.clusters if each.server == cluster.server)
-    home = planned.previous_shard if planned.previous_shard in range(count) else planned.shard
+    planned = {each.server: each.shard for each in unsplit.clusters}
+    now = shards_now(fleet)[cluster.server]
+    home = now if now in range(count) else planned.get(cluster.server, 0)
     members = tuple(members or sorted(range(count), key=lambda shard: shard != home))
     if len(members) < 2 or len(set(members)) < len(members) or max(members) >= count:
         raise BadInput(
@@ -311,9 +312,12 @@ def share_cluster(
             "numbered from 0. Change --members, or give --shards."
         )
     each, more = divmod(cluster.apps, len(members))
-    parts = as_parts(cluster, {shard: each + (at < more) for at, shard in enumerate(members)})
+    home_apps, *guest_apps = (each + (position < more) for position in range(len(members)))
+    parts = [home_of(cluster, members, home_apps, _load_of(cluster, home_apps))]
+    for shard, apps in zip(members[1:], guest_apps, strict=True):
+        parts.append(guest_of(cluster, shard, apps, _load_of(cluster, apps)))
     others = tuple(other for other in fleet.clusters if other is not cluster)
-    plan = make_plan(replace(fleet, clusters=(*others, *parts)), Strategy.BALLAST, shards)
+    plan = make_plan(replace(fleet, clusters=(*others, *parts)), Strategy.BALLAST, unsplit.count)
     before = {row.shard: row for row in unsplit.shards}
     sharings = [_sharing(other, other.shared_by) for other in others if len(other.shared_by) > 1]
     sharings.append(_sharing(cluster, members))

@@ -1,0 +1,92 @@
+"""The second half of a decision: what to write now, what to remember, and what to report."""
+
+from msgspec.structs import replace
+
+from ballast.decide.applications import ApplicationPlan, plan_applications
+from ballast.decide.assessment import Assessment
+from ballast.decide.clusters import departed_records
+from ballast.decide.forecast import forecast_memory
+from ballast.decide.pacing import Paced, pace, unpaced
+from ballast.decide.report import build_report
+from ballast.decide.resize import ResizeStep, advance_resize
+from ballast.decide.sizing import asked_by, recommend_shards
+from ballast.decide.targets import layout_of, targets_to_store
+from ballast.model.decision import Decision, merged
+from ballast.model.state import ClusterRecord, State
+
+
+def act(assessment: Assessment) -> Decision:
+    """Return the steps towards the assessment's targets that may be taken now, and the report."""
+    inputs = assessment.inputs
+    applications = plan_applications(assessment)
+    sizing = recommend_shards(assessment)
+    resize = advance_resize(assessment, applications, sizing)
+    # A step of a resize changes the shards that the targets were made for, so no cluster moves.
+    outdated = resize.plan_is_stale or resize.scale
+    paced = unpaced(assessment) if outdated else pace(assessment, applications)
+    forecast = forecast_memory(assessment)
+
+    findings = merged(each.findings for each in (assessment, applications, forecast, resize, paced))
+    state = _next_state(assessment, applications, resize, paced)
+    return Decision(
+        report=build_report(assessment, applications, sizing, resize, paced, forecast, findings),
+        state=state if state != inputs.snapshot.state else None,
+        writes=paced.writes,
+        application_moves=applications.application_moves,
+        scale=resize.scale,
+        nudges=assessment.handovers.nudges,
+        notices=findings.notices,
+        landed=assessment.clusters.landed,
+        handover_seconds=assessment.handovers.seconds,
+        wake_at=inputs.now if resize.plan_is_stale or paced.batch_is_full else findings.wake_at,
+        watched=frozenset(findings.watched),
+        asks_pods=assessment.clusters.asks_pods,
+    )
+
+
+def _next_records(assessment: Assessment, paced: Paced) -> dict[str, ClusterRecord]:
+    """Return each cluster's record, by server, with what the later stages have added to it."""
+    clusters = assessment.clusters
+    records = {server: each.record for server, each in clusters.by_server.items()}
+    for server, footprint in assessment.memory.footprints.items():
+        records[server] = replace(records[server], footprint=footprint)
+    for server, handover in assessment.handovers.advanced.items():
+        records[server] = replace(records[server], handover=handover)
+    for server, since in assessment.claims.misclaimed_since.items():
+        records[server] = replace(records[server], misclaimed_since=since)
+    for server, since in paced.syncing_since.items():
+        records[server] = replace(records[server], syncing_since=since)
+    for server, intent in paced.intents.items():
+        records[server] = replace(records[server], intent=intent)
+    for server, target in targets_to_store(clusters, assessment.targets, paced.moved).items():
+        records[server] = replace(records[server], target=target)
+    return records | departed_records(assessment.inputs, clusters.absent)
+
+
+def _next_state(
+    assessment: Assessment, applications: ApplicationPlan, resize: ResizeStep, paced: Paced
+) -> State:
+    """Return all that the next decision must remember. Nothing else builds a State."""
+    inputs, topology, shards = assessment.inputs, assessment.topology, assessment.shards
+    return State(
+        clusters=_next_records(assessment, paced),
+        shards={shard.number: shard.record for shard in shards.each},
+        drains=shards.drains.by_command,
+        moves=paced.budget.moves,
+        next_record_at=paced.budget.next_record_at,
+        count=topology.count,
+        count_since=topology.count_since,
+        departure_at=paced.departure_at,
+        discovered=inputs.snapshot.controller is not None,
+        pod_counts=topology.pod_counts,
+        rollout=topology.rollout.progress,
+        rollout_since=topology.rollout.since,
+        layout=layout_of(inputs, assessment.memory),
+        pending_resize=resize.pending,
+        resize=resize.resize,
+        ceiling=topology.ceiling,
+        app_moves=applications.spent,
+        asked_by=asked_by(inputs),
+        memory_costs=assessment.memory.costs,
+        disproved=assessment.clusters.disproved,
+    )

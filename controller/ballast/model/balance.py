@@ -1,0 +1,74 @@
+"""What "balanced" means. The operator's condition and a Plan's summary both come from here."""
+
+from collections.abc import Collection, Iterable, Set
+
+from msgspec import Struct
+
+from ballast.model.messages import some
+from ballast.model.placement import Priority
+
+
+class ShardLoad(Struct, frozen=True):
+    """What one shard carries, beside the most that it should."""
+
+    shard: int
+    load: int
+    bound: float
+    mib: int
+    # None where memory is not balanced.
+    bound_mib: int | None
+    # False if it has nothing but parts of shared clusters, whose caches no move can take from it.
+    can_shed_memory: bool
+
+
+class Balance(Struct, frozen=True):
+    """The shards that are over each of their two bounds. A fleet with none is balanced."""
+
+    by_load: frozenset[int]
+    by_memory: frozenset[int]
+
+    @property
+    def over(self) -> frozenset[int]:
+        return self.by_load | self.by_memory
+
+    def without(self, shards: Set[int]) -> "Balance":
+        return Balance(self.by_load - shards, self.by_memory - shards)
+
+    def conflict(self, priority: Priority) -> str:
+        """Return a sentence if only the bound that comes second is exceeded, and else ""."""
+        memory_first = priority is Priority.MEMORY_FIRST
+        if priority is Priority.LOAD_ALONE or (self.by_memory if memory_first else self.by_load):
+            return ""
+        first = "memory" if memory_first else "load"
+        return f"No move meets both bounds, and that of {first} comes first."
+
+    def __str__(self) -> str:
+        """Name the bound and the shards that are over it, as in "the bound of memory: shard 2"."""
+        which = " of load or memory" if self.by_load else " of memory"
+        shards = some([str(shard) for shard in self.over])
+        return f"the bound{which if self.by_memory else ''}: shard {shards}"
+
+
+def judge_balance(shards: Iterable[ShardLoad]) -> Balance:
+    """Return the shards that are over a bound. An oversized cluster is no excuse."""
+    by_load, by_memory = set(), set()
+    for each in shards:
+        if each.load > each.bound:
+            by_load.add(each.shard)
+        if each.can_shed_memory and each.bound_mib is not None and each.mib > each.bound_mib:
+            by_memory.add(each.shard)
+    return Balance(frozenset(by_load), frozenset(by_memory))
+
+
+def peak(shares: Collection[tuple[int, float]]) -> float:
+    """Return the busiest shard's load, as a multiple of its part of an even split.
+
+    Each pair is a shard's load, and a weight that says how large its part is. A shard that has
+    no part, but still has load, is measured against the average part.
+    """
+    total = sum(load for load, _ in shares)
+    if not total:
+        return 0
+    weights = [weight for _, weight in shares if weight] or [1] * len(shares)
+    average = sum(weights) / len(weights)
+    return max(load / (weight or average) for load, weight in shares) * sum(weights) / total

@@ -1,0 +1,107 @@
+"""`ballast plan` says what the operator decides, from the snapshot and from its Fleet file."""
+
+from collections import Counter
+
+import msgspec
+import pytest
+
+from ballast.files.contents import read
+from ballast.model.fleet import Strategy
+from ballast.model.messages import timestamp
+from ballast.whatif.plan import make_plan
+from tests.support.eventful import Eventful, Incidents
+from tests.support.seeds import in_batches
+from tests.support.sharing import SharingWorld
+from tests.support.world import World, even
+
+HISTORIES_PER_BATCH = 30
+
+
+def through_a_file(fleet):
+    return read(msgspec.json.encode(fleet))
+
+
+def check(world, report, seen):
+    fleet, plan = world.fleet_and_plan()
+    planned = {each.server: each for each in plan.clusters}
+    for cluster in report.clusters:
+        row = planned.get(cluster.server)
+        assert (row and row.shard) == cluster.target, cluster.name
+        if cluster.reason:
+            assert row.reason == cluster.reason, cluster.name
+        elif row:
+            assert row.previous_shard == row.shard, cluster.name
+    assert [row.bound for row in plan.shards[: plan.count]] == [s.bound for s in report.shards]
+
+    balanced = report.condition("Balanced")
+    if balanced.reason not in ("MovesPending", "Frozen"):
+        assert plan.summary.balanced == balanced.status
+        seen[balanced.reason] += 1
+    assert make_plan(through_a_file(fleet), Strategy.BALLAST) == plan
+    seen.update("under way" for cluster in fleet.clusters if cluster.target)
+    seen.update("held" for cluster in fleet.clusters if cluster.held)
+    seen.update(cluster.reason for cluster in report.clusters)
+
+
+def checking(kind, seen):
+    class Checking(kind):
+        def decide(self):
+            decision = super().decide()
+            # Most decisions repeat the one before.
+            if decision.report.shards and decision.state:
+                check(self, decision.report, seen)
+            return decision
+
+    return Checking
+
+
+@in_batches(HISTORIES_PER_BATCH)
+def test_the_plan_equals_the_operators_on_every_snapshot_of_a_history(seeds):
+    seen = Counter()
+    for seed in seeds:
+        history, kind = (Incidents, SharingWorld) if seed % 2 else (Eventful, World)
+        history = history(seed, checking(kind, seen))
+        try:
+            history.play()
+        except Exception as error:
+            error.add_note(f"seed {seed}: {history.events}")
+            raise
+    reached = {"under way", "WithinBound", "OversizedCluster", "Overload", "ShardCritical"}
+    assert reached <= seen.keys(), "the histories no longer reach the cases that once differed"
+
+
+def test_the_rest_of_a_fill_is_planned_though_a_fresh_plan_would_stop():
+    world = even(2, each=12, moves={"maxPerInterval": 1, "settleSeconds": 0})
+    world.scale(3)
+    world.run(200)
+    fleet, plan = world.fleet_and_plan()
+    remaining = {each.name: each.target for each in world.report.clusters if each.reason}
+    assert remaining and {move.name: move.to for move in plan.moves} == remaining
+    assert "middle of a plan" in " ".join(plan.notes)
+    assert make_plan(through_a_file(fleet), Strategy.BALLAST).moves == plan.moves
+
+
+@pytest.mark.parametrize(("shards", "reason"), [(3, "Stay"), (4, "Stay"), (2, "ShardGone")])
+def test_a_held_cluster_is_no_pin_and_stays_while_its_shard_exists(shards, reason):
+    world = World(3)
+    world.add_all({"a": 5, "b": 5, "c": 5}, shard=2)
+    world.annotate("c", {"hold-until": timestamp(world.now + 600)})
+    plan = make_plan(through_a_file(world.fleet_and_plan()[0]), Strategy.BALLAST, shards)
+    held = plan.clusters[2]
+    assert (held.reason, held.shard == 2) == (reason, shards > 2)
+    assert "Held where they are for now: c." in plan.notes and "Pinned" not in str(plan.notes)
+
+
+def test_an_oversized_cluster_is_not_balanced_for_either():
+    world = World(2)
+    world.add_all({"huge": 50, "small": 1}, {"huge": 0, "small": 1})
+    assert world.run().condition("Balanced").reason == "OversizedCluster"
+    assert not world.fleet_and_plan()[1].summary.balanced
+
+
+def test_a_cluster_that_nobody_may_give_an_owner_is_left_out_and_named():
+    world = World(2)
+    world.add("a", apps=1, shard=0, ours=True)
+    world.add("orphan", apps=9, shard=-1, immutable=True)
+    _, plan = world.fleet_and_plan()
+    assert [each.name for each in plan.clusters] == ["a"] and "orphan" in str(plan.notes)
