@@ -6,7 +6,7 @@ share a Route, and arrive here already summed as one Tally for each Route. The R
 route's server as Argo CD would, and builds a Cluster from the server's Secrets and tallies. A route
 that leads nowhere becomes a Problem, and counts as no load.
 
-Building 5,000 clusters takes about 100 ms, so the Router keeps its results between snapshots. Each
+Building 5,000 clusters takes 50 ms or more, so the Router keeps its results between snapshots. Each
 call of `Router.route` works only on what has changed:
 
 1. Index the Secrets and tallies that changed.

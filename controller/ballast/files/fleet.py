@@ -84,29 +84,29 @@ def _tidied(raw: Any, kind: inspect.Type, path: _Path) -> Any:
 
     A value of the wrong shape is returned as it is, for msgspec to refuse.
     """
+    if type(kind) is inspect.UnionType:
+        kind = kind.types[0]  # The model's only unions are those of an optional value.
+    if type(raw) is int and type(kind) is inspect.IntType:
+        return raw  # Most values are these, and the match below is slow.
     match kind, raw:
         case inspect.StrType(), str() | int():
             return _text(raw, path)
-        case inspect.IntType(), str() | float():
-            return _number(raw, "int", path)
-        case inspect.FloatType(), str() | float():
-            return _number(raw, "float", path)
-        case inspect.UnionType(types=(inner, inspect.NoneType())), _:
-            return _tidied(raw, inner, path)
         case inspect.StructType(cls=record), dict():
             return _tidied_record(raw, record, path)
-        case inspect.VarTupleType(item_type=inner), list():
-            return [_tidied(each, inner, (*path, at)) for at, each in enumerate(raw)]
         case inspect.DictType(value_type=inner), dict():
             return {_text(k, path): _tidied(each, inner, (*path, k)) for k, each in raw.items()}
+        case inspect.VarTupleType(item_type=inner), list():
+            return [_tidied(each, inner, (*path, at)) for at, each in enumerate(raw)]
+        case inspect.IntType() | inspect.FloatType(), str() | float():
+            return _number(raw, isinstance(kind, inspect.IntType), path)
         case inspect.BoolType(), str():
             return _TRUTHS.get(_text(raw, path).lower(), raw)
         case inspect.EnumType(cls=enum), _:
-            return _choice(raw, [each.value for each in enum], path)
-        case _, str():
-            # msgspec would crash on half of a surrogate pair, even where it expects no text.
-            return _text(raw, path)
-    return raw
+            # msgspec's own refusal would not list the choices.
+            if str(raw).strip() not in (choices := [each.value for each in enum]):
+                raise _Mistake(path, f"must be one of {', '.join(choices)}, not {_shown(raw)}")
+    # msgspec would crash on half of a surrogate pair, even where it expects no text.
+    return _text(raw, path) if isinstance(raw, str) else raw
 
 
 @functools.cache
@@ -143,20 +143,15 @@ def _text(raw: str | int, path: _Path) -> str:
     return raw.strip()
 
 
-def _number(raw: str | float, wanted: str, path: _Path) -> int | float:
+def _number(raw: str | float, whole: bool, path: _Path) -> int | float:
     """Return the number that `raw` spells, if it can be read in only one way."""
     text = str(raw).strip()
-    if not _NUMBER.fullmatch(text) or (wanted == "int" and _AMBIGUOUS.fullmatch(text)):
-        raise _Mistake(path, f"must be {_TYPE_NAMES[wanted]}, not {_shown(raw)}")
+    if not _NUMBER.fullmatch(text) or (whole and _AMBIGUOUS.fullmatch(text)):
+        raise _Mistake(
+            path, f"must be {_TYPE_NAMES['int' if whole else 'float']}, not {_shown(raw)}"
+        )
     number = Decimal(text)
     return int(number) if number == int(number) else float(number)
-
-
-def _choice(raw: Any, choices: list[str], path: _Path) -> str:
-    """Return one of an enum's values. msgspec's own refusal would not list them."""
-    if (text := str(raw).strip()) not in choices:
-        raise _Mistake(path, f"must be one of {', '.join(choices)}, not {_shown(raw)}")
-    return text
 
 
 # Contradictions
