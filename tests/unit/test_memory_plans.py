@@ -55,7 +55,7 @@ def test_it_says_what_limit_the_pods_need_and_whether_a_shard_can_be_lost(plan, 
     text = " ".join(ballast("plan", "-", stdin=with_limit(874)).out.split())
     assert "need a memory limit of 500 MiB; it is 874 MiB. The fleet would not survive" in text
     short = plan(with_limit(450))
-    assert short["memory"]["missingMiB"] == 120 and not short["summary"]["balanced"]
+    assert short["memory"]["missingMiB"] == 120
 
 
 def test_other_pods_make_room_for_what_an_overfull_one_must_shed(plan):

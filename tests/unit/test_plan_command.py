@@ -152,4 +152,7 @@ def test_a_dump_becomes_a_fleet_without_credentials_and_plans_the_same(ballast):
 def test_a_dump_without_the_controller_needs_a_shard_count(ballast, plan):
     text = yaml.safe_dump_all(yaml.safe_load(DUMP.read_text())["items"][1:])
     assert "--shards" in ballast("plan", "-", stdin=text, code=2).err
-    assert plan(text, "--shards", 2) == plan(DUMP.read_text())
+    assumed = plan(text, "--shards", 2)
+    assert assumed["shards"] == plan(DUMP.read_text())["shards"]
+    # Without the controller its algorithm is unknown, and so is where an unrecorded cluster runs.
+    assert "OwnerUnknown" in {each["reason"] for each in assumed["clusters"]}

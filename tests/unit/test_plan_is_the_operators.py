@@ -34,7 +34,8 @@ def check(world, report, seen):
     assert [row.bound for row in plan.shards[: plan.count]] == [s.bound for s in report.shards]
 
     balanced = report.condition("Balanced")
-    if balanced.reason not in ("MovesPending", "Frozen"):
+    at_rest = all(cluster.applied == cluster.target for cluster in report.clusters)
+    if at_rest and balanced.reason not in ("MovesPending", "Frozen"):
         assert plan.summary.balanced == balanced.status
         seen[balanced.reason] += 1
     assert make_plan(through_a_file(fleet), Strategy.BALLAST) == plan

@@ -53,6 +53,8 @@ class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
     # For `ballast split`: the Secret's data.name where that is not `name`, and spec.split's shards.
     argocd_name: str | None = None
     shared_by: tuple[ShardNumber, ...] = ()
+    # For one member's part of a shared cluster: the load that the others are planned around.
+    expected_load: Count | None = None
 
     @property
     def name_in_argocd(self) -> str:

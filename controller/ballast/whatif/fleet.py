@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ballast.decide.argocd import assign, written_shard
 from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import AssessedCluster
+from ballast.decide.sharing import SharedCluster
 from ballast.decide.targets import Question
 from ballast.model.fleet import (
     NO_MEMORY_FACTS,
@@ -71,9 +72,8 @@ def question_of(fleet: Fleet, shards: int) -> Question:
                 due[server] = each.unplaced or Reason.SHARD_GONE
         allowed = None if each.allowed_shards is None else frozenset(each.allowed_shards)
         mib = mib_of(each) if fleet.memory.enabled else 0
-        items.append(
-            Item(server, each.planned_load, shard, pin, allowed, each.group, each.busy, mib)
-        )
+        load = each.expected_load or each.planned_load
+        items.append(Item(server, load, shard, pin, allowed, each.group, each.busy, mib))
 
     pods, slots = pods_of(fleet, shards), _slots(fleet, shards)
     unready = {each.shard for each in fleet.shard_settings if each.unready or each.critical}
@@ -192,11 +192,16 @@ def resized(cluster: FleetCluster, apps: int) -> FleetCluster:
     )
 
 
+def load_of_part(cluster: FleetCluster, apps: int) -> int | None:
+    """Return the load of so many of the cluster's Applications. None: it is their number."""
+    return cluster.load and round(cluster.load * apps / max(1, cluster.apps))
+
+
 def part_name(name: str, shard: int | None) -> str:
     return f"{name} (shard {shard})"
 
 
-def guest_of(cluster: FleetCluster, shard: int, apps: int, load: int | None) -> FleetCluster:
+def guest_of(cluster: FleetCluster, shard: int, apps: int) -> FleetCluster:
     """Return the part of a shared cluster that a member other than its home runs.
 
     It stands in a Fleet as an immovable cluster with its own Applications and the whole cache.
@@ -208,18 +213,16 @@ def guest_of(cluster: FleetCluster, shard: int, apps: int, load: int | None) -> 
         uid=cluster.uid,
         shard=shard,
         immovable=True,
-        load=load,
+        load=load_of_part(cluster, apps),
         memory_mib=cluster.memory_mib,
         estimated_mib=None if cluster.memory_mib is not None else mib_of(cluster),
     )
 
 
-def home_of(
-    cluster: FleetCluster, members: tuple[int, ...], apps: int, load: int | None
-) -> FleetCluster:
+def home_of(cluster: FleetCluster, members: tuple[int, ...], apps: int) -> FleetCluster:
     """Return the part of a shared cluster that its home, the first of the members, runs."""
     return replace(
-        guest_of(cluster, members[0], apps, load),
+        guest_of(cluster, members[0], apps),
         server=cluster.server,
         argocd_name=cluster.name_in_argocd,
         shared_by=members,
@@ -307,20 +310,26 @@ def _clusters(assessment: Assessment) -> Iterator[FleetCluster]:
     items = {item.key: item for item in assessment.targets.question.items}
     for server, assessed in assessment.clusters.by_server.items():
         cluster = _cluster(assessment, assessed, items.get(server))
-        if (shared := assessment.shared.by_server.get(server)) is None:
-            yield cluster
-            continue
-        sharing, load = shared.sharing, assessment.loads.by_server[server]
-        apps = Counter(sharing.owner(app.owner) for app in shared.apps.values())
-        for guest in shared.guests:
-            yield guest_of(cluster, guest, apps[guest], shared.part_of(load, guest))
-        at_home = cluster.apps - sum(apps[guest] for guest in shared.guests)
-        if shared.ready and cluster.shard == sharing.home:
-            yield home_of(cluster, sharing.shards, at_home, cluster.planned_load)
-        else:
-            rest = replace(cluster, apps=at_home, shared_by=sharing.shards)
-            estimate = None if cluster.memory_mib is not None else mib_of(cluster)
-            yield replace(rest, load=cluster.planned_load, estimated_mib=estimate)
+        shared = assessment.shared.by_server.get(server)
+        yield from _parts(cluster, shared) if shared else [cluster]
+
+
+def _parts(cluster: FleetCluster, shared: SharedCluster) -> Iterator[FleetCluster]:
+    """Yield what each member of a shared cluster runs now, with the load that it is to get."""
+    sharing = shared.sharing
+    apps = Counter(sharing.owner(app.owner) for app in shared.apps.values())
+
+    def expecting(part: FleetCluster, shard: int) -> FleetCluster:
+        return replace(part, expected_load=shared.part_of(cluster.planned_load, shard))
+
+    for guest in shared.guests:
+        yield expecting(guest_of(cluster, guest, apps[guest]), guest)
+    home = home_of(cluster, sharing.shards, cluster.apps - sum(apps[n] for n in shared.guests))
+    if not shared.ready or cluster.shard != sharing.home:
+        # Until the sharing is in effect, the cluster itself is planned like any pinned one.
+        sizes = {"apps": home.apps, "load": home.load, "estimated_mib": home.estimated_mib}
+        home = replace(cluster, shared_by=sharing.shards, **sizes)
+    yield expecting(home, sharing.home)
 
 
 def _cluster(assessment: Assessment, assessed: AssessedCluster, item: Item | None) -> FleetCluster:
@@ -329,7 +338,7 @@ def _cluster(assessment: Assessment, assessed: AssessedCluster, item: Item | Non
     question, count = assessment.targets.question, assessment.topology.count
     server, apps = cluster.server, cluster.tally.apps
     secret = cluster.secrets[-1] if cluster.secrets else None
-    load = item.load if item else assessment.loads.by_server[server]
+    load = assessment.loads.by_server[server]
     mib, measured = assessment.memory.sizes[server], server in assessment.memory.measured
 
     # A hand-set shard is a pin, which --ignore-pins can lift.

@@ -162,7 +162,8 @@ def _cluster_rows(
             cluster.name,
             cluster.server,
             cluster.apps,
-            item.load,
+            # Any cluster has a load of at least 1, but a member may run nothing of a shared one.
+            0 if cluster.expected_load and not cluster.apps else cluster.planned_load,
             placed[item.key],
             reason,
             now[cluster.server],
@@ -326,7 +327,7 @@ def _cluster_notes(fleet: Fleet, planned: Sequence[PlannedCluster], resumed: boo
             notes["Held where they are for now: {}."].append(each.name)
         if each.pin is not None:
             notes["Pinned: {}. --ignore-pins shows the plan without pins."].append(each.name)
-    if resumed:
+    if resumed and any(each.target and not each.immovable for each in fleet.clusters):
         yield "The operator is in the middle of a plan, and these are its remaining moves."
     yield from (note.format(some(names)) for note, names in sorted(notes.items()))
 

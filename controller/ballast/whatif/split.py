@@ -20,7 +20,15 @@ from ballast.model.placement import Item, Slot
 from ballast.model.policy import Record
 from ballast.model.sharing import OWNER, PRESERVED, Sharing, parse_sharings
 from ballast.placement import place
-from ballast.whatif.fleet import guest_of, home_of, mib_of, part_name, resized, shards_now
+from ballast.whatif.fleet import (
+    guest_of,
+    home_of,
+    load_of_part,
+    mib_of,
+    part_name,
+    resized,
+    shards_now,
+)
 from ballast.whatif.plan import make_plan
 
 _CAVEATS = (
@@ -95,7 +103,9 @@ def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> Split
     names, servers = {part.name for part in parts}, {part.server for part in parts}
     if taken := [each.name for each in others if each.name in names or each.server in servers]:
         raise BadInput(f"aliases of {quoted(cluster.name)} exist already: {some(taken)}")
-    rest = replace(_share(cluster, remaining), load=_load_of(cluster, remaining), apps_by_url=None)
+    rest = replace(
+        _share(cluster, remaining), load=load_of_part(cluster, remaining), apps_by_url=None
+    )
     plan = make_plan(
         replace(fleet, clusters=(*others, rest, *parts)), Strategy.BALLAST, unsplit.count
     )
@@ -146,17 +156,13 @@ def _groups(counts: Mapping[str, int], into: int) -> list[tuple[str, ...]]:
     return sorted(filter(None, groups), key=lambda group: (-sum(counts[n] for n in group), group))
 
 
-def _load_of(cluster: FleetCluster, apps: int) -> int | None:
-    return cluster.load and round(cluster.load * apps / max(1, cluster.apps))
-
-
 def _part(cluster: FleetCluster, number: int, apps: int) -> FleetCluster:
     share = _share(cluster, apps)
     return FleetCluster(
         name=f"{cluster.name}-part-{number}",
         server=f"{cluster.server}{'&' if '?' in cluster.server else '?'}part={number}",
         apps=apps,
-        load=_load_of(cluster, apps),
+        load=load_of_part(cluster, apps),
         allowed_shards=cluster.allowed_shards,
         memory_mib=share.memory_mib,
         estimated_mib=share.estimated_mib,
@@ -313,9 +319,9 @@ def share_cluster(
         )
     each, more = divmod(cluster.apps, len(members))
     home_apps, *guest_apps = (each + (position < more) for position in range(len(members)))
-    parts = [home_of(cluster, members, home_apps, _load_of(cluster, home_apps))]
+    parts = [home_of(cluster, members, home_apps)]
     for shard, apps in zip(members[1:], guest_apps, strict=True):
-        parts.append(guest_of(cluster, shard, apps, _load_of(cluster, apps)))
+        parts.append(guest_of(cluster, shard, apps))
     others = tuple(other for other in fleet.clusters if other is not cluster)
     plan = make_plan(replace(fleet, clusters=(*others, *parts)), Strategy.BALLAST, unsplit.count)
     before = {row.shard: row for row in unsplit.shards}
