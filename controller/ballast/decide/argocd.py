@@ -1,4 +1,10 @@
-"""Where stock Argo CD runs a cluster, with or without a shard in its Secret, and how surely."""
+"""Where stock Argo CD runs a cluster, and how sure Ballast can be of that.
+
+A Secret that names a shard settles it, except that Argo CD takes a number past its last shard for
+0. For a cluster whose Secret names none, the best evidence is the pods' own metrics, the next best
+is Argo CD's algorithm if all of its inputs are known, and anything else is a guess. The algorithms
+here give the same results as Argo CD's, which tests/data/argocd-placements.json records.
+"""
 
 import functools
 import hashlib
@@ -7,7 +13,6 @@ import struct
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from functools import lru_cache
 from itertools import product
 
 from msgspec import Struct
@@ -16,10 +21,11 @@ from ballast.model.names import LOCAL_SERVER
 from ballast.model.placement import Algorithm, Registration
 from ballast.model.snapshot import Cluster, Scrape, Snapshot
 
+# These two are Argo CD's own, for its consistent hashing.
 _POINTS_PER_SHARD = 1000
 _LOAD_FACTOR = 1.25
 
-# A pod has listed an Application by the time that it is this old.
+# A pod's metrics show an Application at the latest this long after its creation.
 LISTED_SECONDS = 10
 
 # By server: the shards whose pods say that they run it.
@@ -29,7 +35,11 @@ Claimants = Mapping[str, tuple[int, ...]]
 def assign(
     algorithm: Algorithm, registrations: Sequence[Registration], shards: int
 ) -> dict[str, int]:
-    """The shard of each server. Clusters that name one belong here too: they hold ranks."""
+    """Return the shard that the algorithm gives each server.
+
+    `registrations` must include the clusters whose Secrets name a shard, since Argo CD counts those
+    too when it places the others.
+    """
     if shards <= 1:
         return {each.server: 0 for each in registrations}
     ranked = sorted(registrations, key=lambda each: (each.uid, each.server))
@@ -52,8 +62,9 @@ def _position(key: str) -> int:
     return int(position)
 
 
-@lru_cache(maxsize=3)
+@functools.lru_cache(maxsize=3)
 def _ring(shards: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the sorted positions on Argo CD's hash ring, and the shard at each."""
     # Argo CD joins the two numbers with nothing between, so some collide. The last one wins.
     points = product(range(shards), range(_POINTS_PER_SHARD))
     circle = sorted({_position(f"{shard}{point}"): shard for shard, point in points}.items())
@@ -62,6 +73,7 @@ def _ring(shards: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _bounded_load_hashing(ranked: Sequence[Registration], shards: int) -> dict[str, int]:
+    """Give each cluster the first shard from its position on the ring that is not yet full."""
     positions, owners = _ring(shards)
     booked = [0] * shards
     booked_in_all = 0
@@ -79,37 +91,46 @@ def _bounded_load_hashing(ranked: Sequence[Registration], shards: int) -> dict[s
 
 
 class Certainty(Enum):
+    """How a cluster's owner is known."""
+
     # From the Secret, or from an algorithm whose every input is known.
     CERTAIN = auto()
-    # From the pods' metrics, where they tell more than that.
+    # From the pods' metrics, where those tell what the algorithm does not.
     CLAIMED = auto()
     GUESSED = auto()
 
 
 class Owner(Struct, frozen=True, gc=False):
-    # None: no pod owns it or, if that is guessed, there is nothing to go by.
+    """The shard whose pod runs a cluster."""
+
+    # None means that no pod owns the cluster or, as a guess, that there is nothing to go by.
     shard: int | None
-    basis: Certainty
-    # The pods run it elsewhere than Argo CD's algorithm, as Ballast sees it, would have to.
+    certainty: Certainty
+    # The pods run it on another shard than the algorithm in their settings gives.
     contradicts: bool = False
 
     @property
     def guessed(self) -> bool:
-        return self.basis is Certainty.GUESSED
+        return self.certainty is Certainty.GUESSED
 
 
 @functools.cache
-def _certainly(shard: int | None) -> Owner:
+def _certain_owner(shard: int | None) -> Owner:
+    """Return an Owner that all the clusters of one shard share, which saves memory."""
     return Owner(shard, Certainty.CERTAIN)
 
 
 def heard(snapshot: Snapshot) -> dict[int, Scrape]:
-    """By shard, each pod whose last scrape worked. One beyond the count may be a second shard 0."""
+    """Return the last scrape of each pod that answered it, by shard.
+
+    A pod beyond the shard count is included, since it may be acting as a second shard 0.
+    """
     scrapes = ((each.shard, snapshot.scrapes.get(each.pod.name)) for each in snapshot.pods)
     return {n: each for n, each in scrapes if n is not None and each and not each.failures}
 
 
 def claimants(snapshot: Snapshot) -> Claimants:
+    """Return the shards whose pods say that they run each cluster, by server."""
     return _by_server(tuple((n, each.sample.claimed) for n, each in heard(snapshot).items()))
 
 
@@ -131,16 +152,21 @@ def _registration(cluster: Cluster) -> Registration:
 
 
 def written_shard(cluster: Cluster) -> int | None:
-    """With one, a cluster's owner depends on no other cluster and on no pod's word."""
+    """Return the shard that Argo CD reads from the cluster's Secrets, if they name one."""
     return cluster.secrets[-1].shard if cluster.secrets else None
 
 
 def _has_one_uid(cluster: Cluster) -> bool:
+    """Return whether it is known which UID Argo CD hashes for the cluster."""
     return len(cluster.secrets) <= 1 and all(secret.uid for secret in cluster.secrets)
 
 
 class Owners:
-    """Argo CD's view, for pods that believe in `believed` shards of which `count` exist."""
+    """Tells which pod runs each cluster of a snapshot.
+
+    The pods take it that there are `believed` shards, of which `count` have a pod. `agreed` is
+    False while some pods believe another number, as they do during a rollout.
+    """
 
     def __init__(self, snapshot: Snapshot, believed: int, count: int, agreed: bool = True) -> None:
         self._snapshot, self._argo = snapshot, snapshot.argo
@@ -165,9 +191,11 @@ class Owners:
         return ({}, {}) if snapshot.claims_pending else (heard(snapshot), claimants(snapshot))
 
     def _lingers(self, cluster: Cluster) -> bool:
+        """Return whether this is a disabled local cluster, which shard 0 goes on running."""
         return self._argo.local_lingers and cluster.server == LOCAL_SERVER
 
     def _can_compute(self, cluster: Cluster) -> bool:
+        """Return whether every input that the algorithm needs for the cluster is known."""
         state = self._snapshot.state
         if not self._argo.algorithm_known or (state and state.disproved is self._argo.algorithm):
             return False
@@ -180,7 +208,7 @@ class Owners:
         return self._argo.algorithm is Algorithm.LEGACY and _has_one_uid(cluster)
 
     def by_default(self, cluster: Cluster) -> Owner:
-        """Its owner if its Secrets named no shard."""
+        """Return the owner that Argo CD's algorithm would give the cluster if it had no shard."""
         if self.believed <= 1 or self._lingers(cluster):
             return Owner(0, Certainty.CERTAIN if self.agreed else Certainty.GUESSED)
         if cluster.secrets and not cluster.secrets[-1].uid:
@@ -192,13 +220,13 @@ class Owners:
             ]
         else:
             shard = self._assigned[cluster.server]
-        basis = (
+        certainty = (
             Certainty.CERTAIN if self.agreed and self._can_compute(cluster) else Certainty.GUESSED
         )
-        return Owner(shard if shard < self.count else None, basis)
+        return Owner(shard if shard < self.count else None, certainty)
 
     def _by_claims(self, cluster: Cluster, computed: Owner) -> Owner:
-        """What the pods say outranks what their settings suggest."""
+        """Return the owner by the pods' metrics or, where they say nothing, the `computed` one."""
         scrapes, claims = self._claims
         claiming = claims.get(cluster.server, ())
         if len(claiming) == 1 and claiming[0] < self.count:
@@ -216,11 +244,11 @@ class Owners:
         return Owner(computed.shard, Certainty.GUESSED) if computed.shard in silent else computed
 
     def of(self, cluster: Cluster, ask: bool = True) -> Owner:
-        """`ask` is whether the running pods' word counts."""
+        """Return the cluster's owner. Without `ask`, the running pods' metrics do not count."""
         if (shard := written_shard(cluster)) is None:
             computed = self.by_default(cluster)
             return self._by_claims(cluster, computed) if ask else computed
         if shard >= self.believed:
             # A pod that has yet to restart may still run it.
             return Owner(0, Certainty.CERTAIN if self.agreed else Certainty.GUESSED)
-        return _certainly(shard if 0 <= shard < self.count else None)
+        return _certain_owner(shard if 0 <= shard < self.count else None)

@@ -1,9 +1,16 @@
-"""When another tool keeps undoing data.shard: backing off, and what to tell its user."""
+"""Deals with other tools that write a cluster's Secret, and undo data.shard when they do.
+
+Ballast puts its value back, but each round of that moves the cluster twice. So after a few restores
+in a short time it calls the cluster *contested*, and backs off. It also predicts such a fight from
+a Secret's metadata, so that `ballast doctor` can warn before an install.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from enum import Enum
+
+from msgspec.structs import replace
 
 from ballast.decide.inputs import ClusterFacts
 from ballast.model.decision import Findings, cluster_problem
@@ -56,6 +63,7 @@ REMEDIES = (
 
 
 def remedy(manager: str) -> str:
+    """Return how to make the tool with this field manager's name leave data.shard alone."""
     for marks, advice in REMEDIES:
         if any(re.search(mark, manager.lower()) for mark in marks):
             return advice
@@ -65,20 +73,22 @@ def remedy(manager: str) -> str:
 def note_contest(
     facts: ClusterFacts, record: ClusterRecord, writer: str, now: float
 ) -> ClusterRecord:
-    """For a cluster whose shard must be put back. After too many restores it backs off."""
+    """Return the record of a cluster whose shard must be put back, with any back-off."""
     uids = ",".join(each.uid[:8] + each.retry for each in facts.cluster.secrets)
     uids += "+" * facts.admission
     if uids != record.restored_on:
-        # A Secret that is new, made again, marked for a retry or now held starts afresh.
-        return record.on_new_secrets(uids)
+        # The count starts afresh if a Secret is made again or marked for a retry, or if the
+        # admission policy is installed, since any of these may have ended the fight.
+        return replace(record, contested_until=0, restores=(), restored_on=uids)
     recent = [at for at in record.restores if now < at + RESTORE_WINDOW_SECONDS]
     if now >= record.contested_until and len(recent) >= MAX_RESTORES:
         wait = OWNERLESS_BACK_OFF_SECONDS if facts.owner.shard is None else BACK_OFF_SECONDS
-        return record.contested(now + wait, writer)
+        return replace(record, contested_until=now + wait, restores=(), other_writer=writer)
     return record
 
 
 def explain_contest(cluster: Cluster, record: ClusterRecord) -> Findings:
+    """Return the problem of a contested cluster."""
     writer = record.other_writer
     who = f"the field manager {writer}" if writer else "an unknown writer"
     return cluster_problem(
@@ -91,12 +101,12 @@ def explain_contest(cluster: Cluster, record: ClusterRecord) -> Findings:
 
 
 class Undoer(Enum):
-    """What it does to the Secrets in braces, and a name that its remedy is found by."""
+    """A kind of tool, with what it does to the Secrets in braces and a key for `remedy`."""
 
     EXTERNAL_SECRETS = "External Secrets owns {}, and removes data.shard at once", "externalsecret"
     SEALED_SECRETS = "Sealed Secrets owns {}, and removes data.shard at the next unseal", "sealed"
     MANIFEST = "a manifest sets data.shard of {}, so each apply undoes a move", "kubectl"
-    # Whether these are told to keep the key does not show on the Secret.
+    # These three may have been told to keep the key, which does not show on the Secret.
     ORPHANING = (
         "External Secrets writes {}, and with creationPolicy Orphan removes data.shard",
         "externalsecret",
@@ -106,6 +116,7 @@ class Undoer(Enum):
 
     @property
     def certain(self) -> bool:
+        """Whether the Secret alone shows that this tool will undo a write."""
         return self in (Undoer.EXTERNAL_SECRETS, Undoer.SEALED_SECRETS, Undoer.MANIFEST)
 
 
@@ -115,6 +126,7 @@ _BY_MANAGER = {"external-?secret": Undoer.ORPHANING, "terraform|hashicorp|tofu":
 
 
 def _undoer(secret: ClusterSecret, adopting: bool, held: bool) -> Undoer | None:
+    """Return the tool that will or may undo a write to this Secret."""
     if secret.shard_declared and adopting:
         return Undoer.MANIFEST
     if held:
@@ -122,17 +134,20 @@ def _undoer(secret: ClusterSecret, adopting: bool, held: bool) -> Undoer | None:
     if secret.made_from and secret.made_from.kind in _BY_KIND:
         return _BY_KIND[secret.made_from.kind]
     if FIELD_MANAGER in secret.shard_managers:
-        # A mere suspicion ends once Ballast's value is there.
+        # Ballast's value has lasted so far, so a mere suspicion is not worth telling.
         return None
     writer = secret.other_writer.lower()
     known = (undoer for mark, undoer in _BY_MANAGER.items() if re.search(mark, writer))
     return next(known, Undoer.CONTROLLER if secret.made_from else None)
 
 
-def foresee(
+def predict_undoing(
     cluster: Cluster, restriction: Restriction | None, spec: PolicySpec, held: bool
 ) -> tuple[Undone, ...]:
-    """`held`: admission keeps a shard that an update drops."""
+    """Return the cluster's Secrets whose shard another tool will or may undo, each with that tool.
+
+    `held` says that the admission policy puts back any shard that an update drops.
+    """
     if restriction and (restriction.unwritable or restriction.hand_set):
         return ()
     found = ((_undoer(each, spec.adopt_existing, held), each) for each in cluster.secrets)
@@ -147,7 +162,10 @@ def by_undoer(undone: Iterable[Undone]) -> dict[Undoer, list[ClusterSecret]]:
 
 
 def explain_undoing(undone: Iterable[Undone], writing: bool) -> Iterator[Findings]:
-    """While Ballast writes, it is advice: a real fight then shows as Contested."""
+    """Yield one problem for each kind of tool.
+
+    While Ballast is `writing`, these are only advice, since a real fight then shows as Contested.
+    """
     for undoer, secrets in by_undoer(undone).items():
         effect, tool = undoer.value
         message = f"{effect.format(some([each.name for each in secrets]))}. {remedy(tool)}"

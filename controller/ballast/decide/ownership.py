@@ -1,4 +1,28 @@
-"""Who set a cluster's shard, and so whether Ballast may choose it and what must be written."""
+"""Works out who set a cluster's shard, and so whether Ballast may choose it and what it must write.
+
+Argo CD obeys `data.shard` in a cluster's Secret, whoever wrote it. People and other tools write
+that key too, and Ballast must neither overrule a person nor leave a cluster without an owner. So
+each value is either *ours* or *foreign* (`is_ours`). A valid foreign value is somebody's choice,
+and counts as a pin. Ballast's own values it keeps valid, restores and moves. Several Secrets can
+name one server, and Argo CD may go by any of them, so all of them are made to agree.
+
+`resolve_ownership` takes the first of these cases that applies:
+
+| The cluster's Secrets            | Ballast                                       | Writes  |
+|----------------------------------|-----------------------------------------------|---------|
+| do not exist, or are immutable   | leaves it alone, and counts its load          |         |
+| opt out, with no value of ours   | leaves it alone, and counts its load          |         |
+| opt out, with a value of ours    | removes that, once Argo CD will find an owner | RELEASE |
+| have a foreign value             | keeps it as a pin or, if asked to, adopts it  | ALIGN   |
+| have a valid value of ours       | may move it                                   | ALIGN   |
+| have lost our value              | puts it back, unless that has become a fight  | RESTORE |
+| are new                          | chooses its first shard                       | PLACE   |
+| give it no valid owner           | gives it one, ahead of the budget             | REPAIR  |
+| have no value                    | writes down where it runs, and may move it    | RECORD  |
+
+ALIGN is written only where a server's Secrets differ. After that, `restrict` applies what can keep
+in place even a cluster that Ballast may write: a pin, a hold or a quarantine.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 
@@ -19,38 +43,49 @@ from ballast.model.settings import Settings
 from ballast.model.snapshot import Cluster
 from ballast.model.state import Change, ClusterRecord, Handover, Health, PodSymptom
 
-# A cluster that Ballast sees later than this has started to run somewhere, and is no arrival.
+# A cluster with Applications that Ballast first sees later than this already runs somewhere, so
+# it is recorded there and not placed as a new one.
 ARRIVAL_SECONDS = 60
-NO_OWNER_REMEDIES = {
+_NO_OWNER_REMEDIES = {
     Restriction.NO_SECRET: "Give it a cluster Secret.",
     Restriction.IMMUTABLE: "Recreate its Secret without immutable: true.",
     Restriction.UNMANAGED: "Set a valid data.shard, or label it ballast.dev/enabled=true.",
 }
 
-# A shard that fails this soon after taking a cluster from a failing one may have been hit by it.
+# If a cluster leaves a failing shard and its new shard fails this soon, the cluster may be the
+# cause. It is then held there, so that it does not bring down a third.
 SUSPICION_SECONDS = 900
 QUARANTINE_SECONDS = 3600
 
 
 class Ownership(Struct, frozen=True):
+    """What follows for one cluster from who set its shard, and its record after that."""
+
     record: ClusterRecord
-    # Where planning starts from. None: it must be given a shard.
+    # The shard that planning starts from, or None if the cluster must be given one.
     baseline: int | None
+    # Why Ballast may not choose the cluster's shard, if it may not.
     restriction: Restriction | None
-    # What must be written even if it does not move.
+    # What must be written even if the plan leaves the cluster on its baseline.
     required_write: Change | None
     findings: Findings
     # The baseline is a guess at where Argo CD puts it.
     guessed: bool = False
 
     def restricted(self, restriction: Restriction, first: Findings) -> "Ownership":
-        """Unless a stronger restriction holds already."""
+        """Return this with the findings `first`, and the restriction unless it has one."""
         restriction = self.restriction or restriction
         return replace(self, restriction=restriction, findings=first + self.findings)
 
 
 def is_ours(secret: ClusterSecret, record: ClusterRecord, adopting: bool = False) -> bool:
-    """The state outlives a restore from backup, and the field manager outlives the state."""
+    """Return whether Ballast wrote the Secret's shard.
+
+    There are two kinds of evidence, since either can be lost. The stored record survives a restore
+    of the Secret from a backup, which drops its field managers. The field manager survives the loss
+    of the state. A value that another tool's manifest declares is never ours, unless the policy is
+    `adopting` such values or the manifest's was invalid.
+    """
     if secret.shard is None or (
         secret.shard_declared and not (adopting or record.overrules_manifest)
     ):
@@ -58,17 +93,19 @@ def is_ours(secret: ClusterSecret, record: ClusterRecord, adopting: bool = False
     intent = record.intent
     return (
         secret.shard == record.shard
-        # Under a manifest's stringData, the field manager stays though the value has changed.
+        # When a manifest's stringData changes the value, the old field manager stays on it.
         or (FIELD_MANAGER in secret.shard_managers and not secret.shard_declared)
         or (intent is not None and intent.change is not Change.ALIGN and secret.shard == intent.to)
     )
 
 
 def has_our_shard(cluster: Cluster, record: ClusterRecord) -> bool:
+    """Return whether Ballast has given the cluster a shard, by the record or by a Secret."""
     return record.shard is not None or any(is_ours(secret, record) for secret in cluster.secrets)
 
 
 def is_enabled(settings: Settings, spec: PolicySpec) -> bool:
+    """Return whether Ballast is to manage a cluster with these settings."""
     return not spec.discovery.opt_in if settings.enabled is None else settings.enabled
 
 
@@ -80,20 +117,25 @@ def resolve_ownership(
     now: float,
     owner_if_released: Callable[[], Owner | None],
 ) -> Ownership:
+    """Return the case of the table above that the cluster is in.
+
+    `owner_if_released` gives the owner that Argo CD would choose if the Secrets named none, or None
+    while the pods disagree. It is a function, since it may take a look at the whole fleet.
+    """
     secrets, spec = facts.cluster.secrets, fleet.spec
     if spec.mode is Mode.OBSERVE and all(secret.shard_text is None for secret in secrets):
-        # `ballast release` has been run.
+        # `ballast release` has removed the values, and they must not be restored later.
         record = record.disowned()
-    ours, foreign = _values(facts.cluster, record, fleet)
+    ours, foreign = _written_shards(facts.cluster, record, fleet)
     usable = {shard for shard in ours if 0 <= shard < fleet.count}
     enabled = is_enabled(settings, spec)
 
     if not secrets:
-        owned = _leave(facts, record, Restriction.NO_SECRET)
+        owned = _leave_alone(facts, record, Restriction.NO_SECRET)
     elif any(secret.immutable for secret in secrets):
-        owned = _leave(facts, record, Restriction.IMMUTABLE)
+        owned = _leave_alone(facts, record, Restriction.IMMUTABLE)
     elif not enabled and (foreign or not (ours or (fleet.ceiling and record.shard is not None))):
-        owned = _leave(facts, record.disowned(), Restriction.UNMANAGED)
+        owned = _leave_alone(facts, record.disowned(), Restriction.UNMANAGED)
     elif not enabled and usable:
         owned = _opt_out(facts, record, usable, owner_if_released(), fleet, now)
     elif foreign and (not spec.adopt_existing or min(foreign) >= fleet.count):
@@ -107,14 +149,15 @@ def resolve_ownership(
     else:
         owned = _without_valid_value(facts, record, fleet, now)
         if any(secret.shard_declared for secret in secrets):
-            owned = replace(owned, record=owned.record.overruling_manifest())
+            owned = replace(owned, record=replace(owned.record, overrules_manifest=True))
     if record.arriving and (owned.required_write is not Change.PLACE or not spec.writes):
-        # It is already running somewhere, which is now its starting point.
-        return replace(owned, record=owned.record.arrived())
+        # The cluster already runs somewhere, so it is no longer placed as a new one.
+        return replace(owned, record=replace(owned.record, arriving=False))
     return owned
 
 
 def _is_arriving(cluster: Cluster, record: ClusterRecord, now: float) -> bool:
+    """Return whether the cluster is so new that no pod has work for it yet."""
     late = any(0 < secret.created_at < now - ARRIVAL_SECONDS for secret in cluster.secrets)
     return record.arriving and not (late and cluster.tally.apps)
 
@@ -122,15 +165,19 @@ def _is_arriving(cluster: Cluster, record: ClusterRecord, now: float) -> bool:
 def _is_misplaced_arrival(
     cluster: Cluster, record: ClusterRecord, settings: Settings, values: set[int], now: float
 ) -> bool:
-    """Admission gave it a shard, and knows nothing of pins and allowed shards."""
+    """Return whether a new cluster was admitted onto a shard that its settings rule out.
+
+    The admission policy, which gives a Secret a shard as it is created, knows nothing of pins and
+    allowed shards.
+    """
     wanted = settings.allowed_shards if settings.pin is None else (settings.pin,)
     return bool(wanted and values.isdisjoint(wanted)) and _is_arriving(cluster, record, now)
 
 
-def _values(
+def _written_shards(
     cluster: Cluster, record: ClusterRecord, fleet: FleetFacts
 ) -> tuple[set[int], set[int]]:
-    """The shards that Ballast wrote on the cluster's Secrets, and the valid ones of others."""
+    """Return the shards that Ballast wrote on the cluster's Secrets, and the valid foreign ones."""
     ours, foreign = set(), set()
     for secret in cluster.secrets:
         if secret.shard is not None and is_ours(secret, record, fleet.spec.adopt_existing):
@@ -139,13 +186,13 @@ def _values(
             foreign.add(secret.shard)
     intent = record.intent
     if intent and intent.change is Change.MOVE and intent.to in ours:
-        # What a half-written move has yet to overwrite is no new pin.
+        # The old value that a half-written move has yet to overwrite is no new pin.
         foreign -= {intent.source}
     return ours, foreign
 
 
 def _explain_fallback(facts: ClusterFacts) -> Findings:
-    """For a value that Ballast does not replace, since it may not write."""
+    """Return a problem if a Secret names a missing shard, which Argo CD takes for shard 0."""
     named = written_shard(facts.cluster)
     if not named or facts.owner != Owner(0, Certainty.CERTAIN):
         return NOTHING
@@ -156,31 +203,34 @@ def _explain_fallback(facts: ClusterFacts) -> Findings:
     return cluster_problem(Cause.NO_SUCH_SHARD, facts.cluster, message)
 
 
-def _leave(
+def _leave_alone(
     facts: ClusterFacts, record: ClusterRecord, why: Restriction, findings: Findings = NOTHING
 ) -> Ownership:
+    """Leave the cluster where Argo CD runs it, write nothing, and tell if that is nowhere."""
     if facts.owner.shard is None and not facts.owner.guessed:
-        remedy = NO_OWNER_REMEDIES.get(why, "Set a valid data.shard.")
+        remedy = _NO_OWNER_REMEDIES.get(why, "Set a valid data.shard.")
         message = f"no pod owns {facts.cluster.name}, and Ballast may not give it one. {remedy}"
         findings += cluster_problem(Cause.NO_OWNER, facts.cluster, message)
     findings += _explain_fallback(facts)
     return Ownership(record, facts.owner.shard, why, None, findings, facts.owner.guessed)
 
 
-def _settle_on(
+def _keep_on(
     facts: ClusterFacts, record: ClusterRecord, shard: int, change: Change, now: float
 ) -> Ownership:
-    """Make every Secret of the cluster say `shard`, unless that has become a fight."""
+    """Make every Secret of the cluster say `shard`, unless another tool fights that."""
     cluster = facts.cluster
     differing = [secret for secret in cluster.secrets if secret.shard != shard]
     if not differing:
-        record = record.uncontested() if record.contested_until else record
+        record = (
+            replace(record, contested_until=0, restores=()) if record.contested_until else record
+        )
         return Ownership(record, shard, None, None, NOTHING)
     record = note_contest(facts, record, differing[0].other_writer, now)
     if now >= record.contested_until:
         return Ownership(record, shard, None, change, NOTHING)
     findings = explain_contest(cluster, record) + wake_at(record.contested_until)
-    return _leave(facts, record, Restriction.CONTESTED, findings)
+    return _leave_alone(facts, record, Restriction.CONTESTED, findings)
 
 
 def _keep_hand_set(
@@ -191,51 +241,55 @@ def _keep_hand_set(
     count: int,
     now: float,
 ) -> Ownership:
+    """Treat the foreign `values` as a pin, or report them if they conflict."""
     cluster, findings = facts.cluster, NOTHING
     if len(values) > 1:
         listed = some([f"{s.name} has {s.shard}" for s in cluster.secrets if s.shard in values])
         message = f"the Secrets of its server have conflicting pins ({listed}). Make them agree."
         findings = cluster_problem(Cause.CONFLICTING_PINS, cluster, message)
-        return _leave(facts, record, Restriction.CONFLICT, findings)
+        return _leave_alone(facts, record, Restriction.CONFLICT, findings)
     (shard,) = values
     if pin not in (None, shard) and facts.home is None:
         message = f"its hand-set data.shard {shard} wins over ballast.dev/pin. Remove one of them."
         findings = cluster_problem(Cause.CONFLICTING_PINS, cluster, message)
     if shard >= count:
-        # A pin on a shard that is still rolling out will be right in a moment.
+        # The shard's pod is still being rolled out, so the value will be valid in a moment.
         return Ownership(record, None, Restriction.HAND_SET, None, findings)
-    settled = _settle_on(facts, record, shard, Change.ALIGN, now)
+    settled = _keep_on(facts, record, shard, Change.ALIGN, now)
     return settled.restricted(Restriction.HAND_SET, findings)
 
 
 def _adopt(
     facts: ClusterFacts, record: ClusterRecord, value: int, count: int, now: float
 ) -> Ownership:
+    """Take a foreign value as the starting point of a cluster that Ballast may move."""
     written, handover = record.shard, record.handover
     if written is not None and written < count and handover and value == handover.source:
         # Another tool has put back the value from before Ballast's move.
-        return _settle_on(facts, record, written, Change.RESTORE, now)
-    return _settle_on(facts, record.disowned(), value, Change.ALIGN, now)
+        return _keep_on(facts, record, written, Change.RESTORE, now)
+    return _keep_on(facts, record.disowned(), value, Change.ALIGN, now)
 
 
 def _keep_ours(
     facts: ClusterFacts, record: ClusterRecord, values: set[int], now: float
 ) -> Ownership:
+    """Keep the cluster on the shard that Ballast wrote, which is one of `values`."""
     intent = record.intent
     if intent and intent.value in values and intent.change is not Change.ALIGN:
-        # Some of its Secrets were written and some not: finish that first.
+        # Only some of the cluster's Secrets were written, so that write is finished first.
         return Ownership(record, intent.to, None, intent.change, NOTHING)
     shard = record.shard if record.shard is not None and record.shard in values else min(values)
-    return _settle_on(facts, record.owning(shard), shard, Change.ALIGN, now)
+    return _keep_on(facts, replace(record, shard=shard), shard, Change.ALIGN, now)
 
 
 def _without_valid_value(
     facts: ClusterFacts, record: ClusterRecord, fleet: FleetFacts, now: float
 ) -> Ownership:
+    """Restore, place, repair or record a managed cluster whose Secrets name no usable shard."""
     cluster, owner = facts.cluster, facts.owner
     if record.shard is not None and record.shard < fleet.count:
         if fleet.shards[record.shard].record.health is not Health.CRITICAL:
-            return _settle_on(facts, record, record.shard, Change.RESTORE, now)
+            return _keep_on(facts, record, record.shard, Change.RESTORE, now)
         record = record.disowned()
     if _is_arriving(cluster, record, now):
         return Ownership(record, None, None, Change.PLACE, NOTHING)
@@ -249,6 +303,11 @@ def _without_valid_value(
 
 
 def _why_not_released(afterwards: Owner | None, fleet: FleetFacts) -> str:
+    """Return why removing Ballast's value would be unsafe, or "" if it is safe.
+
+    `afterwards` is the owner that Argo CD would then choose. The text ends a sentence that begins
+    with "Argo CD".
+    """
     if fleet.ceiling:
         return (
             "may put it on a pod that does not exist, because of the ceiling. Set its data.shard "
@@ -279,7 +338,7 @@ def _opt_out(
     fleet: FleetFacts,
     now: float,
 ) -> Ownership:
-    """Our value is ours to keep valid until Argo CD would give the cluster an owner without it."""
+    """Release the cluster. Until that is safe, Ballast's value stays and is kept valid."""
     cause, restriction = _why_not_released(afterwards, fleet), Restriction.UNMANAGED
     if facts.home is not None:
         cause = "could put it on another shard than its home. First undo the split"
@@ -294,7 +353,7 @@ def _opt_out(
 def restrict(
     cluster: Cluster, owned: Ownership, settings: Settings, fleet: FleetFacts, now: float
 ) -> Ownership:
-    """The first that applies: ownership's own restriction, a pin, a hold, a quarantine."""
+    """Add the first that applies of a pin, a hold and a quarantine, unless a restriction holds."""
     handover = owned.record.handover
     if owned.restriction:
         return owned
@@ -310,6 +369,7 @@ def restrict(
 
 
 def _failed_soon_after(handover: Handover, shard: ShardFacts) -> bool:
+    """Return whether the shard crashed or turned critical soon after it got the cluster."""
     crashed = shard.record.symptom is PodSymptom.CRASHED
     crashed_at = shard.crashed_at if crashed else None
     failed_at = crashed_at or shard.record.unready_since or shard.record.since
@@ -320,8 +380,10 @@ def _failed_soon_after(handover: Handover, shard: ShardFacts) -> bool:
 def _quarantine(
     cluster: Cluster, owned: Ownership, handover: Handover, shard: ShardFacts, now: float
 ) -> Ownership:
+    """Hold a cluster that may have brought down two shards, while the second is still unwell."""
     if _failed_soon_after(handover, shard) and owned.record.quarantined_until <= handover.at:
-        owned = replace(owned, record=owned.record.quarantined(now + QUARANTINE_SECONDS))
+        record = replace(owned.record, quarantined_until=now + QUARANTINE_SECONDS)
+        owned = replace(owned, record=record)
     until = owned.record.quarantined_until
     if shard.record.health is Health.PASSING or now >= until:
         return owned
@@ -344,8 +406,10 @@ def _local_advice(owner: Owner) -> str:
     )
 
 
-def advise(policy: Ref, restricted: Iterable[tuple[Cluster, Restriction, Owner]]) -> Findings:
-    """Say which load Ballast cannot move, and how to change that."""
+def explain_immovable(
+    policy: Ref, restricted: Iterable[tuple[Cluster, Restriction, Owner]]
+) -> Findings:
+    """Return advice on the clusters that Ballast cannot move, and on how to change that."""
     pins, findings = [], []
     for cluster, restriction, owner in restricted:
         if restriction is Restriction.HAND_SET:
@@ -367,6 +431,7 @@ def advise(policy: Ref, restricted: Iterable[tuple[Cluster, Restriction, Owner]]
 
 
 def explain_false_pins(cluster: Cluster) -> Findings:
+    """Return a problem for each value or mark that looks like a pin, and that Argo CD ignores."""
     findings, remedy = NOTHING, f"To pin it, set the annotation {PREFIX}pin."
     for secret in cluster.secrets:
         if secret.shard is None and secret.shard_text:
@@ -384,6 +449,7 @@ def explain_false_pins(cluster: Cluster) -> Findings:
 
 
 def explain_guesses(policy: Ref, guessed: Collection[str]) -> Findings:
+    """Return advice on the named clusters, whose present shard is only a guess."""
     if not guessed:
         return NOTHING
     message = (

@@ -1,4 +1,9 @@
-"""A cluster's settings: default, then the policy's entries, then annotations, then overrides."""
+"""Works out a cluster's settings, such as its pin or its load, from the text that people wrote.
+
+From weakest to strongest, the sources are the defaults, the policy's `discovery.clusters`, the
+Secret's labels and annotations, and the overrides of `ballast override`. A mistake must never move
+a cluster, so after a bad edit the last good settings stay in force as a whole.
+"""
 
 import difflib
 import functools
@@ -36,27 +41,28 @@ MAX_CHARACTERS = 4096
 _QUOTES = "\"'`\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 _RANGE = re.compile(r"\s*[-\u2010-\u2014\u2212]\s*")
 
-Label = tuple[str, str]
+_Label = tuple[str, str]
 
 DEFAULTS = Settings()
 MAX_OVERRIDE_DAYS = 30
-# So that one Secret cannot fill a shard's ConfigMap, or the namespace's Events.
+# No more unknown keys are reported, so that one Secret cannot flood the report or the Events.
 MAX_COMPLAINTS = 6
 
 
 def with_value(settings: Settings, key: str, value: Any, source: str) -> Settings:
+    """Return the settings with one more value, under its key as users write it."""
     sources = {**settings.sources, key: source}
     value = compact(value) if key == "allowed-shards" else value
     return replace(settings, sources=sources, **{key.replace("-", "_"): value})
 
 
-def without(settings: Settings, key: str) -> Settings:
+def _without(settings: Settings, key: str) -> Settings:
     sources = {each: source for each, source in settings.sources.items() if each != key}
     return replace(settings, sources=sources, **{key.replace("-", "_"): None})
 
 
 def values_of(settings: Settings) -> dict[str, str]:
-    """Each setting that is set, as a user would write it."""
+    """Return each setting that is set, as a user would write it."""
     shards = settings.allowed_shards or ()
     listed = str(shards) if isinstance(shards, ShardRanges) else ",".join(map(str, shards))
     values = {
@@ -70,8 +76,11 @@ def values_of(settings: Settings) -> dict[str, str]:
     return {key: value for key, value in values.items() if key in settings.sources}
 
 
+# From text to values
+
+
 class BadSetting(ValueError):
-    """Its text is the remedy."""
+    """A value cannot be used. The exception's text says what to write in its place."""
 
 
 def _switch(text: str) -> bool:
@@ -118,7 +127,7 @@ def _group(text: str) -> str:
     return name
 
 
-def _moment(text: str) -> float:
+def _time(text: str) -> float:
     try:
         moment = datetime.fromisoformat(re.sub(r" ?UTC$", "Z", text.upper()))
         if moment.tzinfo and 1970 < moment.year < 9999:
@@ -134,17 +143,19 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "pin": _shard,
     "allowed-shards": _shards,
     "group": _group,
-    "hold-until": _moment,
+    "hold-until": _time,
 }
 
 
 def nearest_key(key: str) -> str:
+    """Return the setting that a user most likely meant by an unknown key."""
     if key.lower() == "shard":
         return "pin"
     return difflib.get_close_matches(key.lower(), list(PARSERS), n=1, cutoff=0)[0]
 
 
-def _bare(text: str) -> str:
+def _unquoted(text: str) -> str:
+    """Return the text without the spaces and the quotes around it."""
     if len(text) > MAX_CHARACTERS:
         raise BadSetting(f"write at most {MAX_CHARACTERS} characters")
     text = text.strip()
@@ -153,11 +164,11 @@ def _bare(text: str) -> str:
     return text
 
 
-def _literal(key: str, text: str) -> Any:
+def _parse_literal(key: str, text: str) -> Any:
     try:
         return PARSERS[key](text)
     except BadSetting as remedy:
-        # It may be invisible, or look just like the right character.
+        # The odd character is named, since it may be invisible or look like the right one.
         odd = next((c for c in text if not c.isascii() or c in _QUOTES), None)
         if odd is None:
             raise
@@ -165,7 +176,7 @@ def _literal(key: str, text: str) -> Any:
         raise BadSetting(f"it contains {name}; {remedy}") from None
 
 
-def _missing(name: str, parameters: Mapping[str, str]) -> BadSetting:
+def _missing_parameter(name: str, parameters: Mapping[str, str]) -> BadSetting:
     if re.fullmatch(r"[0-9,\s-]*", name):
         return BadSetting("brackets name a parameter, so write the value without them")
     near = difflib.get_close_matches(name.lower(), list(parameters), n=1)
@@ -174,31 +185,35 @@ def _missing(name: str, parameters: Mapping[str, str]) -> BadSetting:
 
 
 def parse(key: str, text: str, parameters: Mapping[str, str]) -> Any:
-    value = _bare(text)
+    """Return the value of a setting's text, where [name] stands for a parameter of the policy."""
+    value = _unquoted(text)
     if not (value.startswith("[") and value.endswith("]")):
-        return _literal(key, value)
+        return _parse_literal(key, value)
     name = value[1:-1].strip()
     if name not in parameters:
-        raise _missing(name, parameters)
+        raise _missing_parameter(name, parameters)
     try:
-        return _literal(key, _bare(parameters[name]))
+        return _parse_literal(key, _unquoted(parameters[name]))
     except BadSetting as remedy:
         raise BadSetting(f"that parameter is {quoted(parameters[name])}; {remedy}") from None
 
 
-def names_of(cluster: Cluster) -> set[str]:
-    """What an entry may call it."""
+# From the policy and the Secrets to a cluster's settings
+
+
+def _names_of(cluster: Cluster) -> set[str]:
+    """Return the names by which an entry of the policy may select the cluster."""
     return {cluster.name, *(secret.name for secret in cluster.secrets)}
 
 
 class Entries:
-    """An index, so that a cluster is not held against each of a thousand entries."""
+    """The policy's `discovery.clusters`, indexed by name and by label for speed."""
 
     def __init__(self, entries: Sequence[ClusterEntry]) -> None:
         self._entries = entries
         self._by_name: dict[str, list[int]] = defaultdict(list)
         # Each selector is filed under its rarest label, and the empty one under None.
-        self._by_label: dict[Label | None, list[int]] = defaultdict(list)
+        self._by_label: dict[_Label | None, list[int]] = defaultdict(list)
         uses = Counter(label for each in entries for label in (each.match_labels or {}).items())
         for position, entry in enumerate(entries):
             if entry.name is not None:
@@ -208,10 +223,10 @@ class Entries:
                 self._by_label[min(labels, key=uses.__getitem__, default=None)].append(position)
 
     def selecting(self, cluster: Cluster) -> Iterator[tuple[int, ClusterEntry]]:
-        """Each with its position, in the policy's order."""
+        """Yield the entries that select the cluster, in order, each with its position."""
         if not self._entries:
             return
-        found = {at for name in names_of(cluster) for at in self._by_name.get(name, ())}
+        found = {at for name in _names_of(cluster) for at in self._by_name.get(name, ())}
         for labels in (secret.labels.items() for secret in cluster.secrets):
             for label in (None, *labels):
                 for at in self._by_label.get(label, ()):
@@ -221,24 +236,27 @@ class Entries:
 
 
 class Declared(Struct, frozen=True):
-    """What the policy and the Secrets say."""
+    """What the policy and the Secrets say of one cluster, before it is accepted."""
 
-    # The values that can be read, those as they were typed, and what is wrong with the rest.
+    # The values that could be read.
     settings: Settings
+    # By key: each of those as it was typed, and what is wrong with each of the others.
     typed: Mapping[str, str]
     faults: Mapping[str, str]
     findings: Findings
 
 
 class Accepted(Struct, frozen=True):
+    """The settings that are in force, overrides aside."""
+
     settings: Settings
-    # To be stored, and to fall back on after a bad edit.
+    # What is to be stored, to fall back on after a bad edit.
     last_good: Settings | None
     findings: Findings
 
 
-def _written(cluster: Cluster, entries: Entries) -> Iterator[tuple[str, str, str, bool]]:
-    """Key, text, source and whether the owner wrote it, weakest first."""
+def _written_values(cluster: Cluster, entries: Entries) -> Iterator[tuple[str, str, str, bool]]:
+    """Yield each key, its text, its source and whether that is a Secret, the weakest first."""
     for position, entry in entries.selecting(cluster):
         for key, text in entry.settings.items():
             yield key.removeprefix(PREFIX), text, f"spec.discovery.clusters[{position}]", False
@@ -250,11 +268,12 @@ def _written(cluster: Cluster, entries: Entries) -> Iterator[tuple[str, str, str
 
 
 def read_declared(cluster: Cluster, entries: Entries, parameters: Mapping[str, str]) -> Declared:
+    """Read every value that the policy's entries and the cluster's Secrets have for it."""
     settings, unknown, findings = DEFAULTS, [], NOTHING
     by_owner: dict[str, object] = {}
     faults: dict[str, str] = {}
     typed = {}
-    for key, text, source, owned in _written(cluster, entries):
+    for key, text, source, owned in _written_values(cluster, entries):
         if key not in PARSERS:
             unknown.append((key, source))
             continue
@@ -278,6 +297,7 @@ def _cited(settings: Settings, typed: Mapping[str, str], key: str) -> str:
 
 
 def _out_of_range(settings: Settings, typed: Mapping[str, str], shards: int) -> dict[str, str]:
+    """Return a message for each setting that names no shard among so many, by key."""
     lowest = {"pin": settings.pin, "allowed-shards": min(settings.allowed_shards or (0,))}
     return {
         key: f"{_cited(settings, typed, key)}: name a shard from 0 to {shards - 1}"
@@ -291,6 +311,7 @@ def _pin_is_allowed(settings: Settings) -> bool:
 
 
 def _faults(declared: Declared, before: Settings, shards: int) -> dict[str, str]:
+    """Return a message for each setting that keeps the declared ones from being accepted."""
     settings, faults = declared.settings, dict(declared.faults)
     # A value that was good until its shard went away does not block other changes.
     values, accepted = values_of(settings), values_of(before)
@@ -307,7 +328,10 @@ def _faults(declared: Declared, before: Settings, shards: int) -> dict[str, str]
 def accept(
     cluster: Cluster, declared: Declared, last_good: Settings | None, managed: bool, shards: int
 ) -> Accepted:
-    """`managed` is whether Ballast has given the cluster a shard so far."""
+    """Return the declared settings if they are valid, and otherwise the last good ones.
+
+    `managed` says whether Ballast has given the cluster a shard so far.
+    """
     before, settings, findings = last_good or DEFAULTS, declared.settings, declared.findings
     if not declared.faults and settings == before:
         return Accepted(before, last_good, findings)
@@ -325,7 +349,7 @@ def accept(
         # Opting in or out must not depend on the other settings being right.
         settings = with_value(before, "enabled", settings.enabled, settings.sources["enabled"])
     elif faults:
-        settings = without(before, "enabled")
+        settings = _without(before, "enabled")
     if (values := values_of(settings)) != values_of(before):
         shown = ", ".join(f"{key}={value}" for key, value in values.items())
         message = f"Settings of {cluster.name} accepted: {shown or 'the defaults'}"
@@ -333,12 +357,19 @@ def accept(
     return Accepted(settings, settings if settings.sources else None, findings)
 
 
+# Overrides
+
+
 def is_too_long(override: Override, now: float) -> bool:
-    """Only an edit by hand gives such an expiry. The extra day is for clocks that differ."""
+    """Return whether the override lasts longer than `ballast override` allows.
+
+    Only an edit by hand can make one that does. The extra day is for clocks that differ.
+    """
     return override.expires_at > now + (MAX_OVERRIDE_DAYS + 1) * 24 * 3600
 
 
 def _overridden(settings: Settings, override: Override, policy: Discovery, now: float) -> Settings:
+    """Return the settings with one override applied, or raise BadSetting."""
     if override.key not in PARSERS:
         raise BadSetting(f"name a setting, such as {nearest_key(override.key)}")
     if is_too_long(override, now):
@@ -349,7 +380,7 @@ def _overridden(settings: Settings, override: Override, policy: Discovery, now: 
     settings = with_value(settings, override.key, value, source)
     if override.key == "allowed-shards" and not _pin_is_allowed(settings):
         # The planner obeys a pin above all, which would undo the stronger source.
-        return without(settings, "pin")
+        return _without(settings, "pin")
     return settings
 
 
@@ -360,6 +391,7 @@ def apply_overrides(
     policy: Discovery,
     now: float,
 ) -> tuple[Settings, Findings]:
+    """Return the settings with the overrides that have not expired, and any problems with those."""
     findings = NOTHING
     # An overriding pin comes last, so that it holds whatever the allowed shards are.
     for override in sorted(overrides, key=lambda each: each.key == "pin"):
@@ -378,7 +410,11 @@ def apply_overrides(
     return settings, findings
 
 
+# Settings for what does not exist
+
+
 def check_shards_exist(cluster: Cluster, settings: Settings, shards: int) -> Findings:
+    """Return a problem for each accepted setting whose shards have since gone."""
     if settings.pin is None and not settings.allowed_shards:
         return NOTHING
     return merged(
@@ -392,11 +428,14 @@ def check_shards_exist(cluster: Cluster, settings: Settings, shards: int) -> Fin
 def check_unused(
     policy: Ref, spec: PolicySpec, clusters: Sequence[Cluster], shards: int
 ) -> Findings:
-    """Advice only, since a policy may be written ahead of its clusters and shards."""
+    """Return advice on the policy's settings for clusters and shards that do not exist.
+
+    That is no fault, since a policy may be written ahead of them.
+    """
     unused = [f"shard {each.shard}" for each in spec.shard_settings if each.shard >= shards]
     named = {entry.name for entry in spec.discovery.clusters if entry.name}
     if named and (named := named.difference([cluster.name for cluster in clusters])):
-        unused += [f"cluster {quoted(n)}" for n in named.difference(*map(names_of, clusters))]
+        unused += [f"cluster {quoted(n)}" for n in named.difference(*map(_names_of, clusters))]
     if not unused:
         return NOTHING
     message = f"it has settings for what does not exist: {some(unused)}. Check for a typo."

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from ballast.discovery.wire import Identity, ManagedMetadata, Wire, seconds, server_url
 from ballast.model import names
-from ballast.model.memo import Memo
 from ballast.model.messages import BallastError
 from ballast.model.settings import Override
 from ballast.model.state import State
@@ -73,7 +72,7 @@ def _trimmed(metadata: ManagedMetadata, entries: dict[str, str]) -> ConfigMap:
     shard = (metadata.labels or {}).get(names.SHARD_LABEL, "")
     of_a_shard = shard.isdecimal() and name == names.shard_configmap(int(shard))
     if name == STATE.configmap:
-        return ConfigMap(state=_last_state.get(None, entries, _decode_state))
+        return ConfigMap(state=_decode_state(entries))
     if name == OVERRIDES.configmap:
         return ConfigMap(overrides=rekeyed(OVERRIDES.decode(entries)))
     if name == names.REPORT_CONFIGMAP or of_a_shard:
@@ -105,8 +104,9 @@ def digest(entries: Mapping[str, str]) -> bytes:
     return mmh3.hash_bytes(msgspec.json.encode(entries, order="deterministic"))
 
 
-# Each save comes back twice, as its answer and through the watch. This spares decoding it.
-_last_state = Memo[dict[str, str], State]()
+# The last state that was saved or read, with its ConfigMap's entries. Each save comes back twice,
+# as its answer and through the watch, and this spares decoding it.
+_last_state: tuple[dict[str, str], State] | None = None
 
 
 def content_of(state: State) -> dict[str, dict[str, str]]:
@@ -115,14 +115,19 @@ def content_of(state: State) -> dict[str, dict[str, str]]:
     Decoding that content gives back this very State object, so that its unchanged records compare
     by identity, which is fast.
     """
+    global _last_state
     content = STATE.encode(state)
-    _last_state.put(None, content["data"] | content["binaryData"], state)
+    _last_state = content["data"] | content["binaryData"], state
     return content
 
 
 def _decode_state(entries: dict[str, str]) -> State:
-    state = STATE.decode(entries)
-    return replace(state, clusters={_masked(key): each for key, each in state.clusters.items()})
+    global _last_state
+    if _last_state is None or _last_state[0] != entries:
+        state = STATE.decode(entries)
+        clusters = {_masked(server): each for server, each in state.clusters.items()}
+        _last_state = entries, replace(state, clusters=clusters)
+    return _last_state[1]
 
 
 def _masked(server: str) -> str:

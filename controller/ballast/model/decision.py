@@ -1,4 +1,4 @@
-"""What one pass of the loop asks for."""
+"""What a decision asks the operator to do, and the findings that its stages add up to."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from ballast.model.state import Intent, State
 
 
 class Write(Struct, frozen=True):
-    """Set data.shard on these Secrets of one server; None removes it."""
+    """An order to set data.shard on these Secrets of one server. A `shard` of None removes it."""
 
     server: str
     secrets: tuple[str, ...]
@@ -22,10 +22,12 @@ class Write(Struct, frozen=True):
 
 
 class Scale(Struct, frozen=True):
+    """An order to change the number of controller pods."""
+
     controller: Controller
     shards: int
-    # 0: the variable follows the replicas.
-    ceiling: int = 0
+    # What ARGOCD_CONTROLLER_REPLICAS is to be, or 0 if it is to be the new count.
+    ceiling: int
 
     @property
     def variable(self) -> int:
@@ -33,7 +35,7 @@ class Scale(Struct, frozen=True):
 
 
 class Notice(Struct, frozen=True):
-    """Something that happened: one log line and one Event, on the policy unless `about` is set."""
+    """Something that has happened. It becomes a log line, and an Event on `about` or the policy."""
 
     reason: str
     message: str
@@ -50,18 +52,22 @@ class Landed(Struct, frozen=True):
 
 
 class Decision(Struct, frozen=True):
+    """What one turn of the loop is to save, write and report."""
+
     report: Report
-    # To be saved before anything else is done. None leaves the saved state as it is.
+    # This is saved before anything else is done. None leaves the saved state as it is.
     state: State | None = None
     writes: tuple[Write, ...] = ()
-    # Applications to refresh, as namespace/name.
+    # The Applications that Argo CD is asked to refresh, as namespace/name.
     nudges: tuple[str, ...] = ()
     scale: Scale | None = None
     notices: tuple[Notice, ...] = ()
+    # For the metrics: the writes that have now been seen, and how long each handover took.
     landed: tuple[Landed, ...] = ()
     handover_seconds: tuple[float, ...] = ()
-    # When time alone could change the answer, and the clusters whose Applications' status could.
-    wake_at: float = float("inf")
+    # When time alone could change the decision.
+    wake_at: float = math.inf
+    # The servers whose Applications' status could change it.
     watched: frozenset[str] = frozenset()
     # The pods should be asked which clusters they run, even if nothing else needs their metrics.
     asks_pods: bool = False
@@ -69,17 +75,20 @@ class Decision(Struct, frozen=True):
 
     @property
     def acts(self) -> bool:
+        """Whether it changes who runs anything."""
         return bool(self.writes or self.scale or self.application_moves)
 
 
 class Findings(Struct, frozen=True):
+    """What a stage of the decision has to say beside its result. Findings add up, in order."""
+
     problems: tuple[Problem, ...] = ()
-    # A server and a message, to be shown wherever that cluster is.
+    # Each is a server and a message, to be shown beside that cluster in every output.
     remarks: tuple[tuple[str, str], ...] = ()
     notices: tuple[Notice, ...] = ()
     # The servers whose Applications' status could change the result.
     watched: tuple[str, ...] = ()
-    # When time alone could.
+    # When time alone could change it.
     wake_at: float = math.inf
 
     def __add__(self, other: "Findings") -> "Findings":
@@ -90,6 +99,7 @@ NOTHING = Findings()
 
 
 def merged(findings: Iterable[Findings]) -> Findings:
+    """Return the sum of the findings."""
     parts = [each for each in findings if each is not NOTHING]
     if len(parts) <= 1:
         return parts[0] if parts else NOTHING
@@ -103,10 +113,12 @@ def merged(findings: Iterable[Findings]) -> Findings:
 
 
 def problem(reason: Cause, about: Ref, message: str, advice: bool = False) -> Findings:
+    """Return one problem. With `advice` it is worth knowing, though nothing is wrong."""
     return Findings(problems=(Problem(reason, about, message, advice),))
 
 
 def cluster_problem(reason: Cause, of: Cluster, message: str, advice: bool = False) -> Findings:
+    """Return a problem of one cluster, which is also shown beside that cluster."""
     return Findings((Problem(reason, of.ref, message, advice),), ((of.server, message),))
 
 
@@ -115,9 +127,10 @@ def notice(reason: str, message: str, about: Ref | None = None, warning: bool = 
 
 
 def watch(*servers: str) -> Findings:
+    """Return findings that wake the loop when an Application of these servers changes status."""
     return Findings(watched=servers)
 
 
 def wake_at(moment: float) -> Findings:
-    """For a deadline that is still ahead, so that the loop decides again when it comes."""
+    """Return findings that wake the loop at a deadline that is still ahead."""
     return Findings(wake_at=moment)

@@ -1,4 +1,7 @@
-"""The Fleet that `ballast plan` reads and the Plan that it prints (docs/reference/formats.md)."""
+"""The Fleet that `ballast plan` reads and the Plan that it prints.
+
+Both are released formats, which docs/reference/formats.md describes. A new field needs a default.
+"""
 
 from enum import StrEnum
 from typing import Annotated
@@ -23,6 +26,8 @@ Limit = Annotated[int, Meta(ge=1, le=10**9)]
 
 
 class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
+    """One cluster of a Fleet."""
+
     name: str
     server: str
     apps: Count
@@ -40,6 +45,7 @@ class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
     immovable: bool = False
     allowed_shards: tuple[ShardNumber, ...] | None = None
     group: str | None = None
+    # It is syncing or was lately moved, so the planner prefers to move others.
     busy: bool = False
     # The Applications that Argo CD's consistent hashing counts, where that is not all of them.
     apps_by_url: Count | None = None
@@ -66,6 +72,8 @@ class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class FleetShard(Record, frozen=True, omit_defaults=True):
+    """How one shard differs from a healthy one of the default weight."""
+
     shard: ShardNumber
     weight: Weight | None = None
     intake: Weight | None = None
@@ -85,7 +93,7 @@ class FleetMemory(Record, frozen=True, omit_defaults=True):
     enabled: bool = True
 
 
-# A default is left out of a snapshot only if it is this very object.
+# msgspec leaves a default out of its output only if the value is this very object.
 NO_MEMORY_FACTS = FleetMemory()
 
 
@@ -97,6 +105,8 @@ class Unlisted(Record, frozen=True, omit_defaults=True):
 
 
 class Fleet(Record, frozen=True, omit_defaults=True, kw_only=True):
+    """All that the planner needs to know of a fleet, with no credential."""
+
     api_version: str
     kind: str
     shards: Annotated[int, Meta(ge=1, le=MAX_SHARDS)]
@@ -116,6 +126,8 @@ def new_fleet(shards: int, clusters: tuple[FleetCluster, ...]) -> Fleet:
 
 
 class Strategy(StrEnum):
+    """Who places the clusters in a Plan."""
+
     BALLAST = "ballast"
     LEGACY = "argocd-legacy"
     ROUND_ROBIN = "argocd-round-robin"
@@ -128,6 +140,8 @@ class Strategy(StrEnum):
 
 
 class Carried(Record, frozen=True):
+    """What one shard carries."""
+
     clusters: int = 0
     apps: int = 0
     load: int = 0
@@ -189,6 +203,8 @@ class Contender(Record, frozen=True):
 
 
 class Plan(Record, frozen=True, omit_defaults=True, kw_only=True):
+    """Where a strategy puts each cluster, and what moves for that."""
+
     api_version: str
     kind: str
     strategy: Strategy

@@ -1,4 +1,4 @@
-"""The names that Ballast and Argo CD use in the cluster."""
+"""The names that Ballast and Argo CD use in the cluster, and how a user's name finds a cluster."""
 
 import re
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ T = TypeVar("T", bound=NamedCluster)
 
 
 def named(clusters: Sequence[T], wanted: str) -> list[T]:
-    """By server URL, else by Argo CD name, else by Secret name. Names need not be unique."""
+    """Return the clusters with this server URL, else this name, else a Secret of this name."""
     return (
         [each for each in clusters if each.server == wanted.rstrip("/")]
         or [each for each in clusters if each.name == wanted]
@@ -66,7 +66,7 @@ def named(clusters: Sequence[T], wanted: str) -> list[T]:
 
 
 def the_one_named(clusters: Sequence[T], wanted: str, listing: str) -> T:
-    """`listing` is the command that lists the clusters."""
+    """Return the one cluster that the user means, or raise BadInput. `listing` lists them all."""
     found = named(clusters, wanted)
     if len(found) > 1:
         servers = some([each.server for each in found])

@@ -10,6 +10,8 @@ from ballast.model.status import PolicyStatus
 
 
 class Ref(Struct, frozen=True):
+    """Names one object, for a message or an Event."""
+
     kind: str
     name: str
     uid: str = ""
@@ -19,33 +21,36 @@ class Ref(Struct, frozen=True):
 
 
 class ClusterSecret(Struct, frozen=True):
+    """One of Argo CD's cluster Secrets. `cluster_name` is its data.name."""
+
     name: str
     uid: str
     server: str = ""
     cluster_name: str = ""
-    # data.shard as it is written, and as Argo CD reads it.
+    # data.shard as it is written, and as the number that Argo CD reads from that, if any.
     shard_text: str | None = None
     shard: int | None = None
     # The field managers that own data.shard, and the last one other than Ballast to write data.
     shard_managers: tuple[str, ...] = ()
     other_writer: str = ""
     immutable: bool = False
+    # It has the annotation skip-reconcile.
     skipped: bool = False
     labels: Mapping[str, str] = {}
-    # Only those under Ballast's prefix.
+    # Only the annotations that start with ballast.dev/.
     annotations: Mapping[str, str] = {}
-    # Why this Secret is no cluster, and the remedy.
+    # Why this Secret is no valid cluster, and the remedy.
     defect: str = ""
-    # Argo CD lists it in spite of the defect.
+    # Argo CD's algorithms count it in spite of the defect.
     ranked: bool = False
     created_at: float = 0
-    # Another tool's manifest has the key, so that tool will keep writing it.
+    # Another tool's manifest sets data.shard, so that tool will keep writing it.
     shard_declared: bool = False
     # It has a label or an annotation that looks like a pin, and that Argo CD does not read.
     false_pin: bool = False
-    # A change of this text ends a back-off.
+    # The annotation ballast.dev/retry. A change of it ends the back-off of a contested cluster.
     retry: str = ""
-    # The resource that it is made from, unless its controller is told to keep other keys.
+    # The resource that a controller makes it from, unless that controller keeps others' keys.
     made_from: Ref | None = None
 
     @property
@@ -63,18 +68,22 @@ class Route(Struct, frozen=True, cache_hash=True, gc=False):
 
 
 class App(Struct, frozen=True, gc=False):
+    """An Application. A fleet may have 100,000 of them, so every field counts."""
+
     route: Route
     target_namespace: str
     created_at: float
     reconciled_at: float
     comparison_failed: bool
+    # A sync or a deletion is running.
     busy: bool
+    # How many resources it manages.
     resources: int
     # It has an error of its own, so its status tells nothing of the pod that runs it.
     mute: bool = False
     # A pod that had already lost its cluster has left an error on it.
     disowned: bool = False
-    # Its annotation that names a member of a shared cluster.
+    # The annotation that says which member of a shared cluster runs it.
     owner: str | None = None
     # It has been asked to refresh, and no pod has done so yet.
     refreshing: bool = False
@@ -90,23 +99,25 @@ class Tally(Struct, frozen=True):
     apps: int = 0
     busy: int = 0
     resources: int = 0
-    # The newest reconciliation, the newest one without a ComparisonError, the oldest creation.
+    # The times of the newest reconciliation, of the newest one without a ComparisonError, and of
+    # the oldest creation.
     reconciled_at: float = 0
     compared_at: float = 0
     created_at: float = 0
     # A few of them as namespace/name, cheapest to refresh first.
     examples: tuple[str, ...] = ()
+    # How many have an error of their own, and which have an error that a former owner left.
     mute: int = 0
     disowned: tuple[str, ...] = ()
 
     @property
     def witnesses(self) -> int:
-        """The Applications whose status can show that a pod works on the cluster."""
+        """How many of the Applications could show by their status that a pod works on them."""
         return self.apps - self.mute
 
 
 class Variable(Struct, frozen=True):
-    """An environment variable: a literal, a ConfigMap key, or (neither) out of Ballast's sight."""
+    """An environment variable. With neither a value nor a ConfigMap, Ballast cannot read it."""
 
     value: str | None = None
     configmap: str | None = None
@@ -126,7 +137,7 @@ class Container(Struct, frozen=True):
     env_from: tuple[tuple[str | None, str], ...] = ()
     has_env: bool = False
     metrics_port: int = 8082
-    # Argo CD's, where the image's tag tells it.
+    # Argo CD's version, where the image's tag tells it.
     version: tuple[int, int, int] | None = None
     # A script starts the controller, with flags and variables that Ballast cannot see.
     scripted: bool = False
@@ -135,12 +146,16 @@ class Container(Struct, frozen=True):
 
 
 class Workload(Struct, frozen=True):
+    """A StatefulSet or a Deployment that may be the application controller."""
+
     ref: Ref
     generation: int
     replicas: int
     selector: Mapping[str, str]
     container: Container
+    # A rollout is under way.
     rolling: bool = False
+    # A change of the template restarts the pods, which OnDelete or a partition would prevent.
     rolls_itself: bool = True
     update_revision: str = ""
     # The name of the ArgoCD resource, under argocd-operator.
@@ -177,9 +192,12 @@ class ArgoResource(Struct, frozen=True):
 
 
 class Policy(Struct, frozen=True):
+    """A ShardPolicy."""
+
     ref: Ref
     generation: int
     created_at: float
     spec: PolicySpec
+    # Why its spec cannot be read. `spec` then holds the defaults, and nothing is written.
     defect: str = ""
     status: PolicyStatus = PolicyStatus()

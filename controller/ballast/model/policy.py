@@ -14,6 +14,7 @@ _LABEL_KEY = f"^({_DNS_LABEL}([.]{_DNS_LABEL})*/)?{_LABEL_NAME}$"
 
 
 def doc(description: str, **limits: Any) -> Meta:
+    """Return a field's description and limits, for the CRD."""
     return Meta(description=description, **limits)
 
 
@@ -175,6 +176,7 @@ class LoadBlend(Record, frozen=True):
 
     @property
     def scraped(self) -> bool:
+        """Whether any signal of the blend comes from the pods' metrics."""
         return bool(self.cached_objects or self.reconcile_seconds)
 
 
@@ -235,6 +237,7 @@ class Scaling(Record, frozen=True):
 
     @property
     def most(self) -> int:
+        """The most shards that the limits and the ceiling allow."""
         return min(self.max_shards, self.ceiling or MAX_SHARDS)
 
 
@@ -281,9 +284,10 @@ class PolicySpec(Record, frozen=True):
 
     @property
     def writes(self) -> bool:
+        """Whether Ballast may change Secrets, Applications and the controller."""
         return self.mode is Mode.APPLY and not self.suspend
 
     @property
     def scrapes(self) -> bool:
-        """For the probe or the load. Memory reads the same pages."""
+        """Whether the probe or the load needs the pods' metrics. Memory reads them too."""
         return self.health.probe.enabled or self.load.scraped

@@ -1,4 +1,8 @@
-"""The one account of a decision, from which every output is rendered."""
+"""The report, which is the one account of a decision.
+
+The policy's status, the ConfigMaps, the metrics, DNS and the CLI's tables are all rendered from it.
+It is also a stored format, in the ConfigMap ballast-report, so a new field needs a default.
+"""
 
 from enum import StrEnum
 
@@ -14,6 +18,8 @@ from ballast.model.problems import Problem
 from ballast.model.settings import Settings
 from ballast.model.state import Handover, Health
 from ballast.model.status import Admission
+
+# Conditions. Each of these enums is named for a condition's type, and lists its reasons.
 
 
 class Ready(StrEnum):
@@ -54,6 +60,7 @@ class Resizing(StrEnum):
     REVERTED = "Reverted"
 
 
+# A condition with any other of those reasons is false.
 _TRUE = {
     *Ready,
     Balanced.WITHIN_BOUND,
@@ -72,6 +79,7 @@ class Condition(Record, frozen=True):
 
 
 def condition(reason: Ready | Balanced | Degraded | Resizing, message: str) -> Condition:
+    """Return the condition whose type and status follow from this reason."""
     return Condition(type(reason).__name__, reason in _TRUE, reason, message)
 
 
@@ -81,6 +89,9 @@ def not_ready(problem: Problem) -> Condition:
 
 def degraded(problem: Problem, more: str = "") -> Condition:
     return Condition("Degraded", True, problem.reason, f"{problem}{more}")
+
+
+# Clusters and shards
 
 
 class Wait(StrEnum):
@@ -113,17 +124,17 @@ class Restriction(StrEnum):
     PINNED = "Pinned"
     HELD = "Held"
     QUARANTINED = "Quarantined"
-    # How a shared cluster's pin is reported.
+    # A shared cluster is pinned to its home, which the report shows as this.
     HOME = "Home"
 
     @property
     def hand_set(self) -> bool:
-        """Someone else chose the shard, in data.shard itself."""
+        """Whether someone else chose the shard, by writing data.shard itself."""
         return self in (Restriction.HAND_SET, Restriction.CONFLICT)
 
     @property
     def unwritable(self) -> bool:
-        """Ballast cannot make the cluster's Secrets name a shard, not even its present one."""
+        """Whether Ballast cannot make the Secrets name a shard, not even the present one."""
         return self in (
             Restriction.NO_SECRET,
             Restriction.IMMUTABLE,
@@ -134,7 +145,7 @@ class Restriction(StrEnum):
 
 
 class Signals(Record, frozen=True, omit_defaults=True):
-    """What a cluster costs, by each measure. None is no data, which is never zero."""
+    """What a cluster costs by each measure. None means that there is no data, and never zero."""
 
     applications: int = 0
     resources: float | None = None
@@ -163,24 +174,29 @@ class Part(Record, frozen=True):
 
 
 class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
+    """One cluster's row of the report."""
+
     name: str
     server: str
     secrets: tuple[str, ...]
     signals: Signals
     load: int
-    # Where it runs, and where it should. None: no pod owns it, and Ballast may not change that.
+    # The shard that runs it, or None if no pod does.
     applied: int | None
+    # The shard that should, or None if it has no owner and Ballast may not give it one.
     target: int | None
-    # The parts of a blended load.
+    # What each signal adds to the load, where the policy blends several.
     load_parts: dict[str, float] = {}
-    # Its Secrets name that shard, so Argo CD's algorithm has no say.
+    # Its Secrets name the shard that runs it, so Argo CD's algorithm has no say.
     explicit: bool = True
+    # Why it is to move, and why it has not yet.
     reason: Reason | None = None
     waiting: Waiting | None = None
     hold: Restriction | None = None
     handover: Handover | None = None
+    # That handover has gone unconfirmed for longer than the policy allows.
     overdue: bool = False
-    # None where Argo CD does not reconcile on a timer, so that nothing can be told.
+    # Nobody reconciles it. None where that cannot be told, as when Argo CD has no timer.
     stalled: bool | None = False
     oversized: bool = False
     # The shards whose pods claim it, where that is not exactly one.
@@ -192,7 +208,7 @@ class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
     # What it adds to its pod. None where the policy turns memory off.
     memory_mib: int | None = field(default=None, name="memoryMiB")
     memory_measured: bool = False
-    # Of a shared cluster, home first.
+    # If several shards share it: what each has, home first.
     parts: tuple[Part, ...] = ()
 
     @property
@@ -201,11 +217,11 @@ class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def pending(self) -> bool:
-        """It, or some of its Applications, are not at their target."""
+        """Whether the cluster, or some of its Applications, are not at their target."""
         return bool(self.reason or (self.parts and self.apps_to_move))
 
     def by_member(self, planned: bool = False) -> list["ClusterReport"]:
-        """A shared cluster as one row for each member, with its part now or as it is planned."""
+        """Return a row for each member of a shared cluster, with its part now or `planned`."""
         if len(self.parts) < 2:
             return [self]
         return [
@@ -226,6 +242,8 @@ class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
 
 
 class ShardReport(Record, frozen=True):
+    """One shard's row of the report."""
+
     shard: int
     health: Health
     weight: int
@@ -240,15 +258,15 @@ class ShardReport(Record, frozen=True):
     addresses: tuple[str, ...] = ()
     port: int = 0
     draining: bool = False
-    # Empty, and every handover from it confirmed.
+    # It is empty, and every handover from it is confirmed.
     drained: bool = False
-    # So is every higher shard, which a scale-down would remove first.
+    # It is drained, and so is every higher shard, which a scale-down would remove first.
     safe_to_remove: bool = False
     memory: ShardMemory | None = None
 
 
 class Vitals(Record, frozen=True):
-    """One pod at this moment. None where it cannot be scraped."""
+    """One pod at this moment. The last two figures are None if it cannot be scraped."""
 
     shard: int
     restarts: int
@@ -258,6 +276,8 @@ class Vitals(Record, frozen=True):
 
 
 class Report(Record, frozen=True):
+    """All that people are told. It has no shards while the operator is halted."""
+
     namespace: str
     conditions: tuple[Condition, ...]
     mode: Mode = Mode.APPLY
@@ -270,12 +290,13 @@ class Report(Record, frozen=True):
     max_load_percent: int = 110
     # The API server is out of reach, and this is the last that was known.
     stale: bool = False
-    # A reader fills these in for a stale report: why, and when it was last known to be current.
+    # The CLI fills these in when it reads a stale report: why, and when it was last current.
     stale_cause: str = ""
     as_of: str | None = None
     memory: MemoryForecast | None = None
     # What the recommended count follows from.
     recommendation_basis: str = ""
+    # The label selector of the controller's pods.
     selector: str = ""
     # For the policy's status alone, and left out when the report is stored.
     admission: Admission | None = None
@@ -289,7 +310,7 @@ class Report(Record, frozen=True):
 
     @property
     def staleness(self) -> str:
-        """A sentence about a stale report."""
+        """A sentence that says how old a stale report is, and why."""
         when = f"is as of {self.as_of}" if self.as_of else "is the last that was published"
         cause = self.stale_cause or "Ballast is not running: no operator holds the Lease."
         return f"the report {when}. {cause}"
@@ -302,7 +323,7 @@ class Report(Record, frozen=True):
         return condition is not None and condition.status
 
     def shard_of(self, cluster: ClusterReport) -> int | None:
-        """The shard that has the cluster now or, in Observe mode, would have it."""
+        """Return the shard that has the cluster now or, in Observe mode, would have it."""
         return cluster.target if self.mode is Mode.OBSERVE else cluster.applied
 
     def clusters_named(self, name: str) -> list[ClusterReport]:

@@ -1,4 +1,4 @@
-"""What a cluster's owner may ask for."""
+"""The settings that a cluster's owner can give it. `decide/settings.py` reads them."""
 
 import functools
 import itertools
@@ -17,9 +17,9 @@ _Shard = Annotated[int, Meta(ge=0, lt=MAX_SHARDS)]
 
 
 class ShardRanges(Record, frozen=True, cache_hash=True):
-    """Many shards in little room. It reads as the tuple of their numbers."""
+    """Many shards, stored as ranges. It can be used like the tuple of their numbers."""
 
-    # The first and the last of each.
+    # The first and the last shard of each range.
     ranges: tuple[tuple[_Shard, _Shard], ...]
 
     def __iter__(self) -> Iterator[int]:
@@ -40,6 +40,7 @@ Shards = tuple[int, ...] | ShardRanges
 
 @functools.lru_cache(maxsize=256)
 def compact(shards: Shards) -> Shards:
+    """Return the shards as ranges if there are too many to list."""
     if isinstance(shards, ShardRanges) or len(shards) <= MAX_LISTED:
         return shards
     runs = [list(run) for _, run in itertools.groupby(enumerate(shards), lambda e: e[1] - e[0])]
@@ -52,6 +53,8 @@ def _as_set(shards: Shards) -> frozenset[int]:
 
 
 class Settings(Record, frozen=True, omit_defaults=True):
+    """One cluster's settings. None stands for one that is not set."""
+
     enabled: bool | None = None
     load: int | None = None
     pin: int | None = None
@@ -68,11 +71,13 @@ class Settings(Record, frozen=True, omit_defaults=True):
 
     @property
     def allowed(self) -> frozenset[int] | None:
-        """Clusters with the same shards share one set."""
+        """The allowed shards as a set, which all clusters with the same shards share."""
         return _as_set(self.allowed_shards) if self.allowed_shards else None
 
 
 class Override(Record, frozen=True):
+    """One setting that `ballast override` has given a cluster for a while."""
+
     server: str
     key: str
     value: str

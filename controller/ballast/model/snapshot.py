@@ -1,4 +1,4 @@
-"""Everything that one decision is made from."""
+"""The snapshot, which is everything that one decision is made from. Nothing in it ever changes."""
 
 from collections.abc import Mapping
 
@@ -20,18 +20,22 @@ from ballast.model.problems import Problem
 from ballast.model.settings import Override
 from ballast.model.state import State
 
+# No refused write is ever put off for longer than this.
 LONGEST_RETRY_SECONDS = 600
 
 
 class Sample(Struct, frozen=True):
-    """One page of a controller pod's metrics, by server URL."""
+    """What one page of a controller pod's metrics says. Clusters go by their server URL."""
 
+    # The objects in each cluster's cache, and the seconds ever spent reconciling it.
     objects: Mapping[str, float] = {}
     reconcile_totals: Mapping[str, float] = {}
-    # The pod accepts these clusters' Applications now, and holds a synced cache of these.
+    # The clusters whose Applications the pod takes for its own.
     claimed: frozenset[str] = frozenset()
+    # The clusters that it holds a filled cache of, and those that it cannot connect to.
     cached: frozenset[str] = frozenset()
     unreachable: frozenset[str] = frozenset()
+    # The kinds that it watches in each cluster, and each cache's age in seconds.
     kinds: Mapping[str, float] = {}
     cache_ages: Mapping[str, float] = {}
     # The process's resident memory, less what Go has freed and not yet given back.
@@ -42,10 +46,11 @@ class Sample(Struct, frozen=True):
 
 
 class Usage(Struct, frozen=True):
-    """What a pod's memory comes back to between bursts."""
+    """The memory that a pod comes back to between bursts."""
 
-    # None until there are enough readings.
+    # The lowest of the recent readings, or None until there are enough.
     mib: float | None
+    # The readings span more time than a burst of syncs takes.
     outlasts_a_burst: bool
     # The time of the container's first reading, and the recent ones with their times.
     since: float
@@ -59,7 +64,7 @@ class Scrape(Struct, frozen=True):
     at: float = 0
     failures: int = 0
     error: str = ""
-    # Smoothed over time and over moves, for the clusters that this pod claims.
+    # Averages for the clusters that this pod claims. They follow a cluster through a move.
     objects: Mapping[str, float] = {}
     reconcile_seconds: Mapping[str, float] = {}
     # None if the page does not tell of memory.
@@ -67,7 +72,7 @@ class Scrape(Struct, frozen=True):
 
 
 class Cluster(Struct, frozen=True):
-    """One server URL, however many Secrets name it. The implicit local cluster has none."""
+    """One server URL, with every Secret that names it. The implicit local cluster has no Secret."""
 
     server: str
     name: str
@@ -82,12 +87,15 @@ class Cluster(Struct, frozen=True):
 
 
 class ControllerPod(Struct, frozen=True):
+    """A pod of the application controller, and the shard that it runs, if that is known."""
+
     pod: Pod
     shard: int | None
-    # The shard count in its spec. None where it was read from elsewhere at start-up.
+    # The shard count in its spec, or None if the pod read that from elsewhere when it started.
     count: int | None
+    # It was made from an earlier template than the workload's.
     outdated: bool = False
-    # From its Node's label. None until it has a Node.
+    # The factor for its weight, from its Node's label. None until it has a Node.
     multiplier: float | None = 1
 
 
@@ -98,6 +106,7 @@ class Controller(Struct, frozen=True):
     # The shard count that a pod started now would believe. None if it comes from a Secret.
     count: int | None
     pods: tuple[ControllerPod, ...] = ()
+    # Argo CD's dynamic cluster distribution is on, so the pods choose their own shards.
     dynamic: bool = False
     # The count is a literal in the pod template, so changing it rolls the pods.
     literal: bool = True
@@ -109,15 +118,17 @@ class Controller(Struct, frozen=True):
 
 
 class ArgoSettings(Struct, frozen=True):
+    """The settings of Argo CD that bear on sharding, as its running pods have them."""
+
     algorithm: Algorithm = Algorithm.LEGACY
     app_namespaces: tuple[str, ...] = ()
     local_enabled: bool = True
     reconcile_seconds: float = 180
     jitter_seconds: float = 60
-    # False where the pods may run with another value than the one above, which is then a guess.
+    # False where the pods may run with another algorithm or period, so that the above is a guess.
     algorithm_known: bool = True
     period_known: bool = True
-    # skip-reconcile works on a cluster's Secret.
+    # This version obeys the annotation skip-reconcile on a cluster's Secret.
     skips_clusters: bool = True
     # Though the local cluster is disabled, shard 0 still runs its Applications.
     local_lingers: bool = False
@@ -125,11 +136,11 @@ class ArgoSettings(Struct, frozen=True):
     shows_named_servers: bool = True
     # ApplicationSets leave the annotation that names an Application's shard alone.
     preserves_owners: bool = False
-    # A variable, ConfigMap and key for each setting that is made and the controller does not read.
+    # The variable, ConfigMap and key of each setting that is set but not passed to the controller.
     unread: tuple[tuple[str, str, str], ...] = ()
 
     def would_show(self, cluster: Cluster) -> bool:
-        """The metrics of a pod that runs this cluster would say so."""
+        """Return whether the metrics of a pod that runs this cluster would say so."""
         return bool(cluster.tally.witnesses and (self.shows_named_servers or cluster.apps_by_url))
 
 
@@ -143,15 +154,18 @@ class Refusal(Struct, frozen=True):
     attempts: int = 1
 
     def due(self, now: float) -> float:
-        """A longer wait than any that is given comes from a clock that was ahead."""
+        """Return when to try again. A time too far off is from a clock that was ahead."""
         return now if self.retry_at > now + LONGEST_RETRY_SECONDS + 1 else self.retry_at
 
 
 class Snapshot(Struct, frozen=True):
+    """The fleet, the controller, the policy and the stored state at one moment."""
+
     namespace: str
     policy: Policy | None = None
     clusters: tuple[Cluster, ...] = ()
-    # Known to Argo CD but not weighed: skipped ones, and an unused local cluster.
+    # Clusters that are no load, but that Argo CD's algorithms count: those that it is told to
+    # skip, and a local cluster without Applications.
     unlisted: tuple[Cluster, ...] = ()
     argo: ArgoSettings = ArgoSettings()
     controller: Controller | None = None
@@ -161,7 +175,7 @@ class Snapshot(Struct, frozen=True):
     problems: tuple[Problem, ...] = ()
     # Why nothing may be written at all.
     halt: Problem | None = None
-    # By pod name.
+    # The pods' metrics, by pod name.
     scrapes: Mapping[str, Scrape] = {}
     # What became of this process's last writes of data.shard, by server. `written` has the time
     # of each intent that went through, since another writer can undo one before a watch shows it.
@@ -180,17 +194,18 @@ class Snapshot(Struct, frozen=True):
     claims_pending: bool = False
     # Some pod is about to be scraped for the first time.
     pods_unasked: bool = False
-    # Every pod was scraped at the same moment, so their claims need no second look.
+    # The pods were scraped only once, all together, so two claims on a cluster count at once.
     simultaneous: bool = False
     # The admission policy is installed.
     admission: bool = False
-    # By server: the members that spec.split names, and the Applications of each of `splits`.
+    # The shards that spec.split names for each server.
     wished_splits: Mapping[str, tuple[int, ...]] = {}
+    # For each server in `splits`, its Applications by namespace/name.
     shared: Mapping[str, Mapping[str, App]] = {}
 
     @property
     def spec(self) -> PolicySpec:
-        """The defaults, where there is no policy."""
+        """The policy's spec, or the defaults if there is no policy."""
         return self.policy.spec if self.policy else PolicySpec()
 
     @property
@@ -199,7 +214,11 @@ class Snapshot(Struct, frozen=True):
 
     @property
     def splits(self) -> dict[str, tuple[int, ...]]:
-        """What the sidecars run outranks the policy, and the pod that rolls last the others."""
+        """The shards that share each shared cluster, home first, by server.
+
+        What the pods' sidecars run outranks what the policy asks for. Where the pods differ, the
+        lowest shard wins, since a StatefulSet rolls that one last.
+        """
         pods = sorted(self.pods, key=lambda member: -(member.shard or 0))
         sidecars = filter(None, (member.pod.container.sidecar for member in pods))
         running = {each.server: each.shards for sidecar in sidecars for each in sidecar.sharings}

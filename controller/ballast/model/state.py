@@ -1,4 +1,11 @@
-"""What Ballast remembers across restarts: the content of the ballast-state ConfigMap."""
+"""What Ballast remembers across restarts, which is the content of the ConfigMap ballast-state.
+
+These types are a stored format. Where a field has a `name`, that is its key in the stored form, and
+it cannot change. A new field needs a default.
+
+Each `as_of` method mends times from a replica whose clock was ahead, so that they do not hold up
+moves for long.
+"""
 
 import math
 from collections.abc import Container, Iterable
@@ -14,8 +21,9 @@ from ballast.model.placement import Algorithm, Reason
 from ballast.model.policy import Record
 from ballast.model.settings import Settings
 
-# Replicas' clocks may differ by this much. No deadline is ever stored further ahead than that.
+# The clocks of two replicas may differ by this much.
 SKEW_SECONDS = 60
+# No deadline is ever stored further ahead than this.
 LONGEST_WAIT_SECONDS = 3600 + SKEW_SECONDS
 
 # So many restores within a short time make a cluster contested.
@@ -23,6 +31,8 @@ MAX_RESTORES = 3
 
 
 class Health(StrEnum):
+    """A shard's health. A warning shard takes less work, and a critical one is emptied."""
+
     PASSING = "passing"
     WARNING = "warning"
     CRITICAL = "critical"
@@ -39,28 +49,36 @@ class PodSymptom(StrEnum):
 
 
 def past(moment: float, now: float) -> float:
-    """The time of something that has happened. A clock that was ahead must not block for long."""
+    """Return the stored time of a past event, or `now` if it lies too far in the future."""
     return now if moment > now + SKEW_SECONDS else moment
 
 
 def deadline(moment: float, now: float) -> float:
+    """Return a stored deadline, or 0 if it lies further ahead than any that Ballast sets."""
     return 0 if moment > now + LONGEST_WAIT_SECONDS else moment
 
 
 class Change(StrEnum):
-    """What a write of data.shard amounts to."""
+    """What a write of data.shard amounts to. Only moves and releases count against the budget."""
 
-    RECORD = "Pin"  # the shard where the cluster already runs, which leaves it movable
-    PLACE = "Place"  # a new cluster's first shard
-    RESTORE = "Restore"  # Ballast's value, after another writer took it away
-    ALIGN = "Align"  # one more Secret of the same server
-    REPAIR = "Repair"  # a move away from no valid owner, ahead of the budget
-    MOVE = "Move"  # under the budget
-    RELEASE = "Release"  # a move back to where Argo CD puts it, by removing the value
+    # Write the shard where the cluster already runs. It stays movable, in spite of the stored name.
+    RECORD = "Pin"
+    # Give a new cluster its first shard.
+    PLACE = "Place"
+    # Put Ballast's value back, after another writer took it away.
+    RESTORE = "Restore"
+    # Copy the shard to one more Secret of the same server.
+    ALIGN = "Align"
+    # Give an owner to a cluster whose shard is gone or invalid.
+    REPAIR = "Repair"
+    # Take the cluster from one working owner to another.
+    MOVE = "Move"
+    # Remove the value, so that Argo CD's own algorithm places the cluster again.
+    RELEASE = "Release"
 
 
 class Intent(Record, frozen=True, omit_defaults=True):
-    """A write, recorded before it is sent, so that a crash cannot lose it."""
+    """A write of data.shard, which is saved before it is sent so that no crash loses it."""
 
     change: Change
     at: float
@@ -69,48 +87,51 @@ class Intent(Record, frozen=True, omit_defaults=True):
     reason: Reason | None = None
     detail: str = ""
     leaves_failing_shard: bool = field(default=False, name="flight")
-    # The cluster's newest reconciliation before the write.
+    # The time of the cluster's newest reconciliation before the write.
     reconciled_at: float = 0
-    # One end of it is a guess, so it may be a move even if both ends are the same.
+    # `source` or `to` is a guess, so the write may be a move even where the two are equal.
     guessed: bool = False
     during_sync: bool = False
 
     @property
     def value(self) -> int | None:
-        """What data.shard will be."""
+        """What data.shard will be, or None if it is to be removed."""
         return None if self.change is Change.RELEASE else self.to
 
     @property
     def paced(self) -> bool:
+        """Whether the write counts against the budget of moves."""
         return self.change is Change.MOVE or (self.change is Change.RELEASE and not self.stays)
 
     @property
     def stays(self) -> bool:
+        """Whether the cluster is sure to keep its owner."""
         return self.source == self.to and not self.guessed
 
     @property
     def moves(self) -> bool:
+        """Whether the write starts a handover."""
         return self.paced or self.change is Change.REPAIR
 
 
 class Handover(Record, frozen=True, omit_defaults=True):
-    """The cluster's last move."""
+    """A cluster's last move, and whether the new owner has been seen to work on it."""
 
     at: float
     to: int
     reason: Reason
     source: int | None = None
     left_failing_shard: bool = field(default=False, name="flight")
-    # A reconciliation later than this is the new owner's. Argo CD records whole seconds.
+    # A reconciliation later than this is the new owner's work. Argo CD records whole seconds.
     after: float = 0
     confirmed: bool = False
     nudged: bool = False
-    # Further nudges, each for an error that the former owner left, and when the last one went.
+    # How often it was nudged again, for an error that the former owner left, and when last.
     renudges: int = 0
     nudged_at: float = 0
-    # No Application could have confirmed it, so none was waited for.
+    # Every Application had an error of its own, so none could confirm the move.
     unwitnessed: bool = False
-    # It may have come from any shard.
+    # `source` is a guess, so the cluster may have come from any shard.
     guessed: bool = False
     during_sync: bool = False
 
@@ -132,45 +153,52 @@ class Handover(Record, frozen=True, omit_defaults=True):
 
 
 class Target(Record, frozen=True):
+    """The shard that a cluster is to move to, and why."""
+
     shard: int
     reason: Reason
 
 
 class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
-    """All that is remembered of one cluster. It changes only through these methods."""
+    """All that is remembered of one cluster."""
 
-    # The value that Ballast last wrote.
+    # The value of data.shard that Ballast last wrote.
     shard: int | None = None
-    # It came after Ballast first started, and has no shard yet.
+    # The cluster came after Ballast first started, and has no shard yet.
     arriving: bool = False
+    # A write that has not been seen to land, and the last move that has.
     intent: Intent | None = None
     handover: Handover | None = None
-    # Its part in a plan that is under way.
+    # Where a plan that is under way has yet to take the cluster.
     target: Target | None = None
     # Since when its move has waited for a sync.
     syncing_since: float | None = field(default=None, name="busySince")
+    # When Ballast last put its value back, and until when it has given up doing so.
     restores: tuple[float, ...] = ()
     contested_until: float = 0
-    # The Secrets that those restores were for, and who was undoing them at the back-off.
+    # A mark of the Secrets that those restores were for, and the field manager that undid them.
     restored_on: str = ""
     other_writer: str = field(default="", name="rival")
     quarantined_until: float = 0
+    # Since when the pods' metrics have shown two owners, or none.
     misclaimed_since: float | None = None
-    # The last good settings, without overrides.
+    # The last valid settings, without overrides. They stay in force after a bad edit.
     settings: Settings | None = None
-    # The last good signals.
+    # The last measured signals of load. They stand in while a pod cannot be scraped.
     resources: float | None = None
     cached_objects: float | None = None
     reconcile_seconds: float | None = None
+    # When its last Secret vanished, if it has none now.
     gone_at: float | None = None
-    # Another tool's manifest has the key, but with no valid shard, so it is no pin.
+    # Another tool's manifest sets data.shard, but to no valid shard, so Ballast's value holds.
     overrules_manifest: bool = False
     footprint: Footprint | None = None
-    # For admission: where it runs, while that is not by a value of Ballast's.
+    # Where it runs while that is by no value of Ballast's. Admission puts it back there.
     seen_on: int | None = None
 
     @property
     def last_shard(self) -> int | None:
+        """The shard that the cluster was last known to run on."""
         return self.seen_on if self.shard is None else self.shard
 
     def as_of(self, now: float) -> Self:
@@ -185,13 +213,11 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
             misclaimed_since=self.misclaimed_since and past(self.misclaimed_since, now),
         )
 
-    def intending(self, intent: Intent | None) -> Self:
-        return replace(self, intent=intent)
-
     def landed(self, intent: Intent, now: float, tally: Tally) -> Self:
+        """Return the record as it is once the intent's write has been seen in the Secrets."""
         record = replace(self, intent=None, arriving=False)
         if intent.change is not Change.ALIGN:
-            record = record.owning(intent.value)
+            record = replace(record, shard=intent.value)
         if intent.change in (Change.RESTORE, Change.ALIGN):
             record = replace(record, restores=(*self.restores, now)[-MAX_RESTORES:])
         if intent.moves and intent.reason:
@@ -211,77 +237,22 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
             record = replace(record, handover=handover, target=None, syncing_since=None)
         return record
 
-    def owning(self, shard: int | None) -> Self:
-        return replace(self, shard=shard)
-
     def disowned(self) -> Self:
+        """Return the record with no claim that the Secrets' shard is Ballast's."""
         return replace(self, shard=None, overrules_manifest=False)
-
-    def overruling_manifest(self) -> Self:
-        return replace(self, overrules_manifest=True)
-
-    def released(self) -> Self:
-        return replace(self, shard=None, intent=None, target=None)
-
-    def arrived(self) -> Self:
-        return replace(self, arriving=False)
-
-    def departed(self, now: float) -> Self:
-        return replace(self, gone_at=past(self.gone_at or now, now), target=None)
-
-    def returned(self) -> Self:
-        return replace(self, gone_at=None)
-
-    def starting_over(self, arriving: bool) -> Self:
-        return replace(self, shard=None, intent=None, arriving=arriving)
-
-    def uncontested(self) -> Self:
-        return replace(self, contested_until=0, restores=())
-
-    def on_new_secrets(self, uids: str) -> Self:
-        return replace(self.uncontested(), restored_on=uids)
-
-    def contested(self, until: float, by: str) -> Self:
-        return replace(self, contested_until=until, restores=(), other_writer=by)
-
-    def quarantined(self, until: float) -> Self:
-        return replace(self, quarantined_until=until)
-
-    def accepting(self, settings: Settings | None) -> Self:
-        return replace(self, settings=settings)
-
-    def measured(
-        self, resources: float | None, objects: float | None, seconds: float | None
-    ) -> Self:
-        return replace(self, resources=resources, cached_objects=objects, reconcile_seconds=seconds)
-
-    def seen(self, shard: int | None) -> Self:
-        return replace(self, seen_on=shard)
-
-    def sized(self, footprint: Footprint) -> Self:
-        return replace(self, footprint=footprint)
-
-    def handed_over(self, handover: Handover) -> Self:
-        return replace(self, handover=handover)
-
-    def misclaimed(self, since: float | None) -> Self:
-        return replace(self, misclaimed_since=since)
-
-    def awaiting_sync(self, since: float | None) -> Self:
-        return replace(self, syncing_since=since)
-
-    def bound_for(self, target: Target | None) -> Self:
-        return replace(self, target=target)
 
 
 class ShardRecord(Record, frozen=True, omit_defaults=True):
+    """All that is remembered of one shard."""
+
     health: Health = Health.PASSING
     symptom: PodSymptom = field(default=PodSymptom.WELL, name="sign")
     # When it entered this health, and when its pod was last seen to stop being ready.
     since: float = 0
     unready_since: float | None = None
+    # When it last came back from a failure.
     returned_at: float = 0
-    # Kept while the pod is between Nodes, so that a restart changes no weight.
+    # The factor from its Node's label. It is kept between pods, so a restart changes no weight.
     multiplier: float = 1
     # When its pod was killed for memory, for as long as that counts.
     killed_at: float = 0
@@ -307,6 +278,8 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
 
 
 class Phase(StrEnum):
+    """How far a resize has come. `decide/resize.py` has the transitions."""
+
     PREPARING = "Preparing"
     WAITING_FOR_SYNCS = "WaitingForSyncs"
     PATCHING = "Patching"
@@ -316,21 +289,25 @@ class Phase(StrEnum):
 
 
 class Resize(Record, frozen=True):
+    """A change of the shard count from `source` to `to`. It entered its phase at `since`."""
+
     source: int
     to: int
     phase: Phase
     since: float
-    # Of the patched object, before the patch.
+    # The generation of the patched object before the patch or, once reverted, of the policy.
     generation: int = 0
-    # What the variable is to be, if not the new count.
+    # What ARGOCD_CONTROLLER_REPLICAS is to be, or 0 if it is to be the new count.
     ceiling: int = 0
 
     @property
     def variable(self) -> int:
+        """What ARGOCD_CONTROLLER_REPLICAS is to be."""
         return self.ceiling or self.to
 
     @property
     def draining(self) -> bool:
+        """Whether the shards that the resize removes must be kept empty."""
         return self.phase not in (Phase.DONE, Phase.REVERTED)
 
     def entering(self, phase: Phase, now: float, generation: int = 0) -> Self:
@@ -347,11 +324,15 @@ class PendingResize(Record, frozen=True):
 
 
 class State(Record, frozen=True, omit_defaults=True):
+    """All that one decision leaves for the next. Clusters are by server, and shards by number."""
+
     clusters: dict[str, ClusterRecord] = {}
     shards: dict[int, ShardRecord] = {}
+    # The shards that `ballast drain` has named.
     drains: tuple[int, ...] = ()
     # When the moves of the current budget window landed.
     moves: tuple[float, ...] = ()
+    # When the next batch of clusters may have their present shard recorded.
     next_record_at: float = field(default=0, name="nextPinAt")
     # The usable shard count, and when it last changed.
     count: int = 0
@@ -365,14 +346,14 @@ class State(Record, frozen=True, omit_defaults=True):
     # The progress of a rollout, and when it last made some.
     rollout: str = ""
     rollout_since: float = 0
-    # The shards and constraints that the plan under way was made for.
+    # A digest of the shards and the bound that the plan under way was made for.
     layout: str = ""
     pending_resize: PendingResize | None = field(default=None, name="wish")
     resize: Resize | None = None
     # The pods' settings showed this algorithm, and their metrics showed that they run another.
     disproved: Algorithm | None = None
     memory_costs: Costs = Costs()
-    # The variable is at this ceiling, which the policy may no longer name.
+    # ARGOCD_CONTROLLER_REPLICAS is held at this ceiling, which the policy may no longer name.
     ceiling: int = 0
     # When Applications of shared clusters were moved, and how many.
     app_moves: tuple[tuple[float, int], ...] = ()
@@ -380,7 +361,7 @@ class State(Record, frozen=True, omit_defaults=True):
     asked_by: str = ""
 
     def as_of(self, now: float) -> Self:
-        """Without times from a clock that was ahead. Each cluster's record is mended when read."""
+        """Return the state with its own times mended. A cluster's are mended when read."""
         pending, resize = self.pending_resize, self.resize
         return replace(
             self,
@@ -397,8 +378,9 @@ class State(Record, frozen=True, omit_defaults=True):
     def with_drains(self, drains: Iterable[int]) -> Self:
         return replace(self, drains=tuple(sorted(drains)))
 
-    def releasing(self, servers: Container[str]) -> Self:
-        records = {
-            s: each.released() if s in servers else each for s, each in self.clusters.items()
-        }
+    def releasing(self, servers: Iterable[str]) -> Self:
+        """Return the state with no claim on these clusters' shards, and no plan for them."""
+        records = dict(self.clusters)
+        for server in records.keys() & servers:
+            records[server] = replace(records[server], shard=None, intent=None, target=None)
         return replace(self, clusters=records)

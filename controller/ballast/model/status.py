@@ -1,4 +1,9 @@
-"""The ShardPolicy's status."""
+"""The ShardPolicy's status. The CRD and its reference page are rendered from these types.
+
+`Admission` is what the admission policy reads, to give a new Secret its shard inside the API
+server. Its expressions cannot decode base64, so whatever they compare with a Secret's data is
+encoded here.
+"""
 
 from typing import Annotated
 
@@ -7,6 +12,8 @@ from ballast.model.policy import Record, doc
 
 
 class Offer(Record, frozen=True):
+    """One shard, as the admission policy sees it."""
+
     shard: Annotated[int, doc("The shard's number.")]
     value: Annotated[str, doc("That number in base64.")]
     usable: Annotated[bool, doc("It runs, and is not being emptied.")]
@@ -15,6 +22,8 @@ class Offer(Record, frozen=True):
 
 
 class Switch(Record, frozen=True, omit_defaults=True):
+    """An entry of the policy that switches the management of some clusters on or off."""
+
     enabled: Annotated[bool, doc("The clusters that it selects are managed.")]
     name: Annotated[str | None, doc("A Secret's name.")] = None
     encoded_name: Annotated[str | None, doc("The same in base64, for a cluster's name.")] = None

@@ -19,14 +19,15 @@ T = TypeVar("T")
 
 # A ConfigMap's megabyte can inflate to a gigabyte. The largest fleet needs a tenth of this.
 MAX_INFLATED_BYTES = 48 * 2**20
-# Only a document that holds a ShardRanges has this version, so most still open in version 1.
+# A document has this version only if it holds a ShardRanges, and otherwise version 1.
 WITH_RANGES = "1.1"
 _RANGES = b'"allowedShards":{'
 _DAMAGE = (KeyError, ValueError, EOFError, RecursionError, zlib.error, msgspec.DecodeError)
 _GZIP = 16 + zlib.MAX_WBITS
-# Decoded, each takes many times its bytes. The largest fleet has a third as many.
+# Once decoded, an object or a value takes many times its bytes. The largest fleet has a third as
+# many as these limits.
 MAX_OBJECTS, MAX_VALUES = 300_000, 2_000_000
-# The first release spelt these out, however long.
+# Version 1 spells out each list of allowed shards, however long, so those values do not count.
 _SHARD_LIST = re.compile(rb'"allowedShards":\[[0-9,]*')
 
 # Release 4fa6961 stored some reasons under "laterReason", right after a stand-in under "reason".
@@ -34,6 +35,7 @@ _STAND_IN = re.compile(rb'"reason":"\w+","laterReason"')
 
 
 def _too_large(text: bytes) -> bool:
+    """Return whether decoding this JSON could take more memory than any real fleet needs."""
     if len(text) > MAX_INFLATED_BYTES or text.count(b"{") > MAX_OBJECTS:
         return True
     return text.count(b",") > MAX_VALUES and _SHARD_LIST.sub(b"", text).count(b",") > MAX_VALUES
@@ -48,11 +50,11 @@ class StoredFormat(Generic[T]):
         self.version = "1"
 
     def encode(self, value: T) -> dict[str, dict[str, str]]:
-        """The ConfigMap's data and binaryData."""
+        """Return the data and the binaryData of a ConfigMap that holds the value."""
         text = msgspec.json.encode(value)
         if not self.zipped:
             return {"data": {"version": self.version, self.key: msgspec.json.format(text).decode()}}
-        # What would not open again must not fit either.
+        # A document that `decode` would refuse is left uncompressed, so that its saving fails.
         level = 0 if _too_large(text) else 3
         packed = base64.b64encode(gzip.compress(text, compresslevel=level, mtime=0)).decode()
         version = WITH_RANGES if _RANGES in text else self.version
@@ -69,7 +71,7 @@ class StoredFormat(Generic[T]):
         return _STAND_IN.sub(b'"reason"', text)
 
     def decode(self, entries: Mapping[str, str]) -> T:
-        """From the ConfigMap's data and binaryData together."""
+        """Return the value in a ConfigMap's data and binaryData, or raise BallastError."""
         if (version := entries.get("version")) not in (None, self.version, WITH_RANGES):
             raise BallastError(
                 f"it has format version {version!r}, and this release reads {self.version}. "

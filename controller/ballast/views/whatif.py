@@ -1,4 +1,4 @@
-"""A diagnosis as text. Commands are never wrapped, so that they can be pasted."""
+"""The results of plan, snapshot, split and doctor, as text for a terminal."""
 
 import textwrap
 from collections import Counter
@@ -25,6 +25,7 @@ _REST = "which -o yaml lists"
 
 
 def plan_text(plan: Plan) -> str:
+    """Return a Plan as tables, a verdict and its notes."""
     servers = set(plan.oversized)
     oversized = {each.shard for each in plan.clusters if each.server in servers}
     parts = [shards_table(plan.shards, oversized), _changes(plan), _verdict(plan)]
@@ -40,6 +41,7 @@ def plan_text(plan: Plan) -> str:
 
 
 def shards_table(shards: Sequence[PlannedShard], oversized: Collection[int] = ()) -> str:
+    """Return each shard's load before and after a plan. `oversized` are the shards with a giant."""
     full = max(max(row.before.load, row.after.load) for row in shards)
     weighted = len({row.weight for row in shards if row.state != "Gone"}) > 1
 
@@ -71,6 +73,7 @@ def shards_table(shards: Sequence[PlannedShard], oversized: Collection[int] = ()
 
 
 def _changes(plan: Plan) -> str:
+    """Return a table of the moves and the first placements, the largest first."""
     changes = [(m.name, m.apps, str(m.source), m.to, m.reason) for m in plan.moves]
     changes += [
         (c.name, c.apps, "-", c.shard, c.reason) for c in plan.clusters if c.previous_shard is None
@@ -86,6 +89,7 @@ def _changes(plan: Plan) -> str:
 
 
 def _verdict(plan: Plan) -> str:
+    """Return a sentence or two on what moves, and how even the result is."""
     summary = plan.summary
     apps = sum(cluster.apps for cluster in plan.clusters)
     moved = "Nothing moves."
@@ -140,6 +144,7 @@ def _restriction(cluster: FleetCluster) -> str:
 
 
 def fleet_table(fleet: Fleet) -> str:
+    """Return a Fleet's clusters as a table."""
     rows = (
         [
             each.name,
@@ -239,6 +244,7 @@ def _diagnosis_verdict(diagnosis: Diagnosis) -> str:
 
 
 def diagnosis_text(diagnosis: Diagnosis) -> str:
+    """Return a diagnosis as text. Commands are never wrapped, so that they can be pasted."""
     facts = [[f"{topic}:", text] for topic, text in diagnosis.seen.items()]
     parts, shown = [table(["Namespace:", diagnosis.namespace], facts)], Counter[str]()
     for each in diagnosis.findings:

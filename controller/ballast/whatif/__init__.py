@@ -1,1 +1,1 @@
-"""The CLI's questions: plan, simulate, split and release. The operator asks none of them."""
+"""The answers of the commands that change nothing, and the plan of `ballast release`."""

@@ -1,4 +1,11 @@
-"""Divides one cluster's destination namespaces among aliases, which Argo CD shards separately."""
+"""The two proposals of `ballast split` for a cluster that is too large for one shard.
+
+Argo CD gives a shard whole clusters. `divide_cluster` gets around that with aliases: several
+Secrets whose URLs differ but reach the same cluster, each for some of its namespaces.
+`share_cluster` keeps the one Secret, and has a sidecar show each of several pods only a part of its
+Applications. Each sets the plan for the changed fleet beside `unsplit`, the plan for the fleet as
+it is.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +38,7 @@ from ballast.whatif.fleet import (
 )
 from ballast.whatif.plan import make_plan
 
-_CAVEATS = (
+_ALIAS_CAVEATS = (
     "Copy `config` from the original Secret into each alias, and rotate it in all of them.",
     "Point each Application's spec.destination at its alias, in Git or its ApplicationSet.",
     "Cluster generators make an Application for every alias that they match. Exclude the aliases "
@@ -51,6 +58,8 @@ SIDECAR_MIB = 60
 
 
 class Alias(Record, frozen=True):
+    """One more Secret for the cluster, which covers some of its namespaces."""
+
     name: str
     server: str
     apps: int
@@ -59,6 +68,8 @@ class Alias(Record, frozen=True):
 
 
 class Split(Record, frozen=True):
+    """What `ballast split --into` prints."""
+
     api_version: str
     kind: str
     name: str
@@ -76,6 +87,7 @@ class Split(Record, frozen=True):
 
 
 def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> Split:
+    """Return a division of the `wanted` cluster's namespaces among `into` aliases."""
     cluster = the_one_named(fleet.clusters, wanted, "ballast snapshot")
     counts = {
         ns: apps for ns, apps in cluster.namespaces.items() if NAMESPACE_PATTERN.fullmatch(ns)
@@ -96,7 +108,7 @@ def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> Split
         )
     groups = _groups(counts, into)
     parts = [
-        _part(cluster, number, sum(counts[name] for name in group))
+        _alias_cluster(cluster, number, sum(counts[name] for name in group))
         for number, group in enumerate(groups, 1)
     ]
     others = [each for each in fleet.clusters if each is not cluster]
@@ -104,7 +116,7 @@ def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> Split
     if taken := [each.name for each in others if each.name in names or each.server in servers]:
         raise BadInput(f"aliases of {quoted(cluster.name)} exist already: {some(taken)}")
     rest = replace(
-        _share(cluster, remaining), load=load_of_part(cluster, remaining), apps_by_url=None
+        _with_apps(cluster, remaining), load=load_of_part(cluster, remaining), apps_by_url=None
     )
     plan = make_plan(
         replace(fleet, clusters=(*others, rest, *parts)), Strategy.BALLAST, unsplit.count
@@ -125,21 +137,22 @@ def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> Split
         remaining,
         unsplit=unsplit.summary,
         split=plan.summary,
-        shards=tuple(starting_from(before.get(row.shard), row) for row in plan.shards),
+        shards=tuple(_starting_from(before.get(row.shard), row) for row in plan.shards),
         oversized_shards=tuple(sorted({target[server] for server in plan.oversized})),
         secrets=tuple(_secret(cluster, n, alias) for n, alias in enumerate(aliases, 1)),
-        caveats=(*_own_caveats(cluster, remaining, counts, into), *_CAVEATS),
+        caveats=(*_alias_caveats(cluster, remaining, counts, into), *_ALIAS_CAVEATS),
     )
 
 
-def starting_from(before: PlannedShard | None, row: PlannedShard) -> PlannedShard:
+def _starting_from(before: PlannedShard | None, row: PlannedShard) -> PlannedShard:
+    """Return a shard's row of the changed plan, with the present figures from the unchanged one."""
     if before and before.memory and row.memory:
         row = replace(row, memory=replace(row.memory, mib=before.memory.mib))
     return replace(row, before=before.before if before else Carried())
 
 
-def _share(cluster: FleetCluster, apps: int) -> FleetCluster:
-    """A server without Applications has no cache."""
+def _with_apps(cluster: FleetCluster, apps: int) -> FleetCluster:
+    """Return the cluster with so many Applications. With none it has no cache, and so no memory."""
     return (
         resized(cluster, apps)
         if apps
@@ -148,7 +161,7 @@ def _share(cluster: FleetCluster, apps: int) -> FleetCluster:
 
 
 def _groups(counts: Mapping[str, int], into: int) -> list[tuple[str, ...]]:
-    """The heaviest first. Nothing moves afterwards, so the bound is as tight as it can be."""
+    """Return the namespaces in groups of even load, the heaviest group first."""
     items = [Item(name, max(1, apps)) for name, apps in counts.items()]
     owner = place(items, [Slot(number) for number in range(into)], 100).shards
     groups = [tuple(sorted(name for name in counts if owner[name] == n)) for n in range(into)]
@@ -156,8 +169,9 @@ def _groups(counts: Mapping[str, int], into: int) -> list[tuple[str, ...]]:
     return sorted(filter(None, groups), key=lambda group: (-sum(counts[n] for n in group), group))
 
 
-def _part(cluster: FleetCluster, number: int, apps: int) -> FleetCluster:
-    share = _share(cluster, apps)
+def _alias_cluster(cluster: FleetCluster, number: int, apps: int) -> FleetCluster:
+    """Return one alias as a cluster of the Fleet."""
+    share = _with_apps(cluster, apps)
     return FleetCluster(
         name=f"{cluster.name}-part-{number}",
         server=f"{cluster.server}{'&' if '?' in cluster.server else '?'}part={number}",
@@ -170,6 +184,7 @@ def _part(cluster: FleetCluster, number: int, apps: int) -> FleetCluster:
 
 
 def _secret(cluster: FleetCluster, number: int, alias: Alias) -> dict[str, Any]:
+    """Return an alias's Secret, without credentials."""
     slug = re.sub(r"[^a-z0-9]+", "-", f"cluster-{cluster.name.lower()}")[:200].rstrip("-")
     return {
         "apiVersion": "v1",
@@ -183,7 +198,7 @@ def _secret(cluster: FleetCluster, number: int, alias: Alias) -> dict[str, Any]:
     }
 
 
-def _own_caveats(
+def _alias_caveats(
     cluster: FleetCluster, remaining: int, counts: Mapping[str, int], into: int
 ) -> Iterator[str]:
     if remaining:
@@ -205,6 +220,8 @@ def _own_caveats(
 
 
 class Proposal(Record, frozen=True):
+    """What `ballast split` prints for sharing a cluster."""
+
     api_version: str
     kind: str
     name: str
@@ -222,6 +239,9 @@ class Proposal(Record, frozen=True):
 
 
 def _sharing(cluster: FleetCluster, members: tuple[int, ...]) -> Sharing:
+    """Return the value of the sidecar's --split flag, or raise BadInput if none can name the
+    cluster.
+    """
     sharing = Sharing(cluster.server, cluster.name_in_argocd, members)
     if "redacted-" in str(sharing) or parse_sharings([str(sharing)]) != (sharing,):
         raise BadInput(
@@ -232,6 +252,7 @@ def _sharing(cluster: FleetCluster, members: tuple[int, ...]) -> Sharing:
 
 
 def pod_parts(sharings: Sequence[Sharing], image: str) -> dict[str, Any]:
+    """Return what the controller's pod needs for the sidecar, under argo-helm's keys."""
     mounts = [{"name": "ballast", "mountPath": FOLDER}]
     probe = {"httpGet": {"path": "/healthz", "port": PORT}}
     sidecar = {
@@ -267,7 +288,11 @@ def pod_parts(sharings: Sequence[Sharing], image: str) -> dict[str, Any]:
 
 
 def _kustomization(parts: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Only a merge adds to a list that may not exist, and only JSON Patch appends a flag."""
+    """Return the same changes as Kustomize patches.
+
+    It takes two, since only a merge adds to a list that may not exist, and only JSON Patch appends
+    a flag.
+    """
     pod = "/spec/template/spec"
     values = {
         f"{pod}/volumes/-": parts["volumes"][0],
@@ -285,7 +310,7 @@ def _kustomization(parts: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{"target": target, "patch": patch} for patch in (merge, operations)]
 
 
-def _caveats(cluster: FleetCluster, home: int) -> Iterator[str]:
+def _sharing_caveats(cluster: FleetCluster, home: int) -> Iterator[str]:
     if cluster.server == LOCAL_SERVER and cluster.uid == "":
         yield f"The local cluster needs a Secret first, with the name {cluster.name}."
     yield (
@@ -303,6 +328,7 @@ def _caveats(cluster: FleetCluster, home: int) -> Iterator[str]:
 def share_cluster(
     fleet: Fleet, unsplit: Plan, wanted: str, members: Sequence[int] | None, image: str
 ) -> Proposal:
+    """Return how the `members`, or else all shards, would share the `wanted` cluster."""
     parted = (each for each in fleet.clusters if each.name == part_name(wanted, each.shard))
     cluster = next(parted, None) or the_one_named(fleet.clusters, wanted, "ballast snapshot")
     count, server = unsplit.count, cluster.server.partition("#")[0]
@@ -336,10 +362,10 @@ def share_cluster(
         members,
         unsplit=unsplit.summary,
         split=plan.summary,
-        shards=tuple(starting_from(before.get(row.shard), row) for row in plan.shards),
+        shards=tuple(_starting_from(before.get(row.shard), row) for row in plan.shards),
         cache_mib=mib_of(cluster),
         policy={"split": [{"server": s.server, "shards": list(s.shards)} for s in sharings]},
         helm_values={"controller": pod, "configs": {"params": {PRESERVED: OWNER}}},
         kustomize_patches=_kustomization(pod),
-        caveats=tuple(_caveats(cluster, members[0])),
+        caveats=tuple(_sharing_caveats(cluster, members[0])),
     )
