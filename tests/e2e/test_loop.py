@@ -1,12 +1,13 @@
 """The world goes on while a decision is made, and the loop must not act as if it had stood."""
 
+import time
 from contextlib import contextmanager
 
 import pytest
 
 from tests.support.faults import STATE, leads
 from tests.support.proxy import WRITES
-from tests.support.slow_decision import SlowDecision
+from tests.support.slow_decision import EVENT_PAUSE, SlowDecision
 from tests.support.waiting import consistently, eventually
 
 LEASE_SECONDS = 6
@@ -22,8 +23,8 @@ def start(argocd, proxy, slow, start_operator):
     """An operator on two shards and no cluster, which puts any new one on shard 1."""
     argocd.install(shards=2)
     argocd.set_policy(shardSettings=[{"shard": 0, "drain": True}])
-    return lambda *flags: start_operator(
-        *flags, kubeconfig=proxy.kubeconfig, program=slow.program, wait="/readyz"
+    return lambda *flags, env=None: start_operator(
+        *flags, kubeconfig=proxy.kubeconfig, program=slow.program, wait="/readyz", env=env
     )
 
 
@@ -63,23 +64,35 @@ def test_a_decision_that_outlasts_the_lease_keeps_it_and_is_carried_out(argocd, 
     assert after.pop("renewTime") > before.pop("renewTime")
     assert after == before and after["holderIdentity"] == "slow"
 
-    eventually(lambda: argocd.published() == {"new": 1})
-    assert argocd.shards() == {"new": 1} and patches(proxy) == [200]
+    eventually(lambda: argocd.published() == argocd.shards() == {"new": 1})
+    assert patches(proxy) == [200]
     assert [each["writes"] for each in slow.made() if each["writes"]] == [["new"]]
     assert "on standby" not in operator.log()
 
 
-def test_publishing_pauses_while_a_decision_is_made(argocd, proxy, slow, start):
-    held = proxy.hold(WRITES, "/configmaps", skip=1)
-    start()
-    eventually(lambda: len(proxy.seen(WRITES, "/configmaps")) == 2)
-    slow.catch("writes")
+def test_a_new_secret_does_not_overtake_the_applications_that_were_made_before_it(
+    argocd, slow, start
+):
+    start(env={EVENT_PAUSE: "2"})
+    eventually(lambda: argocd.holds("Ready"))
+    # Once it has read this, the watch of Applications pauses. That of Secrets never does.
+    with until_heard(slow, "applications"):
+        argocd.add_apps("elsewhere", 1)
+    argocd.add_apps("new", 3)
     argocd.add_cluster("new")
-    with slow.under_way():
-        held.lift()
-        eventually(lambda: argocd.find("configmaps", "ballast-shard-0"))
-        consistently(lambda: not argocd.find("configmaps", "ballast-shard-1"), 0.7)
-    eventually(lambda: argocd.published() == {"new": 1})
+    first, *_ = eventually(lambda: [each for each in slow.made() if "new" in each["apps"]])
+    assert first["apps"]["new"] == 3
+
+
+def test_a_patch_that_keeps_meeting_a_conflict_is_not_sent_in_a_tight_loop(argocd, proxy, start):
+    start()
+    proxy.fail(409, "PATCH", "/secrets/")
+    argocd.add_cluster("new")
+    eventually(lambda: len(patches(proxy)) >= 2)
+    before, started = len(patches(proxy)), time.monotonic()
+    consistently(lambda: len(patches(proxy)) - before <= 2 + 2 * (time.monotonic() - started), 3)
+    proxy.heal()
+    eventually(lambda: argocd.shards() == {"new": 1})
 
 
 def test_a_write_that_hangs_does_not_hold_up_the_report(argocd, proxy, start):
@@ -128,8 +141,7 @@ def test_a_secret_that_is_edited_during_a_decision_gets_its_shard_from_the_next(
     operator = start()
     with placing_a_cluster(argocd, slow), until_heard(slow, "secrets"):
         argocd.edit_cluster("new", labels={"team": "blue"})
-    eventually(lambda: argocd.published() == {"new": 1})
-    assert patches(proxy) == [409, 200]
+    eventually(lambda: patches(proxy) == [409, 200] and argocd.published() == {"new": 1})
     assert argocd.secrets()["new"]["metadata"]["labels"]["team"] == "blue"
     assert operator.metric("ballast_write_errors_total") == 0
 
@@ -162,19 +174,3 @@ def test_a_status_that_changes_during_the_decision_that_starts_to_watch_it_is_se
         argocd.mark_reconciled("late")
     eventually(lambda: "Stalled" not in slow.made()[-1]["problems"])
     assert not leads(operator)
-
-
-def test_a_decision_without_writes_is_not_saved_ahead_of_a_new_cluster(argocd, proxy, slow, start):
-    start()
-    slow.catch("landed")
-    argocd.add_cluster("first")
-    with slow.under_way():
-        heard = slow.heard("secrets")
-        argocd.add_cluster("second")
-        eventually(lambda: slow.heard("secrets") > heard)
-        proxy.requests.clear()
-    eventually(lambda: argocd.published().keys() == {"first", "second"})
-    written = [each.path for each in proxy.seen(WRITES, f"{STATE}|/secrets/")]
-    assert STATE in written[0] and "/secrets/second" in written[1]
-    # What the dropped decision saw land is told by the next, and once.
-    eventually(lambda: len(argocd.events("Placed")) == 2)

@@ -12,6 +12,7 @@ from ballast.demo.api import RequestFailed as Refused
 from ballast.demo.api import in_parallel
 from ballast.demo.argocd import server_of
 from ballast.kube.api import ApiError, Status
+from ballast.kube.lease import REPORT_BEHIND
 from ballast.kube.reflector import MAX_PAGE_BYTES, PAGE_SIZE
 from ballast.operator.troubles import of_save
 from tests.support import manifests
@@ -106,15 +107,10 @@ def test_a_controller_pod_that_cannot_be_read_is_not_a_lost_shard(fleet, start_o
     eventually(lambda: fleet.holds("Ready") and not problems(fleet))
 
 
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [("loop", "choose"), ("publisher", "published")],
-    ids=["deciding", "rendering"],
-)
-def test_an_exception_makes_it_not_ready_and_it_lives_and_writes_nothing(
-    fleet, start_operator, proxy, tmp_path, module, name
+def test_an_exception_in_a_decision_makes_it_not_ready_and_it_lives_and_writes_nothing(
+    fleet, start_operator, proxy, tmp_path
 ):
-    sabotage = Sabotage(tmp_path, f"ballast.operator.{module}", name)
+    sabotage = Sabotage(tmp_path)
     sabotage.fail.touch()
     operator = start_operator(kubeconfig=proxy.kubeconfig, program=sabotage.program)
 
@@ -136,6 +132,41 @@ def test_an_exception_makes_it_not_ready_and_it_lives_and_writes_nothing(
     consistently(lambda: fleet.shards()["b"] is None, 1)
     assert operator.log().count("Traceback") == 2
     assert operator.stop() == 0
+
+
+def test_an_exception_while_rendering_is_reported_and_stops_no_write(
+    fleet, start_operator, tmp_path
+):
+    sabotage = Sabotage(tmp_path, "ballast.operator.publisher", "published")
+    operator = start_operator(program=sabotage.program)
+
+    def behind():
+        return fleet.get("leases", "ballast")["metadata"]["annotations"][REPORT_BEHIND]
+
+    eventually(lambda: fleet.holds("Ready") and not behind())
+    sabotage.fail.touch()
+    fleet.add_cluster("b")
+    eventually(lambda: fleet.condition("Degraded")["reason"] == "InternalError")
+    eventually(lambda: "ZeroDivisionError" in behind() and "ZeroDivisionError" in problems(fleet))
+    fleet.add_cluster("c")
+    eventually(lambda: fleet.shards()["c"] in range(2) and fleet.status()["clusters"] == 3)
+    assert fleet.holds("Ready") and operator.get("/readyz").status == 200
+    assert fleet.published().keys() == {"a"}
+
+    sabotage.fail.unlink()
+    eventually(lambda: fleet.published().keys() == {"a", "b", "c"})
+    eventually(lambda: "ZeroDivisionError" not in problems(fleet) and not behind())
+    assert operator.log().count("Traceback") == 1
+
+
+def test_an_exception_while_rendering_the_status_still_shows_in_it(fleet, start_operator, tmp_path):
+    sabotage = Sabotage(tmp_path, "ballast.views.status", "_waiting_lines")
+    sabotage.fail.touch()
+    operator = start_operator(program=sabotage.program)
+    eventually(lambda: fleet.condition("Degraded")["reason"] == "InternalError")
+    sabotage.fail.unlink()
+    eventually(lambda: fleet.status()["clusters"] == 1 and not fleet.holds("Degraded"))
+    assert operator.log().count("Traceback") == 1
 
 
 @pytest.mark.parametrize(
@@ -183,7 +214,7 @@ def test_the_api_servers_own_answer_to_a_large_state_is_called_too_large(argocd)
     with pytest.raises(Refused) as refused:
         argocd.create("configmaps", {"metadata": {"name": "big"}, "binaryData": {"a": packed}})
     error = ApiError(Status(refused.value.status, "", str(refused.value)))
-    assert of_save(error).reason == "StateTooLarge"
+    assert of_save(error, lasting=False).reason == "StateTooLarge"
 
 
 def test_a_page_of_large_applications_is_read_in_smaller_ones(fleet, proxy, start_operator):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from ballast.demo.api import in_parallel
-from ballast.operator.wakeup import LULL_SECONDS
+from ballast.operator.wakeup import UNHURRIED_SECONDS
 from tests.support.proxy import WRITES
 from tests.support.waiting import consistently, eventually
 
@@ -27,7 +27,7 @@ def written(proxy):
 def until_at_rest(operator, proxy):
     def at_rest():
         before = plans(operator), written(proxy)
-        consistently(lambda: (plans(operator), written(proxy)) == before, LULL_SECONDS + 0.5)
+        consistently(lambda: (plans(operator), written(proxy)) == before, UNHURRIED_SECONDS + 0.5)
 
     eventually(at_rest)
     proxy.requests.clear()
@@ -61,7 +61,7 @@ def test_status_changes_cause_nothing_and_a_change_writes_only_its_configmaps(
         "resources": [{"kind": "Service", "name": "web"}],
     }
     argocd.patch_apps("b", {"status": status})
-    consistently(lambda: (plans(operator), written(proxy)) == (before, []), LULL_SECONDS + 1)
+    consistently(lambda: (plans(operator), written(proxy)) == (before, []), UNHURRIED_SECONDS + 1)
 
     # The silence was not that of a dead watch.
     argocd.add_apps("a", 1)
@@ -83,6 +83,6 @@ def test_a_burst_of_applications_causes_few_plans(argocd, proxy, operator):
     before, started = until_at_rest(operator, proxy), time.monotonic()
     in_parallel(lambda cluster: argocd.add_apps(cluster, 100), APPS)
     until_counted(operator, 360)
-    # However slowly this machine creates them, plans are at least a lull apart.
-    most = math.ceil((time.monotonic() - started) / LULL_SECONDS)
+    # However slowly this machine creates them, plans are at least that far apart.
+    most = math.ceil((time.monotonic() - started) / UNHURRIED_SECONDS)
     assert 1 <= plans(operator) - before <= most

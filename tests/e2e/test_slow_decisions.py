@@ -9,8 +9,6 @@ import pytest
 
 from ballast.demo.argocd import server_of
 from ballast.model.sharing import OWNER, Sharing
-from ballast.operator.loop import SLOW_SECONDS
-from ballast.operator.revalidate import MAX_DROPPED
 from tests.support.faults import STATE
 from tests.support.invariants import lopsided
 from tests.support.proxy import WRITES
@@ -75,21 +73,16 @@ def test_a_pod_that_turned_unready_meanwhile_gets_no_cluster(argocd, operator, s
     consistently(lambda: 2 not in argocd.shards().values(), 1)
 
 
-def test_constant_change_does_not_starve_the_moves_that_it_has_no_bearing_on(
-    argocd, operator, sabotage
-):
-    for number in range(MAX_DROPPED + 1):
-        held = sabotage.stalled(number)
-        assert set(argocd.shards().values()) == {0}
-        argocd.controller.set_pod(2, ready=number % 2 == 1)
-        time.sleep(ARRIVAL_SECONDS)
-        held.write_text("go")
+def test_a_change_does_not_stop_the_moves_that_it_has_no_bearing_on(argocd, operator, sabotage):
+    argocd.controller.set_pod(2, ready=False)
+    time.sleep(ARRIVAL_SECONDS)
+    # Only this decision is let go, so the move is its own.
+    sabotage.stalled().write_text("go")
     eventually(lambda: 1 in argocd.shards().values())
     assert 2 not in argocd.shards().values()
 
 
 def test_a_slow_decisions_intents_bear_the_time_of_their_saving(argocd, proxy, operator, sabotage):
-    time.sleep(SLOW_SECONDS)
     released = time.time()
     proxy.requests.clear()
     sabotage.stall.unlink()
@@ -124,24 +117,3 @@ def test_a_member_that_turned_unready_meanwhile_gets_no_application(
 
     eventually(lambda: "1" in owners())
     consistently(lambda: "2" not in owners(), 1)
-
-
-def test_no_write_waits_for_a_report_and_none_follows_one_that_failed(
-    argocd, start_operator, tmp_path
-):
-    sabotage = Sabotage(tmp_path, "ballast.decide", "build_report")
-    argocd.install(shards=2)
-    argocd.set_policy()
-    operator = start_operator(program=sabotage.program, wait="/readyz")
-    sabotage.stall.touch()
-    argocd.add_cluster("first")
-    sabotage.stalled()
-    assert argocd.shards()["first"] in (0, 1) and operator.get("/healthz").status == 200
-
-    sabotage.fail.touch()
-    sabotage.stall.unlink()
-    eventually(lambda: argocd.condition("Ready")["reason"] == "InternalError")
-    argocd.add_cluster("second")
-    consistently(lambda: argocd.shards()["second"] is None, 1)
-    sabotage.fail.unlink()
-    eventually(lambda: argocd.published().keys() == {"first", "second"} and argocd.holds("Ready"))

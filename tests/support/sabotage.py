@@ -11,16 +11,11 @@ folder, module, name = pathlib.Path(sys.argv.pop(1)), sys.argv.pop(1), sys.argv.
 module = importlib.import_module(module)
 real = getattr(module, name)
 
-def would_write(result):
-    if hasattr(result, "writes"):
-        return result.writes or result.application_moves
-    return not all(cluster.explicit for cluster in result.clusters)
-
 def sabotaged(*args):
     if (folder / "fail").exists():
         raise ZeroDivisionError("as the test asked")
     result = real(*args)
-    if (folder / "stall").exists() and would_write(result):
+    if (folder / "stall").exists() and (result.writes or result.application_moves):
         turn = folder / f"stalled-{len(list(folder.glob('stalled-*')))}"
         turn.touch()
         while (folder / "stall").exists() and not turn.read_text():
@@ -36,7 +31,7 @@ main()
 class Sabotage:
     """Use it as `start_operator(program=sabotage.program)`. Only decisions with writes stall."""
 
-    def __init__(self, folder, module="ballast.operator.loop", name="choose"):
+    def __init__(self, folder, module="ballast.operator.loop", name="decide"):
         self.folder = Path(folder)
         self.program = (sys.executable, "-c", _PROGRAM, folder, module, name)
         self.fail, self.stall = self.folder / "fail", self.folder / "stall"

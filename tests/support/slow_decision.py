@@ -11,9 +11,13 @@ The two processes talk through files in the folder.
 """
 
 import json
+import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+
+# A variable of the environment: the seconds between two reads of the watch of Applications.
+EVENT_PAUSE = "TEST_EVENT_PAUSE_SECONDS"
 
 
 class SlowDecision:
@@ -39,7 +43,7 @@ class SlowDecision:
             self._busy.unlink()
 
     def made(self):
-        """Each decision so far: the Secrets that it would write, and its problems' reasons."""
+        """Each decision so far: the Secrets it would write, its problems, and apps by cluster."""
         return _read(self._made)
 
     def heard(self, plural):
@@ -48,17 +52,21 @@ class SlowDecision:
 
     def install(self):
         """In the operator's process. The real decision and the real watches do the work."""
-        from ballast.operator import loop, publisher, revalidate
+        from ballast.kube import reflector
 
-        # So that no test depends on how soon it gets to look.
-        publisher.GIVE_WAY_SECONDS = revalidate.QUICK_SECONDS = 600
-        choose, watches = loop.choose, loop.Watches
+        # The loop derives its debounce from this when it is imported.
+        if pause := os.environ.get(EVENT_PAUSE):
+            reflector.EVENT_PAUSE_SECONDS = float(pause)
+        from ballast.operator import loop
 
-        def slow_choose(*args):
-            decision = choose(*args)
+        decide, watches = loop.decide, loop.Watches
+
+        def slow_decide(snapshot, *args):
+            decision = decide(snapshot, *args)
             writes = [name for write in decision.writes for name in write.secrets]
-            problems = [problem.reason for problem in decision.report().problems]
-            _append(self._made, {"writes": writes, "problems": problems})
+            problems = [problem.reason for problem in decision.report.problems]
+            apps = {cluster.name: cluster.tally.apps for cluster in snapshot.clusters}
+            _append(self._made, {"writes": writes, "problems": problems, "apps": apps})
             if self._wanted.exists() and getattr(decision, self._wanted.read_text()):
                 self._wanted.rename(self._busy)
                 while self._busy.exists():
@@ -72,7 +80,7 @@ class SlowDecision:
 
             return watches(api, tell, *args)
 
-        loop.choose, loop.Watches = slow_choose, telling_watches
+        loop.decide, loop.Watches = slow_decide, telling_watches
 
 
 def _append(path, value):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ballast.demo.processes import free_port
 from ballast.operator import scraper as scraping
-from ballast.operator.scraper import MAX_PAGE_BYTES, MAX_PAGES, Scraper, _delays
+from ballast.operator.scraper import MAX_PAGE_BYTES, MAX_PAGES, Scraper
 from tests.support.metrics_pod import MetricsPod
 from tests.support.world import World, server_of
 
@@ -36,7 +36,7 @@ def scrape(world, until=None):
     async def main():
         ended = asyncio.Event()
         scraper = Scraper(ended.set)
-        scraper.aim(world.snapshot())
+        scraper.aim(world.snapshot(), asks_pods=False)
         running = asyncio.create_task(scraper.run())
 
         def results():
@@ -111,12 +111,11 @@ def test_a_failure_says_what_went_wrong(pod):
     assert scrape(world_of(pod.port, timeoutSeconds=1))[0].error == "timed out after 1 s"
 
 
-def test_pods_that_hang_do_not_hold_up_the_others(pod):
+def test_pods_that_hang_do_not_make_the_others_fail(pod):
     with MetricsPod() as hung:
         hung.hanging = True
-        world = world_of(*[hung.port] * MAX_PAGES, pod.port, timeoutSeconds=300)
-        *waiting, last = scrape(world, lambda results: results[-1])
-    assert not any(waiting) and not last.failures
+        *waiting, last = scrape(world_of(*[hung.port] * MAX_PAGES, pod.port, timeoutSeconds=2))
+    assert all(each.failures for each in waiting) and not last.failures
 
 
 def test_a_round_ends_by_forgetting_the_averages_of_clusters_that_have_gone(pod, monkeypatch):
@@ -127,84 +126,83 @@ def test_a_round_ends_by_forgetting_the_averages_of_clusters_that_have_gone(pod,
     assert kept[0] == {server_of("here")}
 
 
-def test_a_routine_round_is_spread_over_at_most_half_of_the_interval():
-    assert _delays(3, 30) == [0, 0.1, 0.2]
-    assert 14 < max(_delays(1000, 30)) < 15
+class Held:
+    """A scraper of two pods, whose first round waits for the first pod until the test goes on."""
 
-
-class Paused:
-    """A scraper of two pods, whose pauses last until the test ends them."""
-
-    def __init__(self, world, monkeypatch):
-        self.world, self.rounds, self.pauses = world, [], {}
+    def __init__(self, first, second):
+        self.first, self.second, self.rounds = first, second, []
+        self.world = world_of(first.port, second.port, intervalSeconds=3600, timeoutSeconds=300)
         self.scraper = Scraper(lambda: self.rounds.append(dict(self.scraper.scrapes)))
-        monkeypatch.setattr(scraping, "sleep_unless", self._pause)
 
-    async def _pause(self, event, seconds):
-        self.pauses[seconds] = None
-        while seconds and seconds in self.pauses and not event.is_set():  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
-        self.pauses.pop(seconds, None)
+    def aim(self):
+        self.scraper.aim(self.world.snapshot(), asks_pods=True)
 
     async def until(self, condition):
         await run_until(self.running, condition)
 
-    async def end_pause(self, seconds):
-        await self.until(lambda: seconds in self.pauses)
-        del self.pauses[seconds]
-
-    async def into_second_round(self, first_pod):
-        """Its first pod has answered, and its second one waits."""
-        self.scraper.aim(self.world.snapshot())
+    async def start(self):
+        self.first.hanging = True
+        self.aim()
         self.running = asyncio.create_task(self.scraper.run())
-        await self.end_pause(30)
-        await self.until(lambda: len(first_pod.requests) == 2)
-        await asyncio.sleep(0.05)
+        await self.until(lambda: self.first.requests)
+
+    async def go_on(self):
+        self.first.hanging = False
+        await self.until(lambda: self.rounds)
 
 
 @pytest.fixture
-def second_pod():
-    with MetricsPod(page=PAGE) as running:
-        yield running
+def held(pod):
+    with MetricsPod(page=PAGE) as second:
+        yield Held(pod, second)
 
 
-@pytest.fixture
-def paused(pod, second_pod, monkeypatch):
-    return Paused(world_of(pod.port, second_pod.port, intervalSeconds=30), monkeypatch)
-
-
-def test_a_routine_rounds_answers_count_together_and_it_keeps_the_interval(paused, pod):
+def test_a_rounds_answers_count_together(held):
     async def main():
-        await paused.into_second_round(pod)
-        assert paused.rounds == [paused.scraper.scrapes]
-        await paused.end_pause(0.1)
-        await paused.until(lambda: 29.9 in paused.pauses)
+        await held.start()
+        await held.until(lambda: held.second.requests)
+        await asyncio.sleep(0.2)
+        assert not held.scraper.scrapes and held.scraper.claims_pending
+        await held.go_on()
+        assert len(held.rounds[0]) == 2 and not held.scraper.claims_pending
 
     asyncio.run(main())
-    first, second = paused.rounds
-    assert len(first) == 2 and all(second[name].at > first[name].at for name in first)
 
 
-def test_a_routine_round_gives_way_to_an_awaited_one(paused, pod, second_pod):
+def test_a_secret_that_comes_during_a_round_calls_for_another(held):
     async def main():
-        await paused.into_second_round(pod)
-        paused.scraper.aim(paused.world.snapshot(), asks_pods=True)
-        await paused.until(lambda: not paused.scraper.claims_pending)
+        await held.start()
+        held.world.add("new")
+        held.aim()
+        await held.go_on()
+        await held.until(lambda: not held.scraper.claims_pending)
 
     asyncio.run(main())
-    assert (len(paused.rounds), len(second_pod.requests)) == (2, 2)
+    assert len(held.rounds) == len(held.second.requests) == 2
 
 
-def test_a_pod_that_goes_while_it_waits_for_its_turn_is_not_asked(paused, pod, second_pod):
+def test_an_answer_does_not_count_for_a_container_that_was_killed_during_the_round(held):
     async def main():
-        await paused.into_second_round(pod)
-        paused.world.delete_pod(1)
-        paused.scraper.aim(paused.world.snapshot())
-        await paused.end_pause(0.1)
-        await paused.until(lambda: len(paused.rounds) == 2)
+        await held.start()
+        held.world.now += 1
+        held.world.set_pod(1, crash="OOMKilled")
+        held.aim()
+        await held.go_on()
 
     asyncio.run(main())
-    assert len(second_pod.requests) == 1
+    assert held.rounds[0].keys() == {held.world.pod(0).name}
+
+
+def test_a_pod_that_goes_while_it_waits_for_its_turn_is_not_asked(held):
+    async def main():
+        held.scraper._requests = asyncio.Semaphore(1)
+        await held.start()
+        held.world.delete_pod(1)
+        held.aim()
+        await held.go_on()
+
+    asyncio.run(main())
+    assert not held.second.requests
 
 
 @pytest.mark.parametrize(

@@ -21,14 +21,14 @@ from ballast.model.snapshot import Refusal, Snapshot
 from ballast.model.stored import STATE
 from ballast.operator.metrics import Metrics
 
-FIRST_RETRY_SECONDS = 1
-MAX_RETRY_SECONDS = 60
+_FIRST_RETRY_SECONDS = 1
+_MAX_RETRY_SECONDS = 60
 # A nudge that fails this often with a transient error counts as refused.
-NUDGE_TRIES = 3
+_NUDGE_TRIES = 3
 # On a slow API server the rest of a batch is decided again, in case it is no longer wanted.
-BATCH_SECONDS = 2
+_BATCH_SECONDS = 2
 # The kinds whose writes are made on the condition that the object is as the snapshot had it.
-GUARDED = (kinds.SECRET, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.ARGO_RESOURCE)
+_GUARDED = (kinds.SECRET, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.ARGO_RESOURCE)
 
 # Each object's resourceVersion, by kind and name.
 Versions = Mapping[kinds.Kind, Mapping[str, str]]
@@ -36,7 +36,7 @@ Versions = Mapping[kinds.Kind, Mapping[str, str]]
 
 def back_off(attempts: int) -> float:
     """Return the seconds to wait after so many failures in a row."""
-    return min(MAX_RETRY_SECONDS, FIRST_RETRY_SECONDS * 2.0 ** min(attempts - 1, 10))
+    return min(_MAX_RETRY_SECONDS, _FIRST_RETRY_SECONDS * 2.0 ** min(attempts - 1, 10))
 
 
 class Applier:
@@ -53,6 +53,7 @@ class Applier:
         self._resized_at: float | None = None
         self._application_refusals: dict[str, Refusal] = {}
         self._applications_forbidden: Refusal | None = None
+        self._met_conflict = False
         # The state already calls these nudged, so no later decision asks for them again.
         self._nudges: deque[str] = deque()
         # The last nudge that was refused. It is tried again, to see when the cause has gone.
@@ -63,6 +64,7 @@ class Applier:
 
     @property
     def problems(self) -> tuple[Problem, ...]:
+        """The problems that only the applier knows of, for the next decision to report."""
         return (self._nudge_problem,) if self._nudge_problem else ()
 
     def with_answers(self, snapshot: Snapshot) -> Snapshot:
@@ -80,7 +82,7 @@ class Applier:
     def versions(self) -> Versions:
         """Return the objects' present versions. Take them together with the snapshot."""
         return {
-            kind: dict(self._watches[kind].versions) for kind in GUARDED if kind in self._watches
+            kind: dict(self._watches[kind].versions) for kind in _GUARDED if kind in self._watches
         }
 
     async def save(self, decision: Decision, versions: Versions) -> None:
@@ -92,16 +94,18 @@ class Applier:
             version = versions[kinds.CONFIGMAP].get(STATE.configmap)
             raw = await self._writer.configmap(STATE.configmap, version, content_of(decision.state))
             self._watches[kinds.CONFIGMAP].assume(raw)
-        self._written, self._resized_at = {}, None
+        self._written = {}
+        self._resized_at = None
         self._nudges.extend(decision.nudges)
 
-    async def write(self, decision: Decision, versions: Versions, decided_at: float) -> None:
-        """Send the decision's patches in order.
+    async def write(self, decision: Decision, versions: Versions, decided_at: float) -> bool:
+        """Send the decision's patches in order. Return False if an object had changed meanwhile.
 
         A refusal of one is noted, and the others go on. An error that may pass ends them all.
         """
         self._forget_unwanted_refusals(decision, decided_at)
-        ends_at = time.monotonic() + BATCH_SECONDS
+        self._met_conflict = False
+        ends_at = time.monotonic() + _BATCH_SECONDS
         for write in decision.writes:
             assert decision.state, "a write comes with the state that holds its intent"
             intent = decision.state.clusters[write.server].intent
@@ -115,16 +119,19 @@ class Applier:
                 break
         if decision.scale:
             await self._resize(decision.scale, versions, decided_at)
+        return not self._met_conflict
 
     def _forget_unwanted_refusals(self, decision: Decision, decided_at: float) -> None:
-        # A decision that is out of date at once has paced nothing, so nothing waits in it.
+        """Drop the refusals of writes that the decision neither makes nor waits to make."""
+        # A decision that is out of date at once does not list all that waits.
         if decision.wake_at <= decided_at or decision.scale:
             return
         waiting = [cluster for cluster in decision.report.clusters if cluster.waiting]
         wanted = {each.server for each in waiting} | {write.server for write in decision.writes}
         self._refusals = {s: refusal for s, refusal in self._refusals.items() if s in wanted}
         if not decision.application_moves and not any(cluster.parts for cluster in waiting):
-            self._application_refusals, self._applications_forbidden = {}, None
+            self._application_refusals = {}
+            self._applications_forbidden = None
 
     async def _attempt(
         self, refusals: dict[str, Refusal], key: str, write: Awaitable[None]
@@ -135,6 +142,7 @@ class Applier:
         except ApiError as error:
             if error.code in (404, 409):
                 # The object has changed, and the watch is about to bring that change.
+                self._met_conflict = True
                 return False
             if isinstance(error, NotAllowed):
                 raise
@@ -159,15 +167,19 @@ class Applier:
         async def patch() -> None:
             self._watches[kinds.APPLICATION].assume(await self._writer.move_application(move))
 
-        refusals, key = self._application_refusals, move.application
+        refusals = self._application_refusals
+        key = move.application
         if self._applications_forbidden:
-            refusals[key], self._applications_forbidden = self._applications_forbidden, None
+            # This attempt goes on from the back-off that all Applications have shared.
+            refusals[key] = self._applications_forbidden
+            self._applications_forbidden = None
         await self._attempt(refusals, key, patch())
         answer = refusals[key].message if key in refusals else ""
         if answer.startswith("403") and not ADMISSION.search(answer):
             self._applications_forbidden = refusals.pop(key)
 
     async def _resize(self, scale: Scale, versions: Versions, decided_at: float) -> None:
+        """Patch the shard count, in the ArgoCD resource if there is one."""
         name = (scale.controller.resource or scale.controller.workload).ref.name
         kind = kinds.ARGO_RESOURCE if scale.controller.resource else kinds.STATEFULSET
 
@@ -186,14 +198,14 @@ class Applier:
 
         Return the seconds after which the loop should decide again on account of the nudges.
         """
-        before, allowed = self._nudge_problem, spec.writes and spec.moves.nudge
-        if not allowed:
-            self._nudge_problem, self._nudge_refusals = None, 0
+        before = self._nudge_problem
+        if not (spec.writes and spec.moves.nudge):
+            self._nudges.clear()
+            self._nudge_problem = None
         elif before and not self._nudges and time.monotonic() >= self._nudge_again_at:
             self._nudges.append(before.about.name)
-        while allowed and self._nudges:
+        while self._nudges:
             await self._nudge(self._nudges.popleft())
-        self._nudges.clear()
         if not self._nudge_problem:
             self._nudge_failures.clear()
         if self._nudge_problem != before:
@@ -206,14 +218,14 @@ class Applier:
             await self._writer.nudge(application)
         except ApiError as error:
             self._nudge_failures[application] += not isinstance(error, NotAllowed)
-            if error.transient and self._nudge_failures[application] < NUDGE_TRIES:
+            if error.transient and self._nudge_failures[application] < _NUDGE_TRIES:
                 self._nudges.append(application)
                 raise
             if error.refusal or error.transient:
                 self._nudge_refused(application, error)
                 return
         if self._nudge_problem and self._nudge_problem.about.name == application:
-            self._nudge_problem, self._nudge_refusals = None, 0
+            self._nudge_problem = None
 
     def _nudge_refused(self, application: str, error: ApiError) -> None:
         message = (
@@ -221,6 +233,6 @@ class Applier:
             "admission policy, and Ballast's right to patch Applications: the chart grants it "
             "with policy.spec.moves.nudge=true."
         )
+        self._nudge_refusals = self._nudge_refusals + 1 if self._nudge_problem else 1
         self._nudge_problem = Problem(Cause.NUDGE_REFUSED, Ref("Application", application), message)
-        self._nudge_refusals += 1
         self._nudge_again_at = time.monotonic() + back_off(self._nudge_refusals)

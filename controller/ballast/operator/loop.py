@@ -50,9 +50,10 @@ from ballast.model.snapshot import Snapshot
 from ballast.operator import troubles
 from ballast.operator.applier import Applier, Versions
 from ballast.operator.events import EventLog
+from ballast.operator.freshness import STARTING, Freshness, ReportSource
 from ballast.operator.http import LatestReport
 from ballast.operator.metrics import Metrics
-from ballast.operator.publisher import STARTING, Freshness, Publisher, ReportSource
+from ballast.operator.publisher import Publisher
 from ballast.operator.revalidate import revalidate
 from ballast.operator.scraper import Scraper
 from ballast.operator.wakeup import ChangeFilter, Wakeup
@@ -60,10 +61,10 @@ from ballast.operator.wakeup import ChangeFilter, Wakeup
 log = logging.getLogger("ballast")
 
 # The wait after a failure that may pass by itself, and after one that will not.
-RETRY_SECONDS = 1
-SLOW_RETRY_SECONDS = 5
+_RETRY_SECONDS = 1
+_SLOW_RETRY_SECONDS = 5
 # How long a clean stop waits for the writes under way.
-FINISH_SECONDS = 5
+_FINISH_SECONDS = 5
 
 
 class Reconciler:
@@ -97,6 +98,7 @@ class Reconciler:
         self._asks_pods = False
         # Why the loop stands still, so that the log tells of each cause once.
         self._standstill: Cause | None = None
+        # Since when saves have failed while other requests work.
         self._unsaved_since = math.inf
         latest.leading = lambda: self._lease.remaining > 0
         latest.last_leader = lambda: self._lease.last_holder
@@ -122,26 +124,26 @@ class Reconciler:
         """Take a snapshot, decide, check, save, write and publish."""
         if trouble := self._trouble():
             return self._stand_still(trouble)
-        source = self._freshness.basis()
+        source = self._freshness.start_decision()
         snapshot = self._snapshot()
         versions = self._applier.versions()
 
         with self._metrics.loop_seconds.time():
-            decided = await in_thread(lambda: decide(snapshot, source.at, self._cache))
-        self._schedule(decided)
+            decision = await in_thread(lambda: decide(snapshot, source.at, self._cache))
+        self._watch_for(decision)
         if trouble := self._trouble():
             return self._stand_still(trouble)
         if not self._lease.remaining:
-            self._publisher.step_down()
-            return self._show(decided.report)
+            return self._stand_by(decision)
 
-        decision = revalidate(decided, snapshot, self._watches.inventory.snapshot(), time.time())
-        if decided.acts or decision is None:
-            # The next decision sees the writes land, or makes those that were left out anew.
-            self._wakeup.changed()
+        if decision.acts:
+            fresh = self._watches.inventory.snapshot()
+            if (checked := revalidate(decision, snapshot, fresh, time.time())) is None:
+                return self._wakeup.changed()
+            decision = checked
         async with self._writing:
-            if decision and await self._save(decision, versions):
-                # Handed over first, so that a write that hangs keeps no report from people.
+            if await self._save(decision, versions):
+                # The publisher gets the report first, so that a write that hangs hides nothing.
                 self._publish(decision, source)
                 await self._write(decision, versions, source.at)
         return None
@@ -170,16 +172,20 @@ class Reconciler:
             pods_unasked=self._scraper.pods_unasked,
         )
 
-    def _schedule(self, decision: Decision) -> None:
-        """See to it that the loop wakes for whatever the decision is waiting for."""
-        # A standby carries nothing out, so its decision can stay due for ever.
-        soonest = 0 if self._lease.remaining else RETRY_SECONDS
-        self._wakeup.within(max(decision.wake_at - time.time(), soonest))
+    def _watch_for(self, decision: Decision) -> None:
+        """Look out for what the decision waits for: Applications' status, and the pods' answers."""
         self._changes.watch(decision.watched)
         if decision.asks_pods and not self._asks_pods:
             # The next snapshot sets the scraper going.
             self._wakeup.within(0)
         self._asks_pods = decision.asks_pods
+
+    def _stand_by(self, decision: Decision) -> None:
+        """Serve the decision's report, and carry nothing out."""
+        self._publisher.step_down()
+        self._show(decision.report)
+        # What is not carried out can stay due for ever.
+        self._wakeup.within(max(decision.wake_at - time.time(), _RETRY_SECONDS))
 
     async def _save(self, decision: Decision, versions: Versions) -> bool:
         """Save the decision's state, and return whether that worked."""
@@ -191,20 +197,27 @@ class Reconciler:
             if error.code not in (404, 409):
                 lasting = now > self._unsaved_since + self._lease_seconds
                 self._stand_still(troubles.of_save(error, lasting))
-            wait = SLOW_RETRY_SECONDS if error.refusal else max(RETRY_SECONDS, error.retry_after)
+            wait = _SLOW_RETRY_SECONDS if error.refusal else max(_RETRY_SECONDS, error.retry_after)
             self._wakeup.within(wait)
             return False
         self._unsaved_since = math.inf
         return True
 
     async def _write(self, decision: Decision, versions: Versions, decided_at: float) -> None:
-        """Send the decision's patches and nudges. The next decision learns of any refusal."""
+        """Send the decision's patches and nudges, and ask for the next decision."""
         try:
-            await self._applier.write(decision, versions, decided_at)
+            if not await self._applier.write(decision, versions, decided_at):
+                # Until the watch brings the changed object, the same patch would fail again.
+                self._wakeup.within(_RETRY_SECONDS)
+            elif decision.acts:
+                # The next decision reports what landed and what was refused.
+                self._wakeup.changed()
+            else:
+                self._wakeup.within(decision.wake_at - time.time())
             self._wakeup.within(await self._applier.nudge(self._watches.inventory.spec()))
         except ApiError as error:
             log.debug("Writing stopped: %s", error)
-            self._wakeup.within(max(RETRY_SECONDS, error.retry_after))
+            self._wakeup.within(max(_RETRY_SECONDS, error.retry_after))
 
     def _publish(self, decision: Decision, source: ReportSource) -> None:
         """Count and log what has happened, and hand the report to everything that shows it."""
@@ -233,7 +246,8 @@ class Reconciler:
 
     def _trouble(self) -> Problem | None:
         """Return why the view of the fleet is not whole, or why the Lease is out of reach."""
-        trouble, error = self._watches.trouble(), self._lease.error
+        trouble = self._watches.trouble()
+        error = self._lease.error
         if error is None or (trouble and trouble.reason.lasting):
             return trouble
         return troubles.of_lease(error)
@@ -261,13 +275,13 @@ class Reconciler:
 
     def _stand_still(self, trouble: Problem) -> None:
         """Mark the last report as stale, and say why wherever that can still be said."""
-        latest, lasting = self._latest, trouble.reason.lasting
+        lasting = trouble.reason.lasting
         policy, _ = in_force(self._watches.inventory.policies.values())
         halt = halted(Snapshot(self._api.namespace, policy), trouble)
-        last = latest.fleet
+        last = self._latest.fleet
         if last and lasting:
             last = replace(last, conditions=halt.conditions, problems=halt.problems)
-        latest.show(replace(last or halt, stale=True))
+        self._latest.show(replace(last or halt, stale=True))
         self._publisher.withdraw()
         if self._trouble():
             # A save that fails during an outage says nothing of the state's own ConfigMap.
@@ -275,13 +289,13 @@ class Reconciler:
         if lasting and self._lease.remaining:
             # Someone must act, and the API server works, so the status can tell them.
             self._events.problems(halt)
-            self._publisher.offer(replace(halt, stale=True), self._freshness.basis())
+            self._publisher.offer(replace(halt, stale=True), self._freshness.start_decision())
             return
         if not self._lease.remaining:
             self._publisher.step_down()
         elif self._lease.blind:
             self._publisher.offer(halt, None)
-        starting = trouble.reason is Cause.LISTING and not latest.fleet
+        starting = trouble.reason is Cause.LISTING and not self._latest.fleet
         self._freshness.behind(STARTING if starting else str(trouble))
         if trouble.reason not in (Cause.LISTING, self._standstill):
             self._standstill = trouble.reason
@@ -289,7 +303,7 @@ class Reconciler:
 
     def _on_bug(self, error: Exception) -> None:
         """Report an exception and try again later. A restart would only meet the same input."""
-        bug = troubles.of_bug(error, self._api.namespace)
+        bug = troubles.of_bug(error, self._api.namespace, "writes nothing")
         if self._standstill is not Cause.INTERNAL_ERROR:
             self._standstill = Cause.INTERNAL_ERROR
             log.error("%s", bug, exc_info=error, extra={"reason": bug.reason})
@@ -297,7 +311,7 @@ class Reconciler:
         self._cache = Cache()
         self._watches.inventory.start_routing_afresh()
         self._stand_still(bug)
-        self._wakeup.within(SLOW_RETRY_SECONDS)
+        self._wakeup.within(_SLOW_RETRY_SECONDS)
 
     # Stopping
 
@@ -307,7 +321,7 @@ class Reconciler:
         To stop among them could leave two Secrets of one server with different shards.
         """
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(FINISH_SECONDS):
+            async with asyncio.timeout(_FINISH_SECONDS):
                 await self._writing.acquire()
 
     async def leave(self) -> None:

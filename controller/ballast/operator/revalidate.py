@@ -16,16 +16,17 @@ def revalidate(decision: Decision, then: Snapshot, fresh: Snapshot, now: float) 
     """Return the decision without the writes that a change bears on, or None if all of it is void.
 
     `then` is the snapshot that it was made from. Only some writes are left out, so that constant
-    change in one place starves no move elsewhere. Whatever changed also wakes the loop again.
+    change in one place starves no move elsewhere.
     """
-    flipped = _ready_shards(then) ^ _ready_shards(fresh)
-    was_syncing, syncing = _syncing(then), _syncing(fresh)
     if _rules(then) != _rules(fresh):
         return None
-    if decision.scale and (flipped or (syncing and not was_syncing)):
-        return None
+    flipped = _ready_shards(then) ^ _ready_shards(fresh)
     overridden = {each.server for each in set(then.overrides) ^ set(fresh.overrides)}
-    began = syncing - was_syncing
+    was_syncing = _syncing(then)
+    began = _syncing(fresh) - was_syncing
+    # A resize that was decided while syncs ran does not wait for syncs, or has waited long enough.
+    if decision.scale and (flipped or overridden or (began and not was_syncing)):
+        return None
 
     def stands(server: str, intent: Intent) -> bool:
         waits_for_syncs = intent.paced and intent.reason is not Reason.SHARD_CRITICAL
@@ -35,9 +36,9 @@ def revalidate(decision: Decision, then: Snapshot, fresh: Snapshot, now: float) 
             or (waits_for_syncs and server in began)
         )
 
-    state, writes = decision.state or then.state, []
-    if state and decision.writes:
+    if decision.writes and (state := decision.state or then.state):
         records = dict(state.clusters)
+        writes = []
         for write in decision.writes:
             record = records[write.server]
             if record.intent and stands(write.server, record.intent):
@@ -48,15 +49,17 @@ def revalidate(decision: Decision, then: Snapshot, fresh: Snapshot, now: float) 
                 intent = _unanswered_intent(decision, then, write.server)
             records[write.server] = replace(record, intent=intent)
         decision = replace(decision, state=replace(state, clusters=records), writes=tuple(writes))
-    if not flipped.isdisjoint(_receivers(decision, then)):
+    if flipped & _receivers(decision, then) or overridden & then.splits.keys():
         decision = replace(decision, application_moves=())
-    return decision
+    # If all is left out, the next decision must still follow at once. The change may not wake it.
+    return decision if decision.acts else replace(decision, wake_at=0)
 
 
 def _rules(snapshot: Snapshot) -> object:
     """Return what says whether Ballast may write, and how many shards there are."""
-    policy, controller = snapshot.policy, snapshot.controller
-    return policy and policy.spec, controller and controller.workload
+    spec = snapshot.policy and snapshot.policy.spec
+    workload = snapshot.controller and snapshot.controller.workload
+    return spec, workload, snapshot.halt
 
 
 def _ready_shards(snapshot: Snapshot) -> set[int]:
@@ -78,5 +81,8 @@ def _unanswered_intent(decision: Decision, then: Snapshot, server: str) -> Inten
 def _receivers(decision: Decision, then: Snapshot) -> set[int]:
     """Return the shards that the decision may give Applications of a shared cluster to."""
     moves = decision.application_moves
-    homes = {members[0] for members in then.splits.values()} if moves else set()
-    return {shard for move in moves for shard in ([int(move.after)] if move.after else homes)}
+    named = {int(move.after) for move in moves if move.after}
+    if all(move.after for move in moves):
+        return named
+    # A move that names no shard goes to its cluster's home, which is the first member.
+    return named | {members[0] for members in then.splits.values()}

@@ -1,4 +1,10 @@
-"""Reads each controller pod's metrics: the health probe, load, memory and ownership in one."""
+"""Reads the metrics page of each ready controller pod.
+
+One page serves four ends: the health probe, measured load, measured memory, and evidence of which
+clusters the pod runs. A round asks all pods at once. It starts after the probe's interval, or
+sooner when a decision waits for the answers. Those count together at the round's end, since
+costs that were learnt from only some of the pods would be off.
+"""
 
 import asyncio
 import ipaddress
@@ -15,37 +21,24 @@ from yarl import URL
 from ballast.discovery.metrics import Smoother, page_defect, read_page
 from ballast.kube.tasks import sleep_unless
 from ballast.model.objects import Pod
-from ballast.model.policy import PolicySpec, Probe
+from ballast.model.policy import PolicySpec
 from ballast.model.snapshot import Cluster, Sample, Scrape, Snapshot
 
 MAX_PAGE_BYTES = 32 * 2**20
 # Many pods may be slow to answer at once, but each page is held whole while it is read.
-MAX_REQUESTS = 100
+_MAX_REQUESTS = 100
 MAX_PAGES = 4
-GAP_SECONDS = 0.1
-# A large page must not hold up the Lease. More threads would only take turns from a decision.
+# Pages are parsed in a thread, so that a large one does not hold up the Lease. More threads than
+# one would only take the interpreter from a decision more often.
 _READER = ThreadPoolExecutor(max_workers=1)
 
 
-class _Fleet(NamedTuple):
-    """The cluster Secrets."""
-
-    uids: set[str]
-    shardless: set[str]
-
-
-class _Answer(NamedTuple):
-    pod: Pod
-    # Or why there is none.
-    said: Sample | str
-    at: float
-
-
 class ScrapeFailed(Exception):
-    pass
+    """A pod gave no usable page. The message says why."""
 
 
 async def read_body(response: aiohttp.ClientResponse) -> bytes:
+    """Return the page in a response, or raise ScrapeFailed if it is too large."""
     page = bytearray()
     async for chunk in response.content.iter_any():
         page += chunk
@@ -55,172 +48,177 @@ async def read_body(response: aiohttp.ClientResponse) -> bytes:
 
 
 def read_sample(page: bytes) -> Sample:
+    """Return what a page says, or raise ScrapeFailed if it has no metrics that can be read."""
     sample = read_page(page)
     if sample == Sample() and (defect := page_defect(page)):
         raise ScrapeFailed(defect)
     return sample
 
 
-async def _sample(
-    session: aiohttp.ClientSession, pod: Pod, probe: Probe, pages: asyncio.Semaphore
-) -> Sample:
-    """Only ever at a Pod's own IP address: no name is resolved and no redirect followed."""
-    try:
-        host = str(ipaddress.ip_address(pod.addresses[0]))
-        url = URL.build(scheme="http", host=host, port=pod.container.metrics_port, path=probe.path)
-        deadline = time.monotonic() + probe.timeout_seconds
-        async with asyncio.timeout(probe.timeout_seconds):
-            response = await session.get(url, allow_redirects=False)
-        # The wait for its turn is not held against the pod.
-        left = deadline - time.monotonic()
-        async with response:
-            if response.status != 200:
-                raise ScrapeFailed(f"HTTP {response.status}")
-            async with pages:
-                async with asyncio.timeout(left):
-                    page = await read_body(response)
-                return await asyncio.wrap_future(_READER.submit(read_sample, page))
-    except TimeoutError:
-        raise ScrapeFailed(f"timed out after {probe.timeout_seconds} s") from None
-    except OSError as error:
-        raise ScrapeFailed(
-            os.strerror(error.errno).lower() if error.errno else "no answer"
-        ) from None
-    except (aiohttp.ClientError, ValueError):
-        raise ScrapeFailed("no whole HTTP answer") from None
+class _Secrets(NamedTuple):
+    """The UIDs of all cluster Secrets, and of those that name no shard."""
+
+    uids: set[str]
+    shardless: set[str]
 
 
-def _delays(pods: int, interval: float) -> list[float]:
-    """A routine round is spread out, which leaves time for the decisions that fall into it."""
-    gap = min(GAP_SECONDS, interval / 2 / (pods or 1))
-    return [gap * position for position in range(pods)]
+class _Answer(NamedTuple):
+    pod: Pod
+    # A sample, or the reason why there is none.
+    result: Sample | str
+    at: float
 
 
 class Scraper:
+    """Keeps `scrapes` up to date, by pod name. `on_round` is called when a round brings news."""
+
     def __init__(self, on_round: Callable[[], None]) -> None:
         self._on_round = on_round
+        self.scrapes: dict[str, Scrape] = {}
         self._spec = PolicySpec()
         self._pods: dict[str, Pod] = {}
         self._clusters: tuple[Cluster, ...] = ()
         self._smoother = Smoother()
-        self._retuned = asyncio.Event()
-        self._requests = asyncio.Semaphore(MAX_REQUESTS)
+        self._round_wanted = asyncio.Event()
+        self._requests = asyncio.Semaphore(_MAX_REQUESTS)
         self._pages = asyncio.Semaphore(MAX_PAGES)
-        self.scrapes: dict[str, Scrape] = {}
-        # The fleet as it is, and as it was before the last whole round.
-        self._fleet: _Fleet | None = None
-        self._asked_about: _Fleet | None = None
+        # The Secrets as they are, and as they were at the start of the last finished round. Both
+        # are None unless decisions ask which clusters the pods run.
+        self._secrets: _Secrets | None = None
+        self._asked_about: _Secrets | None = None
 
     @property
     def claims_pending(self) -> bool:
-        """A Secret that comes or goes can shift every cluster that has no shard."""
-        now, then = self._fleet, self._asked_about
-        if now is None or then is None:
-            return now is None or bool(self._pods)
-        return now.uids != then.uids or not now.shardless <= then.shardless
+        """Whether the pods have yet to say which clusters they run, since the fleet last changed.
+
+        A Secret that comes or goes can shift every cluster that has no shard.
+        """
+        if self._secrets is None:
+            return True
+        if self._asked_about is None:
+            return bool(self._pods)
+        return (
+            self._secrets.uids != self._asked_about.uids
+            or not self._secrets.shardless <= self._asked_about.shardless
+        )
 
     @property
     def pods_unasked(self) -> bool:
+        """Whether some pod has yet to be scraped for the first time."""
         return bool(self._pods.keys() - self.scrapes.keys())
 
-    def aim(self, snapshot: Snapshot, asks_pods: bool = False) -> None:
+    def aim(self, snapshot: Snapshot, asks_pods: bool) -> None:
+        """Take the pods and the settings from a snapshot, and start a round if they call for one.
+
+        `asks_pods` says that decisions need to know which clusters the pods run.
+        """
         spec = snapshot.spec
-        wanted = spec.scrapes or spec.memory.enabled or asks_pods
-        members = snapshot.pods if wanted else ()
+        members = snapshot.pods if spec.scrapes or spec.memory.enabled or asks_pods else ()
         pods = {
             each.pod.name: each.pod for each in members if each.pod.addresses and each.pod.ready
         }
         if spec.health.probe != self._spec.health.probe or pods.keys() - self._pods.keys():
-            self._retuned.set()
+            self._round_wanted.set()
         # What an earlier container said is no evidence of this one.
         self.scrapes = {
             name: scrape
             for name, scrape in self.scrapes.items()
-            if name in pods and self._same_run(pods[name])
+            if name in pods and self._is_current(pods[name])
         }
-        self._spec, self._pods, self._fleet = spec, pods, None
-        if asks_pods:
-            secrets = [s for each in (*snapshot.clusters, *snapshot.unlisted) for s in each.secrets]
-            self._fleet = _Fleet(
-                {s.uid for s in secrets}, {s.uid for s in secrets if s.shard is None}
-            )
-        if not asks_pods or not pods or pods.keys() - self.scrapes.keys():
+        self._spec = spec
+        self._pods = pods
+        self._clusters = snapshot.clusters
+        self._secrets = _secrets_in(snapshot) if asks_pods else None
+        if not asks_pods or not pods or self.pods_unasked:
             self._asked_about = None
         if asks_pods and self.claims_pending:
-            self._retuned.set()
-        self._clusters = snapshot.clusters
+            self._round_wanted.set()
 
-    def _same_run(self, pod: Pod) -> bool:
+    async def run(self) -> None:
+        """Scrape until cancelled."""
+        connector = aiohttp.TCPConnector(force_close=True, limit=0)
+        async with aiohttp.ClientSession(connector=connector) as session:
+            while True:
+                self._round_wanted.clear()
+                if self._pods:
+                    await self._round(session)
+                await sleep_unless(self._round_wanted, self._spec.health.probe.interval_seconds)
+
+    async def _round(self, session: aiohttp.ClientSession) -> None:
+        secrets = self._secrets
+        answers = await asyncio.gather(*(self._ask(session, pod) for pod in self._pods.values()))
+        for answer in answers:
+            if answer and self._is_current(answer.pod):
+                self._note(answer)
+        self._smoother.keep_only({cluster.server for cluster in self._clusters})
+        # Pods that stay out of reach give nothing new to decide on.
+        threshold = self._spec.health.probe.failure_threshold
+        in_reach = any(each.failures <= threshold for each in self.scrapes.values())
+        if in_reach or secrets is not self._asked_about:
+            self._on_round()
+        self._asked_about = secrets
+
+    def _is_current(self, pod: Pod) -> bool:
+        """Return whether the scraper is aimed at this very pod, and this run of its container."""
         known = self._pods.get(pod.name)
         return known is not None and (known.uid, known.started_at) == (pod.uid, pod.started_at)
 
     async def _ask(self, session: aiohttp.ClientSession, pod: Pod) -> _Answer | None:
+        """Return the pod's answer, or None if the pod went while its request waited for a turn."""
         async with self._requests:
-            # The address of a pod that has gone meanwhile may be someone else's.
-            if not self._same_run(pod):
+            # The address of a pod that has gone may be someone else's by now.
+            if not self._is_current(pod):
                 return None
             try:
-                sample = await _sample(session, pod, self._spec.health.probe, self._pages)
+                return _Answer(pod, await self._sample(session, pod), time.time())
             except ScrapeFailed as error:
                 return _Answer(pod, str(error), time.time())
-            return _Answer(pod, sample, time.time())
 
-    def _note(self, answer: _Answer | None) -> None:
-        if answer is None or not self._same_run(answer.pod):
-            return
+    async def _sample(self, session: aiohttp.ClientSession, pod: Pod) -> Sample:
+        """Read the pod's page, or raise ScrapeFailed.
+
+        The request goes only to the pod's own IP address: no name is resolved, and no redirect
+        is followed.
+        """
+        probe = self._spec.health.probe
+        try:
+            host = str(ipaddress.ip_address(pod.addresses[0]))
+            port = pod.container.metrics_port
+            url = URL.build(scheme="http", host=host, port=port, path=probe.path)
+            deadline = time.monotonic() + probe.timeout_seconds
+            async with asyncio.timeout(probe.timeout_seconds):
+                response = await session.get(url, allow_redirects=False)
+            # The wait for other pods' pages does not count towards this pod's timeout.
+            left = deadline - time.monotonic()
+            async with response:
+                if response.status != 200:
+                    raise ScrapeFailed(f"HTTP {response.status}")
+                async with self._pages:
+                    async with asyncio.timeout(left):
+                        page = await read_body(response)
+                    return await asyncio.wrap_future(_READER.submit(read_sample, page))
+        except TimeoutError:
+            raise ScrapeFailed(f"timed out after {probe.timeout_seconds} s") from None
+        except OSError as error:
+            cause = os.strerror(error.errno).lower() if error.errno else "no answer"
+            raise ScrapeFailed(cause) from None
+        except (aiohttp.ClientError, ValueError):
+            raise ScrapeFailed("no whole HTTP answer") from None
+
+    def _note(self, answer: _Answer) -> None:
+        """Take a sample into the pod's averages, or count a failure."""
         before = self.scrapes.get(answer.pod.name, Scrape())
-        if isinstance(answer.said, Sample):
+        if isinstance(answer.result, Sample):
             half_life = self._spec.load.smoothing_seconds
-            after = self._smoother.absorb(before, answer.said, answer.at, half_life)
+            after = self._smoother.absorb(before, answer.result, answer.at, half_life)
         else:
             failures = before.failures + 1
             after = replace(
-                before, failures=failures, error=answer.said, objects={}, reconcile_seconds={}
+                before, failures=failures, error=answer.result, objects={}, reconcile_seconds={}
             )
         self.scrapes[answer.pod.name] = after
 
-    async def _awaited_round(self, session: aiohttp.ClientSession) -> None:
-        async def scrape(pod: Pod) -> None:
-            self._note(await self._ask(session, pod))
 
-        await asyncio.gather(*map(scrape, self._pods.values()))
-
-    async def _routine_round(self, session: aiohttp.ClientSession, delays: list[float]) -> bool:
-        """False if it gave way to an awaited one.
-
-        Its answers count together, since costs that are learnt from the first pods alone are off.
-        """
-
-        async def in_turn(pod: Pod, delay: float) -> _Answer | None:
-            await sleep_unless(self._retuned, delay)
-            return None if self._retuned.is_set() else await self._ask(session, pod)
-
-        answers = await asyncio.gather(*map(in_turn, self._pods.values(), delays))
-        if self._retuned.is_set():
-            return False
-        for answer in answers:
-            self._note(answer)
-        return True
-
-    def _end_round(self, fleet: _Fleet | None) -> None:
-        self._smoother.keep_only({cluster.server for cluster in self._clusters})
-        news, self._asked_about = self._asked_about is not fleet, fleet
-        threshold = self._spec.health.probe.failure_threshold
-        # Pods that stay out of reach give nothing to decide on.
-        if news or any(each.failures <= threshold for each in self.scrapes.values()):
-            self._on_round()
-
-    async def run(self) -> None:
-        connector = aiohttp.TCPConnector(force_close=True, limit=0)
-        async with aiohttp.ClientSession(connector=connector) as session:
-            while True:
-                fleet, interval = self._fleet, float(self._spec.health.probe.interval_seconds)
-                awaited, delays = self._retuned.is_set(), _delays(len(self._pods), interval)
-                self._retuned.clear()
-                if self._pods and awaited:
-                    await self._awaited_round(session)
-                    self._end_round(fleet)
-                elif self._pods and await self._routine_round(session, delays):
-                    self._end_round(fleet)
-                    interval -= delays[-1]
-                await sleep_unless(self._retuned, interval)
+def _secrets_in(snapshot: Snapshot) -> _Secrets:
+    secrets = [s for each in (*snapshot.clusters, *snapshot.unlisted) for s in each.secrets]
+    return _Secrets({s.uid for s in secrets}, {s.uid for s in secrets if s.shard is None})

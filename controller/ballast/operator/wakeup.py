@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from ballast.discovery import inventory as kinds
 from ballast.discovery.inventory import Kind
 from ballast.kube.reflector import EVENT_PAUSE_SECONDS
@@ -18,7 +20,8 @@ from ballast.model.objects import App, Route
 DEBOUNCE_SECONDS = 2 * EVENT_PAUSE_SECONDS
 # Changes that never pause put a decision off for no longer than this.
 LONGEST_DEBOUNCE_SECONDS = 5 * DEBOUNCE_SECONDS
-# Applications change in their thousands, and no cluster waits for its owner on their account.
+# The wait after a change that keeps no cluster from getting an owner, such as an Application's.
+# Those come in thousands, and share one decision.
 UNHURRIED_SECONDS = 1
 
 
@@ -59,6 +62,7 @@ class ChangeFilter:
 
     Nearly all changes are to an Application's status. These wake the loop only for the clusters
     that the last decision is waiting on, which is why a busy fleet at rest costs no decision.
+    `on_change` is called for each change to a record of any other kind.
     """
 
     def __init__(
@@ -73,7 +77,7 @@ class ChangeFilter:
         self._touched = set[str]()
 
     def snapshot_taken(self, weighs_resources: bool) -> None:
-        """`weighs_resources` says whether the policy counts Applications' resources as load."""
+        """Start afresh. `weighs_resources` says whether Applications' resources count as load."""
         self._weighs_resources = weighs_resources
         self._touched.clear()
 
@@ -88,14 +92,16 @@ class ChangeFilter:
         if kind is kinds.APPLICATION:
             if self._matters(before, after):
                 self._wakeup.within(UNHURRIED_SECONDS)
-        elif kind is kinds.CONFIGMAP and (before or after).digest:
-            # Ballast published this ConfigMap. It decides nothing, but may have to be put right.
+            return
+        self._on_change()
+        if _is_own(kind, before, after):
+            # This is nearly always the echo of Ballast's own write, which must not set off another.
             self._wakeup.within(UNHURRIED_SECONDS)
         else:
-            self._on_change()
             self._wakeup.changed()
 
     def _matters(self, before: App | None, after: App | None) -> bool:
+        """Return whether a change of an Application calls for a decision."""
         if before is None or after is None or before.route != after.route:
             return True
         self._touched.add(server := self._server_of(after.route))
@@ -106,3 +112,11 @@ class ChangeFilter:
             or after.generated != before.generated
             or (self._weighs_resources and after.resources != before.resources)
         )
+
+
+def _is_own(kind: Kind, before: Any, after: Any) -> bool:
+    """Return whether a change is only to the state, a published ConfigMap or a policy's status."""
+    if kind is kinds.POLICY and before and after:
+        return bool(replace(before, status=after.status) == after)
+    record = before or after
+    return kind is kinds.CONFIGMAP and bool(record.digest or record.state)
