@@ -191,6 +191,18 @@ def test_a_restarted_pod_with_empty_caches_does_not_shrink_its_clusters():
     assert figures(world) == before
 
 
+def test_a_pod_that_was_just_killed_is_not_measured_before_it_has_grown_back():
+    world = two_pods(**OBSERVE)
+    world.scrape(12)
+    before = figures(world)
+    world.set_pod(0, crash="OOMKilled")
+    world.sizes |= {"a": 30, "b": 30}
+    world.scrape(3)
+    assert figures(world) == before
+    world.scrape(60)
+    assert figures(world) == near([BASE + 60, BASE + 80])
+
+
 def test_a_former_owner_that_has_not_yet_freed_a_cache_does_not_inflate_the_rest():
     world = two_pods(**OBSERVE)
     world.scrape(12)

@@ -1,234 +1,256 @@
-"""Makes the clusters of each pod add up to what that pod uses.
+"""Corrects the estimate of each cluster's memory, so that a pod's clusters add up to what it uses.
 
-A pod gives one figure for many clusters. What the pods' errors have in common corrects the costs,
-and so tells clusters apart by their kinds, objects and Applications. The rest scales a pod's own.
+A cluster's size is a linear function of its Applications, kinds and objects, whose coefficients are
+the fleet's `Costs`, times a factor of its own, which is in its `Footprint`. A pod reports only one
+figure for all its clusters, so the correction has two steps:
+
+1. A Kalman filter fits the five costs to the readings of all the pods. This explains what the pods'
+   errors have in common, and is what tells the clusters of one pod apart.
+2. What is left of a pod's error is spread over its own clusters, by scaling their factors alike.
+
+The filter's state is the costs, and each pod's reading is one scalar observation. The costs are
+stored, but their covariance is not: every fit starts from the same prior deviations. So a fit is
+the same as least squares with a penalty for leaving the present costs.
+
+Nothing is corrected while every pod is close to its estimate, and results are rounded to three
+digits, so that noise neither rewrites the state nor moves a cluster.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from operator import mul
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from ballast.decide.clusters import DEADBAND
+from ballast.decide.clusters import DEADBAND, Clusters
+from ballast.decide.inputs import Inputs
 from ballast.model.memory import BUILT_IN_KINDS, Costs, Footprint, mostly_measured
 from ballast.model.snapshot import Scrape
 
-# Standard deviations: of each cost, as a part of its default; of one cluster; of one reading.
-COST_DOUBT = (0.3, 0.5, 2.0, 0.7, 1.0)
-CLUSTER_DOUBT, READING_DOUBT = 0.2, 0.03
-# Whatever a pod reports, no cost or cluster falls under this part of its default.
-LEAST = 0.1
-MOST_BASE = 1.3
-
-# A pod's resident memory wanders by less than this with no change to what it runs.
-TOLERANCE = 0.08
-# After a cache is built or dropped, two collections pass, and the meter's window.
-SETTLE_SECONDS = 330
-# A reading does not count while more than this part of it is unsettled.
-UNSETTLED = 0.05
-# What one running sync can take for a while.
-SYNC_MIB = 4
-UNKNOWN = Footprint()
+_DEFAULT_FOOTPRINT = Footprint()
 
 
-class Member(Struct, frozen=True, gc=False):
-    apps: int
-    footprint: Footprint
+class Estimates:
+    """The costs and each cluster's size, while one decision corrects them. Keys are servers."""
+
+    def __init__(self, costs: Costs, clusters: Clusters, scrapes: Mapping[int, Scrape]) -> None:
+        self.apps = {s: each.signals.applications for s, each in clusters.by_server.items()}
+        self.fleet_apps = sum(self.apps.values())
+        # A cache outlives its cluster's last Application, so such a cluster counts as having one.
+        unused = {server for server, apps in self.apps.items() if not apps}
+        self._emptied = {s for each in scrapes.values() for s in each.sample.cached & unused}
+        self.apps |= dict.fromkeys(self._emptied, 1)
+        self.footprints = {
+            server: each.record.footprint or _DEFAULT_FOOTPRINT
+            for server, each in clusters.by_server.items()
+        }
+        # The footprints that are to be stored.
+        self.changed: dict[str, Footprint] = {}
+        self.set_costs(costs)
+
+    def set_costs(self, costs: Costs) -> None:
+        """Adopt these costs, and work out the MiB of an empty pod and of every cluster."""
+        self.costs = costs
+        self.base = costs.of_empty_pod(self.fleet_apps)
+        self.mib = {s: each.size(costs, self.apps[s]) for s, each in self.footprints.items()}
+
+    def update(self, footprints: Mapping[str, Footprint]) -> None:
+        """Adopt these footprints, and work out their clusters' MiB."""
+        self.footprints.update(footprints)
+        self.changed.update(footprints)
+        self.mib |= {s: each.size(self.costs, self.apps[s]) for s, each in footprints.items()}
+
+    def rounded_mib(self) -> dict[str, int]:
+        """Return each cluster's whole MiB. With no Applications and no footprint, that is 0."""
+        unknown = (s for s in self._emptied if self.footprints[s] is _DEFAULT_FOOTPRINT)
+        return {server: round(mib) for server, mib in self.mib.items()} | dict.fromkeys(unknown, 0)
 
 
-class PodReading(Struct, frozen=True):
-    mib: float
-    # By server: the clusters whose caches that memory holds.
-    members: Mapping[str, Member]
-
-    def clusters_mib(self, costs: Costs) -> float:
-        return sum(each.footprint.size(costs, each.apps) for each in self.members.values())
-
-
-def _quantities(reading: PodReading) -> list[float]:
-    """How many times the pod pays each of the costs."""
-    rows = [
-        [f.factor * n for n in (1, f.added_kinds, each.apps, f.objects)]
-        for each in reading.members.values()
-        for f in [each.footprint]
-    ]
-    return [1, *map(sum, zip([0] * 4, *rows, strict=True))]
-
-
-def corrected_costs(costs: Costs, readings: Sequence[PodReading], fleet_apps: int) -> Costs:
-    """Least squares that stay near the present costs, taken one pod at a time."""
-    defaults, values = astuple(Costs()), list(astuple(costs))
-    listed, span = costs.of_empty_pod(fleet_apps) - costs.base, range(len(values))
-    doubts = [doubt * default for doubt, default in zip(COST_DOUBT, defaults, strict=True)]
-    doubts[0] += listed
-    spread = [[doubts[row] ** 2 * (row == column) for column in span] for row in span]
-    for reading in readings:
-        paid = _quantities(reading)
-        sizes = (each.footprint.size(costs, each.apps) for each in reading.members.values())
-        noise = (READING_DOUBT * reading.mib) ** 2 + sum((CLUSTER_DOUBT * s) ** 2 for s in sizes)
-        pull = [sum(spread[row][n] * paid[n] for n in span) for row in span]
-        variance = noise + sum(pull[n] * paid[n] for n in span)
-        error = reading.mib - listed - sum(values[n] * paid[n] for n in span)
-        values = [values[n] + pull[n] * error / variance for n in span]
-        spread = [[spread[r][c] - pull[r] * pull[c] / variance for c in span] for r in span]
-    # A base that is too high hides what a move adds, so only an empty pod can raise it far.
-    empty = [reading.mib - listed for reading in readings if not reading.members]
-    values[0] = min(values[0], max(costs.base, MOST_BASE * defaults[0] + listed, *empty))
-    floors = [LEAST * defaults[0] - listed, *(LEAST * each for each in defaults[1:])]
-    return Costs(*(float(f"{max(pair):.3g}") for pair in zip(values, floors, strict=True)))
-
-
-def _times(footprint: Footprint, ratio: float) -> Footprint:
-    return replace(footprint, factor=float(f"{max(LEAST, footprint.factor * ratio):.3g}"))
-
-
-def scaled(reading: PodReading, costs: Costs, base: int) -> dict[str, Footprint]:
-    ratio = (reading.mib - base) / (reading.clusters_mib(costs) or 1)
-    return {server: _times(each.footprint, ratio) for server, each in reading.members.items()}
-
-
-def kept(member: Member, before: Costs, after: Costs) -> Footprint:
-    """The same size under other costs. What other pods read says nothing against a measurement."""
-    footprint, apps = member.footprint, member.apps or 1
-    return _times(footprint, footprint.size(before, apps) / footprint.size(after, apps))
-
-
-class Known(Struct, frozen=True, gc=False):
-    """Of one cluster."""
-
-    apps: int
-    footprint: Footprint | None
-    # The syncs that can still be in a reading.
-    syncs: int
-    has_witnesses: bool
-
-
-class Evidence(Struct, frozen=True):
-    """All that `learn` may read, which is what makes it safe to cache."""
-
-    costs: Costs
-    fleet_apps: int
-    scrapes: Mapping[int, Scrape]
-    # By shard, for the pods whose memory counts: the shared clusters that it is a guest of.
-    metered: Mapping[int, Sequence[str]]
-    clusters: Mapping[str, Known]
-    # The clusters that have lately moved, each with the shard that it left.
-    left: Mapping[str, int | None]
-
-
-class Calibration(Struct, frozen=True):
-    costs: Costs
-    # For the clusters where this has changed.
-    footprints: Mapping[str, Footprint]
-    # Of the clusters that now have a footprint: their MiB, and those measured or blamed for a kill.
-    sizes: Mapping[str, int]
-    measured: frozenset[str]
-    blamed: Mapping[str, Footprint]
-
-
-def _observed(evidence: Evidence) -> Iterator[tuple[str, Footprint]]:
-    """The footprints whose kinds or objects have changed by more than noise."""
-    for sample in (scrape.sample for scrape in evidence.scrapes.values()):
-        for server in sample.cached & evidence.clusters.keys():
-            was = evidence.clusters[server].footprint or UNKNOWN
-            kinds = max(0, round(sample.kinds.get(server, 0)) - BUILT_IN_KINDS)
+def recount(estimates: Estimates, scrapes: Mapping[int, Scrape]) -> None:
+    """Take over the pods' counts of kinds and objects, where they differ by more than noise."""
+    changed = {}
+    for sample in (scrape.sample for scrape in scrapes.values()):
+        for server, watched in sample.kinds.items():
+            if server not in sample.cached or not (was := estimates.footprints.get(server)):
+                continue
+            kinds = max(0, round(watched) - BUILT_IN_KINDS)
             objects = round(sample.objects.get(server, 0))
-            if server in sample.kinds and (
-                abs(kinds - was.added_kinds) > DEADBAND * (BUILT_IN_KINDS + was.added_kinds)
-                or abs(objects - was.objects) > DEADBAND * max(10_000, was.objects)
-            ):
-                yield server, replace(was, added_kinds=kinds, objects=objects)
+            new_kinds = abs(kinds - was.added_kinds) > DEADBAND * (BUILT_IN_KINDS + was.added_kinds)
+            if new_kinds or abs(objects - was.objects) > DEADBAND * max(10_000, was.objects):
+                changed[server] = replace(was, added_kinds=kinds, objects=objects)
+    estimates.update(changed)
 
 
-class _Fleet:
-    """The clusters while their footprints are corrected."""
+# Which readings count
 
-    def __init__(self, evidence: Evidence) -> None:
-        self._clusters, self.apps = evidence.clusters, evidence.fleet_apps
-        self.costs, self.changed = evidence.costs, dict(_observed(evidence))
+# After a cache is built or dropped, it takes this long for two garbage collections to pass and for
+# the scraper's window to hold only later readings.
+_SETTLE_SECONDS = 330
+# A reading does not count while more than this part of it may be passing.
+_MOST_UNSETTLED = 0.05
+# What one running sync can take for a while.
+_SYNC_MIB = 4
 
-    @property
-    def base(self) -> int:
-        return self.costs.of_empty_pod(self.apps)
 
-    def footprint(self, server: str) -> Footprint:
-        return self.changed.get(server) or self._clusters[server].footprint or UNKNOWN
+class _Reading(Struct, frozen=True):
+    """What a pod uses, and the clusters whose caches that memory holds."""
 
-    def member(self, server: str) -> Member:
-        return Member(self._clusters[server].apps, self.footprint(server))
+    mib: float
+    servers: Sequence[str]
 
-    def size(self, server: str) -> float:
-        return self.footprint(server).size(self.costs, self._clusters[server].apps)
 
-    def steady_reading(
-        self, scrape: Scrape, left: float, hosted: Collection[str]
-    ) -> PodReading | None:
-        sample, usage, known = scrape.sample, scrape.usage, self._clusters.keys()
-        if usage is None or usage.mib is None:
-            return None
+def steady_readings(
+    estimates: Estimates,
+    inputs: Inputs,
+    clusters: Clusters,
+    scrapes: Mapping[int, Scrape],
+    hosted: Mapping[int, Sequence[str]],
+) -> Iterator[_Reading]:
+    """Yield the reading of each pod in `hosted` whose memory has come to rest.
+
+    `hosted` has, by shard, the shared clusters that the shard is a guest of. Memory is not at rest
+    while caches are being dropped or filled, or while syncs may have raised all recent readings.
+    """
+    mib, assessed = estimates.mib, clusters.by_server
+    dropping = defaultdict[int | None, float](float)
+    for server, each in assessed.items():
+        if (move := each.record.handover) and inputs.now < move.at + _SETTLE_SECONDS:
+            dropping[move.source] += mib[server]
+
+    for shard, shared in hosted.items():
+        sample, usage = scrapes[shard].sample, scrapes[shard].usage
         # A shared cluster is sized by its home alone, and taken to cost each guest the same.
-        guests = sample.cached.intersection(hosted)
-        members = {s: self.member(s) for s in sorted((sample.cached & known) - guests)}
-        reading = PodReading(usage.mib - sum(map(self.size, guests)), members)
-        if guests and not members:
-            return None
-        filling = (sample.claimed - sample.cached - sample.unreachable) & known
-        unsettled = left + sum(self.size(s) for s in filling if self._clusters[s].has_witnesses)
-        for server, member in reading.members.items():
-            # A young cache is still a better guide than none.
-            if member.footprint.measured and sample.cache_ages.get(server, 0) < SETTLE_SECONDS:
-                unsettled += self.size(server)
-            if not usage.outlasts_a_burst:
-                unsettled += SYNC_MIB * self._clusters[server].syncs
-        return reading if unsettled <= UNSETTLED * usage.mib else None
-
-    def calibrate(self, readings: list[PodReading]) -> None:
-        def is_off(reading: PodReading) -> bool:
-            sizes = (
-                (round(self.size(s)), m.footprint.measured) for s, m in reading.members.items()
-            )
-            error = reading.mib - self.base - reading.clusters_mib(self.costs)
-            is_new = bool(reading.members) and not mostly_measured(sizes)
-            return is_new or abs(error) > TOLERANCE * reading.mib
-
-        read = {server for reading in readings for server in reading.members}
-        if off := [reading for reading in readings if is_off(reading)]:
-            costs = corrected_costs(self.costs, readings, self.apps)
-            # Empty pods that disagree have nothing to scale, and would ask again for ever.
-            if (
-                any(r.members for r in off)
-                or abs(costs.base - self.costs.base) > TOLERANCE * self.base / 2
-            ):
-                for server in self._clusters.keys() - read:
-                    if (member := self.member(server)).footprint.measured:
-                        self.changed[server] = kept(member, self.costs, costs)
-                self.costs = costs
-                for reading in readings:
-                    self.changed |= scaled(reading, costs, self.base)
-        for server in read:
-            if not (footprint := self.footprint(server)).measured or footprint.least_until:
-                self.changed[server] = replace(footprint, measured=True, least=0, least_until=0)
+        guests = sample.cached.intersection(shared)
+        own = sorted((sample.cached - guests) & mib.keys())
+        if usage is None or usage.mib is None or (guests and not own):
+            continue
+        filling = (sample.claimed - sample.cached - sample.unreachable) & mib.keys()
+        unsettled = dropping[shard]
+        unsettled += sum(mib[s] for s in filling if assessed[s].cluster.tally.witnesses)
+        young = (s for s in own if sample.cache_ages.get(s, 0) < _SETTLE_SECONDS)
+        # For a cluster that was never measured, a young cache is a better guide than none.
+        unsettled += sum(mib[s] for s in young if estimates.footprints[s].measured)
+        if not usage.outlasts_a_burst:
+            unsettled += _SYNC_MIB * sum(assessed[s].cluster.tally.busy for s in own)
+        if unsettled <= _MOST_UNSETTLED * usage.mib:
+            yield _Reading(usage.mib - sum(mib[s] for s in guests), own)
 
 
-def learn(evidence: Evidence) -> Calibration:
-    fleet, left = _Fleet(evidence), defaultdict[int | None, float](float)
-    for server, source in evidence.left.items():
-        left[source] += fleet.size(server)
-    readings = (
-        fleet.steady_reading(evidence.scrapes[shard], left[shard], hosted)
-        for shard, hosted in evidence.metered.items()
-    )
-    fleet.calibrate([reading for reading in readings if reading])
-    sized = {
-        s: f
-        for s, each in evidence.clusters.items()
-        if (f := fleet.changed.get(s) or each.footprint)
+# The correction
+
+# A pod's resident memory wanders by less than this part with no change to what it runs.
+_TOLERANCE = 0.08
+# Whatever a pod reports, no cost falls under this part of its default, and no factor under this.
+_FLOOR = 0.1
+
+
+def calibrate(estimates: Estimates, readings: Sequence[_Reading]) -> None:
+    """Correct the estimates if any reading calls for it, and mark the clusters read as measured."""
+    read = {server for reading in readings for server in reading.servers}
+    if off := [reading for reading in readings if _is_off(estimates, reading)]:
+        costs = _fit_costs(estimates, readings)
+        # Empty pods that disagree have no clusters to scale, so they stay off for ever. They count
+        # only while they still move the base.
+        base_moves = abs(costs.base - estimates.costs.base) > _TOLERANCE * estimates.base / 2
+        if base_moves or any(reading.servers for reading in off):
+            _rescale(estimates, costs, readings, estimates.footprints.keys() - read)
+    # A reading also replaces what was inferred from a kill.
+    confirmed = {
+        server: replace(footprint, measured=True, least=0, least_until=0)
+        for server in read
+        if not (footprint := estimates.footprints[server]).measured or footprint.least_until
     }
-    return Calibration(
-        costs=fleet.costs,
-        footprints=fleet.changed,
-        sizes={s: round(f.size(fleet.costs, evidence.clusters[s].apps)) for s, f in sized.items()},
-        measured=frozenset(server for server, each in sized.items() if each.measured),
-        blamed={server: each for server, each in sized.items() if each.least},
-    )
+    estimates.update(confirmed)
+
+
+def _is_off(estimates: Estimates, reading: _Reading) -> bool:
+    """Return whether a pod is far from its estimate, or most of it has never been measured."""
+    sizes = [estimates.mib[server] for server in reading.servers]
+    measured = [estimates.footprints[server].measured for server in reading.servers]
+    if sizes and not mostly_measured(zip(map(round, sizes), measured, strict=True)):
+        return True
+    return abs(reading.mib - estimates.base - sum(sizes)) > _TOLERANCE * reading.mib
+
+
+def _rescale(
+    estimates: Estimates, costs: Costs, readings: Sequence[_Reading], unread: set[str]
+) -> None:
+    """Adopt new costs, and set the factors so that each pod that was read adds up.
+
+    A measured cluster in `unread` keeps its size, since other pods say nothing against it.
+    """
+    ratios = {}
+    for server in unread:
+        footprint, apps = estimates.footprints[server], estimates.apps[server] or 1
+        if footprint.measured:
+            ratios[server] = footprint.size(estimates.costs, apps) / footprint.size(costs, apps)
+    estimates.set_costs(costs)
+    for reading in readings:
+        expected = sum(estimates.mib[server] for server in reading.servers)
+        ratios |= dict.fromkeys(reading.servers, (reading.mib - estimates.base) / (expected or 1))
+    estimates.update({s: _scaled(estimates.footprints[s], ratio) for s, ratio in ratios.items()})
+
+
+def _scaled(footprint: Footprint, ratio: float) -> Footprint:
+    return replace(footprint, factor=_three_digits(max(_FLOOR, footprint.factor * ratio)))
+
+
+def _three_digits(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+# The Kalman filter
+
+# The prior standard deviation of each field of Costs, as a part of its default.
+_COST_DEVIATIONS = (0.3, 0.5, 2.0, 0.7, 1.0)
+# The noise of an observation has two sources: a cluster deviates from the linear model by this part
+# of its size, and a reading from the truth by this part of itself.
+_CLUSTER_DEVIATION = 0.2
+_READING_DEVIATION = 0.03
+# Pods that have clusters can raise the base to at most this multiple of its default.
+_MOST_BASE = 1.3
+
+
+def _fit_costs(estimates: Estimates, readings: Sequence[_Reading]) -> Costs:
+    """Return the costs after one Kalman update for each reading. Vectors are in Costs' order."""
+    defaults, state = astuple(Costs()), list(astuple(estimates.costs))
+    # What every pod pays to list the fleet's Applications. Its uncertainty falls on the base.
+    listed = estimates.base - estimates.costs.base
+    deviations = list(map(mul, _COST_DEVIATIONS, defaults))
+    deviations[0] += listed
+    span = range(len(state))
+    covariance = [[deviations[row] ** 2 * (row == column) for column in span] for row in span]
+
+    for reading in readings:
+        quantities = _quantities(estimates, reading)
+        noise = (_READING_DEVIATION * reading.mib) ** 2
+        noise += sum((_CLUSTER_DEVIATION * estimates.mib[s]) ** 2 for s in reading.servers)
+        # The covariance of each cost with this reading. Divided by `variance`, it is the gain.
+        cross = [sum(map(mul, row, quantities)) for row in covariance]
+        variance = noise + sum(map(mul, cross, quantities))
+        residual = reading.mib - listed - sum(map(mul, state, quantities))
+        state = [state[n] + cross[n] * residual / variance for n in span]
+        covariance = [
+            [covariance[row][column] - cross[row] * cross[column] / variance for column in span]
+            for row in span
+        ]
+
+    # A base that is too high hides what a move adds, so only an empty pod can raise it far.
+    empty = [reading.mib - listed for reading in readings if not reading.servers]
+    state[0] = min(state[0], max(estimates.costs.base, _MOST_BASE * defaults[0] + listed, *empty))
+    floors = [_FLOOR * default for default in defaults]
+    floors[0] -= listed
+    return Costs(*(_three_digits(max(pair)) for pair in zip(state, floors, strict=True)))
+
+
+def _quantities(estimates: Estimates, reading: _Reading) -> list[float]:
+    """Return how many times the pod pays each cost, which is its row of the observation matrix."""
+    footprints = [estimates.footprints[server] for server in reading.servers]
+    return [
+        1,
+        sum(each.factor for each in footprints),
+        sum(each.factor * each.added_kinds for each in footprints),
+        sum(estimates.footprints[s].factor * estimates.apps[s] for s in reading.servers),
+        sum(each.factor * each.objects for each in footprints),
+    ]

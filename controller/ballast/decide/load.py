@@ -1,10 +1,16 @@
-"""A cluster's load: the policy's blend of its signals, unless its owner gave a number."""
+"""The stage that finds each cluster's load, which is what it costs a shard in work.
+
+The load is a weighted sum of the cluster's signals, with the weights of spec.load, unless the
+cluster has a load setting. By default only Applications count. A signal that was never measured for
+one cluster is estimated from the others. If it was measured for none, Applications are counted in
+place of the blend, and nothing is rebalanced.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from ballast.decide.clusters import AssessedCluster, Clusters
+from ballast.decide.clusters import Clusters
 from ballast.decide.inputs import Inputs
 from ballast.model.decision import Findings, merged, problem
 from ballast.model.messages import some
@@ -14,7 +20,7 @@ from ballast.model.problems import Cause, Problem
 from ballast.model.report import Signals
 
 # The signals that can be missing, each with its name in spec.load.
-MEASURED = {
+_SPEC_NAMES = {
     "resources": "resources",
     "cached_objects": "cachedObjects",
     "reconcile_seconds": "reconcileSeconds",
@@ -22,35 +28,62 @@ MEASURED = {
 
 
 class Loads(Struct, frozen=True):
+    """Each cluster's load, and how it came about."""
+
     by_server: Mapping[str, int]
-    # Of the loads that are blended.
+    # By server, for the loads that are blended: the terms of the sum, by their labels.
     parts: Mapping[str, dict[str, float]]
     # False if a signal that is needed has no data at all.
     measured: bool
     findings: Findings
 
 
+def weigh_clusters(inputs: Inputs, clusters: Clusters) -> Loads:
+    """Return each cluster's load, with a problem for any data that is missing."""
+    blend = inputs.spec.load
+    wanted = [name for name in _SPEC_NAMES if getattr(blend, name)]
+    means = {n: mean for n in wanted if (mean := _per_application(clusters, n)) is not None}
+    needed = any(each.signals.applications and each.settings.load is None for each in clusters)
+    missing = [name for name in wanted if name not in means] if needed else []
+    only_counts = missing or (blend.applications == 1 and not blend.per_cluster and not wanted)
+    loads, blended = {}, {}
+    for server, each in clusters.by_server.items():
+        if each.settings.load is not None:
+            loads[server] = each.settings.load
+        elif only_counts:
+            loads[server] = each.signals.applications or 1
+        else:
+            parts = _parts(each.signals, blend, means)
+            blended[server] = {label: round(part, 1) for label, part in parts.items() if part}
+            loads[server] = max(1, round(sum(parts.values())))
+    return Loads(loads, blended, not missing, merged(_explain_gaps(inputs, missing)))
+
+
 def _per_application(clusters: Clusters, signal: str) -> float | None:
-    """The fleet's mean, which stands in for a cluster that has never been measured."""
+    """Return a signal's mean per Application where it is known, or None if that is nowhere."""
     known = [each.signals for each in clusters if getattr(each.signals, signal) is not None]
     apps = sum(each.applications for each in known)
     return sum(getattr(each, signal) for each in known) / apps if apps else None
 
 
 def _parts(signals: Signals, blend: LoadBlend, means: Mapping[str, float]) -> dict[str, float]:
+    """Return the terms of a cluster's load. `means` stand in for the signals that it lacks."""
     apps = signals.applications
     parts = {"applications": blend.applications * apps, "perCluster": blend.per_cluster}
     for name, mean in means.items():
         factor, value = getattr(blend, name), getattr(signals, name)
         if value is None:
-            parts[f"{MEASURED[name]} (estimated)"] = factor * mean * apps
+            parts[f"{_SPEC_NAMES[name]} (estimated)"] = factor * mean * apps
         else:
-            parts[MEASURED[name]] = factor * value
+            parts[_SPEC_NAMES[name]] = factor * value
     return parts
 
 
 def unreachable(errors: Mapping[str, str], needed: str) -> Problem:
-    """By pod name. It is advice, since estimates and Argo CD's settings stand in."""
+    """Return one problem for all the pods whose metrics cannot be read, given their errors by name.
+
+    It is advice, since estimates and Argo CD's settings stand in. `needed` words the remedy.
+    """
     pod, error = min(errors.items())
     message = (
         f"the metrics of {some(errors.keys())} cannot be read ({error}), so their memory is "
@@ -60,6 +93,7 @@ def unreachable(errors: Mapping[str, str], needed: str) -> Problem:
 
 
 def _explain_gaps(inputs: Inputs, missing: Sequence[str]) -> Iterator[Findings]:
+    """Yield the problems of pods that cannot be scraped, and of signals that have no data."""
     threshold = inputs.spec.health.probe.failure_threshold
     failing = {name: s for name, s in inputs.snapshot.scrapes.items() if s.failures >= threshold}
     for name in sorted(failing) if inputs.spec.load.scraped else ():
@@ -73,29 +107,9 @@ def _explain_gaps(inputs: Inputs, missing: Sequence[str]) -> Iterator[Findings]:
         yield Findings((unreachable(errors, "Ballast can reach the pods' metrics port"),))
     if missing:
         message = (
-            f"there is no data yet for {' and '.join(MEASURED[name] for name in missing)} in "
+            f"there is no data yet for {' and '.join(_SPEC_NAMES[name] for name in missing)} in "
             "spec.load, so Applications are counted and nothing is rebalanced. If this lasts, "
             "check that Argo CD reconciles them, or take that signal out of the blend."
         )
-        # Every new blend starts this way.
+        # Every new blend starts without data, so this is a fault only if scrapes fail.
         yield problem(Cause.NO_LOAD_DATA, inputs.policy, message, advice=not failing)
-
-
-def _given_or_counted(each: AssessedCluster) -> int:
-    return (each.signals.applications or 1) if each.settings.load is None else each.settings.load
-
-
-def weigh_clusters(inputs: Inputs, clusters: Clusters) -> Loads:
-    blend = inputs.spec.load
-    found = {name: _per_application(clusters, name) for name in MEASURED if getattr(blend, name)}
-    means = {name: mean for name, mean in found.items() if mean is not None}
-    needed = any(each.signals.applications and each.settings.load is None for each in clusters)
-    missing = [name for name in found if name not in means] if needed else []
-    plain = missing or (blend.applications == 1 and not blend.per_cluster and not found)
-    loads, blended = {s: _given_or_counted(e) for s, e in clusters.by_server.items()}, {}
-    for server, each in () if plain else clusters.by_server.items():
-        if each.settings.load is None:
-            parts = _parts(each.signals, blend, means)
-            blended[server] = {label: round(part, 1) for label, part in parts.items() if part}
-            loads[server] = max(1, round(sum(parts.values())))
-    return Loads(loads, blended, not missing, merged(_explain_gaps(inputs, missing)))

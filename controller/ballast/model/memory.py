@@ -1,5 +1,12 @@
-"""What clusters cost a controller pod in resident MiB. See docs/internals/architecture.md."""
+"""What clusters cost a controller pod in resident MiB, and the records that report it.
 
+A pod uses a base, and each of its clusters adds the size of its cache. `Costs` estimates both for
+the whole fleet, and a `Footprint` holds what is known of one cluster. Both are stored in the state,
+and decide/calibration.py corrects them. `ShardMemory` and `MemoryForecast` are parts of the report,
+the status and a Plan. docs/internals/architecture.md says where the default costs come from.
+"""
+
+import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated
 
@@ -10,14 +17,14 @@ from ballast.model.placement import Priority, Slot
 from ballast.model.policy import Record, doc
 
 MIB = 2**20
-# The kinds that a cluster without CRDs has watched.
+# How many kinds Argo CD watches in a cluster that has no CRDs.
 BUILT_IN_KINDS = 58
 # Every pod lists every Application, whichever shard runs it.
-PER_LISTED_APPLICATION = 0.03
+_PER_LISTED_APPLICATION = 0.03
 
 
 class Costs(Record, frozen=True, omit_defaults=True):
-    """The defaults are a start, which the pods' own figures correct."""
+    """The MiB of an empty pod, and of each thing in a cluster. The defaults are a first guess."""
 
     base: float = 105
     per_cluster: float = 18
@@ -26,12 +33,13 @@ class Costs(Record, frozen=True, omit_defaults=True):
     per_object: float = 0.0014
 
     def of_empty_pod(self, fleet_apps: int) -> int:
-        # In coarse steps, so that one more Application does not change every shard's figure.
-        listed = float(f"{PER_LISTED_APPLICATION * fleet_apps:.2g}") // 5 * 5
+        """Return the MiB of a pod without clusters, in a fleet of this many Applications."""
+        # The steps are coarse, so that one more Application does not change every shard's figure.
+        listed = float(f"{_PER_LISTED_APPLICATION * fleet_apps:.2g}") // 5 * 5
         return round(self.base + listed)
 
     def of_cluster(self, apps: int, added_kinds: float = 0, objects: float = 0) -> float:
-        """Argo CD builds no cache for a cluster without Applications."""
+        """Return a cluster's MiB. Without Applications that is 0: Argo CD builds it no cache."""
         return apps and (
             self.per_cluster
             + self.per_added_kind * added_kinds
@@ -43,21 +51,24 @@ class Costs(Record, frozen=True, omit_defaults=True):
 class Footprint(Record, frozen=True, omit_defaults=True, gc=False):
     """What is known of one cluster's memory, beside its Applications."""
 
+    # The kinds that are watched beyond the built-in ones, and the objects that are cached.
     added_kinds: int = 0
     objects: int = 0
-    # What it takes, as a multiple of what the costs come to.
+    # The cluster's size, as a multiple of what the costs alone predict.
     factor: float = 1
+    # The cluster has been part of a pod's steady reading.
     measured: bool = False
-    # After a kill: what it must have taken at the least, and until when that is believed.
+    # If it is blamed for a kill: the MiB that it must have taken, and until when that is believed.
     least: int = 0
     least_until: float = 0
 
     def size(self, costs: Costs, apps: int) -> float:
+        """Return the cluster's MiB by these costs, without regard to `least`."""
         return self.factor * costs.of_cluster(apps, self.added_kinds, self.objects)
 
 
 class ShardMemory(Record, frozen=True, omit_defaults=True, kw_only=True):
-    """Each figure is for the whole pod, with what it takes when it has no cluster."""
+    """The memory of one shard's pod. Each figure is for the whole pod, and includes its base."""
 
     mib: Annotated[int, doc("What it uses between bursts.")] = field(name="nowMiB")
     target_mib: Annotated[int, doc("The same after the plan.")] = field(name="targetMiB")
@@ -72,11 +83,8 @@ class ShardMemory(Record, frozen=True, omit_defaults=True, kw_only=True):
         default=None, name="limitMiB"
     )
 
-    @property
-    def over_the_bound(self) -> bool:
-        return self.bound_mib is not None and self.mib > self.bound_mib
-
     def past_capacity(self, mib: int) -> bool:
+        """Return whether the pod would be past its capacity if it used `mib` in all."""
         return self.capacity_mib is not None and mib > self.capacity_mib
 
 
@@ -111,6 +119,7 @@ class MemoryForecast(Record, frozen=True, kw_only=True):
 
     @property
     def remedy(self) -> str:
+        """What to do about missing memory, in a sentence or two."""
         higher = f"Raise the controller's memory limit to {self.needed_limit_mib:,} MiB"
         if self.shards_would_help:
             return f"{higher}, or add shards."
@@ -118,6 +127,7 @@ class MemoryForecast(Record, frozen=True, kw_only=True):
 
     @property
     def verdict(self) -> str:
+        """Which limit the pods need, and whether the fleet survives the loss of a shard."""
         has = "none is known" if self.limit_mib is None else f"it is {self.limit_mib:,} MiB"
         needs = f"The pods need a memory limit of {self.needed_limit_mib:,} MiB; {has}."
         if self.failover_limit_mib is None:
@@ -135,37 +145,51 @@ class MemoryForecast(Record, frozen=True, kw_only=True):
 
 
 def basis(measured: bool) -> str:
+    """Return the word that tells the user how a figure was found."""
     return "measured" if measured else "estimated"
 
 
 def mostly_measured(sizes: Iterable[tuple[int, bool]]) -> bool:
-    """By MiB, so that a new cluster or one silent pod does not change which bound comes first."""
-    balance = sum(size if measured else -size for size, measured in sizes)
-    return balance > 0
+    """Return whether over half of the MiB are measured, given each size and whether it is.
+
+    Counting MiB keeps a new cluster, or one silent pod, from changing which bound comes first.
+    """
+    return sum(size if measured else -size for size, measured in sizes) > 0
 
 
 def priority_of(measured: bool, limited: bool) -> Priority:
-    """A measured capacity is a safe fence, so load can lead. An estimated one is not."""
+    """Return which bound comes first, by whether memory is measured and the pods have a limit.
+
+    Load comes before memory only where a measured capacity already protects the pods. With neither
+    a measurement nor a limit, memory has no bound.
+    """
     if measured:
         return Priority.LOAD_FIRST if limited else Priority.MEMORY_FIRST
     return Priority.MEMORY_FIRST if limited else Priority.LOAD_ALONE
 
 
-def capacity_of(limit_mib: int, limit_percent: int) -> int:
-    return limit_mib * limit_percent // 100
-
-
 class PodLimits(Struct, frozen=True):
     """What is known of the pods' memory before any plan."""
 
+    # Most of the clusters' memory is measured.
     measured: bool
     priority: Priority
+    # The MiB of a pod without clusters.
     base: int
-    # By shard, where there is one.
+    # The memory limit in MiB, by shard, of the pods that have one.
     limits: Mapping[int, int]
+    # A pod's capacity is this part of its limit.
     limit_percent: int
 
+    def capacity(self, shard: int) -> int | None:
+        """Return the MiB that a shard's pod may use, base included, or None if it has no limit."""
+        return self.limits[shard] * self.limit_percent // 100 if shard in self.limits else None
+
     def with_capacity(self, slot: Slot) -> Slot:
-        if (limit := self.limits.get(slot.shard)) is None:
-            return slot
-        return replace(slot, capacity=capacity_of(limit, self.limit_percent) - self.base)
+        """Return the slot with the MiB that its pod has for clusters."""
+        capacity = self.capacity(slot.shard)
+        return slot if capacity is None else replace(slot, capacity=capacity - self.base)
+
+    def limit_for(self, mib: float) -> int:
+        """Return the lowest limit that leaves a pod room for `mib` of clusters."""
+        return math.ceil((self.base + mib) * 100 / self.limit_percent)
