@@ -4,9 +4,10 @@ import json
 import shlex
 
 import pytest
+from msgspec.structs import replace
 
 from ballast.demo.argocd import server_of
-from ballast.model.names import LOCAL_SERVER
+from ballast.model.names import FALSE_PIN, LOCAL_SERVER
 from ballast.model.objects import Ref
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Scrape
@@ -22,8 +23,8 @@ CASES = ROOT / "tests/data/cases"
 NOTHING_KNOWN = Surroundings()
 
 
-def examined(snapshot, around=NOTHING_KNOWN, shell=None):
-    return diagnose(snapshot, around, shell or Shell("argocd"), START)
+def examined(snapshot, live=NOTHING_KNOWN, shell=None):
+    return diagnose(snapshot, live, shell or Shell("argocd"), START)
 
 
 def finding(diagnosis, reason):
@@ -166,8 +167,8 @@ def test_a_cluster_too_large_for_its_pod_gets_the_limit_that_it_needs():
     assert f"limit to {patch['value'].removesuffix('Mi')} MiB" in found.message
 
 
-def fix_of(world, reason, around=NOTHING_KNOWN):
-    return "\n".join(finding(examined(world.snapshot(), around), reason).fix)
+def fix_of(world, reason, live=NOTHING_KNOWN):
+    return "\n".join(finding(examined(world.snapshot(), live), reason).fix)
 
 
 def test_a_crash_that_is_not_for_memory_is_sent_to_the_log():
@@ -261,6 +262,48 @@ def test_a_halt_does_not_hide_the_other_findings():
     diagnosis = examined(read(unsharded, made_by("ExternalSecret")))
     errors = [each.reason for each in diagnosis.findings if each.severity == "error"]
     assert errors == ["ShardingNotInEffect", "WillBeUndone"]
+
+
+def test_no_shard_is_called_invalid_by_a_count_that_is_only_assumed(ballast):
+    case = CASES / "workload-for-each-shard.yaml"
+    findings = ballast("doctor", case, "-o", "json", code=1).json()["findings"]
+    assert [each["reason"] for each in findings] == ["AmbiguousWorkload", "HandSetPins"]
+
+
+def test_a_file_without_pods_tells_of_no_rollout():
+    status = {"observedGeneration": 1, "currentRevision": "old", "updateRevision": "new"}
+    snapshot = read(workload() | {"status": status}, made_by())
+    assert "RollingOut" not in diagnosis_text(examined(snapshot))
+    assert "RollingOut" in diagnosis_text(examined(snapshot, Surroundings(connected=True)))
+
+
+def test_each_false_pin_is_mended_by_itself_and_on_the_secret_that_has_it():
+    sound = made_by(name="a", server=server_of("prod"))
+    faulty = made_by(name="b", server=server_of("prod"), annotations={FALSE_PIN: "1"}, shard="1\n")
+    findings = examined(read(workload(), sound, faulty)).findings
+    (number,), (annotation,) = (each.fix for each in findings if each.reason == "FalsePin")
+    assert "secret/b" in number and '{"shard":"1"}' in number
+    assert "secret/b" in annotation and FALSE_PIN in annotation
+
+
+def test_the_proxy_is_granted_only_for_the_problem_that_comes_from_its_refusal():
+    mine, operators = (
+        Problem(Cause.METRICS_UNREACHABLE, Ref("Pod", "p"), message, advice=True)
+        for message in ("refused", "no answer")
+    )
+    live = Surroundings((mine, operators), proxy_refusal=mine)
+    findings = examined(even(2).snapshot(), live).findings
+    fixes = ["\n".join(each.fix) for each in findings if each.reason == "MetricsUnreachable"]
+    assert ["pods/proxy" in each for each in fixes] == [True, False]
+
+
+def test_pods_are_restarted_only_for_a_setting_that_was_edited_after_they_started():
+    world = even(2)
+    world.configure("argocd-cm", {"timeout.reconciliation": "60s"}, edited_at=START + 1)
+    assert "rollout restart" in fix_of(world, "ArgoSettingUnknown")
+    for shard in (0, 1):
+        world.set_pod(shard, container=replace(world.pod(shard).container, scripted=True))
+    assert "rollout restart" not in fix_of(world, "ArgoSettingUnknown")
 
 
 def test_a_name_stays_one_word_and_a_fix_goes_to_the_cluster_that_was_examined():

@@ -1,4 +1,8 @@
-"""What `ballast doctor` reads from a live cluster. Every request is a GET."""
+"""What `ballast doctor` reads from a live cluster. Every request is a GET.
+
+Beside the snapshot, that is what the operator's decision cannot tell: the user's own rights, the
+CRD's age, what the API server offers, and whether Ballast runs and what it reports.
+"""
 
 import contextlib
 from collections.abc import Mapping
@@ -17,21 +21,49 @@ from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Snapshot
 from ballast.whatif.evidence import Surroundings
 
-ADMISSION = "admissionregistration.k8s.io"
+
+async def examine(api: Api) -> tuple[Snapshot, Surroundings]:
+    """Return a snapshot of as much as may be read, and the facts that a snapshot does not hold."""
+    inventory, unread = await read_what_can_be(api)
+    if unread:
+        return inventory.snapshot(), _explain_unread(unread)
+    snapshot, errors = await with_metrics(api, inventory)
+    problems: list[Problem] = []
+    leader = proxy_refusal = None
+    if errors:
+        problems.append(unreachable(errors, "the API server may reach the pods for you"))
+        if "pods/proxy" in errors[problems[0].about.name]:
+            proxy_refusal = problems[0]
+    with contextlib.suppress(ApiError, KeyError, msgspec.DecodeError):
+        problems += await outdated_crd(api)
+    if snapshot.policy:
+        reported, leader = await _ask_operator(api, snapshot.policy)
+        problems += reported
+    return snapshot, Surroundings(
+        tuple(problems),
+        proxy_refusal=proxy_refusal,
+        admission_api=await _admission_api(api),
+        leader=leader,
+        connected=True,
+    )
 
 
 async def _admission_api(api: Api) -> str | None:
+    """Return the version that serves MutatingAdmissionPolicy: "" if none, and None if unknown."""
     with contextlib.suppress(ApiError):
         for version in ("v1", "v1beta1", "v1alpha1"):
-            served = await api.find(f"/apis/{ADMISSION}/{version}")
+            served = await api.find(f"/apis/admissionregistration.k8s.io/{version}")
             if served and b'"mutatingadmissionpolicies"' in served:
                 return version
         return ""
     return None
 
 
-async def _of_operator(api: Api, policy: Policy) -> tuple[list[Problem], str | None]:
-    """Only the operator knows of its own rights, and of what it cannot reach."""
+async def _ask_operator(api: Api, policy: Policy) -> tuple[list[Problem], str | None]:
+    """Return the problems that the operator reports, or that it does not run, and its leader.
+
+    Only the operator knows of its own rights, and of what it cannot reach.
+    """
     try:
         report, leader = await read_report(api)
     except ApiError as error:
@@ -46,12 +78,16 @@ async def _of_operator(api: Api, policy: Policy) -> tuple[list[Problem], str | N
 
 
 def _resource(source: Source) -> str:
+    """Return a kind as kubectl names it, such as statefulsets.apps."""
     group = source.kind.api_version.rpartition("/")[0]
     return f"{source.kind.plural}.{group}".rstrip(".")
 
 
-def _blind(unread: Mapping[Source, Problem]) -> Surroundings:
-    """One Role mends all that is forbidden, so that is one problem."""
+def _explain_unread(unread: Mapping[Source, Problem]) -> Surroundings:
+    """Return the facts when some kinds cannot be listed.
+
+    All that is forbidden makes one problem, since one Role mends it.
+    """
     refused = {source: each for source, each in unread.items() if each.reason is Cause.FORBIDDEN}
     problems = [each for source, each in unread.items() if source not in refused]
     if refused:
@@ -61,23 +97,4 @@ def _blind(unread: Mapping[Source, Problem]) -> Surroundings:
         )
         problems.insert(0, Problem(Cause.FORBIDDEN, next(iter(refused.values())).about, message))
     forbidden = {_resource(source): source.namespace is None for source in refused}
-    return Surroundings(tuple(problems), forbidden, blind=True, live=True)
-
-
-async def examine(api: Api) -> tuple[Snapshot, Surroundings]:
-    inventory, unread = await read_what_can_be(api)
-    if unread:
-        return inventory.snapshot(), _blind(unread)
-    snapshot, errors = await with_metrics(api, inventory)
-    problems, leader = list[Problem](), None
-    if errors:
-        problems.append(unreachable(errors, "the API server may reach the pods for you"))
-    with contextlib.suppress(ApiError, KeyError, msgspec.DecodeError):
-        problems += await outdated_crd(api)
-    if snapshot.policy:
-        reported, leader = await _of_operator(api, snapshot.policy)
-        problems += reported
-    admission = await _admission_api(api)
-    return snapshot, Surroundings(
-        tuple(problems), admission_api=admission, leader=leader, live=True
-    )
+    return Surroundings(tuple(problems), forbidden, incomplete=True, connected=True)

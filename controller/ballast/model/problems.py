@@ -1,4 +1,8 @@
-"""What can be wrong. The reasons appear in status, Events and metric labels."""
+"""What can be wrong: the operator's Problems, and the Diagnosis that `ballast doctor` prints.
+
+These records are formats. Problems are stored in the report, and their reasons appear in the
+status, in Events and in metric labels.
+"""
 
 from enum import StrEnum
 
@@ -102,14 +106,14 @@ class Cause(StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":
-        """The CLI may read the report of a later operator."""
+        """Accept an unknown reason, since the CLI may read the report of a later operator."""
         unknown = str.__new__(cls, value)
         unknown._name_, unknown._value_ = "UNKNOWN", str(value)
         return unknown
 
     @property
     def lasting(self) -> bool:
-        """Of those that keep Ballast from seeing or saving: waiting will not help."""
+        """Whether this keeps Ballast from reading or saving in a way that waiting cannot mend."""
         return self in (
             Cause.FORBIDDEN,
             Cause.INTERNAL_ERROR,
@@ -120,11 +124,13 @@ class Cause(StrEnum):
 
 
 class Problem(Record, frozen=True):
+    """Something that the user should know about one object."""
+
     reason: Cause
     about: Ref
-    # The cause and the remedy.
+    # The cause and the remedy, worded to follow the name of `about` and a colon.
     message: str
-    # Worth knowing, but nothing is wrong.
+    # True if it is worth knowing but nothing is wrong. Advice does not make Ballast Degraded.
     advice: bool = False
 
     def __str__(self) -> str:
@@ -132,13 +138,19 @@ class Problem(Record, frozen=True):
 
 
 class Severity(StrEnum):
+    """How much one of doctor's findings matters, the worst first."""
+
     # It keeps Ballast, or Argo CD's sharding, from working.
     ERROR = "error"
+    # Ballast goes on with the rest of the fleet.
     WARNING = "warning"
+    # It is advice.
     NOTE = "note"
 
 
 class Diagnosed(Record, frozen=True):
+    """One of doctor's findings: a Problem, the facts behind it, and how to mend it."""
+
     severity: Severity
     reason: Cause
     about: Ref
@@ -149,11 +161,14 @@ class Diagnosed(Record, frozen=True):
 
 
 class Diagnosis(Record, frozen=True, kw_only=True):
+    """All that doctor found."""
+
     api_version: str
     kind: str
     namespace: str
+    # No finding is an error.
     ok: bool
-    # What was found to be there, by topic.
+    # A line about each part of the install, by topic.
     seen: dict[str, str]
     findings: tuple[Diagnosed, ...]
     not_checked: tuple[str, ...]

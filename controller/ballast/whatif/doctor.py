@@ -1,6 +1,12 @@
-"""Asks the operator's decision what is wrong, whether or not Ballast is installed."""
+"""`ballast doctor`: what would keep Ballast from working, whether or not it is installed.
 
-from collections.abc import Iterator, Sequence
+Doctor has almost no checks of its own. It runs the operator's decision on a snapshot, writes
+nothing, and takes the problems from the report. To those it adds the problems that only a live
+cluster shows. Each then gets a severity here, its facts from evidence.py, and its commands from
+fixes.py.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -17,8 +23,8 @@ from ballast.whatif.evidence import Examination, Shell, Surroundings, evidence, 
 from ballast.whatif.fixes import fix
 from ballast.whatif.survey import survey
 
-# Ballast goes on with the rest of the fleet in spite of these. Any other fault is an error.
-CONTAINED = (
+# Ballast goes on with the rest of the fleet in spite of these faults. Any other is an error.
+_WARNINGS = (
     Cause.FALSE_PIN,
     Cause.HANDOVER_OVERDUE,
     Cause.INCOMPLETE_FILE,
@@ -42,7 +48,54 @@ CONTAINED = (
 )
 
 
+def diagnose(snapshot: Snapshot, live: Surroundings, shell: Shell, now: float) -> Diagnosis:
+    """Return every finding, the errors first, with what was seen and what could not be checked."""
+    snapshot = replace(snapshot, simultaneous=True)
+    shards = max(1, snapshot.controller.workload.replicas if snapshot.controller else 0)
+    # Before an install, the fleet is judged as it would be by an operator that only observes.
+    stand_in = Policy(Ref("Namespace", snapshot.namespace), 0, now, PolicySpec(mode=Mode.OBSERVE))
+    installed = replace(snapshot, policy=snapshot.policy or stand_in)
+    found = survey(installed, now, shards)
+    if found.halt:
+        report = halted(installed, found.halt)
+        # A survey sees past the halt, so that one run shows all that is to be mended. This one has
+        # no stand-in, which would call a Secret's shard invalid by a count that is only assumed.
+        problems = _joined(report.problems, survey(snapshot, now, shards).problems)
+    else:
+        report = act(found.assessment).report
+        # A file without Pods cannot show how far a rollout has come.
+        has_pods = live.connected or snapshot.pods
+        problems = [p for p in report.problems if has_pods or p.reason is not Cause.ROLLING_OUT]
+    problems = [] if live.incomplete else _joined(problems, _needed_rights(snapshot))
+
+    clusters = found.assessment.clusters
+    secrets = {secret.name: (each, secret) for each in clusters for secret in each.cluster.secrets}
+    exam = Examination(snapshot, live, shell, clusters, report, secrets)
+    findings = [
+        Diagnosed(
+            _severity(each, found.halt, exam),
+            each.reason,
+            each.about,
+            each.message,
+            tuple(evidence(each, exam)),
+            fix(each, exam),
+        )
+        for each in _causes_first(_joined(problems, live.problems))
+    ]
+    findings.sort(key=lambda each: list(Severity).index(each.severity))
+    return Diagnosis(
+        api_version=API_VERSION,
+        kind="Diagnosis",
+        namespace=snapshot.namespace,
+        ok=all(each.severity is not Severity.ERROR for each in findings),
+        seen=dict(_seen(snapshot, live)),
+        findings=tuple(findings),
+        not_checked=tuple(_not_checked(snapshot, live, report)),
+    )
+
+
 def _needed_rights(snapshot: Snapshot) -> Iterator[Problem]:
+    """Yield advice before an install, if the chart's default rights will not be enough."""
     if snapshot.policy is None and set(snapshot.argo.app_namespaces) - {snapshot.namespace}:
         message = (
             "Argo CD reads Applications in other namespaces, so Ballast will need to list them "
@@ -51,53 +104,57 @@ def _needed_rights(snapshot: Snapshot) -> Iterator[Problem]:
         yield Problem(Cause.FORBIDDEN, Ref("Scope", "cluster-wide"), message, advice=True)
 
 
-def _joined(*sources: Sequence[Problem]) -> list[Problem]:
-    """A later source adds only what the earlier ones have not told of."""
-    problems: list[Problem] = []
-    for source in sources:
-        told = {(each.reason, each.about) for each in problems}
-        problems += (each for each in source if (each.reason, each.about) not in told)
-    return problems
+def _joined(first: Sequence[Problem], second: Iterable[Problem]) -> list[Problem]:
+    """Return the first problems, and those of the second with a new reason or object."""
+    told = {(each.reason, each.about) for each in first}
+    return [*first, *(each for each in second if (each.reason, each.about) not in told)]
 
 
 def _causes_first(problems: Sequence[Problem]) -> list[Problem]:
-    """A wrong count orphans clusters, and no pod claims an orphan."""
+    """Return the problems with a wrong shard count first, since it can leave clusters ownerless.
+
+    No pod claims a cluster that has no owner, so it is not called Unclaimed as well.
+    """
     orphans = {each.about for each in problems if each.reason is Cause.NO_OWNER}
-    own = (p for p in problems if not (p.reason is Cause.UNCLAIMED and p.about in orphans))
-    return sorted(own, key=lambda each: each.reason is not Cause.REPLICA_MISMATCH)
+    kept = (p for p in problems if not (p.reason is Cause.UNCLAIMED and p.about in orphans))
+    return sorted(kept, key=lambda each: each.reason is not Cause.REPLICA_MISMATCH)
 
 
 def _severity(problem: Problem, halt: Problem | None, exam: Examination) -> Severity:
-    undone = undone_with(problem, exam) if problem.reason is Cause.WILL_BE_UNDONE else None
-    # An operator that writes waits for the real fight. The verdict need not.
-    if problem.advice and not (undone and undone[0].certain):
+    """Return how much a problem matters. Whatever halts the operator is an error."""
+    undoer, _ = undone_with(problem, exam)
+    # An operator that writes only advises of a tool that will undo a shard, until the tool does.
+    # Doctor need not wait, if that is certain.
+    if problem.advice and not (undoer and undoer.certain):
         return Severity.NOTE
-    return Severity.WARNING if problem.reason in CONTAINED and problem != halt else Severity.ERROR
+    return Severity.WARNING if problem.reason in _WARNINGS and problem != halt else Severity.ERROR
 
 
-def _seen(snapshot: Snapshot, around: Surroundings) -> Iterator[tuple[str, str]]:
+def _seen(snapshot: Snapshot, live: Surroundings) -> Iterator[tuple[str, str]]:
+    """Yield a topic and a line for each part of the install that could be seen."""
     if controller := snapshot.controller:
         workload = controller.workload
         version = dotted(workload.container.version or ()) or "of an unknown version"
         yield "Argo CD", f"{version}, {workload.ref}, {counted(workload.replicas, 'replica')}"
-    if not around.blind:
+    if not live.incomplete:
         apps = counted(sum(each.tally.apps for each in snapshot.clusters), "Application")
         yield "Fleet", f"{counted(len(snapshot.clusters), 'cluster')}, {apps}"
     if policy := snapshot.policy:
-        leader = f", led by {around.leader}" if around.leader else ""
+        leader = f", led by {live.leader}" if live.leader else ""
         yield "Ballast", f"{policy.ref} in {policy.spec.mode} mode{leader}"
-    elif around.live and not around.blind:
+    elif live.connected and not live.incomplete:
         yield "Ballast", "not installed"
     if snapshot.admission:
         yield "Admission", "holds each cluster's shard"
-    elif around.admission_api:
-        yield "Admission", f"available ({around.admission_api}), and not in use"
-    elif around.admission_api is not None:
+    elif live.admission_api:
+        yield "Admission", f"available ({live.admission_api}), and not in use"
+    elif live.admission_api is not None:
         yield "Admission", "not available: this API server has no MutatingAdmissionPolicy"
 
 
-def _not_checked(snapshot: Snapshot, around: Surroundings, report: Report) -> Iterator[str]:
-    if around.blind:
+def _not_checked(snapshot: Snapshot, live: Surroundings, report: Report) -> Iterator[str]:
+    """Yield each thing that doctor could not check, and why."""
+    if live.incomplete:
         yield "the fleet, since part of it cannot be read"
         return
     if not report.shards:
@@ -106,45 +163,7 @@ def _not_checked(snapshot: Snapshot, around: Surroundings, report: Report) -> It
         yield "which clusters the pods say they run, and their real memory"
     if snapshot.controller and not snapshot.controller.pods:
         yield "the pods' health, since no Pod was found"
-    if not around.live:
+    if not live.connected:
         yield "rights, the CRD and admission, which a file does not show"
     elif snapshot.policy and snapshot.policy.spec.writes:
         yield "the operator's rights to write, until a write is refused"
-
-
-def diagnose(snapshot: Snapshot, around: Surroundings, shell: Shell, now: float) -> Diagnosis:
-    snapshot = replace(snapshot, simultaneous=True)
-    # Before an install, the fleet is judged as it would be by an operator that only observes.
-    stand_in = Policy(Ref("Namespace", snapshot.namespace), 0, now, PolicySpec(mode=Mode.OBSERVE))
-    installed = replace(snapshot, policy=snapshot.policy or stand_in)
-    # The survey sees past what halts the operator, so that one run shows all that is to be mended.
-    replicas = snapshot.controller.workload.replicas if snapshot.controller else 0
-    seen = survey(installed, now, max(1, replicas))
-    report = halted(installed, seen.halt) if seen.halt else act(seen.assessment).report
-    clusters = list(seen.assessment.clusters)
-    secrets = {secret.name: (each, secret) for each in clusters for secret in each.cluster.secrets}
-    exam = Examination(snapshot, around, shell, clusters, report, secrets)
-
-    halt = seen.halt
-    found = _joined(report.problems, seen.problems if halt else (), [*_needed_rights(snapshot)])
-    findings = [
-        Diagnosed(
-            _severity(each, halt, exam),
-            each.reason,
-            each.about,
-            each.message,
-            tuple(evidence(each, exam)),
-            fix(each, exam),
-        )
-        for each in _causes_first(_joined([] if around.blind else found, around.problems))
-    ]
-    findings.sort(key=lambda each: list(Severity).index(each.severity))
-    return Diagnosis(
-        api_version=API_VERSION,
-        kind="Diagnosis",
-        namespace=snapshot.namespace,
-        ok=all(each.severity is not Severity.ERROR for each in findings),
-        seen=dict(_seen(snapshot, around)),
-        findings=tuple(findings),
-        not_checked=tuple(_not_checked(snapshot, around, report)),
-    )

@@ -1,8 +1,13 @@
-"""The commands that mend a problem. Where it takes a person's choice, they open the object."""
+"""The shell commands that `ballast doctor` prints to mend each problem. Nothing here runs them.
+
+Each function under `@_mends` yields the lines for problems of those reasons, in the order to run
+them. A line that starts with # is a comment for the user. Where the remedy takes a person's choice,
+or a function yields nothing, the command only opens the object that the problem is about.
+"""
 
 import json
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec import to_builtins
 from msgspec.structs import replace
@@ -12,27 +17,96 @@ from ballast.decide.other_writers import Undoer
 from ballast.decide.topology import OLDEST_VERSION
 from ballast.model import names
 from ballast.model.messages import dotted
-from ballast.model.objects import ClusterSecret, Container, Ref, Workload
+from ballast.model.objects import ClusterSecret, Ref, Workload
 from ballast.model.placement import Algorithm
 from ballast.model.policy import ScalingMode
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Restriction
-from ballast.model.snapshot import ArgoSettings
 from ballast.whatif.evidence import Examination, Shell, undone_with
 
-Fix = Callable[[Problem, Examination], Iterator[str]]
+_Fix = Callable[[Problem, Examination], Iterator[str]]
+_FIXES: dict[Cause, _Fix] = {}
 _EDITABLE = ("Secret", "ConfigMap", "StatefulSet", "Deployment", "ShardPolicy", "Node")
 _IN_GIT = "# If Helm or Git manages these objects, make the same change there."
+# A shard that is written under Ballast's field manager is Ballast's own, and so is no pin.
+_AS_BALLAST = f"--field-manager={names.FIELD_MANAGER}"
+
+
+def fix(problem: Problem, exam: Examination) -> tuple[str, ...]:
+    """Return the commands that mend a problem. There may be none."""
+    mend = _FIXES.get(problem.reason, _open_object)
+    return tuple(mend(problem, exam)) or tuple(_open_object(problem, exam))
+
+
+def _mends(*reasons: Cause) -> Callable[[_Fix], _Fix]:
+    """Return a decorator that makes a function the fix for problems of these reasons."""
+
+    def register(function: _Fix) -> _Fix:
+        _FIXES.update(dict.fromkeys(reasons, function))
+        return function
+
+    return register
+
+
+def _open_object(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Yield a command that edits the problem's object, or describes a shard's pod."""
+    about, shell = problem.about, exam.shell
+    pods = {str(row.shard): row.pod for row in exam.report.shards}
+    if about.kind == "Application":
+        namespace, _, name = about.name.rpartition("/")
+        there = replace(shell, namespace=namespace or shell.namespace)
+        yield there.kubectl("edit", Ref("applications.argoproj.io", name))
+    elif about.kind in _EDITABLE and (about.kind != "ShardPolicy" or exam.snapshot.policy):
+        yield shell.kubectl("edit", about)
+    elif about.kind == "Shard" and (pod := pods.get(about.name)):
+        yield shell.kubectl("describe", Ref("Pod", pod))
+
+
+def _set_values(exam: Examination, values: Mapping[str, object]) -> Iterator[str]:
+    """Yield the Helm command that sets values of the chart or, before an install, its flags."""
+    flags = []
+    for name, value in values.items():
+        text = json.dumps(value, separators=(",", ":"))
+        plain = text.strip('"')
+        # --set gives commas, brackets and backslashes a meaning.
+        flags += (
+            ["--set", f"{name}={plain}"] if plain.isalnum() else ["--set-json", f"{name}={text}"]
+        )
+    if exam.snapshot.policy is None:
+        yield f"# Install the chart with {shlex.join(flags)}"
+        return
+    yield "# Without a Helm release, set the same values where you install Ballast."
+    upgrade = ("upgrade", "ballast", "charts/ballast", "--reset-then-reuse-values")
+    yield exam.shell.command("helm", *upgrade, *flags)
+
+
+def _wait_for_records(exam: Examination) -> Iterator[str]:
+    """Yield a warning if some Secret has no shard.
+
+    It goes before any change to the inputs of Argo CD's algorithm, which would move such a cluster.
+    """
+    if any(not secret.shard_text for _, secret in exam.secrets.values()):
+        yield "# Wait until Ballast has recorded every cluster's shard, or this moves clusters."
+
+
+# Rights, and Ballast's own install
 
 
 def _grant(shell: Shell, role: str, name: str, verb: str, resources: str) -> Iterator[str]:
+    """Yield the commands that give the user a right. `role` is role or clusterrole."""
     yield "# Have an administrator run these, with your name for YOU:"
-    yield shell.run("kubectl", "create", role, name, f"--verb={verb}", f"--resource={resources}")
-    yield shell.run("kubectl", "create", f"{role}binding", name, f"--{role}={name}", "--user=YOU")
+    yield shell.command(
+        "kubectl", "create", role, name, f"--verb={verb}", f"--resource={resources}"
+    )
+    yield shell.command(
+        "kubectl", "create", f"{role}binding", name, f"--{role}={name}", "--user=YOU"
+    )
 
 
-def rights(problem: Problem, exam: Examination) -> Iterator[str]:
-    shell, forbidden = exam.shell, exam.around.forbidden
+@_mends(Cause.FORBIDDEN, Cause.WRITE_REFUSED, Cause.NUDGE_REFUSED, Cause.PUBLISH_REFUSED)
+def _grant_rights(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Grant the user what doctor may not list, or else have the chart grant Ballast's rights."""
+    shell, forbidden = exam.shell, exam.live.forbidden
     for wide in sorted(set(forbidden.values())):
         kinds = ",".join(sorted(kind for kind, each in forbidden.items() if each is wide))
         yield from _grant(shell, "clusterrole" if wide else "role", "ballast-reader", "list", kinds)
@@ -55,32 +129,74 @@ def rights(problem: Problem, exam: Examination) -> Iterator[str]:
         }
         values |= {f"policy.spec.{name}": value for name, value in needing.items() if value}
     if values:
-        yield from exam.configure(values)
+        yield from _set_values(exam, values)
 
 
-def metrics(problem: Problem, exam: Examination) -> Iterator[str]:
-    if "pods/proxy" in problem.message:
+@_mends(Cause.METRICS_UNREACHABLE, Cause.SCRAPE_FAILING)
+def _reach_metrics(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Grant the user the API server's proxy, or else look for what closes the metrics port."""
+    if problem == exam.live.proxy_refusal:
         yield from _grant(exam.shell, "role", "pod-proxy", "get", "pods/proxy")
     else:
         yield "# One of these may close the controller's metrics port:"
-        yield exam.shell.run("kubectl", "describe", "networkpolicies")
+        yield exam.shell.command("kubectl", "describe", "networkpolicies")
 
 
-def operator(problem: Problem, exam: Examination) -> Iterator[str]:
+@_mends(Cause.NOT_RUNNING, Cause.INTERNAL_ERROR)
+def _inspect_operator(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Show the operator's log, or grant the user the right to see whether it runs."""
     if problem.reason is Cause.NOT_RUNNING and problem.advice:
         yield from _grant(exam.shell, "role", "ballast-status", "get", "leases,configmaps")
     else:
         ours = "app.kubernetes.io/name=ballast"
-        yield exam.shell.run("kubectl", "logs", "-l", ours, "--tail=200")
+        yield exam.shell.command("kubectl", "logs", "-l", ours, "--tail=200")
 
 
-def _once_recorded(exam: Examination) -> Iterator[str]:
-    """Before a change to what Argo CD computes the shard of an unrecorded cluster from."""
-    if any(not secret.shard_text for _, secret in exam.secrets.values()):
-        yield "# Wait until Ballast has recorded every cluster's shard, or this moves clusters."
+@_mends(Cause.OUTDATED_CRD, Cause.MISSING_CRD)
+def _apply_crd(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Apply the CRD, if it is Ballast's own."""
+    if problem.about.name.endswith(names.GROUP):
+        apply = exam.shell.command(
+            "kubectl", "apply", "--server-side", "--force-conflicts", "-f", "-"
+        )
+        yield f"ballast crd | {apply}"
 
 
-def _resized(workload: Workload, shards: int, exam: Examination) -> Iterator[str]:
+# The controller's shard count and settings
+
+
+@_mends(
+    Cause.NO_SHARD_COUNT,
+    Cause.ONE_SHARD,
+    Cause.REPLICA_MISMATCH,
+    Cause.SCALED_TO_ZERO,
+    Cause.SHARDING_NOT_IN_EFFECT,
+)
+def _align_count(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Make the shard count's variable, the replicas and the running pods agree."""
+    if (controller := exam.snapshot.controller) is None:
+        yield "# Find Argo CD's namespace, and name it with -n:"
+        label = "app.kubernetes.io/name=argocd-application-controller"
+        yield exam.shell.command("kubectl", "get", "statefulsets,deployments", "-A", "-l", label)
+        return
+    workload, shell = controller.workload, exam.shell
+    if problem.reason is Cause.ONE_SHARD:
+        yield from _resize(workload, max(2, exam.report.recommended_shards or 0), exam)
+    elif controller.one_identity and workload.ref.kind == "Deployment":
+        yield shell.kubectl("set env", workload.ref, f"{names.DYNAMIC_VARIABLE}=true")
+    elif controller.one_identity:
+        yield shell.kubectl("set env", workload.ref, f"{names.SHARD_VARIABLE}-")
+    elif controller.count == workload.replicas:
+        yield shell.kubectl("rollout restart", workload.ref)
+    else:
+        if workload.replicas and (controller.count or 0) > workload.replicas and not workload.owner:
+            scale = shell.kubectl("scale", workload.ref, f"--replicas={controller.count}")
+            yield f"# If you meant to have {controller.count} shards, run only: {scale}"
+        yield from _resize(workload, workload.replicas or controller.count or 1, exam)
+
+
+def _resize(workload: Workload, shards: int, exam: Examination) -> Iterator[str]:
+    """Yield the commands that set the shard count, in the ArgoCD resource if there is one."""
     shell, controller = exam.shell, exam.snapshot.controller
     if workload.owner:
         sharding = {"sharding": {"enabled": True, "replicas": shards}}
@@ -100,88 +216,113 @@ def _resized(workload: Workload, shards: int, exam: Examination) -> Iterator[str
     yield _IN_GIT
 
 
-def _count(problem: Problem, exam: Examination) -> Iterator[str]:
-    """Makes the variable, the replicas and the running pods agree."""
-    if (controller := exam.snapshot.controller) is None:
-        yield "# Find Argo CD's namespace, and name it with -n:"
-        label = "app.kubernetes.io/name=argocd-application-controller"
-        yield exam.shell.run("kubectl", "get", "statefulsets,deployments", "-A", "-l", label)
-        return
-    workload, shell = controller.workload, exam.shell
-    if problem.reason is Cause.ONE_SHARD:
-        yield from _resized(workload, max(2, exam.report.recommended_shards or 0), exam)
-    elif controller.one_identity and workload.ref.kind == "Deployment":
-        yield shell.kubectl("set env", workload.ref, f"{names.DYNAMIC_VARIABLE}=true")
-    elif controller.one_identity:
-        yield shell.kubectl("set env", workload.ref, f"{names.SHARD_VARIABLE}-")
-    elif controller.count == workload.replicas:
-        yield shell.kubectl("rollout restart", workload.ref)
-    else:
-        if workload.replicas and (controller.count or 0) > workload.replicas and not workload.owner:
-            scale = shell.kubectl("scale", workload.ref, f"--replicas={controller.count}")
-            yield f"# If you meant to have {controller.count} shards, run only: {scale}"
-        yield from _resized(workload, workload.replicas or controller.count or 1, exam)
-
-
-def _ceiling(problem: Problem, exam: Examination) -> Iterator[str]:
+@_mends(Cause.CEILING_NOT_IN_EFFECT)
+def _set_ceiling(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Set the shard count's variable to the policy's ceiling."""
     if (controller := exam.snapshot.controller) and (policy := exam.snapshot.policy):
-        yield from _once_recorded(exam)
+        yield from _wait_for_records(exam)
         setting = f"{names.REPLICAS_VARIABLE}={policy.spec.scaling.ceiling}"
         yield exam.shell.kubectl("set env", controller.workload.ref, setting)
         yield _IN_GIT
 
 
+@_mends(Cause.RESTART_NEEDED)
 def _restart(problem: Problem, exam: Examination) -> Iterator[str]:
     yield exam.shell.kubectl("rollout restart", problem.about)
 
 
-def _version(problem: Problem, exam: Examination) -> Iterator[str]:
+@_mends(Cause.UNSUPPORTED_VERSION)
+def _upgrade(problem: Problem, exam: Examination) -> Iterator[str]:
     oldest = dotted(OLDEST_VERSION)
     yield f"# Upgrade all of Argo CD to {oldest} or later, the way you installed it. Then check:"
     yield exam.shell.kubectl("get", problem.about, "-o", "wide")
 
 
-def _owner(problem: Problem, exam: Examination) -> Iterator[str]:
-    """The plan's own shard, written so that it does not become a pin."""
-    if (found := exam.secrets.get(problem.about.name)) is None or found[1].immutable:
+@_mends(Cause.ARGO_SETTING_UNKNOWN)
+def _reload_settings(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Restart the pods, if a setting is unknown because its ConfigMap is newer than they are."""
+    if "rollout restart" in problem.message:
+        yield from _wait_for_records(exam)
+        yield from _restart(problem, exam)
+
+
+@_mends(Cause.ARGO_SETTING_IGNORED, Cause.CONTRADICTORY_SETTINGS)
+def _correct_settings(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Make the pods read an unread key, open an invalid one, or settle dynamic distribution."""
+    if (controller := exam.snapshot.controller) is None:
+        return
+    shell, ref = exam.shell, controller.workload.ref
+    yield from _wait_for_records(exam)
+    if problem.about.kind == "ConfigMap":
+        yield shell.patch(ref, [*_env_patch(controller.workload, exam)])
+    elif problem.reason is Cause.ARGO_SETTING_IGNORED:
+        yield shell.command("kubectl", "edit", "configmap", "argocd-cm", "argocd-cmd-params-cm")
+        yield shell.kubectl("rollout restart", ref)
+    elif ref.kind == "Deployment":
+        yield shell.kubectl("set env", ref, f"{names.NAME_VARIABLE}={ref.name}")
+    else:
+        yield shell.kubectl("set env", ref, f"{names.DYNAMIC_VARIABLE}-")
+    yield _IN_GIT
+
+
+def _env_patch(workload: Workload, exam: Examination) -> Iterator[object]:
+    """Yield the JSON patch operations that fill a variable from each key that is not read."""
+    path = f"/spec/template/spec/containers/{workload.container.position}/env"
+    if not workload.container.has_env:
+        yield {"op": "add", "path": path, "value": []}
+    for variable, configmap, key in exam.snapshot.argo.unread:
+        source = {"configMapKeyRef": {"name": configmap, "key": key, "optional": True}}
+        yield {"op": "add", "path": f"{path}/-", "value": {"name": variable, "valueFrom": source}}
+
+
+# Cluster Secrets
+
+
+@_mends(Cause.NO_OWNER, Cause.NO_SUCH_SHARD)
+def _write_shard(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Write the plan's shard to a cluster's Secrets, as Ballast's own unless it is held."""
+    if problem.about.name not in exam.secrets:
+        return
+    assessed, secret = exam.secrets[problem.about.name]
+    if secret.immutable:
         return
     if any(each.reason is Cause.REPLICA_MISMATCH for each in exam.report.problems):
         yield "# Mend the shard count first. If this is then still reported:"
-    cluster = found[0].cluster
+    cluster = assessed.cluster
     targets = (each.target for each in exam.report.clusters if each.server == cluster.server)
     change = {"stringData": {"shard": str(next(targets, None) or 0)}}
-    ours = [] if found[0].restriction else [f"--field-manager={names.FIELD_MANAGER}"]
+    ours = [] if assessed.restriction else [_AS_BALLAST]
     yield from (exam.shell.patch(each.ref, change, *ours) for each in cluster.secrets)
 
 
-def _claims(problem: Problem, exam: Examination) -> Iterator[str]:
+@_mends(Cause.TWO_OWNERS, Cause.UNCLAIMED)
+def _restart_claimants(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Restart the pods, so that each works out again which clusters it runs."""
     if controller := exam.snapshot.controller:
         yield "# Mend any problem with the shard count first. If there is none:"
         yield exam.shell.kubectl("rollout restart", controller.workload.ref)
 
 
-def _undeclare(secret: ClusterSecret) -> str:
-    pin = f"{names.PREFIX}pin"
-    return f"# Remove shard from the manifest of {secret.name}. To hold it there, annotate {pin}."
-
-
-def _writers(problem: Problem, exam: Examination) -> Iterator[str]:
-    shell, (undoer, secrets) = exam.shell, undone_with(problem, exam) or (None, [])
+@_mends(Cause.WILL_BE_UNDONE, Cause.CONTESTED)
+def _keep_shard(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Stop another tool from undoing the shard: at admission, or by that tool's own means."""
+    shell = exam.shell
+    undoer, secrets = undone_with(problem, exam)
     if problem.reason is Cause.CONTESTED and problem.about.name in exam.secrets:
         secrets = [exam.secrets[problem.about.name][1]]
-    offered = exam.around.admission_api and not exam.snapshot.admission
+    offered = exam.live.admission_api and not exam.snapshot.admission
     if offered and undoer is not Undoer.MANIFEST:
         yield "# This API server can hold the shard at admission, against every tool that drops it."
-        yield from exam.configure({"admission.enabled": True})
+        yield from _set_values(exam, {"admission.enabled": True})
         yield "# Or else, for each Secret:"
     for secret in secrets:
-        source = (undoer is not Undoer.MANIFEST and secret.made_from) or Ref("", "")
-        if source.kind == "ExternalSecret":
-            yield shell.patch(source, {"spec": {"target": {"creationPolicy": "Merge"}}})
-        elif source.kind == "SealedSecret":
-            yield shell.kubectl("annotate", secret.ref, f"{names.SEALED_PATCH}=true")
-        elif undoer is Undoer.MANIFEST:
+        source = secret.made_from
+        if undoer is Undoer.MANIFEST:
             yield _undeclare(secret)
+        elif source and source.kind == "ExternalSecret":
+            yield shell.patch(source, {"spec": {"target": {"creationPolicy": "Merge"}}})
+        elif source and source.kind == "SealedSecret":
+            yield shell.kubectl("annotate", secret.ref, f"{names.SEALED_PATCH}=true")
         elif undoer is Undoer.TERRAFORM:
             ignored = 'lifecycle { ignore_changes = [data["shard"]] }'
             yield f"# In the resource of {secret.name}: {ignored}"
@@ -194,15 +335,22 @@ def _writers(problem: Problem, exam: Examination) -> Iterator[str]:
         yield _IN_GIT
 
 
-def _local_cluster(problem: Problem, exam: Examination) -> Iterator[str]:
-    local = next((c for c in exam.clusters if c.cluster.server == names.LOCAL_SERVER), None)
-    if local is None:
+def _undeclare(secret: ClusterSecret) -> str:
+    """Return the advice for a Secret whose manifest sets its shard."""
+    pin = f"{names.PREFIX}pin"
+    return f"# Remove shard from the manifest of {secret.name}. To hold it there, annotate {pin}."
+
+
+@_mends(Cause.LOCAL_CLUSTER)
+def _register_local_cluster(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Create a Secret for the local cluster, with the shard that runs it now."""
+    if (local := exam.clusters.by_server.get(names.LOCAL_SERVER)) is None:
         return
     if local.owner.guessed:
         yield "# Where it runs now is unknown, so this may move it."
     argo = exam.snapshot.argo
     if argo.algorithm is not Algorithm.LEGACY or not argo.algorithm_known:
-        yield from _once_recorded(exam)
+        yield from _wait_for_records(exam)
     data = {"name": names.LOCAL_NAME, "server": names.LOCAL_SERVER, "config": "{}"}
     secret = {
         "apiVersion": "v1",
@@ -210,44 +358,59 @@ def _local_cluster(problem: Problem, exam: Examination) -> Iterator[str]:
         "metadata": {"name": names.LOCAL_NAME, "labels": {names.SECRET_TYPE_LABEL: "cluster"}},
         "stringData": data | {"shard": str(local.baseline or 0)},
     }
-    # As Ballast's own, the shard is no pin.
-    create = exam.shell.run(
-        "kubectl", "create", f"--field-manager={names.FIELD_MANAGER}", "-f", "-"
-    )
+    create = exam.shell.command("kubectl", "create", _AS_BALLAST, "-f", "-")
     yield f"echo {shlex.quote(json.dumps(secret, separators=(',', ':')))} | {create}"
 
 
-def _pins(problem: Problem, exam: Examination) -> Iterator[str]:
-    """Adopting a value that a manifest sets would start a fight with its next apply."""
+@_mends(Cause.HAND_SET_PINS)
+def _free_pins(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Have Ballast adopt the shards that were set by hand.
+
+    Those that a manifest sets must go first, or adopting them starts a fight with its next apply.
+    """
     pinned = [s for each, s in exam.secrets.values() if each.restriction is Restriction.HAND_SET]
     if declared := [each for each in pinned if each.shard_declared]:
         yield from map(_undeclare, declared)
     elif pinned:
         yield f"# This frees all of them. First annotate {names.PREFIX}pin on any that must stay."
-        yield from exam.configure({"policy.spec.adoptExisting": True})
+        yield from _set_values(exam, {"policy.spec.adoptExisting": True})
 
 
-def _false_pin(problem: Problem, exam: Examination) -> Iterator[str]:
+@_mends(Cause.FALSE_PIN)
+def _correct_false_pin(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Correct or remove a data.shard that is no bare number, or remove the label or annotation."""
     if problem.about.name not in exam.secrets:
         return
-    shell, (_, secret) = exam.shell, exam.secrets[problem.about.name]
-    if names.FALSE_PIN in problem.message:
-        removed = {names.FALSE_PIN: None}
-        yield shell.patch(secret.ref, {"metadata": {"labels": removed, "annotations": removed}})
-    elif (meant := (secret.shard_text or "").strip()).isdecimal():
-        yield shell.patch(secret.ref, {"stringData": {"shard": meant}})
-    else:
-        ours = f"--field-manager={names.FIELD_MANAGER}"
-        yield shell.patch(secret.ref, {"data": {"shard": None}}, ours)
+    assessed, _ = exam.secrets[problem.about.name]
+    commands = []
+    for secret in assessed.cluster.secrets:
+        if secret.shard is None and secret.shard_text:
+            if (meant := secret.shard_text.strip()).isdecimal():
+                commands.append(exam.shell.patch(secret.ref, {"stringData": {"shard": meant}}))
+            else:
+                commands.append(
+                    exam.shell.patch(secret.ref, {"data": {"shard": None}}, _AS_BALLAST)
+                )
+        if secret.false_pin:
+            removed = {key: {names.FALSE_PIN: None} for key in ("labels", "annotations")}
+            commands.append(exam.shell.patch(secret.ref, {"metadata": removed}))
+    # The cluster has one problem for each of these faults, in the same order.
+    faults = (each for each in assessed.findings.problems if each.reason is Cause.FALSE_PIN)
+    yield from (line for each, line in zip(faults, commands, strict=True) if each == problem)
 
 
-def _memory(problem: Problem, exam: Examination) -> Iterator[str]:
-    controller, outlook = exam.snapshot.controller, exam.report.memory
-    if not (controller and outlook and outlook.limit_mib):
+# Memory and load
+
+
+@_mends(Cause.OVER_CAPACITY, Cause.NO_ROOM)
+def _raise_limit(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Raise the controller's memory limit to what the forecast needs, if it has a lower one."""
+    controller, forecast = exam.snapshot.controller, exam.report.memory
+    if not (controller and forecast and forecast.limit_mib):
         return
-    if outlook.needed_limit_mib <= outlook.limit_mib:
+    if forecast.needed_limit_mib <= forecast.limit_mib:
         return
-    workload, limit = controller.workload, f"{outlook.needed_limit_mib}Mi"
+    workload, limit = controller.workload, f"{forecast.needed_limit_mib}Mi"
     if workload.owner:
         resources = {"controller": {"resources": {"limits": {"memory": limit}}}}
         yield exam.shell.patch(Ref("argocds.argoproj.io", workload.owner), {"spec": resources})
@@ -259,111 +422,23 @@ def _memory(problem: Problem, exam: Examination) -> Iterator[str]:
         yield _IN_GIT
     else:
         return
-    # A StatefulSet's rollout waits for such a pod, and so never brings it the new limit.
+    # A StatefulSet's rollout waits for a pod that keeps being killed, and so never replaces it.
     stuck = (each.pod for each in controller.pods if not each.pod.ready)
     killed = (Ref("Pod", pod.name) for pod in stuck if pod.crash == OOM_KILLED)
     yield from (exam.shell.kubectl("delete", pod) for pod in killed)
 
 
-def _crashed(problem: Problem, exam: Examination) -> Iterator[str]:
-    controller = exam.snapshot.controller
-    for each in controller.pods if controller else ():
+@_mends(Cause.SHARD_CRASHED)
+def _inspect_crash(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Raise the limit after a kill for memory, and show the log after any other crash."""
+    for each in exam.snapshot.pods:
         if str(each.shard) == problem.about.name and each.pod.crash == OOM_KILLED:
-            yield from _memory(problem, exam)
+            yield from _raise_limit(problem, exam)
         elif str(each.shard) == problem.about.name:
             yield exam.shell.kubectl("logs", Ref("Pod", each.pod.name), "--previous")
 
 
-def _oversized(problem: Problem, exam: Examination) -> Iterator[str]:
+@_mends(Cause.OVERSIZED)
+def _split(problem: Problem, exam: Examination) -> Iterator[str]:
     for each in (each.cluster for each in exam.clusters if each.cluster.ref == problem.about):
-        yield exam.shell.run("ballast", "split", "--", each.server)
-
-
-def _crd(problem: Problem, exam: Examination) -> Iterator[str]:
-    if problem.about.name.endswith(names.GROUP):
-        apply = exam.shell.run("kubectl", "apply", "--server-side", "--force-conflicts", "-f", "-")
-        yield f"ballast crd | {apply}"
-
-
-def _by_hand(problem: Problem, exam: Examination) -> Iterator[str]:
-    about, shell, rows = problem.about, exam.shell, exam.report.shards
-    if about.kind == "Application":
-        namespace, _, name = about.name.rpartition("/")
-        there = replace(shell, namespace=namespace or shell.namespace)
-        yield there.kubectl("edit", Ref("applications.argoproj.io", name))
-    elif about.kind in _EDITABLE and (about.kind != "ShardPolicy" or exam.snapshot.policy):
-        yield shell.kubectl("edit", about)
-    elif about.kind == "Shard" and int(about.name) < len(rows) and rows[int(about.name)].pod:
-        yield shell.kubectl("describe", Ref("Pod", rows[int(about.name)].pod))
-
-
-def _wiring(container: Container, argo: ArgoSettings) -> Iterator[object]:
-    path = f"/spec/template/spec/containers/{container.position}/env"
-    if not container.has_env:
-        yield {"op": "add", "path": path, "value": []}
-    for variable, configmap, key in argo.unread:
-        source = {"configMapKeyRef": {"name": configmap, "key": key, "optional": True}}
-        yield {"op": "add", "path": f"{path}/-", "value": {"name": variable, "valueFrom": source}}
-
-
-def _unknown_setting(problem: Problem, exam: Examination) -> Iterator[str]:
-    if "rollout restart" in problem.message:
-        yield from _once_recorded(exam)
-        yield from _restart(problem, exam)
-
-
-def _settings(problem: Problem, exam: Examination) -> Iterator[str]:
-    if (controller := exam.snapshot.controller) is None:
-        return
-    shell, ref = exam.shell, controller.workload.ref
-    yield from _once_recorded(exam)
-    if problem.about.kind == "ConfigMap":
-        yield shell.patch(ref, [*_wiring(controller.workload.container, exam.snapshot.argo)])
-    elif problem.reason is Cause.ARGO_SETTING_IGNORED:
-        yield shell.run("kubectl", "edit", "configmap", "argocd-cm", "argocd-cmd-params-cm")
-        yield shell.kubectl("rollout restart", ref)
-    elif ref.kind == "Deployment":
-        yield shell.kubectl("set env", ref, f"{names.NAME_VARIABLE}={ref.name}")
-    else:
-        yield shell.kubectl("set env", ref, f"{names.DYNAMIC_VARIABLE}-")
-    yield _IN_GIT
-
-
-_FIXES: dict[Fix, tuple[Cause, ...]] = {
-    _count: (
-        Cause.NO_SHARD_COUNT,
-        Cause.ONE_SHARD,
-        Cause.REPLICA_MISMATCH,
-        Cause.SCALED_TO_ZERO,
-        Cause.SHARDING_NOT_IN_EFFECT,
-    ),
-    _ceiling: (Cause.CEILING_NOT_IN_EFFECT,),
-    _restart: (Cause.RESTART_NEEDED,),
-    _version: (Cause.UNSUPPORTED_VERSION,),
-    _settings: (Cause.ARGO_SETTING_IGNORED, Cause.CONTRADICTORY_SETTINGS),
-    _unknown_setting: (Cause.ARGO_SETTING_UNKNOWN,),
-    _owner: (Cause.NO_OWNER, Cause.NO_SUCH_SHARD),
-    _claims: (Cause.TWO_OWNERS, Cause.UNCLAIMED),
-    _writers: (Cause.WILL_BE_UNDONE, Cause.CONTESTED),
-    _local_cluster: (Cause.LOCAL_CLUSTER,),
-    _pins: (Cause.HAND_SET_PINS,),
-    _false_pin: (Cause.FALSE_PIN,),
-    _memory: (Cause.OVER_CAPACITY, Cause.NO_ROOM),
-    _crashed: (Cause.SHARD_CRASHED,),
-    _oversized: (Cause.OVERSIZED,),
-    _crd: (Cause.OUTDATED_CRD, Cause.MISSING_CRD),
-    rights: (
-        Cause.FORBIDDEN,
-        Cause.WRITE_REFUSED,
-        Cause.NUDGE_REFUSED,
-        Cause.PUBLISH_REFUSED,
-    ),
-    metrics: (Cause.METRICS_UNREACHABLE, Cause.SCRAPE_FAILING),
-    operator: (Cause.NOT_RUNNING, Cause.INTERNAL_ERROR),
-}
-_FIX_OF = {cause: fix for fix, causes in _FIXES.items() for cause in causes}
-
-
-def fix(problem: Problem, exam: Examination) -> tuple[str, ...]:
-    own = _FIX_OF.get(problem.reason, _by_hand)
-    return tuple(own(problem, exam)) or tuple(_by_hand(problem, exam))
+        yield exam.shell.command("ballast", "split", "--", each.server)
