@@ -5,6 +5,7 @@ import base64
 from msgspec.structs import replace
 
 from ballast.views.status import policy_status
+from tests.support.world import even
 from tests.unit.test_ceiling import at_ceiling, settled, with_admission
 
 
@@ -25,6 +26,18 @@ def test_admission_is_offered_no_shard_that_is_unready_or_drained():
     world.run()
     assert [each.usable for each in offers(world)] == [True, False, False, True]
     assert {each.shard for each in offers(world) if each.has_room} in ({0}, {3}, {0, 3})
+
+
+def test_admission_gives_new_clusters_to_a_warning_shard_only_if_no_shard_is_well():
+    world = with_admission(even(3))
+    world.set_pod(1, crash="Error")
+    world.run()
+    assert world.report.shards[1].health == "warning" and offers(world)[1].usable
+    assert [each.has_room for each in offers(world)] == [True, False, True]
+    world.set_pod(0, crash="Error")
+    world.set_pod(2, crash="Error")
+    world.run()
+    assert [each.has_room for each in offers(world)] == [True, True, True]
 
 
 def test_admission_remembers_the_shard_of_a_cluster_that_has_gone():
@@ -73,7 +86,7 @@ def test_turning_admission_on_ends_a_back_off():
 
 
 def test_opt_outs_and_servers_share_one_limit(monkeypatch):
-    monkeypatch.setattr("ballast.decide.admission.MAX_SERVER_BYTES", 4 * 27)
+    monkeypatch.setattr("ballast.decide.admission._MAX_SERVER_BYTES", 4 * 27)
     world = settled()
     for name in world.names[:3]:
         world.annotate(name, {"enabled": "false"})

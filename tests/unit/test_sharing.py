@@ -170,9 +170,25 @@ def test_a_member_that_is_removed_by_hand_is_relieved_outside_the_budget():
 @pytest.mark.parametrize("how", ["policy", "template"])
 def test_applications_go_home_when_sharing_is_taken_away(how):
     world = SharingWorld().share()
-    world.set_policy(split=[]) if how == "policy" else world.set_sidecar(None, roll=False)
+    if how == "policy":
+        world.set_policy(split=[])
+    else:
+        world.set_sidecar(None, roll=False)
     world.run(60)
     assert not any(app.owner for app in world.apps().values())
+
+
+def test_going_home_neither_waits_for_the_budget_nor_uses_it_up():
+    world = SharingWorld(moves={"maxPerInterval": 1, "settleSeconds": 0}).share(30)
+    assert world.cluster("big").waiting.reason == "Budget"
+    world.set_policy(split=[])
+    world.run()
+    assert world.parts() == {0: 90}
+    # The first moves have now left the budget's window, and the return home has not.
+    world.run(30)
+    world.wish()
+    world.run()
+    assert 90 - world.parts()[0] == 20
 
 
 def test_a_missing_right_is_reported_once_and_waited_out():

@@ -1,193 +1,196 @@
-"""Why a write may not be sent yet, the budget aside."""
+"""The gates that a write must pass before it is sent, and the budget for moves.
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+A gate is a function that returns a Delay while the write must wait, and None once it may go. Gates
+are chained with `or`, so the first one that is shut gives the reason that the user sees. The
+`delay_for_` gates each check one thing, and serve both clusters (pacing.py) and the Applications
+of shared clusters (applications.py). The `delay_of_` functions are the chains for a cluster.
+"""
+
+from collections.abc import Collection
 
 from msgspec import Struct
 
+from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import AssessedCluster
-from ballast.decide.health import Shard, Shards
+from ballast.decide.health import Shard
 from ballast.decide.inputs import Inputs
 from ballast.decide.targets import cooldown_ends
-from ballast.model.decision import NOTHING, Findings, Landed, problem, wake_at, watch
-from ballast.model.messages import timestamp
+from ballast.model.decision import NOTHING, Findings, wake_at, watch
+from ballast.model.messages import counted, timestamp
 from ballast.model.placement import Reason
 from ballast.model.policy import Mode
-from ballast.model.problems import Cause
 from ballast.model.report import Wait, Waiting
-from ballast.model.snapshot import Cluster
-from ballast.model.state import Change, Health, Intent, PodSymptom
-
-# The longest from a decision until its last patch lands: the save, the batch, the request.
-LANDING_SECONDS = 30
-
-# After so many failures, a move that holds a place in the budget gives way to the others.
-PERSISTENT_ATTEMPTS = 3
-# Keeps one decision's writes short, so that the next is made from a fresh view.
-BATCH = 100
-
-
-class Budget(Struct, frozen=True):
-    """The part that is stored."""
-
-    # When moves landed.
-    moves: tuple[float, ...]
-    # When the next batch of present shards may be recorded.
-    next_record_at: float
-
-
-class Allowance(Struct, frozen=True):
-    left: int
-    # A request with no answer may yet land, so it holds its place. Sending it again is free.
-    unanswered: frozenset[str]
-    # When the oldest place is given back.
-    grows_at: float
-
-
-def charged(inputs: Inputs, landed: Iterable[Landed]) -> tuple[float, ...]:
-    return (*inputs.previous.moves, *(inputs.now for each in landed if each.intent.paced))
-
-
-def in_window(inputs: Inputs, moves: Iterable[float]) -> tuple[float, ...]:
-    return tuple(at for at in moves if inputs.now < at + inputs.spec.moves.interval_seconds)
-
-
-def held_until(inputs: Inputs, intent: Intent) -> float:
-    return intent.at + LANDING_SECONDS + inputs.spec.moves.interval_seconds
-
-
-def allowance(inputs: Inputs, moves: Iterable[float], intents: Mapping[str, Intent]) -> Allowance:
-    policy = inputs.spec.moves
-    unanswered = {
-        server: intent.at + LANDING_SECONDS
-        for server, intent in intents.items()
-        if intent.paced and inputs.now < held_until(inputs, intent)
-    }
-    spent = [*in_window(inputs, moves), *unanswered.values()]
-    grows_at = min(spent, default=inputs.now) + policy.interval_seconds
-    return Allowance(policy.max_per_interval - len(spent), frozenset(unanswered), grows_at)
+from ballast.model.snapshot import Refusal
+from ballast.model.state import Change, Health, PodSymptom
 
 
 class Delay(Struct, frozen=True):
+    """Why a write waits."""
+
     waiting: Waiting
+    # When to decide again, and which clusters to watch, so that the end of the wait is noticed.
     findings: Findings
 
 
-class MoveGates(Struct, frozen=True):
-    """What holds for every move of one decision."""
-
-    shards: Shards
-    rolling: bool
-    measured: bool
-    measuring_memory: bool
-    count_since: float
-    departure_at: float
-
-
 def delay(reason: Wait, message: str, findings: Findings = NOTHING) -> Delay:
+    """Return a Delay. It needs no findings if its end will wake the loop anyway."""
     return Delay(Waiting(reason, message), findings)
 
 
-FROZEN = delay(Wait.FROZEN, "half or more of the shards look critical")
-ROLLOUT = delay(Wait.ROLLOUT, "the application controller is rolling out")
+# How many writes may go
+
+# One decision writes at most this many clusters, and as many Applications. Its writes are then
+# soon done, and the next decision is made from a fresh view.
+BATCH_SIZE = 100
 BATCH_IS_FULL = delay(Wait.RATE_LIMIT, "other writes go first")
 
+# The longest time from a decision until its last patch lands. It covers the save of the state, the
+# rest of the batch, and the request itself.
+LANDING_SECONDS = 30
 
-def refused_until(retry_at: float) -> Delay:
-    return delay(Wait.REFUSED, "the API server refused the last patch", wake_at(retry_at))
+
+def in_window(inputs: Inputs, moved_at: float) -> bool:
+    """Return whether a move that was made at this time still counts against the budget."""
+    return inputs.now < moved_at + inputs.spec.moves.interval_seconds
 
 
-def delay_by_policy(inputs: Inputs) -> Delay | None:
+class Allowance:
+    """What is left of a budget of `limit` moves in any interval. Callers take theirs off `left`.
+
+    `spent` has the time and the number of the moves that are in the window, and `noun` says what
+    is moved.
+    """
+
+    def __init__(
+        self, inputs: Inputs, limit: int, noun: str, spent: Collection[tuple[float, int]]
+    ) -> None:
+        interval = inputs.spec.moves.interval_seconds
+        self.left = limit - sum(count for _, count in spent)
+        grows_at = min((at for at, _ in spent), default=inputs.now) + interval
+        message = f"the budget is {counted(limit, noun)} in {interval} s"
+        # The Delay of a move for which too little is left.
+        self.used_up = delay(Wait.BUDGET, message, wake_at(grows_at))
+
+
+# Gates for clusters and Applications alike
+
+
+def delay_for_policy(inputs: Inputs) -> Delay | None:
+    """Return a Delay while the policy allows no writes."""
     if inputs.spec.mode is Mode.OBSERVE:
         return delay(Wait.OBSERVE, "the policy is in Observe mode")
     return delay(Wait.SUSPENDED, "the policy is suspended") if inputs.spec.suspend else None
 
 
+def delay_for_refusal(
+    inputs: Inputs, refusal: Refusal | None, not_before: float = 0
+) -> Delay | None:
+    """Return a Delay until a patch that failed may be sent again."""
+    if refusal and inputs.now < (retry_at := max(refusal.due(inputs.now), not_before)):
+        return delay(Wait.REFUSED, "the API server refused the last patch", wake_at(retry_at))
+    return None
+
+
+def delay_for_pod(to: Shard) -> Delay | None:
+    """Return a Delay while the shard's pod is not ready. Writes of every kind wait for that."""
+    return None if to.ready else delay(Wait.TARGET_UNREADY, f"shard {to.number} is not ready")
+
+
+def delay_for_fleet(assessment: Assessment, despite_freeze: bool = False) -> Delay | None:
+    """Return a Delay while moves are frozen, or the controller is rolling out."""
+    if assessment.shards.frozen and not despite_freeze:
+        return delay(Wait.FROZEN, "half or more of the shards look critical")
+    if assessment.topology.rollout.advancing:
+        return delay(Wait.ROLLOUT, "the application controller is rolling out")
+    return None
+
+
+def delay_for_settling(
+    assessment: Assessment, to: Shard, departure_at: float = 0, name_the_time: bool = True
+) -> Delay | None:
+    """Return a Delay for a while after the shard count changed, or the shard `to` came back.
+
+    If `departure_at` is the time at which a cluster left the fleet, that is waited out too.
+    """
+    changed_at = max(assessment.topology.count_since, to.record.returned_at, departure_at)
+    settled_at = changed_at + assessment.inputs.spec.moves.settle_seconds
+    if not changed_at or assessment.inputs.now >= settled_at:
+        return None
+    until = f" until {timestamp(settled_at)}" if name_the_time else ""
+    return delay(Wait.SETTLING, f"the fleet settles{until}", wake_at(settled_at))
+
+
+# Gates for clusters
+
+# A move with no answer holds a place in the budget. After this many failures, it is not sent again
+# until it has lost that place, so that other moves get a turn.
+_ATTEMPTS_BEFORE_GIVING_WAY = 3
+
+
 def delay_of_any_write(inputs: Inputs, assessed: AssessedCluster) -> Delay | None:
-    refusal, intent = inputs.snapshot.refusals.get(assessed.cluster.server), assessed.record.intent
-    if stopped := delay_by_policy(inputs):
-        return stopped
-    if refusal:
-        retry_at = refusal.due(inputs.now)
-        if refusal.attempts >= PERSISTENT_ATTEMPTS and intent and intent.paced:
-            retry_at = max(retry_at, held_until(inputs, intent))
-        if inputs.now < retry_at:
-            return refused_until(retry_at)
+    """Return why nothing at all may be written to the cluster's Secrets yet, if that is so."""
+    refusal = inputs.snapshot.refusals.get(assessed.cluster.server)
+    intent = assessed.record.intent
+    not_before = 0.0
+    if refusal and refusal.attempts >= _ATTEMPTS_BEFORE_GIVING_WAY and intent and intent.paced:
+        not_before = intent.at + LANDING_SECONDS + inputs.spec.moves.interval_seconds
+    if wait := delay_for_policy(inputs) or delay_for_refusal(inputs, refusal, not_before):
+        return wait
     if assessed.required_write is Change.RECORD and inputs.snapshot.claims_pending:
         return delay(Wait.NO_DATA, "the pods are being asked which of them runs it")
     return None
 
 
-def delay_for_pod(to: Shard) -> Delay | None:
-    """No write of any kind names a shard that cannot run the cluster."""
-    return None if to.ready else delay(Wait.TARGET_UNREADY, f"shard {to.number} is not ready")
-
-
-def explain_refusals(inputs: Inputs, wanting: Iterable[Cluster]) -> Iterator[Findings]:
-    """One problem for each cause, however many clusters it stops."""
-    by_cause = defaultdict(list)
-    for cluster in wanting if inputs.spec.writes else ():
-        if refusal := inputs.snapshot.refusals.get(cluster.server):
-            by_cause[refusal.message, refusal.definite].append(cluster)
-    for (answer, definite), clusters in by_cause.items():
-        how, remedy = "failed", "Check any admission webhook."
-        if definite:
-            how = "was refused"
-            remedy = (
-                "Check any admission policy, and Ballast's right to patch Secrets: the chart "
-                "grants it only with policy.spec.mode=Apply."
-            )
-        message = f"patch {how} ({answer}), and is retried. {remedy}"
-        yield Findings(remarks=tuple((cluster.server, f"its {message}") for cluster in clusters))
-        if len(clusters) == 1:
-            yield problem(Cause.WRITE_REFUSED, clusters[0].ref, f"its {message}")
-        else:
-            yield problem(Cause.WRITE_REFUSED, inputs.policy, f"more than one Secret's {message}")
-
-
 def delay_of_move(
-    inputs: Inputs, gates: MoveGates, assessed: AssessedCluster, reason: Reason, to: Shard
+    assessment: Assessment, assessed: AssessedCluster, departure_at: float
 ) -> Delay | None:
-    """A running sync is asked about last, by `delay_for_sync`."""
-    by_people = reason is Reason.PIN or (
-        reason is Reason.DRAIN and assessed.baseline in gates.shards.drains.by_people
-    )
-    if gates.shards.frozen and not by_people:
-        return FROZEN
-    if gates.rolling:
-        return ROLLOUT
-    if not to.ready or reason is Reason.PIN or is_stranded(assessed, gates.shards):
-        return delay_for_pod(to)
-    if reason is Reason.OUT_OF_MEMORY:
+    """Return why the cluster may not move to its target yet, apart from syncs and the budget.
+
+    `departure_at` is when a cluster last left the fleet.
+    """
+    shards, targets = assessment.shards, assessment.targets
+    server = assessed.cluster.server
+    reason = targets.reasons[server]
+    to = shards.each[targets.placement.shards[server]]
+    if lack := targets.stranded.get(server):
+        return delay(Wait.ROOM, f"shard {to.number} lacks {lack:,} MiB for it")
+    drained_by_people = reason is Reason.DRAIN and assessed.baseline in shards.drains.by_people
+    asked_for = reason is Reason.PIN or drained_by_people
+    if wait := delay_for_fleet(assessment, despite_freeze=asked_for) or delay_for_pod(to):
+        return wait
+    if is_pressing(assessment, assessed):
         return None
+
     if to.record.symptom is PodSymptom.CRASHED and to.number != assessed.applied:
         return delay(Wait.TARGET_UNREADY, f"shard {to.number} has lately crashed")
-    changed_at = max(gates.count_since, to.record.returned_at)
-    if reason.rebalances:
-        changed_at = max(changed_at, gates.departure_at)
-    settled_at = changed_at + inputs.spec.moves.settle_seconds
-    if changed_at and reason is not Reason.DRAIN and inputs.now < settled_at:
-        message = f"the fleet settles until {timestamp(settled_at)}"
-        return delay(Wait.SETTLING, message, wake_at(settled_at))
-    if not gates.measured and reason.rebalances:
+    settling = delay_for_settling(assessment, to, departure_at if reason.rebalances else 0)
+    if settling and reason is not Reason.DRAIN:
+        return settling
+    if not assessment.loads.measured and reason.rebalances:
         return delay(Wait.NO_DATA, "a signal of spec.load has no data")
-    if gates.measuring_memory and (reason.rebalances or reason is Reason.SPREAD):
+    if assessment.memory.measuring and (reason.rebalances or reason is Reason.SPREAD):
         return delay(Wait.NO_DATA, "the pods' memory is being measured")
-    if inputs.now < (cool_at := cooldown_ends(inputs, assessed)):
+    if assessment.inputs.now < (cool_at := cooldown_ends(assessment.inputs, assessed)):
         return delay(Wait.COOLDOWN, f"it may move again at {timestamp(cool_at)}", wake_at(cool_at))
     return None
 
 
-def is_stranded(assessed: AssessedCluster, shards: Shards) -> bool:
-    """Nothing works on a cluster whose shard is dead, not even on its syncs."""
-    shard = None if assessed.owner.guessed else assessed.applied
-    if shard is None:
+def is_pressing(assessment: Assessment, assessed: AssessedCluster) -> bool:
+    """Return whether the cluster moves for a pin, or off a pod that is dead or out of memory."""
+    reason = assessment.targets.reasons[assessed.cluster.server]
+    return reason in (Reason.PIN, Reason.OUT_OF_MEMORY) or on_dead_shard(assessment, assessed)
+
+
+def on_dead_shard(assessment: Assessment, assessed: AssessedCluster) -> bool:
+    """Return whether the cluster is known to be on a dead shard, where not even its syncs run."""
+    if assessed.applied is None or assessed.owner.guessed:
         return False
-    there = shards.each[shard]
-    return there.record.health is Health.CRITICAL or (there.killed and not there.ready)
+    shard = assessment.shards.each[assessed.applied]
+    return shard.record.health is Health.CRITICAL or (shard.killed and not shard.ready)
 
 
 def delay_for_sync(inputs: Inputs, server: str, since: float) -> Delay | None:
+    """Return a Delay for a cluster that is syncing, unless its move has waited long enough."""
     limit = since + inputs.spec.moves.sync_wait_seconds
     if inputs.now >= limit:
         return None

@@ -1,45 +1,220 @@
-"""Which of the writes that a plan needs are sent now: required ones, then moves, then records."""
+"""Chooses which writes of `data.shard` are sent now, and says why each of the others waits.
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+The assessment says where each cluster should be, and what must be written even if it stays. `pace`
+fills one batch from three kinds of writes, in this order:
+
+1. Urgent writes give a cluster a valid shard: a new cluster's first, a repair, or a value that
+   another tool took away. They go at once, outside the budget.
+2. Moves take a cluster to its target. Each must pass the gates in gates.py, find room on its new
+   shard, and fit the budget.
+3. Records write down where a cluster already runs, or remove such a value. They change no owner,
+   and go at a steady rate.
+
+Each write has an Intent, which is saved before the write is sent. A move is charged to the budget
+when a later decision sees that it has landed. Until then its Intent holds a place there.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import dropwhile
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ballast.decide import gates
 from ballast.decide.applications import ApplicationPlan
 from ballast.decide.assessment import Assessment
-from ballast.decide.clusters import AssessedCluster, Clusters, last_departure
-from ballast.decide.gates import (
-    BATCH,
-    BATCH_IS_FULL,
-    Allowance,
-    Budget,
-    Delay,
-    MoveGates,
-    allowance,
-    charged,
-    delay,
-    delay_for_pod,
-    delay_for_sync,
-    delay_of_any_write,
-    delay_of_move,
-    explain_refusals,
-    in_window,
-    is_stranded,
-)
-from ballast.decide.health import Shards
+from ballast.decide.clusters import AssessedCluster, last_departure
+from ballast.decide.gates import BATCH_IS_FULL, BATCH_SIZE, Allowance, Delay, delay
 from ballast.decide.inputs import Inputs
-from ballast.decide.load import Loads
-from ballast.decide.memory import Memory
-from ballast.decide.targets import Targets
-from ballast.model.decision import NOTHING, Findings, Write, merged, wake_at
-from ballast.model.messages import counted, quoted
+from ballast.model.decision import NOTHING, Findings, Write, merged, problem, wake_at
+from ballast.model.messages import quoted
 from ballast.model.placement import Reason
-from ballast.model.report import Part, Wait, Waiting
+from ballast.model.problems import Cause
+from ballast.model.report import Wait, Waiting
 from ballast.model.state import Change, Health, Intent
 
-# The budget goes to the most pressing reason first.
-URGENCY = (
+
+class Budget(Struct, frozen=True):
+    """The clocks of pacing that the state keeps."""
+
+    # When moves landed.
+    moves: tuple[float, ...]
+    # When the next records may be written.
+    next_record_at: float
+
+
+class Paced(Struct, frozen=True):
+    """The writes of one decision, and what must be remembered and reported of them."""
+
+    budget: Budget
+    # When a cluster last left the fleet.
+    departure_at: float
+    writes: tuple[Write, ...] = ()
+    # By server: the intent behind each write, and why each of the other clusters waits.
+    intents: Mapping[str, Intent] = {}
+    waiting: Mapping[str, Waiting] = {}
+    # By server, where it has changed: since when a move has waited for a sync. None ends the wait.
+    syncing_since: Mapping[str, float | None] = {}
+    # Some of the writes are moves.
+    moved: bool = False
+    # More could be sent, so the next decision is due at once.
+    batch_is_full: bool = False
+    findings: Findings = NOTHING
+
+
+class _Batch:
+    """What the steps of `pace` have decided so far, by server."""
+
+    def __init__(self) -> None:
+        self.intents: dict[str, Intent] = {}
+        self.delays: dict[str, Delay] = {}
+        self.syncing_since: dict[str, float | None] = {}
+
+    @property
+    def space(self) -> int:
+        return BATCH_SIZE - len(self.intents)
+
+
+def pace(assessment: Assessment, applications: ApplicationPlan) -> Paced:
+    """Return the writes that may be sent now, and why each of the others waits."""
+    inputs, clusters = assessment.inputs, assessment.clusters
+    reasons = assessment.targets.reasons
+    wanted = [each for s, each in clusters.by_server.items() if each.required_write or s in reasons]
+    departure_at = last_departure(inputs, clusters.absent)
+    batch = _Batch()
+
+    urgent, moving, recording = _sort_into_kinds(assessment, batch, wanted)
+    _add_urgent_writes(assessment, batch, urgent)
+    moves = _pass_gates(assessment, batch, moving, departure_at)
+    moved = _add_moves(assessment, batch, moves, applications)
+    next_record_at, records_due = _add_records(assessment, batch, recording)
+
+    landed_at = _landing_times(assessment)
+    # Old times are dropped only beside another change, so that a quiet fleet saves no state.
+    if clusters.landed or moving:
+        landed_at = tuple(at for at in landed_at if gates.in_window(inputs, at))
+    ends_of_delays = (each.findings for each in batch.delays.values())
+    return Paced(
+        budget=Budget(landed_at, next_record_at),
+        departure_at=departure_at,
+        writes=tuple(_write(clusters.by_server[s], intent) for s, intent in batch.intents.items()),
+        intents=batch.intents,
+        waiting={server: each.waiting for server, each in batch.delays.items()},
+        syncing_since=_ended_sync_waits(assessment) | batch.syncing_since,
+        moved=moved,
+        batch_is_full=any(each is BATCH_IS_FULL for each in batch.delays.values()),
+        findings=merged([*_explain_refusals(inputs, wanted), *ends_of_delays, records_due]),
+    )
+
+
+def unpaced(assessment: Assessment) -> Paced:
+    """Return no writes, for targets that a resize has put out of date. Landed moves still count."""
+    previous = assessment.inputs.previous
+    return Paced(Budget(_landing_times(assessment), previous.next_record_at), previous.departure_at)
+
+
+def _sort_into_kinds(
+    assessment: Assessment, batch: _Batch, wanted: Iterable[AssessedCluster]
+) -> tuple[list[AssessedCluster], list[AssessedCluster], list[AssessedCluster]]:
+    """Return the clusters that are due an urgent write, a move and a record.
+
+    A cluster can be due both a move and a record. One that may not be written now gets its Delay.
+    """
+    urgent, moving, recording = [], [], []
+    for each in wanted:
+        server = each.cluster.server
+        if wait := gates.delay_of_any_write(assessment.inputs, each):
+            batch.delays[server] = wait
+            continue
+        if each.required_write:
+            if wait := gates.delay_for_pod(assessment.shards.each[_first_shard(assessment, each)]):
+                batch.delays[server] = wait
+            elif _is_urgent(each):
+                urgent.append(each)
+                continue
+            elif not each.moves_when_written:
+                recording.append(each)
+        # A first placement and a repair name the target themselves, so they need no move.
+        names_target = each.required_write in (Change.PLACE, Change.REPAIR)
+        if server in assessment.targets.reasons and not names_target:
+            moving.append(each)
+    return urgent, moving, recording
+
+
+def _is_urgent(assessed: AssessedCluster) -> bool:
+    """Return whether the cluster's required write goes at once: it is no move or mere record."""
+    if assessed.moves_when_written or assessed.required_write is Change.RELEASE:
+        return False
+    # A record that is half written, or that replaces a value, does not wait its turn.
+    has_value = any(secret.shard_text is not None for secret in assessed.cluster.secrets)
+    return has_value or assessed.required_write is not Change.RECORD
+
+
+def _first_shard(assessment: Assessment, assessed: AssessedCluster) -> int:
+    """Return the shard that a required write names: the cluster's baseline, or else its target."""
+    if assessed.baseline is not None:
+        return assessed.baseline
+    return assessment.targets.placement.shards[assessed.cluster.server]
+
+
+def _intent(assessment: Assessment, assessed: AssessedCluster, change: Change, to: int) -> Intent:
+    """Return the Intent of a write that gives the cluster the shard `to`."""
+    cluster, baseline = assessed.cluster, assessed.baseline
+    reason = assessment.targets.reasons.get(cluster.server)
+    source = assessed.applied
+    if change is Change.REPAIR and reason is Reason.SHARD_GONE:
+        source = next((each.shard for each in cluster.secrets if each.shard is not None), None)
+    health = None if baseline is None else assessment.shards.each[baseline].record.health
+    return Intent(
+        change=change,
+        at=assessment.inputs.now,
+        to=to,
+        source=source,
+        reason=None if change in (Change.RECORD, Change.ALIGN) else reason,
+        leaves_failing_shard=health in (Health.WARNING, Health.CRITICAL),
+        reconciled_at=cluster.tally.reconciled_at,
+        guessed=assessed.baseline_is_guessed,
+    )
+
+
+def _write(assessed: AssessedCluster, intent: Intent) -> Write:
+    """Return the Write that carries out the intent, on the Secrets that do not have its value."""
+    secrets = tuple(each.name for each in assessed.cluster.secrets if each.shard != intent.value)
+    return Write(assessed.cluster.server, secrets, intent.value)
+
+
+# Urgent writes
+
+
+def _add_urgent_writes(
+    assessment: Assessment, batch: _Batch, urgent: Iterable[AssessedCluster]
+) -> None:
+    """Add the urgent writes that the batch has space for. An unfinished one keeps its Intent."""
+    for each in urgent:
+        server, change, unfinished = each.cluster.server, each.required_write, each.record.intent
+        assert change
+        if not batch.space:
+            batch.delays[server] = BATCH_IS_FULL
+        elif unfinished and unfinished.change is change and unfinished.to == each.baseline:
+            batch.intents[server] = replace(unfinished, at=assessment.inputs.now)
+        else:
+            intent = _intent(assessment, each, change, _first_shard(assessment, each))
+            batch.intents[server] = replace(intent, detail=_describe_old_value(each, intent.to))
+
+
+def _describe_old_value(assessed: AssessedCluster, shard: int) -> str:
+    """Return what a write of this shard replaces, for its Event, or "" if that is no news."""
+    secret = next((each for each in assessed.cluster.secrets if each.shard != shard), None)
+    if secret and secret.shard_text is not None:
+        return f"data.shard was {quoted(secret.shard_text, 32)}"
+    return "data.shard had been removed" if assessed.required_write is Change.RESTORE else ""
+
+
+# Moves
+
+# The budget goes to these reasons in this order. A reason that is not listed ranks with the first.
+_BY_URGENCY = (
     Reason.SHARD_CRITICAL,
     Reason.OUT_OF_MEMORY,
     Reason.PIN,
@@ -53,398 +228,275 @@ URGENCY = (
     Reason.OWNER_UNKNOWN,
     Reason.OPT_OUT,
 )
-NO_ROOM = delay(Wait.ROOM, "another cluster must leave its target first")
+_NO_ROOM = delay(Wait.ROOM, "another cluster must leave its target first")
 
 
-class Move(Struct, frozen=True, gc=False):
+class _Move(Struct, frozen=True, gc=False):
+    """A cluster's move to its target."""
+
     server: str
     source: int | None
     to: int
     load: int
-    # A failover or a pin waits for memory, but not for room under the bound.
-    pressing: bool = False
-    mib: int = 0
+    mib: int
+    # It may take its target past the bound of load, though never past the pod's capacity.
+    pressing: bool
+    during_sync: bool
+    # It has passed every gate, and now needs only room and a place in the budget.
+    ready: bool
 
 
-class Room:
-    """Each shard's load while moves are taken one by one."""
+def _pass_gates(
+    assessment: Assessment, batch: _Batch, moving: Iterable[AssessedCluster], departure_at: float
+) -> list[_Move]:
+    """Return the move of each of these clusters, and give a Delay to those that a gate stops."""
+    moves = []
+    for each in moving:
+        server = each.cluster.server
+        syncing = each.cluster.tally.busy > 0 and not gates.on_dead_shard(assessment, each)
+        wait = gates.delay_of_move(assessment, each, departure_at)
+        # The sync comes last, so that the time allowed for it starts once no other gate is shut.
+        if syncing and not wait:
+            if (since := each.record.syncing_since) is None:
+                since = batch.syncing_since[server] = assessment.inputs.now
+            wait = gates.delay_for_sync(assessment.inputs, server, since)
+        if wait:
+            batch.delays[server] = wait
+        to = assessment.targets.placement.shards[server]
+        load, mib = assessment.loads.by_server[server], assessment.memory.sizes[server]
+        pressing = assessment.shards.frozen or gates.is_pressing(assessment, each)
+        moves.append(_Move(server, each.applied, to, load, mib, pressing, syncing, ready=not wait))
+    return moves
+
+
+def _ended_sync_waits(assessment: Assessment) -> dict[str, float | None]:
+    """Return None for each cluster that waited for a sync, and is now idle or is not to move."""
+    return {
+        server: None
+        for server, each in assessment.clusters.by_server.items()
+        if each.record.syncing_since is not None
+        and not (each.cluster.tally.busy and server in assessment.targets.reasons)
+    }
+
+
+def _add_moves(
+    assessment: Assessment, batch: _Batch, moves: Sequence[_Move], applications: ApplicationPlan
+) -> bool:
+    """Add the ready moves that find room and fit the budget, and return whether any did."""
+    ready = [move for move in moves if move.ready]
+    if not ready:
+        return False
+    per_interval = assessment.inputs.spec.moves.max_per_interval
+    allowance, unanswered = _allowance(assessment, batch)
+    room = _Room(assessment, applications, moves)
+    ready.sort(key=lambda move: _turn(assessment, move, unanswered))
+
+    moved = False
+    exchange: list[_Move] = []
+    while ready and batch.space:
+        move = next(filter(room.fits, ready), None)
+        if move is None:
+            exchange = room.find_exchange(ready)
+            # An exchange starts only if the budget lets it end now, or could never hold it whole.
+            if not exchange or allowance.left < min(len(exchange), per_interval):
+                break
+            move = exchange[0]
+        cost = 0 if move.server in unanswered else 1
+        if allowance.left < cost:
+            break
+        each = assessment.clusters.by_server[move.server]
+        change = Change.RELEASE if each.required_write is Change.RELEASE else Change.MOVE
+        intent = _intent(assessment, each, change, move.to)
+        batch.intents[move.server] = replace(intent, during_sync=move.during_sync)
+        allowance.left -= cost
+        room.take(move)
+        ready.remove(move)
+        moved = True
+
+    for move in ready:
+        if allowance.left > 0 and not batch.space:
+            batch.delays[move.server] = BATCH_IS_FULL
+        elif allowance.left <= 0 or move in exchange:
+            batch.delays[move.server] = allowance.used_up
+        else:
+            batch.delays[move.server] = _NO_ROOM
+    return moved
+
+
+def _turn(
+    assessment: Assessment, move: _Move, unanswered: Mapping[str, float]
+) -> tuple[bool, bool, int, int, str]:
+    """Return the key by which moves take their turns.
+
+    Those that already hold a place in the budget go first, and those whose last patch failed go
+    last. Between equals the more urgent reason goes first, and then the larger cluster.
+    """
+    reason = assessment.targets.reasons[move.server]
+    rank = _BY_URGENCY.index(reason) if reason in _BY_URGENCY else 0
+    failed = move.server in assessment.inputs.snapshot.refusals
+    return move.server not in unanswered, failed, rank, -move.load, move.server
+
+
+def _landing_times(assessment: Assessment) -> tuple[float, ...]:
+    """Return when moves landed: the stored times, and now for each move that is first seen."""
+    inputs = assessment.inputs
+    new = (inputs.now for each in assessment.clusters.landed if each.intent.paced)
+    return (*inputs.previous.moves, *new)
+
+
+def _allowance(assessment: Assessment, batch: _Batch) -> tuple[Allowance, dict[str, float]]:
+    """Return what is left of the budget, and by when each move with no answer would have landed.
+
+    Such a move may yet land, so it holds its place in the budget, and sending it again is free.
+    """
+    inputs = assessment.inputs
+    unanswered = {}
+    for server, each in assessment.clusters.by_server.items():
+        if (intent := each.record.intent) and intent.paced and server not in batch.intents:
+            lands_by = intent.at + gates.LANDING_SECONDS
+            if gates.in_window(inputs, lands_by):
+                unanswered[server] = lands_by
+    landed = (at for at in _landing_times(assessment) if gates.in_window(inputs, at))
+    spent = [(at, 1) for at in (*landed, *unanswered.values())]
+    return Allowance(inputs, inputs.spec.moves.max_per_interval, "move", spent), unanswered
+
+
+class _Room:
+    """Each shard's load and memory while moves are taken one by one.
+
+    The targets are within the bounds, but a move that comes before the one that makes its room
+    would overload a shard on the way there. A cluster that is not among the `moves`, such as one
+    whose patches fail, counts as staying where it is, so that it holds up no other.
+    """
 
     def __init__(
-        self,
-        settled: Mapping[int, int],
-        moves: Iterable[Move],
-        bound: Mapping[int, float],
-        free: Mapping[int, int],
+        self, assessment: Assessment, applications: ApplicationPlan, moves: Sequence[_Move]
     ) -> None:
-        """`settled` is the load of each shard that none of the moves concerns.
+        target_of = {move.server: move.to for move in moves}
+        self._load = Counter[int | None]()
+        mib = Counter[int | None]()
+        for item in assessment.targets.items:
+            server = item.key
+            if (each := assessment.clusters.by_server.get(server)) is None:
+                # This is a guest of a shared cluster, and its load is among that cluster's parts.
+                mib[item.pin] += item.memory
+                continue
+            shard = _first_shard(assessment, each)
+            if len(parts := applications.parts.get(server, ())) > 1:
+                self._load.update({part.shard: part.target_load for part in parts})
+            elif server not in target_of:
+                self._load[shard] += assessment.loads.by_server[server]
+            size = assessment.memory.sizes[server]
+            mib[each.applied if each.moves_when_written else shard] += size
+            # A move with no answer may yet land. If it is among `moves`, `take` counts it.
+            if (sent := each.record.intent) and sent.paced and sent.to != target_of.get(server):
+                mib[sent.to] += size
+        self._mib_left = {s.shard: s.room(mib[s.shard]) for s in assessment.memory.slots}
 
-        `free` is the MiB that each pod with a limit has left now.
-        """
-        self._free = dict[int | None, int](free.items())
-        self._load, final = Counter[int | None](dict(settled.items())), Counter(settled)
+        final = self._load.copy()
         for move in moves:
             self._load[move.source] += move.load
             final[move.to] += move.load
         # Where the plan itself ends over the bound, its end is the limit.
-        self._limit = {shard: max(bound[shard], final[shard], 1) for shard in bound}
+        bounds = assessment.targets.placement.bound
+        self._limit = {shard: max(bound, final[shard], 1) for shard, bound in bounds.items()}
+        # A move that a gate has stopped will make room on these shards.
+        self._awaiting = {m.source for m in moves if not m.ready and m.source != m.to}
 
-    def _strain(self, move: Move) -> float:
+    def _strain(self, move: _Move) -> float:
+        """Return the load that the move would give its target, as a fraction of the limit."""
         return (self._load[move.to] + move.load) / self._limit[move.to]
 
-    def _holds(self, move: Move) -> bool:
-        return not move.mib or move.mib <= self._free.get(move.to, move.mib)
+    def _has_memory(self, move: _Move) -> bool:
+        return not move.mib or move.mib <= self._mib_left[move.to]
 
-    def fits(self, move: Move) -> bool:
+    def fits(self, move: _Move) -> bool:
+        """Return whether the move's target has room for it now."""
         if move.source == move.to:
             return True
-        return self._holds(move) and (move.pressing or self._strain(move) <= 1)
+        return self._has_memory(move) and (move.pressing or self._strain(move) <= 1)
 
-    def take(self, move: Move) -> None:
-        self._load[move.source] -= move.load
-        self._load[move.to] += move.load
-        # Its source has the memory back only once the write has landed.
-        if move.to in self._free and move.source != move.to:
-            self._free[move.to] -= move.mib
+    def take(self, move: _Move) -> None:
+        """Count the move as sent. Its source has the memory back only once the write has landed."""
+        if move.source != move.to:
+            self._load[move.source] -= move.load
+            self._load[move.to] += move.load
+            self._mib_left[move.to] -= move.mib
 
-    def exchange(self, blocked: Sequence[Move], delayed: Iterable[Move]) -> list[Move]:
-        """Moves that each wait only for another of them, the least harmful first."""
-        awaiting = {move.source for move in delayed if move.source != move.to}
+    def find_exchange(self, blocked: Sequence[_Move]) -> list[_Move]:
+        """Return a cycle of moves that each wait for the next to make room, or else nothing.
+
+        None of the `blocked` moves fits, so one of such a cycle must overload its target for a
+        moment. The move that does least harm comes first.
+        """
+        # Waiting helps a move whose target a stopped move will leave, and all that queue behind it.
+        awaiting = set(self._awaiting)
         while more := {move.source for move in blocked if move.to in awaiting} - awaiting:
             awaiting |= more
+        # Every other shard that is in the way has a blocked move of its own. A walk that follows
+        # the first such move out of each shard therefore ends in a cycle.
         leaving = {move.source: move for move in reversed(blocked) if move.to not in awaiting}
-        # Every shard that is in the way has such a move of its own, so any walk ends in a circle.
-        path: dict[int | None, Move] = {}
+        path: dict[int | None, _Move] = {}
         move = next(reversed(leaving.values()), None)
         while move and move.source not in path:
-            path[move.source], move = move, leaving.get(move.to)
-        circle = [*path.values()][[*path].index(move.source) :] if move else []
+            path[move.source] = move
+            move = leaving.get(move.to)
+        cycle = list(dropwhile(lambda each: each is not move, path.values()))
         # No exchange may start past a capacity, so another move may have to make way for it.
-        if circle and not any(map(self._holds, circle)):
-            circle = list(filter(self._holds, blocked))[:1]
-        return sorted(circle, key=lambda each: (not self._holds(each), self._strain(each)))
+        if cycle and not any(map(self._has_memory, cycle)):
+            cycle = list(filter(self._has_memory, blocked))[:1]
+        return sorted(cycle, key=lambda each: (not self._has_memory(each), self._strain(each)))
 
 
-class Plan(Struct, frozen=True):
-    inputs: Inputs
-    shards: Shards
-    clusters: Clusters
-    loads: Loads
-    memory: Memory
-    targets: Targets
-    # Of the clusters that several shards share.
-    parts: Mapping[str, tuple[Part, ...]]
-
-    def move(self, assessed: AssessedCluster) -> Move:
-        server = assessed.cluster.server
-        urgent = self.targets.reasons[server] in (Reason.PIN, Reason.OUT_OF_MEMORY)
-        pressing = urgent or self.shards.frozen or is_stranded(assessed, self.shards)
-        to = self.targets.placement.shards[server]
-        return Move(
-            server,
-            assessed.applied,
-            to,
-            self.loads.by_server[server],
-            pressing,
-            self.memory.sizes[server],
-        )
-
-    def intent(
-        self,
-        assessed: AssessedCluster,
-        change: Change,
-        to: int,
-        detail: str = "",
-        syncing: bool = False,
-    ) -> Intent:
-        cluster, source, baseline = assessed.cluster, assessed.applied, assessed.baseline
-        reason = self.targets.reasons.get(cluster.server)
-        if change is Change.REPAIR and reason is Reason.SHARD_GONE:
-            source = next((s.shard for s in cluster.secrets if s.shard is not None), None)
-        return Intent(
-            change=change,
-            at=self.inputs.now,
-            to=to,
-            source=source,
-            reason=None if change in (Change.RECORD, Change.ALIGN) else reason,
-            detail=detail,
-            leaves_failing_shard=baseline is not None
-            and self.shards.each[baseline].record.health is not Health.PASSING,
-            reconciled_at=cluster.tally.reconciled_at,
-            guessed=assessed.baseline_is_guessed,
-            during_sync=syncing,
-        )
-
-    def start_of(self, assessed: AssessedCluster) -> int:
-        """The shard that a required write names: the baseline, or else the target."""
-        if assessed.baseline is not None:
-            return assessed.baseline
-        return self.targets.placement.shards[assessed.cluster.server]
+# Records
 
 
-def room_for(plan: Plan, moves: Mapping[str, Move]) -> Room:
-    """A cluster whose patches fail counts as staying, so that it holds up no other."""
-    settled, used = Counter[int](), Counter[int | None]()
-    for item in plan.targets.items:
-        server, shard = item.key, plan.targets.placement.shards[item.key]
-        if (each := plan.clusters.by_server.get(server)) is None:
-            used[item.pin] += item.memory
-            continue
-        start = shard if each.baseline is None else each.baseline
-        if parts := plan.parts.get(server):
-            settled.update({part.shard: part.target_load for part in parts})
-        elif server not in moves:
-            settled[start] += plan.loads.by_server[server]
-        used[each.applied if each.moves_when_written else start] += plan.memory.sizes[server]
-        if (
-            (sent := each.record.intent)
-            and sent.paced
-            and not (server in moves and sent.to == shard)
-        ):
-            # A write with no answer may yet land.
-            used[sent.to] += plan.memory.sizes[server]
-    free = {
-        s.shard: s.capacity - used[s.shard] for s in plan.memory.slots if s.capacity is not None
-    }
-    return Room(settled, moves.values(), plan.targets.placement.bound, free)
+def _add_records(
+    assessment: Assessment, batch: _Batch, recording: Iterable[AssessedCluster]
+) -> tuple[float, Findings]:
+    """Add the records whose turn it is. Return when the next may go, and any wake-up for those.
+
+    Each write of a Secret wakes every ApplicationSet, so recording a whole fleet is spread out.
+    """
+    now = assessment.inputs.now
+    due = assessment.inputs.previous.next_record_at
+    rate = assessment.inputs.spec.moves.pins_per_second
+    queue = [each for each in recording if each.cluster.server not in batch.intents]
+    count = min(len(queue), rate, batch.space) if now >= due else 0
+    for each in queue[:count]:
+        assert each.required_write
+        intent = _intent(assessment, each, each.required_write, _first_shard(assessment, each))
+        batch.intents[each.cluster.server] = intent
+    later = delay(Wait.RATE_LIMIT, f"shards are recorded at {rate} a second")
+    for each in queue[count:]:
+        # A cluster that also waits for its move shows the reason of the move.
+        batch.delays.setdefault(each.cluster.server, later)
+    if count:
+        return now + count / rate, NOTHING
+    return due, wake_at(due) if queue and now < due else NOTHING
 
 
-class Paced(Struct, frozen=True):
-    writes: tuple[Write, ...]
-    # By server: the intent behind each write, and why each of the other clusters waits.
-    intents: Mapping[str, Intent]
-    waiting: Mapping[str, Waiting]
-    # For the clusters where this has changed. None: it waits for no sync any more.
-    syncing_since: Mapping[str, float | None]
-    budget: Budget
-    departure_at: float
-    moved: bool
-    # More could be sent, so the next decision is due at once.
-    batch_is_full: bool
-    findings: Findings
+# Patches that failed
 
 
-class _Batch(Struct, frozen=True):
-    intents: Mapping[str, Intent]
-    delays: Mapping[str, Delay]
-
-
-def _replaced(assessed: AssessedCluster, shard: int | None) -> str:
-    """What a write of this shard replaces, where that is worth telling."""
-    secret = next((each for each in assessed.cluster.secrets if each.shard != shard), None)
-    if secret and secret.shard_text is not None:
-        return f"data.shard was {quoted(secret.shard_text, 32)}"
-    return "data.shard had been removed" if assessed.required_write is Change.RESTORE else ""
-
-
-def _only_records(each: AssessedCluster) -> bool:
-    """Its required write changes no owner, and so is in no hurry."""
-    if each.moves_when_written:
-        return False
-    # A record that is half written, or that replaces a value, does not wait its turn.
-    blank = all(secret.shard_text is None for secret in each.cluster.secrets)
-    return each.required_write is Change.RELEASE or (each.required_write is Change.RECORD and blank)
-
-
-def _is_urgent(each: AssessedCluster) -> bool:
-    return bool(each.required_write) and not (each.moves_when_written or _only_records(each))
-
-
-def _required_writes(plan: Plan, urgent: Sequence[AssessedCluster]) -> _Batch:
-    """These go ahead of the budget."""
-    intents = {}
-    for each in urgent[:BATCH]:
-        change, unfinished, shard = each.required_write, each.record.intent, plan.start_of(each)
-        assert change
-        if unfinished and (unfinished.change, unfinished.to) == (change, each.baseline):
-            intents[each.cluster.server] = replace(unfinished, at=plan.inputs.now)
-        else:
-            intents[each.cluster.server] = plan.intent(each, change, shard, _replaced(each, shard))
-    return _Batch(intents, {each.cluster.server: BATCH_IS_FULL for each in urgent[BATCH:]})
-
-
-def _moves(
-    plan: Plan, gates: MoveGates, moving: Sequence[AssessedCluster], allowed: Allowance, space: int
-) -> tuple[_Batch, dict[str, float]]:
-    """Also gives the clusters that now start to wait for a sync."""
-    inputs, policy, left = plan.inputs, plan.inputs.spec.moves, allowed.left
-    intents: dict[str, Intent] = {}
-    if not moving:
-        return _Batch(intents, {}), {}
-    moves = {each.cluster.server: plan.move(each) for each in moving}
-    delays, syncing, interrupted = {}, {}, set()
-    for each in moving:
-        server = each.cluster.server
-        reason, to = plan.targets.reasons[server], plan.shards.each[moves[server].to]
-        wait = delay_of_move(inputs, gates, each, reason, to)
-        if lack := plan.targets.stranded.get(server):
-            wait = delay(Wait.ROOM, f"shard {to.number} lacks {lack:,} MiB for it")
-        if wait is None and each.cluster.tally.busy and not is_stranded(each, plan.shards):
-            if (since := each.record.syncing_since) is None:
-                since = syncing[server] = inputs.now
-            wait = delay_for_sync(inputs, server, since)
-            interrupted.add(server)
-        if wait:
-            delays[server] = wait
-
-    room, delayed = room_for(plan, moves), [moves[server] for server in delays]
-    ready, circle = [move for move in moves.values() if move.server not in delays], list[Move]()
-    while ready and len(intents) < space:
-        move = next(filter(room.fits, ready), None)
-        if move is None:
-            # An exchange starts only if the budget lets it end, or never would.
-            circle = room.exchange(ready, delayed)
-            move = (
-                circle[0] if circle and left >= min(len(circle), policy.max_per_interval) else None
+def _explain_refusals(inputs: Inputs, wanted: Iterable[AssessedCluster]) -> Iterator[Findings]:
+    """Yield one problem for each answer that patches fail with, however many clusters it stops."""
+    if not inputs.spec.writes:
+        return
+    by_answer = defaultdict(list)
+    for each in wanted:
+        if refusal := inputs.snapshot.refusals.get(each.cluster.server):
+            by_answer[refusal.message, refusal.definite].append(each.cluster)
+    for (answer, definite), clusters in by_answer.items():
+        message = f"patch failed ({answer}), and is retried. Check any admission webhook."
+        if definite:
+            message = (
+                f"patch was refused ({answer}), and is retried. Check any admission policy, and "
+                "Ballast's right to patch Secrets: the chart grants it only with "
+                "policy.spec.mode=Apply."
             )
-        if move is None or left < (cost := move.server not in allowed.unanswered):
-            break
-        each = plan.clusters.by_server[move.server]
-        change = Change.RELEASE if each.required_write is Change.RELEASE else Change.MOVE
-        intents[move.server] = plan.intent(
-            each, change, move.to, syncing=move.server in interrupted
-        )
-        room.take(move)
-        ready.remove(move)
-        left -= cost
-    budget = (
-        f"the budget is {counted(policy.max_per_interval, 'move')} in {policy.interval_seconds} s"
-    )
-    over_budget = delay(Wait.BUDGET, budget, wake_at(allowed.grows_at))
-    for move in ready:
-        if len(intents) >= space and left > 0:
-            delays[move.server] = BATCH_IS_FULL
+        yield Findings(remarks=tuple((cluster.server, f"its {message}") for cluster in clusters))
+        if len(clusters) == 1:
+            yield problem(Cause.WRITE_REFUSED, clusters[0].ref, f"its {message}")
         else:
-            delays[move.server] = over_budget if left <= 0 or move in circle else NO_ROOM
-    return _Batch(intents, delays), syncing
-
-
-def _records(plan: Plan, unrecorded: Sequence[AssessedCluster], space: int) -> tuple[_Batch, float]:
-    """Each Secret write wakes every ApplicationSet, so recording a whole fleet is spread out."""
-    now, due = plan.inputs.now, plan.inputs.previous.next_record_at
-    rate = plan.inputs.spec.moves.pins_per_second
-    sent = unrecorded[: min(rate, space) if now >= due else 0]
-    message = f"shards are recorded at {rate} a second"
-    later = delay(Wait.RATE_LIMIT, message, wake_at(due) if now < due else NOTHING)
-    batch = _Batch(
-        {
-            each.cluster.server: plan.intent(
-                each, each.required_write or Change.RECORD, plan.start_of(each)
-            )
-            for each in sent
-        },
-        {each.cluster.server: later for each in unrecorded[len(sent) :]},
-    )
-    return batch, now + len(sent) / rate if sent else due
-
-
-def _by_urgency(
-    plan: Plan, moving: Sequence[AssessedCluster], allowed: Allowance
-) -> list[AssessedCluster]:
-    targets, loads, refusals = plan.targets, plan.loads, plan.inputs.snapshot.refusals
-
-    def urgency(each: AssessedCluster) -> tuple[bool, bool, int, int, str]:
-        server = each.cluster.server
-        reason = targets.reasons[server]
-        rank = URGENCY.index(reason) if reason in URGENCY else 0
-        return (
-            server not in allowed.unanswered,
-            server in refusals,
-            rank,
-            -loads.by_server[server],
-            server,
-        )
-
-    return sorted(moving, key=urgency)
-
-
-def _write(assessed: AssessedCluster, intent: Intent) -> Write:
-    secrets = tuple(each.name for each in assessed.cluster.secrets if each.shard != intent.value)
-    return Write(assessed.cluster.server, secrets, intent.value)
-
-
-def unpaced(assessment: Assessment) -> Paced:
-    """For a plan that a resize has put out of date. The next decision follows at once."""
-    inputs, clusters = assessment.inputs, assessment.clusters
-    budget = Budget(charged(inputs, clusters.landed), inputs.previous.next_record_at)
-    return Paced((), {}, {}, {}, budget, inputs.previous.departure_at, False, False, NOTHING)
-
-
-def pace(assessment: Assessment, application_plan: ApplicationPlan) -> Paced:
-    inputs, topology, shards = assessment.inputs, assessment.topology, assessment.shards
-    clusters, loads, memory = assessment.clusters, assessment.loads, assessment.memory
-    targets = assessment.targets
-    plan, by_server, reasons = (
-        Plan(
-            inputs,
-            shards,
-            clusters,
-            loads,
-            memory,
-            targets,
-            {s: p for s, p in application_plan.parts.items() if len(p) > 1},
-        ),
-        clusters.by_server,
-        targets.reasons,
-    )
-    wanting = {s: each for s, each in by_server.items() if each.required_write or s in reasons}
-    barred = {s: wait for s, each in wanting.items() if (wait := delay_of_any_write(inputs, each))}
-    free = [each for server, each in wanting.items() if server not in barred]
-    podless = {
-        each.cluster.server: wait
-        for each in free
-        if each.required_write and (wait := delay_for_pod(shards.each[plan.start_of(each)]))
-    }
-    urgent = {
-        e.cluster.server: e for e in free if _is_urgent(e) and e.cluster.server not in podless
-    }
-    required = _required_writes(plan, list(urgent.values()))
-
-    rolling = topology.rollout.advancing
-    departure_at = last_departure(inputs, clusters.absent)
-    gates = MoveGates(
-        shards, rolling, loads.measured, memory.measuring, topology.count_since, departure_at
-    )
-    landed_at = charged(inputs, clusters.landed)
-    pending = {s: each.record.intent for s, each in by_server.items() if each.record.intent}
-    allowed = allowance(inputs, landed_at, {**pending, **required.intents})
-    moving = [
-        each
-        for each in free
-        if each.cluster.server in reasons
-        and each.cluster.server not in urgent
-        and each.required_write not in (Change.PLACE, Change.REPAIR)
-    ]
-    space = BATCH - len(required.intents)
-    moves, syncing = _moves(plan, gates, _by_urgency(plan, moving, allowed), allowed, space)
-
-    taken = moves.intents.keys() | podless.keys()
-    unrecorded = [each for each in free if _only_records(each) and each.cluster.server not in taken]
-    records, next_record_at = _records(plan, unrecorded, space - len(moves.intents))
-
-    intents = {**required.intents, **moves.intents, **records.intents}
-    # A cluster that waits for its move and to be recorded gives the move's reason.
-    delays = {**records.delays, **podless, **moves.delays, **required.delays, **barred}
-    synced = [
-        server
-        for server, each in by_server.items()
-        if each.record.syncing_since is not None
-        and not (server in reasons and each.cluster.tally.busy)
-    ]
-    # Old times are dropped only beside another change, so that a quiet fleet saves no state.
-    landed_at = in_window(inputs, landed_at) if clusters.landed or moving else landed_at
-    return Paced(
-        writes=tuple(_write(by_server[server], intent) for server, intent in intents.items()),
-        intents=intents,
-        waiting={server: each.waiting for server, each in delays.items()},
-        syncing_since={**dict.fromkeys(synced), **syncing},
-        budget=Budget(landed_at, next_record_at),
-        departure_at=departure_at,
-        moved=bool(moves.intents),
-        batch_is_full=any(each is BATCH_IS_FULL for each in delays.values()),
-        findings=merged(
-            [
-                *explain_refusals(inputs, (each.cluster for each in wanting.values())),
-                *(each.findings for each in (*delays.values(), *records.delays.values())),
-            ]
-        ),
-    )
+            yield problem(Cause.WRITE_REFUSED, inputs.policy, f"more than one Secret's {message}")

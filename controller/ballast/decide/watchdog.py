@@ -1,7 +1,11 @@
-"""Whether exactly one pod claims each cluster, by the pods' own metrics."""
+"""Checks that each cluster is being reconciled, and by exactly one pod.
+
+The Applications' status shows a cluster that nobody reconciles, which is called stalled. The pods'
+own metrics show one that two pods claim, or none. Both are only reported: nothing moves for them.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
@@ -9,54 +13,30 @@ from ballast.decide.argocd import claimants, heard
 from ballast.decide.clusters import AssessedCluster, Clusters
 from ballast.decide.health import Shards
 from ballast.decide.inputs import Inputs
-from ballast.decide.sharing import misowned
+from ballast.decide.sharing import SharedCluster, misowned
 from ballast.model.decision import Findings, cluster_problem, merged, wake_at, watch
 from ballast.model.messages import counted, timestamp
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Cluster
 
-# A healthy handover can take two of Argo CD's periods.
-STALL_PERIODS = 3
+# Stalls
 
-# Pods are scraped at different moments, so a move looks like two owners, or none, for a while.
-CLAIM_INTERVALS = 3
+# A cluster is stalled after this many of Argo CD's periods, since a healthy handover can take two.
+_STALL_PERIODS = 3
 
 
 class Stalls(Struct, frozen=True):
-    # True for a cluster that nobody reconciles, and None where that cannot be told.
+    """The clusters that nobody reconciles."""
+
+    # True for a stalled cluster, and None where that cannot be told. The others are left out.
     by_server: Mapping[str, bool | None]
     findings: Findings
 
 
-def _explain_stall(
-    assessed: AssessedCluster, shards: Shards, now: float, patience: float
-) -> Findings:
-    cluster, handover, shard = assessed.cluster, assessed.record.handover, assessed.applied
-    reconciled_at, findings = cluster.tally.reconciled_at, watch(cluster.server)
-    since = f"since {timestamp(reconciled_at)}" if reconciled_at else "yet"
-    if shard is None:
-        remedy = "Check its data.shard"
-    elif not shards.each[shard].ready:
-        remedy = f"Its shard, {shard}, is down: {shards.each[shard].detail}"
-    elif handover and handover.at > reconciled_at and now < handover.at + patience:
-        former = "no shard" if handover.source is None else f"shard {handover.source}"
-        remedy = f"That began on {former}. Wait for shard {shard}, which has just got it"
-        findings += wake_at(handover.at + patience)
-    else:
-        remedy = f"Check the pod of shard {shard}"
-    message = f"{cluster.name} is stalled: none of its Applications has been reconciled {since}."
-    return cluster_problem(Cause.STALLED, cluster, f"{message} {remedy}.") + findings
-
-
-def patience_of(inputs: Inputs) -> float:
-    """0 where Argo CD is not known to reconcile on a timer."""
-    argo = inputs.snapshot.argo
-    timed = argo.period_known and argo.reconcile_seconds > 0
-    return STALL_PERIODS * argo.reconcile_seconds + argo.jitter_seconds if timed else 0
-
-
 def find_stalls(inputs: Inputs, shards: Shards, clusters: Clusters) -> Stalls:
-    now, patience, next_stall = inputs.now, patience_of(inputs), math.inf
+    """Return the clusters of which no Application has been reconciled for too long."""
+    patience = _stall_seconds(inputs)
+    next_stall = math.inf
     by_server: dict[str, bool | None] = {}
     findings = []
     for server, each in clusters.by_server.items():
@@ -66,26 +46,130 @@ def find_stalls(inputs: Inputs, shards: Shards, clusters: Clusters) -> Stalls:
         if not patience or not tally.witnesses:
             by_server[server] = None
             continue
-        last = (tally.compared_at and tally.reconciled_at) or max(
-            tally.reconciled_at, tally.created_at
-        )
-        if last and now >= last + patience:
+        last = tally.reconciled_at
+        if not tally.compared_at:
+            # No comparison has worked yet, so the Applications may simply be new.
+            last = max(last, tally.created_at)
+        if last and inputs.now >= last + patience:
             by_server[server] = True
-            findings.append(_explain_stall(each, shards, now, patience))
-        elif last:
-            next_stall = min(next_stall, last + patience)
+            findings.append(_explain_stall(inputs, shards, each))
+        elif last and last + patience < next_stall:
+            next_stall = last + patience
     return Stalls(by_server, merged([*findings, wake_at(next_stall)]))
 
 
+def _stall_seconds(inputs: Inputs) -> float:
+    """Return how long a cluster may go unreconciled, or 0 if Argo CD has no known period."""
+    argo = inputs.snapshot.argo
+    timed = argo.period_known and argo.reconcile_seconds > 0
+    return _STALL_PERIODS * argo.reconcile_seconds + argo.jitter_seconds if timed else 0
+
+
+def _explain_stall(inputs: Inputs, shards: Shards, assessed: AssessedCluster) -> Findings:
+    """Return the problem of a stalled cluster, with the remedy that suits its shard."""
+    cluster, handover, shard = assessed.cluster, assessed.record.handover, assessed.applied
+    reconciled_at = cluster.tally.reconciled_at
+    patience = _stall_seconds(inputs)
+    findings = watch(cluster.server)
+    if shard is None:
+        remedy = "Check its data.shard"
+    elif not shards.each[shard].ready:
+        remedy = f"Its shard, {shard}, is down: {shards.each[shard].detail}"
+    elif handover and handover.at > reconciled_at and inputs.now < handover.at + patience:
+        former = "no shard" if handover.source is None else f"shard {handover.source}"
+        remedy = f"That began on {former}. Wait for shard {shard}, which has just got it"
+        findings += wake_at(handover.at + patience)
+    else:
+        remedy = f"Check the pod of shard {shard}"
+    since = f"since {timestamp(reconciled_at)}" if reconciled_at else "yet"
+    message = f"{cluster.name} is stalled: none of its Applications has been reconciled {since}."
+    return cluster_problem(Cause.STALLED, cluster, f"{message} {remedy}.") + findings
+
+
+def explain_stalled_members(inputs: Inputs, shared: SharedCluster) -> Iterator[Findings]:
+    """Yield a problem for each member of a shared cluster that reconciles none of its part.
+
+    `find_stalls` cannot see this, since the cluster as a whole looks well while any member works.
+    """
+    patience = _stall_seconds(inputs)
+    if not shared.ready or not patience:
+        return
+    newest: dict[int, float] = {}
+    for app in shared.apps.values():
+        if not app.mute:
+            shard = shared.sharing.owner(app.owner)
+            newest[shard] = max(newest.get(shard, 0), app.reconciled_at or app.created_at)
+    if len(newest) < 2:
+        return
+    for shard, at in sorted(newest.items()):
+        if inputs.now < at + patience:
+            yield wake_at(at + patience)
+        else:
+            message = (
+                f"shard {shard} reconciles none of its part of {shared.cluster.name}. Check that "
+                "pod and its sidecar."
+            )
+            yield cluster_problem(Cause.STALLED, shared.cluster, message)
+            yield watch(shared.cluster.server)
+
+
+# Claims
+
+# Pods are scraped at different moments, so for a while a move looks like two owners, or none.
+# A wrong claim is reported only when it has lasted for this many intervals between scrapes.
+_CLAIM_INTERVALS = 3
+
+
 class Claims(Struct, frozen=True):
-    # For the clusters where this has changed. None: it has one owner again.
+    """The clusters that several pods claim, or none."""
+
+    # By server, where it has changed: since when that has been so. None means one owner again.
     misclaimed_since: Mapping[str, float | None]
-    # The claimants of each cluster that has lastingly had two, or none.
+    # By server, once it has lasted long enough to be reported: the shards that claim the cluster.
     claimed_by: Mapping[str, tuple[int, ...]]
     findings: Findings
 
 
-def _explain(cluster: Cluster, owners: tuple[int, ...], shared_apps: int = 0) -> Findings:
+def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
+    """Return the clusters that do not have exactly one owner, by the pods' metrics.
+
+    All members of a shared cluster may claim it, so its Applications are checked as well.
+    """
+    snapshot, now = inputs.snapshot, inputs.now
+    splits = snapshot.splits
+    claiming = claimants(snapshot)
+    all_heard = heard(snapshot).keys() >= set(range(len(shards.each)))
+    interval = inputs.spec.health.probe.interval_seconds
+    patience = 0 if snapshot.simultaneous else _CLAIM_INTERVALS * interval
+    changed: dict[str, float | None] = {}
+    claimed_by = {}
+    findings: list[Findings] = []
+    for server, each in clusters.by_server.items():
+        applied = each.applied if server in splits else None
+        if applied is not None and (wrong := misowned(snapshot, each.cluster, applied)):
+            claimed_by[server] = max(wrong)
+            findings += (_explain_claims(each.cluster, *pair) for pair in sorted(wrong.items()))
+            continue
+        owners = claiming.get(server, ())
+        unclaimed = all_heard and not owners and snapshot.argo.would_show(each.cluster)
+        too_many = len(owners) > 1 and not set(owners).issubset(splits.get(server, ()))
+        since = each.record.misclaimed_since
+        if not unclaimed and not too_many:
+            if since is not None:
+                changed[server] = None
+            continue
+        if since is None:
+            since = changed[server] = now
+        if now < since + patience:
+            findings.append(wake_at(since + patience))
+        else:
+            claimed_by[server] = tuple(sorted(owners))
+            findings.append(_explain_claims(each.cluster, claimed_by[server]))
+    return Claims(changed, claimed_by, merged(findings))
+
+
+def _explain_claims(cluster: Cluster, owners: tuple[int, ...], shared_apps: int = 0) -> Findings:
+    """Return the problem that these `owners` claim the cluster, or so many of its Applications."""
     who = f"pods {' and '.join(map(str, owners))} each claim" if owners else "no pod claims"
     what = (
         f"{cluster.name}, by their own metrics. Check that all pods have the same shard count, and "
@@ -96,37 +180,5 @@ def _explain(cluster: Cluster, owners: tuple[int, ...], shared_apps: int = 0) ->
             f"{counted(shared_apps, 'Application')} of {cluster.name}, since the pods' sidecars "
             "and its Secret do not agree. Finish or undo the rollout, and see SplitWaiting."
         )
-    return cluster_problem(
-        Cause.TWO_OWNERS if owners else Cause.UNCLAIMED, cluster, f"{who} {what}"
-    )
-
-
-def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
-    claiming, now = claimants(inputs.snapshot), inputs.now
-    all_heard = heard(inputs.snapshot).keys() >= set(range(len(shards.each)))
-    patience = CLAIM_INTERVALS * inputs.spec.health.probe.interval_seconds
-    patience = 0 if inputs.snapshot.simultaneous else patience
-    splits = inputs.snapshot.splits
-    changed: dict[str, float | None] = {}
-    claimed_by, findings = {}, list[Findings]()
-    for server, each in clusters.by_server.items():
-        shared = server in splits and each.applied is not None
-        if shared and (wrong := misowned(inputs.snapshot, each.cluster, each.applied or 0)):
-            claimed_by[server] = max(wrong)
-            findings += (_explain(each.cluster, *pair) for pair in sorted(wrong.items()))
-            continue
-        owners, since = claiming.get(server, ()), each.record.misclaimed_since
-        unclaimed = all_heard and not owners and inputs.snapshot.argo.would_show(each.cluster)
-        expected = len(owners) <= 1 or set(owners) <= {*splits.get(server, ())}
-        if expected and not unclaimed:
-            if since is not None:
-                changed[server] = None
-            continue
-        if since is None:
-            since = changed[server] = now
-        if now < since + patience:
-            findings.append(wake_at(since + patience))
-        else:
-            claimed_by[server] = tuple(sorted(owners))
-            findings.append(_explain(each.cluster, claimed_by[server]))
-    return Claims(changed, claimed_by, merged(findings))
+    cause = Cause.TWO_OWNERS if owners else Cause.UNCLAIMED
+    return cluster_problem(cause, cluster, f"{who} {what}")
