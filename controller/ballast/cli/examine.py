@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from ballast.cli.live import read_report, with_metrics
+from ballast.cli.live import PROXY_FORBIDDEN, read_report, with_metrics
 from ballast.decide.load import unreachable
 from ballast.kube.api import Api, ApiError
 from ballast.kube.crd_check import outdated_crd
@@ -32,7 +32,7 @@ async def examine(api: Api) -> tuple[Snapshot, Surroundings]:
     leader = proxy_refusal = None
     if errors:
         problems.append(unreachable(errors, "the API server may reach the pods for you"))
-        if "pods/proxy" in errors[problems[0].about.name]:
+        if errors[problems[0].about.name] == PROXY_FORBIDDEN:
             proxy_refusal = problems[0]
     with contextlib.suppress(ApiError, KeyError, msgspec.DecodeError):
         problems += await outdated_crd(api)

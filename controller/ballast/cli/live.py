@@ -288,6 +288,10 @@ async def _scrape(api: Api, pod: Pod, spec: PolicySpec) -> Scrape:
     return Scrape(sample, time.time(), usage=usage)
 
 
+# The error of a pod whose metrics the user has no right to read.
+PROXY_FORBIDDEN = "that takes get on pods/proxy"
+
+
 async def _scrape_all(api: Api, snapshot: Snapshot) -> tuple[dict[str, Scrape], dict[str, str]]:
     """Scrape the ready pods. Return, by pod name, the scrapes and why the others failed."""
     spec = snapshot.spec
@@ -303,7 +307,7 @@ async def _scrape_all(api: Api, snapshot: Snapshot) -> tuple[dict[str, Scrape], 
             del errors[pod.name]
         except (ApiError, ScrapeFailed) as error:
             forbidden = isinstance(error, ApiError) and error.code == 403
-            errors[pod.name] = "that takes get on pods/proxy" if forbidden else str(error)
+            errors[pod.name] = PROXY_FORBIDDEN if forbidden else str(error)
 
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_SCRAPE_SECONDS):

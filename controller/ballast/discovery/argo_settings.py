@@ -38,6 +38,8 @@ class _Reading(Struct, frozen=True):
     edited_at: float = 0
     # True if nothing in the container refers to the variable.
     unwired: bool = False
+    # True if the doubt is that the ConfigMap is newer than the pods.
+    outdated: bool = False
 
 
 class _Setting(Struct, frozen=True):
@@ -152,7 +154,8 @@ def _of_pods(
         edited_at = max(configmaps.get(setting.configmap, ABSENT).edited_at.values(), default=0)
     if any(0 < pod.started_at < edited_at for pod in pods):
         restart = f"kubectl rollout restart {workload.ref.kind.lower()}/{workload.ref.name}"
-        return _Reading(text, f"its ConfigMap was edited after the pods started. Run {restart}")
+        doubt = f"its ConfigMap was edited after the pods started. Run {restart}"
+        return _Reading(text, doubt, outdated=True)
     return first
 
 
@@ -206,14 +209,18 @@ def _explain_ignored(
         yield Problem(Cause.ARGO_SETTING_IGNORED, workload.ref, message, advice=True)
 
 
-def _explain_doubts(workload: Workload, readings: Mapping[_Setting, _Reading]) -> Iterator[Problem]:
-    """Yield one problem for each doubt, with all the settings that it concerns."""
+def _explain_doubts(
+    workload: Workload, readings: Mapping[_Setting, _Reading]
+) -> dict[str, Problem]:
+    """Return one problem for each doubt, with all the settings that it concerns."""
+    problems = {}
     for doubt in dict.fromkeys(each.doubt for each in readings.values() if each.doubt):
         unknown = [setting for setting, each in readings.items() if each.doubt == doubt]
         effects = "; ".join(dict.fromkeys(_CONSEQUENCES[each] for each in unknown))
         variables = ", ".join(each.variable for each in unknown)
         message = f"what its pods take for {variables} is unknown ({effects}): {doubt}."
-        yield Problem(Cause.ARGO_SETTING_UNKNOWN, workload.ref, message, advice=True)
+        problems[doubt] = Problem(Cause.ARGO_SETTING_UNKNOWN, workload.ref, message, advice=True)
+    return problems
 
 
 def read_settings(
@@ -243,6 +250,7 @@ def read_settings(
     default_timeout, default_jitter = _default_period(version)
     local = configmaps.get(GENERAL, ABSENT).data.get("cluster.inClusterEnabled") != "false"
     preserved = configmaps.get(PARAMETERS, ABSENT).data.get(PRESERVED, "")
+    doubts = _explain_doubts(workload, readings) if workload else {}
     settings = ArgoSettings(
         algorithm=algorithm or Algorithm.LEGACY,
         # Before 2.13, a pattern cannot be a /regular expression/.
@@ -259,13 +267,14 @@ def read_settings(
             for setting, reading in readings.items()
             if _is_unread(setting, reading, configmaps)
         ),
+        outdated=next((doubts[each.doubt] for each in readings.values() if each.outdated), None),
         local_lingers=not local and not since(3),
         shows_named_servers=version is not None and not (3, 0, 0) <= version < (3, 0, 6),
     )
     if workload is None:
         return settings, []
     parsed = {_ALGORITHM: algorithm, _NAMESPACES: patterns, _TIMEOUT: timeout, _JITTER: jitter}
-    problems = list(_explain_doubts(workload, readings))
+    problems = list(doubts.values())
     for setting, reading in readings.items():
         problems += _explain_ignored(
             workload, setting, reading, parsed[setting] is not None, configmaps

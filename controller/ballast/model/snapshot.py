@@ -138,6 +138,8 @@ class ArgoSettings(Struct, frozen=True):
     preserves_owners: bool = False
     # The variable, ConfigMap and key of each setting that is set but not passed to the controller.
     unread: tuple[tuple[str, str, str], ...] = ()
+    # The problem of the settings whose ConfigMap was edited after the pods started, if any.
+    outdated: Problem | None = None
 
     def would_show(self, cluster: Cluster) -> bool:
         """Return whether the metrics of a pod that runs this cluster would say so."""

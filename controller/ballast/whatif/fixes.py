@@ -241,7 +241,7 @@ def _upgrade(problem: Problem, exam: Examination) -> Iterator[str]:
 @_mends(Cause.ARGO_SETTING_UNKNOWN)
 def _reload_settings(problem: Problem, exam: Examination) -> Iterator[str]:
     """Restart the pods, if a setting is unknown because its ConfigMap is newer than they are."""
-    if "rollout restart" in problem.message:
+    if problem == exam.snapshot.argo.outdated:
         yield from _wait_for_records(exam)
         yield from _restart(problem, exam)
 
