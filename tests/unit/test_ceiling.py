@@ -8,6 +8,7 @@ from ballast.model.messages import BallastError
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE
 from ballast.model.objects import ArgoResource, Ref
 from ballast.whatif.release import plan_release
+from tests.support.claims import where_argo_cd_runs
 from tests.support.memory import MemoryWorld
 from tests.support.resizing import AutoWorld
 from tests.unit.test_plan_command import fleet
@@ -176,6 +177,23 @@ def test_a_ceiling_that_would_orphan_something_is_refused(cause):
     world.run(600)
     assert not world.scales and cause in world.problems("CeilingRefused")[0]
     assert world.resizing.reason == "Blocked" and world.report.holds("Degraded")
+
+
+@pytest.mark.parametrize("disproved", [False, True])
+def test_a_ceiling_is_refused_once_the_pods_have_disproved_the_algorithm(disproved):
+    """The settings say legacy, which would keep the local cluster on shard 0."""
+    world = AutoWorld(3, apps=3)
+    offset = 1 if disproved else 0
+    runs_on = {name: (where_argo_cd_runs(world, name) + offset) % 3 for name in world.names}
+    world.scrape({n: [name for name in world.names if runs_on[name] == n] for n in range(3)})
+    world.run(5)
+    world.scrapes = {}
+    world.set_policy(scaling={"ceiling": 32})
+    world.play()
+    assert variable(world) == (3 if disproved else 32)
+    if disproved:
+        (refused,) = world.problems("CeilingRefused")
+        assert "which Ballast cannot see, may put the local cluster" in refused
 
 
 def test_what_names_its_own_shard_is_no_obstacle():

@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from ballast.decide.sizing import MARGIN, recommend
-from ballast.model.policy import Scaling
+from ballast.decide.sizing import MARGIN, shards_to_carry
 from tests.support.resizing import AutoWorld
 from tests.support.world import World
 
@@ -21,19 +20,22 @@ WINDOWS = {"upStabilizationSeconds": 300, "downStabilizationSeconds": 3600}
         ([9000], {}, 1),
         ([9000, 10, 10], {}, 2),
         ([9000, 5000] + [100] * 25, {}, 5),
-        ([100] * 90, {"max_shards": 4}, 4),
-        ([100], {"min_shards": 3}, 3),
+        ([100] * 90, {"maxShards": 4}, 4),
+        ([100], {"minShards": 3}, 3),
     ],
 )
-def test_the_recommendation(loads, limits, shards):
-    assert recommend(loads, Scaling(**limits)) == shards
+def test_the_recommendation_carries_the_load_within_the_limits(loads, limits, shards):
+    world = World(2, scaling=limits)
+    for number, load in enumerate(loads):
+        world.add(f"c{number}", 1, number % 2, ours=True, settings={"load": load})
+    assert world.run().recommended_shards == shards
 
 
 def test_more_load_never_needs_fewer_shards_nor_more_than_one_a_cluster():
     rng = random.Random(1)
     for _ in range(300):
         loads = [round(100 * rng.paretovariate(0.7)) for _ in range(rng.randint(1, 20))]
-        counts = [recommend(loads, Scaling(), f) for f in (1 / MARGIN, 1, MARGIN)]
+        counts = [shards_to_carry(loads, 1000 / f) for f in (1 / MARGIN, 1, MARGIN)]
         assert counts == sorted(counts) and counts[-1] <= len(loads)
 
 

@@ -42,10 +42,10 @@ def fail_probe(world, shard, failures=3):
 
 
 def test_the_table_has_every_transition_and_only_a_pod_that_is_down_makes_critical():
-    assert all(set(TRANSITIONS[sign]) == set(Health) for sign in PodSymptom)
+    assert all(set(TRANSITIONS[symptom]) == set(Health) for symptom in PodSymptom)
     entering = {
-        sign
-        for sign, row in TRANSITIONS.items()
+        symptom
+        for symptom, row in TRANSITIONS.items()
         for before, after in row.items()
         if after is Health.CRITICAL and before is not after
     }
@@ -88,7 +88,7 @@ def test_one_pod_unready_for_a_minute_moves_nothing():
     assert not world.writes and healths(world) == ["passing"] * 3
 
 
-def test_a_young_pod_is_no_sign():
+def test_a_young_pod_is_no_symptom():
     world = fleet()
     world.start_pod(0)
     world.run(0)

@@ -1,4 +1,20 @@
-"""Every transition of a shard's health, and the weight and the slot that follow from it."""
+"""Judges each shard's health, and turns it into the weight and the slot that the solver sees.
+
+Each decision looks at a shard's pod and names its worst symptom. TRANSITIONS gives the next health
+from that symptom and the last health. Moves are costly and most faults pass, so each reaction is
+slower than the one before:
+
+- A warning shard takes less new work at once.
+- After health.dwellSeconds, it sheds load down to its warning weight.
+- After health.graceSeconds without a ready pod it is critical, and is emptied.
+
+Two more rules keep one failure from spreading. If half of the shards are critical, moves are
+frozen, since the load of those shards would bring down the rest. And a shard whose pod was killed
+for memory sheds all but its largest cluster. That cluster is the likeliest cause, and would kill
+the next pod too.
+
+A drain empties a shard as well, whatever its health.
+"""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,38 +30,9 @@ from ballast.model.snapshot import ControllerPod, Scrape
 from ballast.model.state import Health, PodSymptom, ShardRecord
 
 PASSING, WARNING, CRITICAL = Health.PASSING, Health.WARNING, Health.CRITICAL
-MAX_WEIGHT = 65535
-OOM_KILLED = "OOMKilled"
-# A pod is marked unready within this time of a crash.
-NOTICED_SECONDS = 60
-# A new pod is marked unready within moments of its creation, which is no transition.
-BIRTH_SECONDS = 10
 
-
-class Drains(Struct, frozen=True):
-    # From `ballast drain`. These are the ones that the state keeps.
-    by_command: tuple[int, ...]
-    # Those and the policy's.
-    by_people: frozenset[int]
-    # Those and the shards that a scale-down is about to remove.
-    every: frozenset[int]
-    findings: Findings
-
-
-def read_drains(inputs: Inputs, topology: Topology) -> Drains:
-    by_command, resize = inputs.previous.drains, inputs.previous.resize
-    if not topology.rollout.active:
-        # Once its shard is gone a drain is forgotten, so that a scale-up can use that number.
-        by_command = tuple(shard for shard in by_command if shard < topology.desired)
-    by_people = frozenset((*by_command, *(s.shard for s in inputs.spec.shard_settings if s.drain)))
-    every = by_people.union(range(resize.to, resize.source) if resize and resize.draining else ())
-    findings = NOTHING
-    if every.issuperset(range(topology.count)):
-        message = "every shard is draining, so nothing has a place to go. Undo one drain."
-        findings = problem(Cause.ALL_DRAINING, inputs.policy, message)
-    return Drains(by_command, by_people, every, findings)
-
-
+# From a symptom and the last health to the next health. Only a pod that is down makes a shard
+# critical, and only a ready pod ends that.
 # fmt: off
 TRANSITIONS: dict[PodSymptom, dict[Health, Health]] = {
     PodSymptom.WELL:          {PASSING: PASSING,  WARNING: PASSING,  CRITICAL: PASSING},
@@ -58,9 +45,13 @@ TRANSITIONS: dict[PodSymptom, dict[Health, Health]] = {
 
 
 class Shard(Struct, frozen=True):
+    """One usable shard, as this decision finds it."""
+
     number: int
     record: ShardRecord
+    # What is wrong with its pod, in words, or "".
     detail: str
+    # The weight for its present health. The slot's may be higher, while a warning is new.
     weight: int
     slot: Slot
     pod: Pod | None
@@ -68,6 +59,7 @@ class Shard(Struct, frozen=True):
 
     @property
     def killed(self) -> bool:
+        """Whether its pod was lately killed for memory."""
         return self.record.killed_at > 0
 
     @property
@@ -76,64 +68,210 @@ class Shard(Struct, frozen=True):
 
     @property
     def usable(self) -> bool:
-        """A cluster that is put there now is reconciled, and may stay."""
+        """Whether a cluster that is put on it now is reconciled, and may stay."""
         return self.ready and not self.slot.emptying
 
 
+class Drains(Struct, frozen=True):
+    """The shards that are to be emptied on request. Each set includes the one before."""
+
+    # Those from `ballast drain`, which are the ones that the state keeps.
+    by_command: tuple[int, ...]
+    # With those from the policy.
+    by_people: frozenset[int]
+    # With the shards that a scale-down is about to remove.
+    every: frozenset[int]
+
+
 class Shards(Struct, frozen=True):
+    """Every usable shard, in the order of their numbers."""
+
     each: tuple[Shard, ...]
-    # So many look critical that the fault is more likely in what Ballast sees.
+    # So many are critical that none is emptied. The fault is more likely in what Ballast sees.
     frozen: bool
     drains: Drains
     findings: Findings
 
 
-class _Seen(Struct, frozen=True):
+def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
+    """Return the health, the weight and the slot of each shard that can be used."""
+    members = {member.shard: member for member in inputs.snapshot.pods}
+    settings = {each.shard: each for each in inputs.spec.shard_settings}
+    drains = _read_drains(inputs, topology)
+    judged = [_judge(inputs, number, members.get(number)) for number in range(topology.count)]
+    findings = [each for _, _, each in judged]
+
+    critical = sum(record.health is CRITICAL for record, _, _ in judged)
+    failing = sum(record.health is CRITICAL or record.killed_at > 0 for record, _, _ in judged)
+    if frozen := _widespread(critical, topology.count):
+        message = (
+            f"moves are frozen: {critical} of {topology.count} shards look critical, and their "
+            "load would bring down the rest. Find out why their pods are not ready."
+        )
+        findings.append(problem(Cause.FROZEN, inputs.policy, message))
+
+    shards = []
+    for number, (record, detail, _) in enumerate(judged):
+        weights = _weights(inputs.spec, settings.get(number), record.multiplier)
+        slot, waiting = _slot(inputs, number, record, weights)
+        draining = number in drains.every
+        if slot.emptying and frozen:
+            # In a freeze a critical shard keeps its clusters, unless a person has drained it.
+            asked = number in drains.by_people
+            slot = replace(slot, emptying=Reason.DRAIN) if asked else Slot(number, 0)
+        elif draining and not slot.emptying:
+            slot = replace(slot, emptying=Reason.DRAIN)
+        if record.killed_at and number not in drains.by_people:
+            slot = _after_a_kill(slot, _widespread(failing, topology.count))
+            detail = detail or "its pod was lately killed for memory"
+        pod = members[number].pod if number in members else None
+        shard = Shard(number, record, detail, weights[record.health], slot, pod, draining)
+        shards.append(shard)
+        findings += [waiting, _explain_warning(inputs, shard, topology.rollout.active)]
+    if drains.every.issuperset(range(topology.count)):
+        message = "every shard is draining, so nothing has a place to go. Undo one drain."
+        findings.append(problem(Cause.ALL_DRAINING, inputs.policy, message))
+    return Shards(tuple(shards), frozen, drains, merged(findings))
+
+
+def _widespread(failing: int, count: int) -> bool:
+    """Return whether half or more of the shards fail. One of two is no sign of a wider fault."""
+    return failing * 2 >= count and (failing > 1 or count == 1)
+
+
+def _read_drains(inputs: Inputs, topology: Topology) -> Drains:
+    by_command, resize = inputs.previous.drains, inputs.previous.resize
+    if not topology.rollout.active:
+        # Once its shard is gone a drain is forgotten, so that a scale-up can use that number.
+        by_command = tuple(shard for shard in by_command if shard < topology.desired)
+    by_people = frozenset((*by_command, *(s.shard for s in inputs.spec.shard_settings if s.drain)))
+    departing = range(resize.to, resize.source) if resize and resize.draining else ()
+    return Drains(by_command, by_people, by_people.union(departing))
+
+
+# From a pod to its shard's health
+
+OOM_KILLED = "OOMKilled"
+# A pod is marked unready within this time of a crash.
+_UNREADY_AFTER_CRASH_SECONDS = 60
+# A new pod is marked unready within this time of its creation, without ever having been ready.
+_UNREADY_AFTER_CREATION_SECONDS = 10
+
+
+class _Observation(Struct, frozen=True):
     symptom: PodSymptom
     detail: str = ""
     unready_since: float | None = None
+    # When the symptom will change by itself.
     findings: Findings = NOTHING
 
 
+def _judge(
+    inputs: Inputs, number: int, member: ControllerPod | None
+) -> tuple[ShardRecord, str, Findings]:
+    """Return the shard's next record, what is wrong with its pod in words, and the findings."""
+    before, policy = inputs.previous.shards.get(number, ShardRecord()), inputs.spec.health
+    pod = member.pod if member else None
+    seen = _observe(inputs, pod, before)
+    # The last multiplier holds while the shard has no pod on a Node.
+    multiplier = member.multiplier if member and member.multiplier else before.multiplier
+    record = replace(
+        before,
+        health=TRANSITIONS[seen.symptom][before.health],
+        symptom=seen.symptom,
+        unready_since=seen.unready_since,
+        multiplier=multiplier if inputs.spec.weights.node_label else 1,
+        killed_at=_killed_at(inputs, pod, before.killed_at),
+    )
+    health, findings = record.health, seen.findings
+    if inputs.now < (forgotten_at := record.killed_at + policy.crash_memory_seconds):
+        findings += wake_at(forgotten_at)
+    if health is not before.health:
+        record = replace(record, since=inputs.now)
+        # A shard that may have lost clusters must settle before it is refilled.
+        has_shed = inputs.now >= before.since + policy.dwell_seconds
+        if before.health is CRITICAL or (health is PASSING and has_shed):
+            record = replace(record, returned_at=inputs.now)
+        message = f"Shard {number} is {health}" + (f": {seen.detail}" if seen.detail else "")
+        findings += notice(f"Shard{health.title()}", message, warning=health != PASSING)
+    return record, seen.detail, findings
+
+
+def _observe(inputs: Inputs, pod: Pod | None, before: ShardRecord) -> _Observation:
+    """Return the pod's worst symptom. Where no pod can be tied to a shard, every shard is well."""
+    controller, policy, now = inputs.snapshot.controller, inputs.spec.health, inputs.now
+    if controller is None or not controller.mapped:
+        return _Observation(PodSymptom.WELL)
+    if pod is None or not pod.ready:
+        since = _unready_since(pod, before.unready_since, now)
+        detail = f"{pod.name} is not ready" if pod else "it has no pod"
+        detail += f" after a crash ({pod.crash})" if pod and lately_crashed(inputs, pod) else ""
+        if now < (down_at := since + policy.grace_seconds):
+            return _Observation(PodSymptom.UNREADY, detail, since, wake_at(down_at))
+        return _Observation(PodSymptom.DOWN, detail, since)
+    if pod.crashed_at and lately_crashed(inputs, pod):
+        forgotten_at = pod.crashed_at + policy.crash_memory_seconds
+        detail = f"{pod.name} lately crashed ({pod.crash})"
+        return _Observation(PodSymptom.CRASHED, detail, findings=wake_at(forgotten_at))
+    scrape, probe = inputs.snapshot.scrapes.get(pod.name), policy.probe
+    if probe.enabled and _fails_probe(scrape, probe.failure_threshold, before.symptom):
+        cause = f" ({scrape.error})" if scrape else ""
+        return _Observation(PodSymptom.PROBE_FAILING, f"{pod.name} fails its probe{cause}")
+    return _Observation(PodSymptom.WELL)
+
+
 def _unready_since(pod: Pod | None, before: float | None, now: float) -> float:
+    """Return since when the shard has had no ready pod. `before` is the last decision's answer.
+
+    Replacing the pod does not restart that time, but a spell of being ready does, even one that
+    no decision saw.
+    """
     if pod is None or pod.unready_at is None:
         return now if before is None else before
     if before is None:
         return min(now, pod.unready_at)
-    # A replaced pod does not restart the grace time, but a spell of being ready does.
     # A pod that waited long for a Node is marked unready late, without ever having run.
     had_run = 0 < pod.started_at < pod.unready_at or pod.crashed_at is not None
-    was_ready = had_run and pod.unready_at > pod.created_at + BIRTH_SECONDS
+    was_ready = had_run and pod.unready_at > pod.created_at + _UNREADY_AFTER_CREATION_SECONDS
     return max(before, min(now, pod.unready_at)) if was_ready else before
 
 
 def _fails_probe(scrape: Scrape | None, threshold: int, before: PodSymptom) -> bool:
+    """Return whether `threshold` scrapes in a row have failed, with no good one since."""
     if before is PodSymptom.PROBE_FAILING:
-        # Only a good scrape ends it. A restart of Ballast forgets the count, and heals nothing.
+        # A restart of Ballast forgets the count of failures, and must not heal the shard.
         return scrape is None or scrape.failures > 0
     return scrape is not None and scrape.failures >= threshold
 
 
 def lately_crashed(inputs: Inputs, pod: Pod) -> bool:
-    memory = inputs.spec.health.crash_memory_seconds
-    return bool(pod.crashed_at and inputs.now < pod.crashed_at + memory)
+    """Return whether the pod crashed within health.crashMemorySeconds."""
+    seconds = inputs.spec.health.crash_memory_seconds
+    return bool(pod.crashed_at and inputs.now < pod.crashed_at + seconds)
 
 
 def _killed_at(inputs: Inputs, pod: Pod | None, before: float) -> float:
-    """A kill for memory counts as long as any crash, and then until a pod is ready again."""
+    """Return when the shard's pod was killed for memory, or 0 if no such kill still counts.
+
+    A kill counts as long as any crash does, and after that until the shard has a ready pod. So it
+    outlasts the Pod that showed it, through `before`, which is the last decision's answer.
+    """
     if not inputs.spec.memory.enabled:
         return 0
     if pod and pod.crash == OOM_KILLED and pod.crashed_at and pod.crashed_at > before:
         # A Pod shows its last crash for ever, also when it turns unready for another cause.
-        down_since = not pod.ready and (pod.unready_at or 0) <= pod.crashed_at + NOTICED_SECONDS
-        if down_since or lately_crashed(inputs, pod):
+        unready_by_crash = (pod.unready_at or 0) <= pod.crashed_at + _UNREADY_AFTER_CRASH_SECONDS
+        if (not pod.ready and unready_by_crash) or lately_crashed(inputs, pod):
             return min(pod.crashed_at, inputs.now)
     recent = inputs.now < before + inputs.spec.health.crash_memory_seconds
     return before if recent or pod is None or not pod.ready else 0
 
 
 def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
-    """At once, though nothing moves until the grace time is over."""
+    """Return the problem of a pod that crashed, or that is unready outside a rollout.
+
+    It is reported at once, although nothing moves until the dwell or the grace time is over.
+    """
     about, pod = Ref("Shard", str(shard.number)), shard.pod
     if shard.record.health is not WARNING:
         return NOTHING
@@ -152,117 +290,43 @@ def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
     return problem(Cause.SHARD_UNREADY, about, message)
 
 
-def _observe(inputs: Inputs, pod: Pod | None, before: ShardRecord) -> _Seen:
-    controller, policy, now = inputs.snapshot.controller, inputs.spec.health, inputs.now
-    if controller is None or not controller.mapped:
-        return _Seen(PodSymptom.WELL)
-    if pod is None or not pod.ready:
-        since = _unready_since(pod, before.unready_since, now)
-        detail = f"{pod.name} is not ready" if pod else "it has no pod"
-        detail += f" after a crash ({pod.crash})" if pod and lately_crashed(inputs, pod) else ""
-        if now < (down_at := since + policy.grace_seconds):
-            return _Seen(PodSymptom.UNREADY, detail, since, wake_at(down_at))
-        return _Seen(PodSymptom.DOWN, detail, since)
-    if pod.crashed_at and lately_crashed(inputs, pod):
-        forgotten_at = pod.crashed_at + policy.crash_memory_seconds
-        detail = f"{pod.name} lately crashed ({pod.crash})"
-        return _Seen(PodSymptom.CRASHED, detail, findings=wake_at(forgotten_at))
-    scrape, probe = inputs.snapshot.scrapes.get(pod.name), policy.probe
-    if probe.enabled and _fails_probe(scrape, probe.failure_threshold, before.symptom):
-        cause = f" ({scrape.error})" if scrape else ""
-        return _Seen(PodSymptom.PROBE_FAILING, f"{pod.name} fails its probe{cause}")
-    return _Seen(PodSymptom.WELL)
+# From a shard's health to its slot
+
+_MAX_WEIGHT = 65535
 
 
-def _advance(
-    inputs: Inputs, number: int, member: ControllerPod | None
-) -> tuple[ShardRecord, str, Findings]:
-    before = inputs.previous.shards.get(number, ShardRecord())
-    seen = _observe(inputs, member.pod if member else None, before)
-    health = TRANSITIONS[seen.symptom][before.health]
-    multiplier = member.multiplier if member and member.multiplier else before.multiplier
-    multiplier = multiplier if inputs.spec.weights.node_label else 1
-    record, findings = before.showing(seen.symptom, seen.unready_since, multiplier), seen.findings
-    record = record.killed(_killed_at(inputs, member.pod if member else None, before.killed_at))
-    if inputs.now < (forgotten_at := record.killed_at + inputs.spec.health.crash_memory_seconds):
-        findings += wake_at(forgotten_at)
-    if health is not before.health:
-        dwelt = inputs.now >= before.since + inputs.spec.health.dwell_seconds
-        returned = before.health is CRITICAL or (health is PASSING and dwelt)
-        record = record.turned(health, inputs.now, returned)
-        message = f"Shard {number} is {health}" + (f": {seen.detail}" if seen.detail else "")
-        findings += notice(f"Shard{health.title()}", message, warning=health != PASSING)
-    return record, seen.detail, findings
-
-
-def weights(spec: PolicySpec, setting: ShardSetting | None, multiplier: float) -> dict[Health, int]:
-    own = setting.weights if setting else None
-    passing = own.passing if own and own.passing is not None else spec.weights.passing
-    warning = own.warning if own and own.warning is not None else spec.weights.warning
+def _weights(spec: PolicySpec, own: ShardSetting | None, multiplier: float) -> dict[Health, int]:
+    """Return a shard's weight in each health: its own or the policy's, times its Node's label."""
+    weights = own.weights if own else None
+    passing = weights.passing if weights and weights.passing is not None else spec.weights.passing
+    warning = weights.warning if weights and weights.warning is not None else spec.weights.warning
+    # Otherwise `passing: 1` beside the default warning weight would draw load to a sick shard.
+    warning = min(warning, passing)
 
     def scaled(weight: int) -> int:
-        return weight and min(MAX_WEIGHT, max(1, round(weight * multiplier)))
+        return weight and min(_MAX_WEIGHT, max(1, round(weight * multiplier)))
 
-    # Otherwise `passing: 1` beside the default warning weight would draw load to a sick shard.
-    return {PASSING: scaled(passing), WARNING: scaled(min(warning, passing)), CRITICAL: 0}
+    return {PASSING: scaled(passing), WARNING: scaled(warning), CRITICAL: 0}
 
 
 def _slot(
-    inputs: Inputs, number: int, record: ShardRecord, weight: dict[Health, int]
+    inputs: Inputs, number: int, record: ShardRecord, weights: dict[Health, int]
 ) -> tuple[Slot, Findings]:
+    """Return the slot that follows from health alone, and when a warning shard starts to shed."""
     if record.health is CRITICAL:
-        return Slot(number, weight[PASSING], emptying=Reason.SHARD_CRITICAL), NOTHING
+        return Slot(number, weights[PASSING], emptying=Reason.SHARD_CRITICAL), NOTHING
     sheds_at = record.since + inputs.spec.health.dwell_seconds
     if record.health is WARNING and inputs.now < sheds_at:
-        return Slot(number, weight[PASSING], intake=weight[WARNING]), wake_at(sheds_at)
-    return Slot(number, weight[record.health]), NOTHING
-
-
-def _widespread(failing: int, count: int) -> bool:
-    """One dead pod is no sign of a wider fault, if another can take its clusters."""
-    return failing * 2 >= count and (failing > 1 or count == 1)
+        return Slot(number, weights[PASSING], intake=weights[WARNING]), wake_at(sheds_at)
+    return Slot(number, weights[record.health]), NOTHING
 
 
 def _after_a_kill(slot: Slot, widespread: bool) -> Slot:
-    """All but its largest cluster leave, unless so many pods fail that none is safe."""
+    """Return the slot of a shard whose pod was killed for memory.
+
+    All but its largest cluster leave. If so many pods fail that none is safe to move to, the kill
+    starts no moves, and the shard only takes nothing new.
+    """
     if slot.emptying or widespread:
         return replace(slot, intake=0, keeps_largest=True)
     return replace(slot, emptying=Reason.OUT_OF_MEMORY, keeps_largest=True)
-
-
-def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
-    controller = inputs.snapshot.controller
-    members = {member.shard: member for member in (controller.pods if controller else ())}
-    settings = {each.shard: each for each in inputs.spec.shard_settings}
-    seen = [_advance(inputs, number, members.get(number)) for number in range(topology.count)]
-    findings = [each for _, _, each in seen]
-    drains = read_drains(inputs, topology)
-
-    critical = sum(record.health is CRITICAL for record, _, _ in seen)
-    frozen = _widespread(critical, topology.count)
-    failing = sum(record.health is CRITICAL or record.killed_at > 0 for record, _, _ in seen)
-    if frozen:
-        message = (
-            f"moves are frozen: {critical} of {topology.count} shards look critical, and their "
-            "load would bring down the rest. Find out why their pods are not ready."
-        )
-        findings.append(problem(Cause.FROZEN, inputs.policy, message))
-
-    shards = []
-    for number, (record, detail, _) in enumerate(seen):
-        weight = weights(inputs.spec, settings.get(number), record.multiplier)
-        slot, waiting = _slot(inputs, number, record, weight)
-        findings.append(waiting)
-        draining = number in drains.every
-        if slot.emptying and frozen:
-            asked = number in drains.by_people
-            slot = replace(slot, emptying=Reason.DRAIN) if asked else Slot(number, 0)
-        elif draining and not slot.emptying:
-            slot = replace(slot, emptying=Reason.DRAIN)
-        if record.killed_at and number not in drains.by_people:
-            slot = _after_a_kill(slot, _widespread(failing, topology.count))
-            detail = detail or "its pod was lately killed for memory"
-        pod = members[number].pod if number in members else None
-        shards.append(Shard(number, record, detail, weight[record.health], slot, pod, draining))
-        findings.append(_explain_warning(inputs, shards[-1], topology.rollout.active))
-    return Shards(tuple(shards), frozen, drains, merged([*findings, drains.findings]))

@@ -1,12 +1,77 @@
-"""Carries out a change of the shard count, in the one order that orphans no cluster.
+"""Changes the number of shards, in the one order that leaves every cluster with one owner.
 
-Up: record every cluster's shard, change replicas and the variable together, wait for the rollout.
-At a ceiling the variable stays, so no pod restarts.
-Down: drain the departing shards and confirm each handover first. Each step is saved before it is
-taken and is checked against the cluster afterwards, so a crash resumes or backs out.
+Why a resize is dangerous
+-------------------------
+The shard count is two numbers: the StatefulSet's replicas, and the variable
+ARGOCD_CONTROLLER_REPLICAS. Each pod reads the variable once, when it starts, and from then on
+works out alone which clusters are its own:
+
+- A cluster whose Secret names a shard below the count belongs to that shard.
+- A cluster whose Secret names a higher shard belongs to shard 0.
+- A cluster whose Secret names none is spread by Argo CD's algorithm, which depends on the count.
+
+A change of the variable restarts the pods one by one, so for a while old and new pods go by
+different counts. Take a resize from 3 shards to 4. A cluster without a shard may hash to 1 among
+three and to 2 among four. If pod 2 has restarted and pod 1 has not, both run the cluster, and both
+may sync it. If it hashes the other way round, neither does, and the cluster is an orphan. A cluster
+that is given shard 3 too early has two owners as well: the new pod 3, and the old pod 0.
+
+The safe order
+--------------
+All pods agree on a cluster whose Secret names a shard below both counts. So every cluster must be
+such a cluster from before the first pod restarts until after the last one has.
+
+    Up:    record each cluster's shard -> patch -> wait for the rollout -> fill the new shards
+    Down:  record, and drain the departing shards -> confirm each handover -> patch -> wait
+
+The patch sets the replicas and the variable in one request. Under argocd-operator it goes to the
+ArgoCD resource, and argocd-operator passes the count on to the StatefulSet.
+
+This module moves no cluster itself. The other stages record shards anyway, `health.py` drains the
+shards that a stored resize is to remove, and `topology.py` keeps new shards out of use until every
+pod knows them. This module holds the patch back until their work is done, which `resize_checks.py`
+judges. `sizing.py` says which count to go to.
+
+The ceiling
+-----------
+With spec.scaling.ceiling, the variable is held at a high number and only the replicas change. The
+pods then never disagree, and a resize restarts none of them. The price is that Argo CD may hash a
+cluster without a shard to a pod that does not exist, so every cluster must have its shard recorded
+for as long as the ceiling holds. Taking the variable to the ceiling, or back, restarts the pods. It
+runs through the same phases, as a resize from a count to the same count.
+
+Why each phase is saved before it is acted on
+---------------------------------------------
+The operator may crash at any moment, and a request that got no answer may still land. So a decision
+only returns the next phase. The loop saves that with the state, and only then sends the patch that
+came with it. Whoever decides next finds `Patching` in the state, knows that the count may be about
+to change, and keeps the departing shards empty. Had the patch gone first, a successor could refill
+a shard whose pod is about to be removed.
+
+A saved phase says what may have happened, and never that it has. So each decision compares the
+phase with the workload. That is also how Ballast sees that Helm or Git has put the old count back.
+It then backs off for a day, since a fight over the count would restart the pods again and again.
+
+The phases
+----------
+    (no resize) -> Preparing -> [WaitingForSyncs] -> Patching -> RollingOut -> Done
+                                                                      |          |
+                                                                      +----------+--> Reverted
+
+    Preparing        Shards are being recorded, and the departing ones drained.
+    WaitingForSyncs  The patch would be safe, but would restart pods that are running syncs.
+    Patching         The patch may have been sent, and has not been seen to land.
+    RollingOut       The patch has landed. Some pod is not ready with the new count yet.
+    Done             The resize is over. It is remembered so that a later revert is noticed.
+    Reverted         Someone has undone the patch, and Ballast backs off.
+
+The picture has only the main path. TRANSITIONS has every transition, and nothing else chooses a
+phase: the code below works out which `Event` has happened, and `_Resizer._fire` looks it up. One
+decision may fire several events.
 """
 
 import math
+from enum import Enum, auto
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,14 +79,8 @@ from msgspec.structs import replace
 from ballast.decide import resize_checks
 from ballast.decide.applications import ApplicationPlan
 from ballast.decide.assessment import Assessment
-from ballast.decide.clusters import Clusters
-from ballast.decide.handover import Handovers
-from ballast.decide.health import Shards
-from ballast.decide.inputs import Inputs
-from ballast.decide.resize_checks import ceiling_obstacle, explain_ceiling
-from ballast.decide.sizing import Sizing, next_pending, window
-from ballast.decide.targets import Targets
-from ballast.decide.topology import Topology
+from ballast.decide.resize_checks import restarts_pods
+from ballast.decide.sizing import Sizing, next_pending, stabilization_seconds
 from ballast.model.decision import Findings, Scale, notice, problem, wake_at, watch
 from ballast.model.messages import counted, timestamp
 from ballast.model.names import REPLICAS_VARIABLE
@@ -32,367 +91,461 @@ from ballast.model.report import Condition, Resizing, condition
 from ballast.model.snapshot import Controller
 from ballast.model.state import PendingResize, Phase, Resize
 
-# A patch with no answer may land until the API server's own request timeout.
-IN_FLIGHT_SECONDS = 60
-BEFORE_PATCH = (Phase.PREPARING, Phase.WAITING_FOR_SYNCS)
 
-BACK_OFF_SECONDS = 24 * 3600
+class Event(Enum):
+    # A new resize is due, and nothing stands in its way. It replaces one with another goal.
+    DUE = auto()
+    # All is prepared, but the patch would interrupt running syncs.
+    SYNCS_RUNNING = auto()
+    # The patch goes out with this decision, for the first time or again.
+    SAFE_TO_PATCH = auto()
+    # The patch was refused, or has been unanswered for so long that it can no longer land.
+    PATCH_FAILED = auto()
+    PATCH_LANDED = auto()
+    # Every pod knows the new count, and is ready.
+    ROLLED_OUT = auto()
+    # The patched object no longer asks for what the patch set.
+    PATCH_UNDONE = auto()
+    # Someone changed the replicas after a patch that changed only the variable. That is no revert.
+    SCALED_BY_HAND = auto()
+    # spec.scaling.shards asks to give up the new pods of a scale-up, which are not all ready.
+    GIVEN_UP = auto()
+    # After a revert, someone has set what the patch had set.
+    PATCH_REDONE = auto()
+    # A day has passed since the revert, or the policy has changed.
+    BACK_OFF_OVER = auto()
+    # The resize is no longer wanted, allowed or safe, and no patch of it can still land.
+    CALLED_OFF = auto()
+    # Ballast may no longer resize, so a change of the count by others is no revert.
+    AUTO_OFF = auto()
+
+
+# From a phase and an event to the next phase. None stands for no resize. A pair that is not here
+# cannot happen, and looking it up raises KeyError.
+# fmt: off
+TRANSITIONS: dict[tuple[Phase | None, Event], Phase | None] = {
+    (None,                    Event.DUE):            Phase.PREPARING,
+
+    (Phase.PREPARING,         Event.SYNCS_RUNNING):  Phase.WAITING_FOR_SYNCS,
+    (Phase.PREPARING,         Event.SAFE_TO_PATCH):  Phase.PATCHING,
+    (Phase.PREPARING,         Event.DUE):            Phase.PREPARING,
+    (Phase.PREPARING,         Event.CALLED_OFF):     None,
+
+    (Phase.WAITING_FOR_SYNCS, Event.SAFE_TO_PATCH):  Phase.PATCHING,
+    (Phase.WAITING_FOR_SYNCS, Event.DUE):            Phase.PREPARING,
+    (Phase.WAITING_FOR_SYNCS, Event.CALLED_OFF):     None,
+
+    (Phase.PATCHING,          Event.PATCH_LANDED):   Phase.ROLLING_OUT,
+    (Phase.PATCHING,          Event.PATCH_FAILED):   Phase.PREPARING,
+    (Phase.PATCHING,          Event.SAFE_TO_PATCH):  Phase.PATCHING,
+    (Phase.PATCHING,          Event.CALLED_OFF):     None,
+
+    (Phase.ROLLING_OUT,       Event.ROLLED_OUT):     Phase.DONE,
+    (Phase.ROLLING_OUT,       Event.PATCH_UNDONE):   Phase.REVERTED,
+    (Phase.ROLLING_OUT,       Event.SCALED_BY_HAND): None,
+    (Phase.ROLLING_OUT,       Event.GIVEN_UP):       None,
+    (Phase.ROLLING_OUT,       Event.CALLED_OFF):     None,
+
+    (Phase.DONE,              Event.DUE):            Phase.PREPARING,
+    (Phase.DONE,              Event.PATCH_UNDONE):   Phase.REVERTED,
+    (Phase.DONE,              Event.SCALED_BY_HAND): None,
+    (Phase.DONE,              Event.AUTO_OFF):       None,
+
+    (Phase.REVERTED,          Event.PATCH_REDONE):   Phase.ROLLING_OUT,
+    (Phase.REVERTED,          Event.BACK_OFF_OVER):  None,
+    (Phase.REVERTED,          Event.AUTO_OFF):       None,
+}
+# fmt: on
+
+_BEFORE_PATCH = (Phase.PREPARING, Phase.WAITING_FOR_SYNCS)
+# A patch with no answer may land until the API server's own request timeout.
+_IN_FLIGHT_SECONDS = 60
+_BACK_OFF_SECONDS = 24 * 3600
 
 
 class ResizeStep(Struct, frozen=True):
+    """What one decision does about the shard count."""
+
     recommended: int
+    # These two are saved: a need that is stabilizing, and the present or last resize.
     pending: PendingResize | None
     resize: Resize | None
-    # None unless the policy asks for Auto.
+    # None unless the policy asks for Auto, or for a count.
     condition: Condition | None
+    # The patch to send, once the state is saved.
     scale: Scale | None
     # A drain for the resize starts or ends, so the targets must be worked out again.
     plan_is_stale: bool
     findings: Findings
 
-    def at(self, resize: Resize | None) -> "ResizeStep":
-        return replace(self, resize=resize)
 
-    def wanting(self, pending: PendingResize | None) -> "ResizeStep":
-        return replace(self, pending=pending)
-
-    def finding(self, findings: Findings) -> "ResizeStep":
-        return replace(self, findings=self.findings + findings)
-
-    def saying(self, reason: Resizing, message: str) -> "ResizeStep":
-        return replace(self, condition=condition(reason, message))
-
-    def replanning(self) -> "ResizeStep":
-        return replace(self, plan_is_stale=True)
-
-
-class Scene(Struct, frozen=True):
-    inputs: Inputs
-    topology: Topology
-    shards: Shards
-    clusters: Clusters
-    handovers: Handovers
-    targets: Targets
-    application_plan: ApplicationPlan
-    sizing: Sizing
-    ceiling_obstacle: str
+def advance_resize(
+    assessment: Assessment, applications: ApplicationPlan, sizing: Sizing
+) -> ResizeStep:
+    """Take the stored resize as far as it can go now, or start one if `sizing` calls for it."""
+    resizer = _Resizer(assessment, applications, sizing)
+    resizing = resizer.advance()
+    return ResizeStep(
+        recommended=sizing.recommended,
+        pending=resizer.pending,
+        resize=resizer.resize,
+        condition=resizing,
+        scale=resizer.scale,
+        plan_is_stale=resizer.plan_is_stale,
+        findings=resizer.findings,
+    )
 
 
-def patched_object(controller: Controller) -> ArgoResource | Workload:
+class _Resizer:
+    """Runs the state machine for one decision, and collects the parts of its ResizeStep.
+
+    A method that returns a Condition has ended the step, and the Condition says where the resize
+    stands. A `goal` is the patch that a resize works towards.
+    """
+
+    def __init__(self, assessment: Assessment, applications: ApplicationPlan, sizing: Sizing):
+        self._assessment = assessment
+        self._applications = applications
+        self._sizing = sizing
+        self._inputs = assessment.inputs
+        self._topology = assessment.topology
+        self.pending = assessment.inputs.previous.pending_resize
+        self.resize = assessment.inputs.previous.resize
+        self.scale: Scale | None = None
+        self.plan_is_stale = False
+        self.findings = resize_checks.explain_ceiling(assessment)
+
+    def _fire(self, event: Event, generation: int = 0, goal: Scale | None = None) -> None:
+        """Enter the phase that TRANSITIONS gives for the event. A `goal` makes it a new resize.
+
+        `generation` is kept with the phase: the patched object's in Patching, and the policy's in
+        Reverted. Each of the two later asks whether its object has changed since.
+        """
+        phase = TRANSITIONS[self.resize.phase if self.resize else None, event]
+        now, count = self._inputs.now, self._topology.desired
+        if phase is None:
+            self.resize = None
+        elif goal:
+            self.resize = Resize(count, goal.shards, phase, now, ceiling=goal.ceiling)
+        else:
+            assert self.resize
+            self.resize = replace(self.resize, phase=phase, since=now, generation=generation)
+
+    def advance(self) -> Condition | None:
+        """Fire the events that have happened, and return the condition `Resizing`."""
+        spec, controller = self._inputs.spec, self._inputs.snapshot.controller
+        if spec.scaling.mode is not ScalingMode.AUTO or not spec.writes:
+            return self._switched_off()
+        if controller is None:
+            return self._blocked("there is no controller workload to scale")
+        if controller.workload.owner and controller.resource is None:
+            # Without the ArgoCD resource, nothing tells how far a resize has come.
+            cause = resize_checks.workload_obstacle(controller, held=False, sets_variable=True)
+            return self._blocked(cause)
+        return self._follow_last_patch(controller) or self._pursue_goal(controller)
+
+    # Before the patch
+
+    def _pursue_goal(self, controller: Controller) -> Condition:
+        """Work out what the controller should become, and start, continue or call off a resize."""
+        assessment, sizing, now = self._assessment, self._sizing, self._inputs.now
+        scaling = self._inputs.spec.scaling
+        pending = self.pending = next_pending(assessment, sizing, self.pending, self.resize)
+        # Even if the count stays, the variable may have to go to the ceiling or back.
+        same_count = Scale(controller, self._topology.desired, scaling.ceiling or 0)
+        goal = replace(same_count, shards=pending.shards) if pending else same_count
+        if cause := resize_checks.find_obstacle(assessment, sizing, goal):
+            return self._blocked(cause)
+        if not pending and not restarts_pods(goal):
+            self._call_off()
+            return self._right_size()
+        if pending and not sizing.urgent:
+            due = pending.since + stabilization_seconds(pending.grow, scaling)
+            if now < due:
+                # The new count must wait, but a change of the variable alone need not.
+                self.findings += wake_at(due)
+                goal = same_count
+                if not restarts_pods(goal) or resize_checks.find_obstacle(assessment, sizing, goal):
+                    self._call_off()
+                    when = f"at {timestamp(due)} if the need holds until then"
+                    return condition(Resizing.STABILIZING, f"Resizes to {pending.shards} {when}.")
+
+        resize, wanted = self.resize, (self._topology.desired, goal.shards, goal.ceiling)
+        if resize and resize.draining and (resize.source, resize.to, resize.ceiling) == wanted:
+            return self._patch_when_safe(resize, goal)
+        if self._another_rollout_runs(goal) or now < self._in_flight_until():
+            self._call_off()
+            return condition(Resizing.ROLLOUT_IN_PROGRESS, "Another rollout must end first.")
+        self._fire(Event.DUE, goal=goal)
+        self.plan_is_stale = True
+        message = self._describe("Resizing", "Setting")
+        self.findings += notice("Resizing", message)
+        return condition(Resizing.PREPARING, f"{message}.")
+
+    def _patch_when_safe(self, resize: Resize, goal: Scale) -> Condition:
+        """Send the patch of the resize that is under way, or say what the patch waits for."""
+        inputs, now = self._inputs, self._inputs.now
+        patched, shards = _patched_object(goal.controller), counted(resize.to, "shard")
+        patching = condition(Resizing.PATCHING, f"Asking for {shards}.")
+        if refusal := inputs.snapshot.resize_refusal:
+            message = f"the resize failed ({refusal.message}), and is tried again."
+            if refusal.definite:
+                message += " Check any admission policy, and that Ballast may patch it."
+            self.findings += problem(Cause.RESIZE_REFUSED, patched.ref, message)
+            patching = condition(Resizing.REFUSED, f"{patched.ref}: {message}")
+            if now < refusal.due(now):
+                self.findings += wake_at(refusal.retry_at)
+                return patching
+        if self._another_rollout_runs(goal):
+            return condition(Resizing.PREPARING, f"Before {shards}: another rollout must end.")
+        if unmet := resize_checks.unmet_precondition(self._assessment, self._applications, goal):
+            return condition(Resizing.PREPARING, f"Before {shards}: {unmet}.")
+
+        busy = [c.cluster.server for c in self._assessment.clusters if c.cluster.tally.busy]
+        if busy and resize.phase in _BEFORE_PATCH and restarts_pods(goal):
+            waiting_since = resize.since
+            if resize.phase is Phase.PREPARING:
+                self._fire(Event.SYNCS_RUNNING)
+                waiting_since = now
+            if now < (limit := waiting_since + inputs.spec.moves.sync_wait_seconds):
+                self.findings += wake_at(limit) + watch(*busy)
+                message = f"Waiting for running syncs, until {timestamp(limit)} at most."
+                return condition(Resizing.WAITING_FOR_SYNCS, message)
+        self._fire(Event.SAFE_TO_PATCH, patched.generation)
+        self.scale = goal
+        return patching
+
+    # After the patch
+
+    def _follow_last_patch(self, controller: Controller) -> Condition | None:
+        """Compare the last patch with what the controller asks for now.
+
+        Return None unless there is a rollout to wait for, or a revert to back off from.
+        """
+        resize = self.resize
+        if resize is None or resize.phase in _BEFORE_PATCH:
+            return None
+        in_effect = _requested(controller) == (resize.to, resize.variable)
+        if resize.phase is Phase.PATCHING and not self._settle_patch(resize, controller, in_effect):
+            return None
+        if resize.phase is Phase.REVERTED:
+            self.pending = None
+            if in_effect:
+                self._fire(Event.PATCH_REDONE)
+        elif not in_effect:
+            variable_is_right = controller.count == (resize.ceiling or controller.workload.replicas)
+            if resize.source == resize.to and variable_is_right:
+                self._fire(Event.SCALED_BY_HAND)
+            else:
+                self._fire(Event.PATCH_UNDONE, self._inputs.generation)
+                self.pending = None
+
+        if self.resize and self.resize.phase is Phase.ROLLING_OUT:
+            return self._await_rollout(self.resize, controller)
+        if self.resize and self.resize.phase is Phase.REVERTED:
+            return self._back_off(self.resize, controller)
+        return None
+
+    def _settle_patch(self, resize: Resize, controller: Controller, in_effect: bool) -> bool:
+        """Fire the patch's outcome if that is known yet, and return whether it has landed."""
+        snapshot = self._inputs.snapshot
+        refused = snapshot.resize_refusal is not None and snapshot.resize_refusal.definite
+        accepted = snapshot.resized_at == resize.since
+        # Two changes mean that it was patched and reverted while Ballast was down. To take that
+        # for a failed patch would hide the revert, and Ballast would patch again.
+        changed_twice = _patched_object(controller).generation >= resize.generation + 2
+        if in_effect or accepted or (changed_twice and not refused):
+            self._fire(Event.PATCH_LANDED)
+            self.pending = None
+            return True
+        if not refused and self._inputs.now < (until := self._in_flight_until()):
+            self.findings += wake_at(until)
+        else:
+            self._fire(Event.PATCH_FAILED)
+        return False
+
+    def _await_rollout(self, resize: Resize, controller: Controller) -> Condition | None:
+        """Say what the rollout waits for, or end the resize and return None."""
+        inputs, topology, workload = self._inputs, self._topology, controller.workload
+        all_ready = all(shard.ready for shard in self._assessment.shards.each)
+        if topology.count == resize.to and all_ready and not topology.rollout.active:
+            self.findings += notice("Resized", self._describe("Resized", "Set"))
+            self._fire(Event.ROLLED_OUT)
+            return None
+        asked = self._sizing.asked
+        if asked and self._undoes_scale_up(Scale(controller, asked, resize.ceiling)):
+            self._fire(Event.GIVEN_UP)
+            return None
+
+        shards = counted(resize.to, "shard")
+        pods_created_at = (member.pod.created_at for member in controller.pods)
+        progress_at = max(resize.since, topology.rollout.since, *pods_created_at)
+        if inputs.now < (stuck_at := progress_at + inputs.spec.moves.rollout_wait_seconds):
+            self.findings += wake_at(stuck_at)
+            awaited = f"every pod to know {shards}"
+            if topology.agreed and resize.ceiling:
+                awaited = counted(resize.to, "ready pod")
+            return condition(Resizing.ROLLING_OUT, f"Waiting for {awaited}.")
+        passed_on = workload.replicas == resize.to
+        why = "its pods do not become ready" if passed_on else "argocd-operator has not changed it"
+        message = (
+            f"the rollout to {shards} is stuck, and no other resize starts. Find out why {why}, or "
+            "set the old count again."
+        )
+        self.findings += problem(Cause.RESIZE_STUCK, workload.ref, message)
+        return condition(Resizing.ROLLOUT_STUCK, f"{workload.ref}: {message}")
+
+    def _back_off(self, resize: Resize, controller: Controller) -> Condition | None:
+        """Report the revert. Return None once the back-off is over, or while it stops nothing."""
+        inputs, until = self._inputs, resize.since + _BACK_OFF_SECONDS
+        if resize.generation != inputs.generation or inputs.now >= until:
+            self._fire(Event.BACK_OFF_OVER)
+            return None
+        self.findings += wake_at(until)
+        ceiling_is_right = self._topology.ceiling == (inputs.spec.scaling.ceiling or 0)
+        if not self._sizing.wanted and ceiling_is_right and self._is_at_rest(controller):
+            return None
+        if resize.ceiling and controller.count != resize.ceiling:
+            cause = (
+                f"{REPLICAS_VARIABLE} was reset from the ceiling, {resize.ceiling}, most likely by "
+                "Helm or Git. docs/guides/scaling.md has a recipe for each that keeps it"
+            )
+        else:
+            fields = f"spec.replicas and {REPLICAS_VARIABLE}"
+            cause = (
+                f"the resize to {counted(resize.to, 'shard')} was reverted, most likely by Helm or "
+                f"Git. Set {resize.to} there, or have Argo CD leave "
+                f"{'spec.controller.sharding' if controller.resource else fields} alone with "
+                "ignoreDifferences and RespectIgnoreDifferences=true"
+            )
+        message = (
+            f"{cause}. Ballast backs off until {timestamp(until)}, or until the ShardPolicy "
+            "changes."
+        )
+        about = _patched_object(controller).ref
+        self.findings += problem(Cause.RESIZE_REVERTED, about, message)
+        return condition(Resizing.REVERTED, f"{about}: {message}")
+
+    # When there is to be no resize
+
+    def _call_off(self) -> None:
+        """End the resize that is under way, if any, as soon as its patch can no longer land."""
+        if self.resize is None or not self.resize.draining:
+            return
+        if self._inputs.now < (until := self._in_flight_until()):
+            self.findings += wake_at(until)
+            return
+        if self.resize.phase in _BEFORE_PATCH:
+            message = f"{self._describe('The resize', 'Setting')} is called off"
+            self.findings += notice("ResizeCancelled", message)
+        self._fire(Event.CALLED_OFF)
+        self.plan_is_stale = True
+
+    def _switched_off(self) -> Condition | None:
+        """Drop any resize, since the mode is not Auto or Ballast may write nothing."""
+        scaling = self._inputs.spec.scaling
+        self.pending = None
+        self._call_off()
+        if self.resize and not self.resize.draining:
+            self._fire(Event.AUTO_OFF)
+        if scaling.mode is ScalingMode.AUTO:
+            return condition(Resizing.PAUSED, "Observe mode and suspend stop any resize.")
+        if not self._sizing.asked or not self._sizing.wanted:
+            return None
+        message = (
+            f"spec.scaling.shards asks for {scaling.shards}, and nothing happens, since "
+            "spec.scaling.mode is not Auto. Set that, or remove the field."
+        )
+        self.findings += problem(Cause.SCALE_IGNORED, self._inputs.policy, message, advice=True)
+        return condition(Resizing.NOT_AUTO, message)
+
+    def _blocked(self, cause: str) -> Condition:
+        """Call off any resize and report the cause, as mere advice while no resize is needed."""
+        sizing, policy = self._sizing, self._inputs.policy
+        if not sizing.asked:
+            message = f"Ballast only recommends {counted(sizing.recommended, 'shard')}: {cause}."
+        elif sizing.wanted:
+            message = f"Ballast cannot resize to {counted(sizing.asked, 'shard')}: {cause}."
+        else:
+            message = f"Ballast cannot change the controller: {cause}."
+        self._call_off()
+        self.findings += problem(Cause.RESIZE_BLOCKED, policy, message, advice=not sizing.wanted)
+        return condition(Resizing.BLOCKED, message)
+
+    def _right_size(self) -> Condition:
+        """Say why the count stays, with advice if spec.scaling.shards is not being followed."""
+        policy, count = self._inputs.policy, self._topology.desired
+        asked, shards = self._inputs.spec.scaling.shards, counted(count, "shard")
+        if self._sizing.lost:
+            message = (
+                "spec.scaling.shards was lost with an earlier ShardPolicy, so Ballast keeps "
+                f"{shards}. Run `kubectl scale shardpolicy/{policy.name} --replicas={count}`. "
+                "Remove the field after that to follow the recommendation."
+            )
+        elif asked is None:
+            message = f"The load gives no clear reason to leave {shards}."
+            return condition(Resizing.RIGHT_SIZE, message)
+        elif asked == self._sizing.asked:
+            return condition(Resizing.RIGHT_SIZE, f"spec.scaling.shards asks for {asked}.")
+        else:
+            message = f"spec.scaling.shards asks for {asked}, and its limits allow {shards}."
+        self.findings += problem(Cause.SCALE_IGNORED, policy, message, advice=True)
+        return condition(Resizing.RIGHT_SIZE, message)
+
+    # Questions, which change nothing
+
+    def _in_flight_until(self) -> float:
+        """Return until when the last patch may still change the count, or 0 if there is none.
+
+        The departing shards must stay empty for that long, whatever else has changed.
+        """
+        resize, controller = self.resize, self._inputs.snapshot.controller
+        if resize is None or resize.phase not in (Phase.PATCHING, Phase.ROLLING_OUT):
+            return 0
+        if resize.phase is Phase.ROLLING_OUT and controller and controller.workload.owner:
+            # argocd-operator may pass the count on at any time.
+            revoked = controller.resource and controller.resource.shards != resize.to
+            if controller.workload.replicas == resize.source and not revoked:
+                return math.inf
+        return resize.since + _IN_FLIGHT_SECONDS
+
+    def _is_at_rest(self, controller: Controller) -> bool:
+        """Return whether the patched object asks for the present count, with the right variable."""
+        count = self._topology.desired
+        return _requested(controller) == (count, self._topology.ceiling or count)
+
+    def _undoes_scale_up(self, goal: Scale) -> bool:
+        """Return whether the goal undoes an unfinished scale-up, and restarts no pod that stays."""
+        ready = {member.shard: member.count for member in goal.controller.pods if member.pod.ready}
+        return (
+            self._is_at_rest(goal.controller)
+            and all(ready.get(shard) == goal.variable for shard in range(goal.shards))
+            and any(shard not in ready for shard in range(goal.shards, self._topology.desired))
+        )
+
+    def _another_rollout_runs(self, goal: Scale) -> bool:
+        """Return whether a rollout must end before the goal may be pursued.
+
+        A count that argocd-operator has yet to pass on is one. A scale-up that the goal undoes is
+        not, since it may never end.
+        """
+        rolling = self._topology.rollout.active or not self._is_at_rest(goal.controller)
+        return rolling and not self._undoes_scale_up(goal)
+
+    def _describe(self, resizing: str, setting: str) -> str:
+        """Describe the resize, after `setting` if only the variable changes, or else `resizing`."""
+        assert self.resize
+        if self.resize.source == self.resize.to:
+            return f"{setting} {REPLICAS_VARIABLE} to {self.resize.variable}"
+        return f"{resizing} from {self.resize.source} to {counted(self.resize.to, 'shard')}"
+
+
+def _patched_object(controller: Controller) -> ArgoResource | Workload:
     return controller.resource or controller.workload
 
 
-def _asked(controller: Controller) -> tuple[int | None, int | None]:
-    """The replicas and the variable that the patched object asks for."""
+def _requested(controller: Controller) -> tuple[int, int | None]:
+    """Return the replicas and the variable that the patched object asks for."""
     if controller.resource:
         return controller.resource.shards, controller.resource.shards
     return controller.workload.replicas, controller.count
-
-
-def is_patched(controller: Controller, resize: Resize) -> bool:
-    return _asked(controller) == (resize.to, resize.variable)
-
-
-def is_at_rest(scene: Scene, controller: Controller) -> bool:
-    """It asks for the count that there is, and does not contradict itself."""
-    topology = scene.topology
-    return _asked(controller) == (topology.desired, topology.ceiling or topology.desired)
-
-
-def restarts_pods(controller: Controller, resize: Resize) -> bool:
-    return controller.count != resize.variable
-
-
-def described(resize: Resize, resizing: str, setting: str) -> str:
-    if resize.source == resize.to:
-        return f"{setting} {REPLICAS_VARIABLE} to {resize.variable}"
-    return f"{resizing} from {resize.source} to {counted(resize.to, 'shard')}"
-
-
-def in_flight_until(inputs: Inputs, resize: Resize | None) -> float:
-    """Until then the count may be about to change, so the departing shards must stay empty."""
-    controller = inputs.snapshot.controller
-    if resize is None or resize.phase not in (Phase.PATCHING, Phase.ROLLING_OUT):
-        return 0
-    if resize.phase is Phase.ROLLING_OUT and controller and controller.workload.owner:
-        # argocd-operator may pass the count on at any time.
-        revoked = controller.resource and controller.resource.shards != resize.to
-        if controller.workload.replicas == resize.source and not revoked:
-            return math.inf
-    return resize.since + IN_FLIGHT_SECONDS
-
-
-def only_sheds_unready_pods(scene: Scene, controller: Controller, to: int, variable: int) -> bool:
-    """Going to that count undoes a scale-up that has not finished, and restarts no other pod."""
-    ready = {member.shard: member.count for member in controller.pods if member.pod.ready}
-    return (
-        is_at_rest(scene, controller)
-        and all(ready.get(shard) == variable for shard in range(to))
-        and any(shard not in ready for shard in range(to, scene.topology.desired))
-    )
-
-
-def after_the_patch(scene: Scene, step: ResizeStep, controller: Controller) -> ResizeStep:
-    """It leaves the condition unset where there is no patch to follow any more."""
-    inputs, resize, now = scene.inputs, step.resize, scene.inputs.now
-    if resize is None or resize.phase in BEFORE_PATCH:
-        return step
-    if resize.phase is Phase.PATCHING:
-        refusal = inputs.snapshot.resize_refusal
-        refused = refusal is not None and refusal.definite
-        if not _landed(inputs, resize, controller, refused):
-            if not refused and now < (until := in_flight_until(inputs, resize)):
-                return step.finding(wake_at(until))
-            return step.at(resize.entering(Phase.PREPARING, now))
-        resize, step = resize.entering(Phase.ROLLING_OUT, now), step.wanting(None)
-    if resize.phase is Phase.REVERTED and is_patched(controller, resize):
-        resize, step = resize.entering(Phase.ROLLING_OUT, now), step.wanting(None)
-    elif resize.phase is not Phase.REVERTED and not is_patched(controller, resize):
-        variable = resize.ceiling or controller.workload.replicas
-        if resize.source == resize.to and controller.count == variable:
-            # Only the variable was Ballast's doing, and it has not been undone.
-            return step.at(None)
-        resize = resize.entering(Phase.REVERTED, now, inputs.generation)
-    if resize.phase is Phase.ROLLING_OUT:
-        return _await_rollout(scene, step.at(resize), resize, controller)
-    if resize.phase is Phase.REVERTED:
-        return _back_off(scene, step.at(resize).wanting(None), resize, controller)
-    return step
-
-
-def _landed(inputs: Inputs, resize: Resize, controller: Controller, refused: bool) -> bool:
-    if is_patched(controller, resize) or inputs.snapshot.resized_at == resize.since:
-        return True
-    # Patched and reverted while Ballast was down, or the fight would never be seen.
-    return not refused and patched_object(controller).generation >= resize.generation + 2
-
-
-def _back_off(scene: Scene, step: ResizeStep, resize: Resize, controller: Controller) -> ResizeStep:
-    until, about = resize.since + BACK_OFF_SECONDS, patched_object(controller).ref
-    if resize.generation != scene.inputs.generation or scene.inputs.now >= until:
-        return step.at(None)
-    step = step.finding(wake_at(until))
-    as_wished = scene.topology.ceiling == (scene.inputs.spec.scaling.ceiling or 0)
-    if not scene.sizing.wanted and as_wished and is_at_rest(scene, controller):
-        return step
-    fields = f"spec.replicas and {REPLICAS_VARIABLE}"
-    cause = (
-        f"the resize to {counted(resize.to, 'shard')} was reverted, most likely by Helm or "
-        f"Git. Set {resize.to} there, or have Argo CD leave "
-        f"{'spec.controller.sharding' if controller.resource else fields} alone with "
-        "ignoreDifferences and RespectIgnoreDifferences=true"
-    )
-    if resize.ceiling and controller.count != resize.ceiling:
-        cause = (
-            f"{REPLICAS_VARIABLE} was reset from the ceiling, {resize.ceiling}, most likely by "
-            "Helm or Git. docs/guides/scaling.md has a recipe for each that keeps it"
-        )
-    message = (
-        f"{cause}. Ballast backs off until {timestamp(until)}, or until the ShardPolicy changes."
-    )
-    step = step.finding(problem(Cause.RESIZE_REVERTED, about, message))
-    return step.saying(Resizing.REVERTED, f"{about}: {message}")
-
-
-def _await_rollout(
-    scene: Scene, step: ResizeStep, resize: Resize, controller: Controller
-) -> ResizeStep:
-    inputs, topology, workload = scene.inputs, scene.topology, controller.workload
-    shards = counted(resize.to, "shard")
-    there = topology.count == resize.to and all(each.ready for each in scene.shards.each)
-    if there and not topology.rollout.active:
-        resized = notice("Resized", described(resize, "Resized", "Set"))
-        return step.at(resize.entering(Phase.DONE, inputs.now)).finding(resized)
-    asked = scene.sizing.asked
-    if asked and only_sheds_unready_pods(scene, controller, asked, resize.ceiling or asked):
-        return step.at(None)
-    births = (member.pod.created_at for member in controller.pods)
-    progress_at = max(resize.since, topology.rollout.since, *births)
-    if inputs.now < (stuck_at := progress_at + inputs.spec.moves.rollout_wait_seconds):
-        message = f"Waiting for every pod to know {shards}."
-        message = (
-            f"Waiting for {counted(resize.to, 'ready pod')}."
-            if topology.agreed and resize.ceiling
-            else message
-        )
-        return step.finding(wake_at(stuck_at)).saying(Resizing.ROLLING_OUT, message)
-    passed_on = workload.replicas == resize.to
-    cause = "its pods do not become ready" if passed_on else "argocd-operator has not changed it"
-    message = (
-        f"the rollout to {shards} is stuck, and no other resize starts. Find out why {cause}, or "
-        "set the old count again."
-    )
-    step = step.finding(problem(Cause.RESIZE_STUCK, workload.ref, message))
-    return step.saying(Resizing.ROLLOUT_STUCK, f"{workload.ref}: {message}")
-
-
-def advance_resize(
-    assessment: Assessment, application_plan: ApplicationPlan, sizing: Sizing
-) -> ResizeStep:
-    inputs, topology, shards = assessment.inputs, assessment.topology, assessment.shards
-    clusters, handovers, targets = assessment.clusters, assessment.handovers, assessment.targets
-    obstacle = ceiling_obstacle(inputs, clusters)
-    scene = Scene(
-        inputs, topology, shards, clusters, handovers, targets, application_plan, sizing, obstacle
-    )
-    previous, controller = inputs.previous, inputs.snapshot.controller
-    told = explain_ceiling(inputs, topology, obstacle)
-    step = ResizeStep(
-        sizing.recommended, previous.pending_resize, previous.resize, None, None, False, told
-    )
-    auto = inputs.spec.scaling.mode is ScalingMode.AUTO
-    if not auto or not inputs.spec.writes:
-        step = _back_out(inputs, step).wanting(None)
-        step = step if step.resize and step.resize.draining else step.at(None)
-        paused = step.saying(Resizing.PAUSED, "Observe mode and suspend stop any resize.")
-        return paused if auto else _outside_auto(scene, step)
-    if controller is None:
-        return _blocked(scene, step, "there is no controller workload to scale")
-    if controller.workload.owner and controller.resource is None:
-        # Nothing tells how far a resize has come.
-        return _blocked(scene, step, resize_checks.workload_obstacle(controller))
-    step = after_the_patch(scene, step, controller)
-    return step if step.condition else _before_the_patch(scene, step, controller)
-
-
-def _outside_auto(scene: Scene, step: ResizeStep) -> ResizeStep:
-    if not scene.sizing.asked or not scene.sizing.wanted:
-        return step
-    message = (
-        f"spec.scaling.shards asks for {scene.inputs.spec.scaling.shards}, and nothing happens, "
-        "since spec.scaling.mode is not Auto. Set that, or remove the field."
-    )
-    ignored = problem(Cause.SCALE_IGNORED, scene.inputs.policy, message, advice=True)
-    return step.finding(ignored).saying(Resizing.NOT_AUTO, message)
-
-
-def _rolling(scene: Scene, controller: Controller, wish: Resize) -> bool:
-    if only_sheds_unready_pods(scene, controller, wish.to, wish.variable):
-        return False
-    # argocd-operator may have yet to pass a count on.
-    return scene.topology.rollout.active or not is_at_rest(scene, controller)
-
-
-def _back_out(inputs: Inputs, step: ResizeStep) -> ResizeStep:
-    resize = step.resize
-    if resize is None or not resize.draining:
-        return step
-    if inputs.now < (until := in_flight_until(inputs, resize)):
-        return step.finding(wake_at(until))
-    if resize.phase in BEFORE_PATCH:
-        message = f"{described(resize, 'The resize', 'Setting')} is called off"
-        step = step.finding(notice("ResizeCancelled", message))
-    return step.at(None).replanning()
-
-
-def _blocked(scene: Scene, step: ResizeStep, cause: str) -> ResizeStep:
-    inputs, sizing = scene.inputs, scene.sizing
-    message = f"Ballast only recommends {counted(sizing.recommended, 'shard')}: {cause}."
-    if sizing.asked:
-        wish = (
-            f"resize to {counted(sizing.asked, 'shard')}"
-            if sizing.wanted
-            else "change the controller"
-        )
-        message = f"Ballast cannot {wish}: {cause}."
-    blocked = problem(Cause.RESIZE_BLOCKED, inputs.policy, message, advice=not sizing.wanted)
-    return _back_out(inputs, step).finding(blocked).saying(Resizing.BLOCKED, message)
-
-
-def _obstacle(scene: Scene, wish: Resize, controller: Controller) -> str:
-    restarts, held = restarts_pods(controller, wish), bool(scene.topology.ceiling)
-    if cause := resize_checks.workload_obstacle(controller, held, restarts or not wish.ceiling):
-        return cause
-    if wish.source == wish.to and not restarts:
-        return ""
-    if scene.ceiling_obstacle and (restarts or controller.resource):
-        return scene.ceiling_obstacle
-    if scene.sizing.asked and wish.to < min(wish.source, scene.sizing.least):
-        least = counted(scene.sizing.least, "shard")
-        return f"the clusters' memory takes {least}. Raise the pods' limit first"
-    return resize_checks.cluster_obstacle(
-        scene.inputs, scene.shards, scene.clusters, scene.targets, wish, restarts
-    )
-
-
-def _right_size(scene: Scene, step: ResizeStep) -> ResizeStep:
-    inputs, count = scene.inputs, scene.topology.desired
-    asked, shards = inputs.spec.scaling.shards, counted(count, "shard")
-    if scene.sizing.lost:
-        message = (
-            f"spec.scaling.shards was lost with an earlier ShardPolicy, so Ballast keeps {shards}. "
-            f"Run `kubectl scale shardpolicy/{inputs.policy.name} --replicas={count}`. Remove the "
-            "field after that to follow the recommendation."
-        )
-    elif asked is None:
-        return step.saying(
-            Resizing.RIGHT_SIZE, f"The load gives no clear reason to leave {shards}."
-        )
-    elif asked == scene.sizing.asked:
-        return step.saying(Resizing.RIGHT_SIZE, f"spec.scaling.shards asks for {asked}.")
-    else:
-        message = f"spec.scaling.shards asks for {asked}, and its limits allow {shards}."
-    unheeded = problem(Cause.SCALE_IGNORED, inputs.policy, message, advice=True)
-    return step.finding(unheeded).saying(Resizing.RIGHT_SIZE, message)
-
-
-def _before_the_patch(scene: Scene, step: ResizeStep, controller: Controller) -> ResizeStep:
-    inputs, current, resize = scene.inputs, scene.topology.desired, step.resize
-    pending = next_pending(inputs, scene.sizing, current, step.pending, resize)
-    step, ceiling = step.wanting(pending), inputs.spec.scaling.ceiling or 0
-    # With no change of the count, it only takes the variable to the ceiling or back.
-    staying = Resize(current, current, Phase.PREPARING, inputs.now, ceiling=ceiling)
-    wish = replace(staying, to=pending.shards) if pending else staying
-    if cause := _obstacle(scene, wish, controller):
-        return _blocked(scene, step, cause)
-    due = pending.since + window(pending.grow, inputs.spec.scaling) if pending else math.inf
-    if pending and not scene.sizing.urgent and inputs.now < due:
-        step, wish = step.finding(wake_at(due)), staying
-        if not restarts_pods(controller, wish) or _obstacle(scene, wish, controller):
-            message = (
-                f"Resizes to {pending.shards} at {timestamp(due)} if the need holds until then."
-            )
-            return _back_out(inputs, step).saying(Resizing.STABILIZING, message)
-    elif not pending and not restarts_pods(controller, wish):
-        return _right_size(scene, _back_out(inputs, step))
-
-    under_way = resize and resize.phase in (*BEFORE_PATCH, Phase.PATCHING)
-    if resize and under_way and resize.entering(wish.phase, wish.since) == wish:
-        return _patch_when_safe(scene, step, resize, controller)
-    if _rolling(scene, controller, wish) or inputs.now < in_flight_until(inputs, resize):
-        message = "Another rollout must end first."
-        return _back_out(inputs, step).saying(Resizing.ROLLOUT_IN_PROGRESS, message)
-    message = described(wish, "Resizing", "Setting")
-    step = step.at(wish).replanning().finding(notice("Resizing", message))
-    return step.saying(Resizing.PREPARING, f"{message}.")
-
-
-def _patch_when_safe(
-    scene: Scene, step: ResizeStep, resize: Resize, controller: Controller
-) -> ResizeStep:
-    inputs, patched, shards = scene.inputs, patched_object(controller), counted(resize.to, "shard")
-    step = step.saying(Resizing.PATCHING, f"Asking for {shards}.")
-    if refusal := inputs.snapshot.resize_refusal:
-        message = f"the resize failed ({refusal.message}), and is tried again."
-        if refusal.definite:
-            message += " Check any admission policy, and that Ballast may patch it."
-        step = step.finding(problem(Cause.RESIZE_REFUSED, patched.ref, message))
-        step = step.saying(Resizing.REFUSED, f"{patched.ref}: {message}")
-        if inputs.now < refusal.due(inputs.now):
-            return step.finding(wake_at(refusal.retry_at))
-    if _rolling(scene, controller, resize):
-        return step.saying(Resizing.PREPARING, f"Before {shards}: another rollout must end.")
-    if first := resize_checks.unfinished(
-        inputs, scene.shards, scene.clusters, scene.handovers, scene.application_plan, resize.to
-    ):
-        return step.saying(Resizing.PREPARING, f"Before {shards}: {first}.")
-    syncing = [each.cluster.server for each in scene.clusters if each.cluster.tally.busy]
-    if syncing and resize.phase is not Phase.PATCHING and restarts_pods(controller, resize):
-        if resize.phase is Phase.PREPARING:
-            resize = resize.entering(Phase.WAITING_FOR_SYNCS, inputs.now)
-        if inputs.now < (limit := resize.since + inputs.spec.moves.sync_wait_seconds):
-            message = f"Waiting for running syncs, until {timestamp(limit)} at most."
-            step = step.at(resize).finding(wake_at(limit) + watch(*syncing))
-            return step.saying(Resizing.WAITING_FOR_SYNCS, message)
-    step = step.at(resize.entering(Phase.PATCHING, inputs.now, patched.generation))
-    return replace(step, scale=Scale(controller, resize.to, resize.ceiling))

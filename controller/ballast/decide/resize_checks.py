@@ -1,25 +1,57 @@
-"""Whether the variable may be held above the replicas, and what to tell of that."""
+"""Judges whether a resize, or a ceiling, is safe. `resize.py` explains what makes them unsafe.
+
+An obstacle is something that a person must remove, and no resize runs while there is one. A
+precondition is something that Ballast's own work or the pods will meet, and the resize waits for
+it. Each check returns its finding as a part of a message, or "" if it has none.
+
+A `goal` is the patch that the resize would send. "The variable" is ARGOCD_CONTROLLER_REPLICAS.
+"""
 
 from ballast.decide.applications import ApplicationPlan
 from ballast.decide.argocd import Owners
-from ballast.decide.clusters import AssessedCluster, Clusters
-from ballast.decide.handover import Handovers
-from ballast.decide.health import Shards
-from ballast.decide.inputs import Inputs
-from ballast.decide.targets import Targets
-from ballast.decide.topology import Topology
-from ballast.model.decision import NOTHING, Findings, problem
+from ballast.decide.assessment import Assessment
+from ballast.decide.clusters import AssessedCluster
+from ballast.decide.sizing import Sizing
+from ballast.model.decision import NOTHING, Findings, Scale, problem
 from ballast.model.messages import counted, some
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE
 from ballast.model.placement import Algorithm
 from ballast.model.policy import ScalingMode
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Controller, Snapshot
-from ballast.model.state import Change, Resize
+from ballast.model.state import Change
 
 
-def workload_obstacle(controller: Controller, held: bool = False, restarts: bool = True) -> str:
-    """`held`: the variable is at a ceiling. `restarts`: it has to change."""
+def restarts_pods(goal: Scale) -> bool:
+    """Return whether the patch changes the variable, which restarts every pod."""
+    return goal.controller.count != goal.variable
+
+
+def find_obstacle(assessment: Assessment, sizing: Sizing, goal: Scale) -> str:
+    """Return the first obstacle to the goal, with its remedy."""
+    controller, current = goal.controller, assessment.topology.desired
+    restarts, held = restarts_pods(goal), bool(assessment.topology.ceiling)
+    if cause := workload_obstacle(controller, held, sets_variable=restarts or not goal.ceiling):
+        return cause
+    if goal.shards == current and not restarts:
+        return ""
+    if (restarts or controller.resource) and (cause := _ceiling_obstacle(assessment)):
+        return cause
+    if sizing.asked and goal.shards < min(current, sizing.least):
+        least = counted(sizing.least, "shard")
+        return f"the clusters' memory takes {least}. Raise the pods' limit first"
+    if goal.shards > current and not restarts:
+        # Adding pods under a ceiling takes no cluster from its owner.
+        return ""
+    return _owner_obstacle(assessment, goal) or _drain_obstacle(assessment, goal)
+
+
+def workload_obstacle(controller: Controller, held: bool, sets_variable: bool) -> str:
+    """Return why a patch would not resize this controller as it should.
+
+    `held` says that the variable is at a ceiling, and so may differ from the replicas.
+    `sets_variable` says that a resize has to change the variable, and so must roll the pods.
+    """
     workload, resource = controller.workload, controller.resource
     if controller.dynamic:
         return (
@@ -30,9 +62,9 @@ def workload_obstacle(controller: Controller, held: bool = False, restarts: bool
         return "a Deployment's pods have no shard numbers. Use a StatefulSet"
     if controller.one_identity:
         return "ARGOCD_CONTROLLER_SHARD gives every pod the same shard. Remove it"
-    if restarts and not controller.literal:
+    if sets_variable and not controller.literal:
         return f"{REPLICAS_VARIABLE} comes from valueFrom or envFrom. Make it a literal"
-    if restarts and not workload.rolls_itself:
+    if sets_variable and not workload.rolls_itself:
         return f"{workload.ref} is updated OnDelete or by partition. Use a plain RollingUpdate"
     if controller.count != workload.replicas and not held:
         return f"{REPLICAS_VARIABLE} and the replica count differ. Set both to one number"
@@ -43,148 +75,109 @@ def workload_obstacle(controller: Controller, held: bool = False, restarts: bool
     return ""
 
 
-def cannot_be_recorded(inputs: Inputs, assessed: AssessedCluster) -> bool:
-    refusal = inputs.snapshot.refusals.get(assessed.cluster.server)
+def _cannot_be_recorded(snapshot: Snapshot, assessed: AssessedCluster) -> bool:
+    """Return whether Ballast is unable to write the cluster's shard into its Secrets."""
+    refusal = snapshot.refusals.get(assessed.cluster.server)
     if assessed.required_write is Change.RECORD and refusal and refusal.definite:
         return True
-    # One that is being released is about to be left to Argo CD's algorithm.
+    # A cluster that is being released is judged after that write, which leaves it to Argo CD.
     restriction = assessed.restriction
     return restriction is not None and restriction.unwritable and not assessed.required_write
 
 
-def cluster_obstacle(
-    inputs: Inputs,
-    shards: Shards,
-    clusters: Clusters,
-    targets: Targets,
-    resize: Resize,
-    restarts: bool,
-) -> str:
-    """While pods believe two counts, a cluster has one owner only if both give the same."""
-    source, to = resize.source, resize.to
-    if to > source and not restarts:
+def _owner_obstacle(assessment: Assessment, goal: Scale) -> str:
+    """Name the clusters that cannot be recorded, and that the resize may give another owner.
+
+    While the pods go by two counts, such a cluster has one owner only if both counts give the same.
+    """
+    snapshot, current = assessment.inputs.snapshot, assessment.topology.desired
+    unrecorded = [each for each in assessment.clusters if _cannot_be_recorded(snapshot, each)]
+    leaves_ceiling = (goal.controller.count or 0) > current and goal.variable == goal.shards
+    if leaves_ceiling and any(each.applied is None or each.owner.guessed for each in unrecorded):
+        # One of them may be an orphan, and only leaving the ceiling can give it an owner.
         return ""
-    after = Owners(inputs.snapshot, resize.variable, to)
-    changing, departing = range(min(source, to), max(source, to)), range(to, source)
-    controller, displaced, kept, orphaned = inputs.snapshot.controller, [], [], False
-    leaves_ceiling = controller and (controller.count or 0) > source and resize.variable == to
-    for each in clusters:
-        cluster, allowed = each.cluster, each.settings.allowed_shards
-        if cannot_be_recorded(inputs, each):
-            orphaned |= each.applied is None or each.owner.guessed
-            # Argo CD may go by any one of a server's Secrets.
-            named = any(secret.shard in changing for secret in cluster.secrets)
-            afterwards = after.of(cluster, ask=False)
-            if (
-                named
-                or each.owner.guessed
-                or afterwards.guessed
-                or afterwards.shard != each.applied
-            ):
-                displaced.append(cluster.name)
-        elif (each.restriction and targets.placement.shards.get(cluster.server) in departing) or (
-            allowed and min(allowed) in departing
-        ):
-            kept.append(cluster.name)
-    # Leaving the ceiling is the only way to give such an orphan an owner.
-    if displaced and not (orphaned and leaves_ceiling):
-        return (
-            f"{some(displaced)} cannot be recorded in place and would change owner. Give each a "
-            "Secret that Ballast manages and may write"
-        )
-    for cluster in inputs.snapshot.clusters:
-        if inputs.snapshot.wished_splits.get(cluster.server, (0,))[0] in departing:
+    owners_after = Owners(snapshot, goal.variable, goal.shards)
+    added_or_removed = range(min(current, goal.shards), max(current, goal.shards))
+    displaced = []
+    for each in unrecorded:
+        # Argo CD may go by any one of a server's Secrets.
+        named = any(secret.shard in added_or_removed for secret in each.cluster.secrets)
+        after = owners_after.of(each.cluster, ask=False)
+        if named or each.owner.guessed or after.guessed or after.shard != each.applied:
+            displaced.append(each.cluster.name)
+    if not displaced:
+        return ""
+    return (
+        f"{some(displaced)} cannot be recorded in place and would change owner. Give each a "
+        "Secret that Ballast manages and may write"
+    )
+
+
+def _drain_obstacle(assessment: Assessment, goal: Scale) -> str:
+    """Return why the departing shards cannot be emptied onto the remaining ones."""
+    snapshot, clusters = assessment.inputs.snapshot, assessment.clusters
+    departing = range(goal.shards, assessment.topology.desired)
+    for cluster in snapshot.clusters:
+        # The first member of a shared cluster is its home.
+        if snapshot.wished_splits.get(cluster.server, (0,))[0] in departing:
             return f"spec.split makes a departing shard the home of {cluster.name}. Choose another"
+    kept = []
+    for each in clusters:
+        target = assessment.targets.placement.shards.get(each.cluster.server)
+        allowed = each.settings.allowed_shards
+        stays = (each.restriction and target in departing) or (
+            allowed and min(allowed) in departing
+        )
+        if stays and not _cannot_be_recorded(snapshot, each):
+            kept.append(each.cluster.name)
     if kept:
         return f"a pin or hold keeps {some(kept)} on a departing shard. Remove it"
-    if shards.drains.by_people.issuperset(range(to)):
+    if assessment.shards.drains.by_people.issuperset(range(goal.shards)):
         return "every shard that would remain is drained. Undo one of those drains"
-    if not inputs.spec.moves.max_per_interval and any(c.applied in departing for c in clusters):
+    budget = assessment.inputs.spec.moves.max_per_interval
+    if not budget and any(each.applied in departing for each in clusters):
         return "spec.moves.maxPerInterval is 0, so no shard can be drained. Raise it"
     return ""
 
 
-def unfinished(
-    inputs: Inputs,
-    shards: Shards,
-    clusters: Clusters,
-    handovers: Handovers,
-    application_plan: ApplicationPlan,
-    to: int,
-) -> str:
+def unmet_precondition(assessment: Assessment, applications: ApplicationPlan, goal: Scale) -> str:
+    """Return the first thing that has yet to happen before the patch is safe to send."""
+    shards, clusters, to = assessment.shards.each, assessment.clusters, goal.shards
+    departing = range(to, len(shards))
     # A StatefulSet does not roll past an unready pod. It removes one, but not two.
-    present = [each for each in shards.each if each.pod or each.number < to]
+    present = [shard for shard in shards if shard.pod or shard.number < to]
     unready = [str(shard.number) for shard in present if not shard.ready]
-    if len(unready) > 1 or not all(shard.ready for shard in shards.each[:to]):
+    if len(unready) > 1 or not all(shard.ready for shard in shards[:to]):
         return f"shard {some(unready)} must be ready"
     if staying := [each.cluster.name for each in clusters if (each.applied or 0) >= to]:
         return f"{some(staying)} must leave the departing shards"
-    for server, parts in application_plan.parts.items():
-        leaving = [part for part in parts if to <= part.shard < len(shards.each)]
+    for server, parts in applications.parts.items():
+        leaving = [part for part in parts if part.shard in departing]
         if leaving and (any(p.apps for p in leaving) or any(p.unconfirmed for p in parts)):
             name = clusters.by_server[server].cluster.name
             return f"the members that stay must take over the Applications of {name}"
     if unwritten := sum(bool(each.required_write or each.record.intent) for each in clusters):
         return f"the shard of {counted(unwritten, 'cluster')} must be written"
-    policy = inputs.snapshot.policy
+    policy = assessment.inputs.snapshot.policy
     offers = policy.status.admission.shards if policy and policy.status.admission else ()
     if any(each.usable and each.shard >= to for each in offers):
         return "admission must stop handing out the departing shards"
     unconfirmed = [
         clusters.by_server[server].cluster.name
-        for server, handover in handovers.unconfirmed.items()
-        if to < len(shards.each) and handover.may_be_from(range(to, len(shards.each)))
+        for server, handover in assessment.handovers.unconfirmed.items()
+        if departing and handover.may_be_from(departing)
     ]
     return f"the handover of {some(unconfirmed)} must be confirmed" if unconfirmed else ""
 
 
-def _local_obstacle(snapshot: Snapshot) -> str:
-    """Also while it is unused, since its first Application needs no new Secret."""
-    argo, known = snapshot.argo, (*snapshot.clusters, *snapshot.unlisted)
-    if argo.local_lingers or not any(c.server == LOCAL_SERVER and not c.secrets for c in known):
-        return ""
-    disproved = snapshot.state is not None and snapshot.state.disproved is argo.algorithm
-    if argo.algorithm is Algorithm.CONSISTENT_HASHING:
-        cause = "consistent hashing"
-    elif disproved or not argo.algorithm_known:
-        cause = "the pods' algorithm, which Ballast cannot see,"
-    else:
-        return ""
-    return (
-        f"{cause} may put the local cluster on a pod that does not exist. Give it a cluster "
-        "Secret, or use the legacy algorithm"
-    )
-
-
-def ceiling_obstacle(inputs: Inputs, clusters: Clusters) -> str:
-    """Under a ceiling, whatever has no shard in a Secret may hash to a missing pod."""
-    controller = inputs.snapshot.controller
-    if not inputs.spec.scaling.ceiling or controller is None:
-        return ""
-    if controller.dynamic:
-        return "with dynamic distribution the pods do not read the variable. Use a StatefulSet"
-    if controller.workload.owner:
-        return (
-            "argocd-operator sets the variable and the replicas from one field. Remove the ceiling"
-        )
-    if exposed := [
-        each.cluster.name
-        for each in clusters
-        if each.cluster.secrets and not each.explicit and cannot_be_recorded(inputs, each)
-    ]:
-        return (
-            f"Ballast may not write the shard of {some(exposed)}, which Argo CD may then put on a "
-            "pod that does not exist. Give each a Secret that Ballast manages and may write"
-        )
-    return _local_obstacle(inputs.snapshot)
-
-
-def explain_ceiling(inputs: Inputs, topology: Topology, obstacle: str) -> Findings:
-    spec, controller = inputs.spec, inputs.snapshot.controller
-    if not (ceiling := spec.scaling.ceiling) or controller is None:
+def explain_ceiling(assessment: Assessment) -> Findings:
+    """Return the problem with the policy's ceiling, if it is unsafe or not yet in effect."""
+    inputs, spec = assessment.inputs, assessment.inputs.spec
+    ceiling, controller = spec.scaling.ceiling, inputs.snapshot.controller
+    if not ceiling or controller is None:
         return NOTHING
-    held = topology.ceiling == ceiling
-    if obstacle:
+    held = assessment.topology.ceiling == ceiling
+    if obstacle := _ceiling_obstacle(assessment):
         verdict = "is in effect, and is not safe" if held else "is refused"
         return problem(Cause.CEILING_REFUSED, inputs.policy, f"its ceiling {verdict}: {obstacle}.")
     if not held and not (spec.scaling.mode is ScalingMode.AUTO and spec.writes):
@@ -208,3 +201,49 @@ def explain_ceiling(inputs: Inputs, topology: Topology, obstacle: str) -> Findin
         )
         return problem(Cause.ADMISSION_OFF, inputs.policy, message, advice=True)
     return NOTHING
+
+
+def _ceiling_obstacle(assessment: Assessment) -> str:
+    """Return why the policy's ceiling cannot work, or may leave some cluster without a pod."""
+    snapshot, controller = assessment.inputs.snapshot, assessment.inputs.snapshot.controller
+    if not assessment.inputs.spec.scaling.ceiling or controller is None:
+        return ""
+    if controller.dynamic:
+        return "with dynamic distribution the pods do not read the variable. Use a StatefulSet"
+    if controller.workload.owner:
+        return (
+            "argocd-operator sets the variable and the replicas from one field. Remove the ceiling"
+        )
+    if exposed := [
+        each.cluster.name
+        for each in assessment.clusters
+        if each.cluster.secrets and not each.explicit and _cannot_be_recorded(snapshot, each)
+    ]:
+        return (
+            f"Ballast may not write the shard of {some(exposed)}, which Argo CD may then put on a "
+            "pod that does not exist. Give each a Secret that Ballast manages and may write"
+        )
+    return _local_obstacle(snapshot)
+
+
+def _local_obstacle(snapshot: Snapshot) -> str:
+    """Return why a ceiling may orphan the local cluster, if that has no Secret to name a shard.
+
+    The legacy and round-robin algorithms put it on shard 0, whatever the count. Under any other,
+    it is in danger even while it is unused, since its first Application needs no new Secret.
+    """
+    argo, known = snapshot.argo, (*snapshot.clusters, *snapshot.unlisted)
+    if argo.local_lingers or not any(c.server == LOCAL_SERVER and not c.secrets for c in known):
+        return ""
+    # The pods' metrics have shown that they do not run the algorithm that their settings name.
+    disproved = snapshot.state is not None and snapshot.state.disproved is argo.algorithm
+    if argo.algorithm is Algorithm.CONSISTENT_HASHING:
+        cause = "consistent hashing"
+    elif disproved or not argo.algorithm_known:
+        cause = "the pods' algorithm, which Ballast cannot see,"
+    else:
+        return ""
+    return (
+        f"{cause} may put the local cluster on a pod that does not exist. Give it a cluster "
+        "Secret, or use the legacy algorithm"
+    )

@@ -1,4 +1,12 @@
-"""How many shards a load needs, and whether that is reason enough to change the count."""
+"""Works out how many shards the fleet needs, and whether that is reason enough to resize.
+
+The recommendation is the larger of what the load and the memory need, within the policy's limits.
+A resize may restart every pod, so two things keep noise from causing one. Each need is also worked
+out with a margin either way, and a resize is wanted only if the present count lies outside that
+range. And the need must then last for its stabilization time, which a `PendingResize` measures.
+
+spec.scaling.shards overrides the recommendation, with neither margin nor wait.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,163 +16,169 @@ from msgspec.structs import replace
 
 from ballast.decide.assessment import Assessment
 from ballast.decide.forecast import shards_to_hold
-from ballast.decide.health import Shards
 from ballast.decide.inputs import Inputs
-from ballast.decide.load import Loads
-from ballast.decide.memory import Memory
-from ballast.decide.sharing import SharedClusters
-from ballast.decide.topology import Topology
 from ballast.model.memory import basis
-from ballast.model.policy import PolicySpec, Scaling
+from ballast.model.policy import Scaling
 from ballast.model.state import PendingResize, Resize
 
-# A scraped load must clear a boundary by this much, or noise around it would resize.
+# Memory, or a scraped load, must clear the boundary between two counts by this factor.
 MARGIN = 1.1
-# A load that falls in steps within this part of the window makes one resize, not one a step.
-FALLING_PART = 0.1
+# A load that falls in steps within this first part of the stabilization time makes one resize, to
+# its last step.
+_FALLING_PART = 0.1
 
 
 class Sizing(Struct, frozen=True):
+    """The count that the fleet needs, and whether to go there."""
+
     recommended: int
-    # The load calls for another count beyond doubt.
+    # Another count than the present one is asked for, or is needed beyond doubt.
     wanted: bool
-    # The present count is outside the policy's limits, so nothing needs to stabilize.
+    # There is no stabilization time: the count is asked for, or the present one breaks the limits.
     urgent: bool
-    basis: str = ""
+    # What the recommendation follows from, for the report.
+    basis: str
+    # Fewer shards cannot hold the clusters' memory.
+    least: int
     # spec.scaling.shards, within the limits.
     asked: int | None = None
-    # Fewer shards cannot hold the clusters.
-    least: int = 0
     # An earlier ShardPolicy had spec.scaling.shards, and this one has never had it.
     lost: bool = False
 
 
-def within_limits(count: int, scaling: Scaling) -> int:
+def recommend_shards(assessment: Assessment) -> Sizing:
+    """Return the recommended count, and what spec.scaling.shards asks for in its place."""
+    sizing, scaling = _recommendation(assessment), assessment.inputs.spec.scaling
+    if scaling.shards is None:
+        # A count that was lost with its policy is unknown, and the recommendation is no stand-in.
+        lost = bool(asked_by(assessment.inputs)) and not sizing.urgent
+        return replace(sizing, wanted=False, lost=True) if lost else sizing
+    # Whoever sets the field, such as an HPA, has done the stabilizing.
+    asked = _within_limits(scaling.shards, scaling)
+    return replace(sizing, wanted=asked != assessment.topology.desired, urgent=True, asked=asked)
+
+
+def asked_by(inputs: Inputs) -> str:
+    """Return the UID of the ShardPolicy that last had spec.scaling.shards.
+
+    It is "" if none had, or if the field was removed from that same policy, and so on purpose.
+    """
+    if inputs.spec.scaling.shards:
+        return inputs.policy.uid
+    return "" if inputs.previous.asked_by == inputs.policy.uid else inputs.previous.asked_by
+
+
+class _Need(Struct, frozen=True):
+    """The shards that the load or the memory needs, before the policy's limits."""
+
+    count: int
+    # The count with the margin taken off, and with the margin added.
+    low: int
+    high: int
+    basis: str
+
+
+def _recommendation(assessment: Assessment) -> Sizing:
+    """Return the Sizing that follows from the load, the memory and the policy's limits."""
+    current, scaling = assessment.topology.desired, assessment.inputs.spec.scaling
+    allowed = _within_limits(current, scaling)
+    urgent = allowed != current
+    memory = _memory_need(assessment)
+    if not assessment.loads.measured:
+        # Without data the loads are not in the target's units, so only the limits count.
+        why = "the present count, until the load has data"
+        return Sizing(allowed, wanted=urgent, urgent=urgent, basis=why, least=memory.low)
+    load = _load_need(assessment)
+    needed = max(load.count, memory.count)
+    count = _within_limits(needed, scaling)
+    why = memory.basis if memory.count > _within_limits(load.count, scaling) else load.basis
+    if count != needed:
+        why += f", within spec.scaling's {scaling.min_shards} to {scaling.most}"
+    low = _within_limits(max(load.low, memory.low), scaling)
+    high = _within_limits(max(load.high, memory.high), scaling)
+    # An estimate that is about to be replaced is no reason to restart every pod.
+    awaits_measurement = assessment.memory.measuring and bool(memory.basis) and not urgent
+    wanted = not low <= current <= high and not awaits_measurement
+    return Sizing(count, wanted, urgent, why, least=memory.low)
+
+
+def _within_limits(count: int, scaling: Scaling) -> int:
     return max(scaling.min_shards, min(scaling.most, count))
 
 
-def _unlimited(loads: Sequence[int], scaling: Scaling, factor: float = 1) -> int:
-    target = scaling.target_load_per_shard / factor
-    rest = [load for load in loads if load <= target]
-    return len(loads) - len(rest) + math.ceil(sum(rest) / target)
+def shards_to_carry(loads: Sequence[int], target: float) -> int:
+    """Return how many shards these loads need, at the `target` load for each.
 
-
-def recommend(loads: Sequence[int], scaling: Scaling, factor: float = 1) -> int:
-    """A cluster over the target needs one shard, however large it is: it cannot be split.
-
-    `factor` asks what the answer would be if every load were that much larger.
+    A cluster over the target needs one shard, however large it is, since it cannot be split.
     """
-    return within_limits(_unlimited(loads, scaling, factor), scaling)
+    small = [load for load in loads if load <= target]
+    return len(loads) - len(small) + math.ceil(sum(small) / target)
 
 
-def _range(loads: Sequence[int], spec: PolicySpec) -> tuple[int, int]:
-    """The counts that the loads leave beyond doubt lie outside these two."""
+def _load_need(assessment: Assessment) -> _Need:
+    """Return what the load needs. A shared cluster counts as one equal part for each member."""
+    spec, by_server = assessment.inputs.spec, assessment.loads.by_server
+    loads = list(by_server.values())
+    for server, shared in assessment.shared.by_server.items():
+        if shared.ready:
+            members = len(shared.sharing.shards)
+            loads.remove(by_server[server])
+            loads += [math.ceil(by_server[server] / members)] * members
+    target = spec.scaling.target_load_per_shard
+    # A load that is only counted has no noise.
     margin = MARGIN if spec.load.scraped else 1
-    return recommend(loads, spec.scaling, 1 / margin), recommend(loads, spec.scaling, margin)
+    count, low, high = (shards_to_carry(loads, target / f) for f in (1, 1 / margin, margin))
+    return _Need(count, low, high, f"a load of {sum(loads):,}, at {target:,} a shard")
 
 
-def window(grow: bool, scaling: Scaling) -> int:
-    return scaling.up_stabilization_seconds if grow else scaling.down_stabilization_seconds
+def _memory_need(assessment: Assessment) -> _Need:
+    """Return what the memory needs, if every pod were as small as the smallest.
 
-
-def _for_memory(shards: Shards, memory: Memory, current: int) -> tuple[int, int, int, str]:
-    """The count that memory needs, the least and the most that it may need, and why."""
+    Pods without a limit need nothing, and the basis is then empty. The need is the present count
+    where the limit leaves no room for any cluster, since more such pods would not help. It is at
+    least the present count after a kill for memory, whatever the sizes say.
+    """
+    memory, current = assessment.memory, assessment.topology.desired
     capacity = min((s.capacity for s in memory.slots if s.capacity is not None), default=None)
-    counts, why = [0, 0, 0], ""
+    need = _Need(0, 0, 0, "")
     if memory.pods and capacity is not None and capacity > 0:
         sizes = list(memory.sizes.values())
-        counts = [shards_to_hold(sizes, capacity * part) for part in (1, MARGIN, 1 / MARGIN)]
+        for server, shared in assessment.shared.by_server.items():
+            if shared.ready:
+                # Each guest holds the whole cache of a shared cluster, as its home does.
+                sizes += [memory.sizes[server]] * len(shared.guests)
         why = (
             f"{sum(sizes):,} MiB of clusters ({basis(memory.pods.measured)}), and room for "
             f"{capacity:,} MiB in a pod"
         )
+        count, low, high = (shards_to_hold(sizes, capacity * f) for f in (1, MARGIN, 1 / MARGIN))
+        need = _Need(count, low, high, why)
     elif capacity is not None:
-        counts, why = [current] * 3, "a memory limit that leaves no room for clusters"
-    if counts[0] < current and any(shard.killed for shard in shards.each):
-        counts, why = [current] * 3, "a pod that was lately killed for memory"
-    return counts[0], counts[1], counts[2], why
+        need = _Need(current, current, current, "a memory limit that leaves no room for clusters")
+    if need.count < current and any(shard.killed for shard in assessment.shards.each):
+        return _Need(current, current, current, "a pod that was lately killed for memory")
+    return need
 
 
-def _divided(loads: Loads, memory: Memory, splits: SharedClusters) -> tuple[Loads, Memory]:
-    """A shared cluster counts as one for each member, each with the whole cache."""
-    by_server, sizes = dict(loads.by_server), dict(memory.sizes)
-    for server, each in splits.by_server.items():
-        if each.ready:
-            members = len(each.sharing.shards)
-            load, size = by_server.pop(server), sizes.pop(server)
-            by_server |= {f"{server}/{n}/": math.ceil(load / members) for n in range(members)}
-            sizes |= {f"{server}/{n}/": size for n in range(1 + len(each.guests))}
-    return replace(loads, by_server=by_server), replace(memory, sizes=sizes)
-
-
-def asked_by(inputs: Inputs) -> str:
-    uid, before = inputs.policy.uid, inputs.previous.asked_by
-    return uid if inputs.spec.scaling.shards else "" if before == uid else before
-
-
-def recommend_shards(assessment: Assessment) -> Sizing:
-    inputs, topology, shards = assessment.inputs, assessment.topology, assessment.shards
-    loads, memory, splits = assessment.loads, assessment.memory, assessment.shared
-    loads, memory = _divided(loads, memory, splits) if splits.by_server else (loads, memory)
-    sizing, scaling = _recommendation(inputs, topology, shards, loads, memory), inputs.spec.scaling
-    if scaling.shards is None:
-        # A count that was lost with its policy is unknown, and the recommendation is no stand-in.
-        lost = bool(asked_by(inputs)) and not sizing.urgent
-        return replace(sizing, wanted=False, lost=True) if lost else sizing
-    # Whoever asks, an HPA for one, has done the stabilizing.
-    asked = within_limits(scaling.shards, scaling)
-    return replace(sizing, wanted=asked != topology.desired, urgent=True, asked=asked)
-
-
-def _recommendation(
-    inputs: Inputs, topology: Topology, shards: Shards, loads: Loads, memory: Memory
-) -> Sizing:
-    current, spec, each = topology.desired, inputs.spec, list(loads.by_server.values())
-    scaling = spec.scaling
-    limited = within_limits(current, scaling)
-    urgent = limited != current
-    needed, at_least, at_most, because = _for_memory(shards, memory, current)
-    if not loads.measured:
-        # Without data the loads are not in the target's units, so only the limits count.
-        why = "the present count, until the load has data"
-        return Sizing(limited, urgent, urgent, why, least=at_least)
-    count, why = (
-        recommend(each, scaling),
-        f"a load of {sum(each):,}, at {scaling.target_load_per_shard:,} a shard",
-    )
-    least, most = _range(each, spec)
-    if needed > count:
-        count, why = within_limits(needed, scaling), because
-    if count in (scaling.min_shards, scaling.most) and count != max(
-        needed, _unlimited(each, scaling)
-    ):
-        why += f", within spec.scaling's {scaling.min_shards} to {scaling.most}"
-    least, most = (
-        within_limits(max(pair), scaling) for pair in ((least, at_least), (most, at_most))
-    )
-    # An estimate that is about to be replaced is no reason to restart every pod.
-    waits = memory.measuring and bool(because) and not urgent
-    return Sizing(count, not least <= current <= most and not waits, urgent, why, least=at_least)
+def stabilization_seconds(grow: bool, scaling: Scaling) -> int:
+    """Return how long a need for more shards, or for fewer, must last before a resize."""
+    return scaling.up_stabilization_seconds if grow else scaling.down_stabilization_seconds
 
 
 def next_pending(
-    inputs: Inputs,
-    sizing: Sizing,
-    current: int,
-    before: PendingResize | None,
-    resize: Resize | None,
+    assessment: Assessment, sizing: Sizing, before: PendingResize | None, resize: Resize | None
 ) -> PendingResize | None:
-    """The count to go to, and since when the need has held."""
+    """Return the count to go to, and since when the need has stayed on that side of the present."""
     if not sizing.wanted:
         return None
-    scaling, recommended = inputs.spec.scaling, sizing.asked or sizing.recommended
-    grow = recommended > current
+    now, scaling = assessment.inputs.now, assessment.inputs.spec.scaling
+    current, shards = assessment.topology.desired, sizing.asked or sizing.recommended
+    grow = shards > current
     if before is None or before.grow != grow or (not grow and before.shards >= current):
-        return PendingResize(grow, inputs.now, recommended)
-    if sizing.asked:
-        return PendingResize(grow, before.since, recommended)
-    # A dip must not decide how far to shrink, and a wavering load must not restart a resize.
-    begun = resize is not None and resize.draining
-    fallen = not grow and inputs.now >= before.since + FALLING_PART * window(grow, scaling)
-    highest = max(before.shards, recommended) if begun or fallen else recommended
-    return PendingResize(grow, before.since, within_limits(highest, scaling))
+        return PendingResize(grow, now, shards)
+    # A late dip must not decide how far to shrink, and a wavering load must not restart a resize.
+    has_fallen = now >= before.since + _FALLING_PART * stabilization_seconds(grow, scaling)
+    has_begun = resize is not None and resize.draining
+    if not sizing.asked and (has_begun or (has_fallen and not grow)):
+        shards = _within_limits(max(before.shards, shards), scaling)
+    return PendingResize(grow, before.since, shards)
