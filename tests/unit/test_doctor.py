@@ -13,14 +13,14 @@ from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Scrape
 from ballast.views.whatif import diagnosis_text
 from ballast.whatif.doctor import diagnose
-from ballast.whatif.evidence import Shell, Surroundings
+from ballast.whatif.evidence import LiveFacts, Shell
 from tests.generated.chart import ROOT
 from tests.support.leaks import leaks
 from tests.support.objects import app, configmap, read, secret, workload
 from tests.support.world import START, World, even
 
 CASES = ROOT / "tests/data/cases"
-NOTHING_KNOWN = Surroundings()
+NOTHING_KNOWN = LiveFacts()
 
 
 def examined(snapshot, live=NOTHING_KNOWN, shell=None):
@@ -114,7 +114,7 @@ def test_a_secret_that_is_safe_or_never_written_gets_no_warning(objects):
 
 def test_admission_is_offered_only_where_the_api_server_has_it():
     snapshot = read(workload(), made_by("ExternalSecret"))
-    texts = [diagnosis_text(examined(snapshot, Surroundings(admission_api=v))) for v in ("v1", "")]
+    texts = [diagnosis_text(examined(snapshot, LiveFacts(admission_api=v))) for v in ("v1", "")]
     assert ["admission.enabled=true" in text for text in texts] == [True, False]
     assert "has no MutatingAdmissionPolicy" in texts[1]
 
@@ -251,7 +251,7 @@ def test_a_secret_for_the_local_cluster_may_move_unrecorded_clusters(algorithm, 
 def test_missing_rights_are_granted_for_all_that_the_live_policy_asks():
     split = [{"server": "https://a,b.invalid", "shards": [0, 1]}]
     world = World(2, moves={"nudge": True}, split=split)
-    refused = Surroundings((Problem(Cause.NUDGE_REFUSED, Ref("Application", "a"), "forbidden"),))
+    refused = LiveFacts((Problem(Cause.NUDGE_REFUSED, Ref("Application", "a"), "forbidden"),))
     words = shlex.split(fix_of(world, "NudgeRefused", refused).splitlines()[-1])
     assert "policy.spec.moves.nudge=true" in words and words[-2] == "--set-json"
     assert json.loads(words[-1].removeprefix("policy.spec.split=")) == split
@@ -274,7 +274,7 @@ def test_a_file_without_pods_tells_of_no_rollout():
     status = {"observedGeneration": 1, "currentRevision": "old", "updateRevision": "new"}
     snapshot = read(workload() | {"status": status}, made_by())
     assert "RollingOut" not in diagnosis_text(examined(snapshot))
-    assert "RollingOut" in diagnosis_text(examined(snapshot, Surroundings(connected=True)))
+    assert "RollingOut" in diagnosis_text(examined(snapshot, LiveFacts(connected=True)))
 
 
 def test_each_false_pin_is_mended_by_itself_and_on_the_secret_that_has_it():
@@ -291,7 +291,7 @@ def test_the_proxy_is_granted_only_for_the_problem_that_comes_from_its_refusal()
         Problem(Cause.METRICS_UNREACHABLE, Ref("Pod", "p"), message, advice=True)
         for message in ("refused", "no answer")
     )
-    live = Surroundings((mine, operators), proxy_refusal=mine)
+    live = LiveFacts((mine, operators), proxy_refusal=mine)
     findings = examined(even(2).snapshot(), live).findings
     fixes = ["\n".join(each.fix) for each in findings if each.reason == "MetricsUnreachable"]
     assert ["pods/proxy" in each for each in fixes] == [True, False]

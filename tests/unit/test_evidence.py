@@ -38,7 +38,7 @@ def test_the_old_owners_work_that_is_seen_late_confirms_nothing():
 
 
 @pytest.mark.parametrize(
-    ("kind", "message", "mute", "disowned"),
+    ("kind", "message", "own_error", "disowned"),
     [
         ("InvalidSpecError", "no such project", True, False),
         ("ComparisonError", "repository not found", True, False),
@@ -47,12 +47,12 @@ def test_the_old_owners_work_that_is_seen_late_confirms_nothing():
     ],
 )
 def test_an_error_of_its_own_is_told_from_one_that_a_former_owner_left(
-    kind, message, mute, disowned
+    kind, message, own_error, disowned
 ):
     document = app("a", name="a")
     document["status"]["conditions"] = [{"type": kind, "message": message}]
     _, decoded = decode_application(msgspec.json.encode(document))
-    assert (decoded.mute, decoded.disowned) == (mute, disowned)
+    assert (decoded.own_error, decoded.disowned) == (own_error, disowned)
 
 
 @pytest.mark.parametrize("confirmed_first", [True, False])
@@ -80,14 +80,14 @@ def test_nudging_stops_once_the_error_is_gone():
 
 def test_the_nudge_passes_over_applications_with_errors_of_their_own():
     world = draining(nudge=True)
-    world.edit_apps("a", 2, mute=True)
+    world.edit_apps("a", 2, own_error=True)
     world.run(5, reconciling=False)
-    assert [world.inventory.apps.get(key).mute for key in world.nudges] == [False]
+    assert [world.inventory.apps.get(key).own_error for key in world.nudges] == [False]
 
 
 def test_a_cluster_of_only_such_applications_proves_nothing_either_way():
     world = draining(nudge=True)
-    world.edit_apps("a", mute=True)
+    world.edit_apps("a", own_error=True)
     world.run(7200, reconciling=False)
     assert world.report.shards[1].drained and not world.nudges and not world.report.problems
     assert world.cluster("a").stalled is None
@@ -97,7 +97,7 @@ def test_a_cluster_of_only_such_applications_proves_nothing_either_way():
 def test_errors_that_start_with_the_move_leave_it_unconfirmed():
     world = draining()
     world.run(5, reconciling=False)
-    world.edit_apps("a", mute=True, comparison_failed=True, reconciled_at=world.now)
+    world.edit_apps("a", own_error=True, comparison_failed=True, reconciled_at=world.now)
     world.run(600, reconciling=False)
     assert world.problems("HandoverOverdue")
 

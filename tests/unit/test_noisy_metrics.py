@@ -10,7 +10,7 @@ from random import Random
 import pytest
 
 from ballast.discovery.metrics import ENOUGH_READINGS
-from ballast.whatif.simulate import Shape, made_up
+from ballast.whatif.simulate import Shape, random_fleet
 from tests.support.resizing import AT_ONCE
 from tests.support.scraping import ScrapedWorld
 
@@ -24,7 +24,7 @@ CHURN = {Shape.SMALL: 0.6} | dict.fromkeys(
 
 def churn(shape, seed):
     rng = Random(seed)
-    fleet = made_up(shape, rng)
+    fleet = random_fleet(shape, rng)
     apps = {cluster.name: cluster.apps for cluster in fleet.clusters}
     # Only noisy signals count, at a load of 10 for each Application.
     blend = {"applications": 0, "cachedObjects": 0.1, "reconcileSeconds": 10}

@@ -85,7 +85,7 @@ def test_a_shard_with_only_the_small_members_of_a_group_is_topped_up():
 
 
 def test_a_giant_leaves_a_pinned_member_of_its_group():
-    items = [Item("giant", 900, 0, group="eu"), Item("pinned", 1, 0, pin=0, group="eu")]
+    items = [Item("giant", 900, 0, group="eu"), Item("pinned", 1, 0, fixed_shard=0, group="eu")]
     items += running([], [10] * 5, [10] * 5)
     assert place(items, slots(3)).shards["giant"] != 0
 
@@ -101,7 +101,7 @@ def test_others_make_way_for_a_giant_that_no_single_move_would_help():
 
 
 def test_a_giant_does_not_try_a_larger_shard_that_its_group_would_drive_it_off():
-    items = [Item("giant", 900, 2, group="eu"), Item("pinned", 1, 0, pin=0, group="eu")]
+    items = [Item("giant", 900, 2, group="eu"), Item("pinned", 1, 0, fixed_shard=0, group="eu")]
     items += running([10] * 6, [10] * 4)
     assert place(items, [Slot(0, 15), Slot(1, 10), Slot(2, 10)]).reasons == {}
 
@@ -150,7 +150,7 @@ def test_large_clusters_move_for_a_clear_gain_and_not_for_a_slight_one():
 
 
 def test_a_shard_that_the_plan_changes_anyway_is_brought_within_the_bound():
-    items = [Item("pinned", 20, 1, pin=0), *running([50, 42], [48, 40])]
+    items = [Item("pinned", 20, 1, fixed_shard=0), *running([50, 42], [48, 40])]
     assert within_bounds(items, place(items, slots(2)))
 
 

@@ -27,12 +27,16 @@ def awkward(seed):
 
     weight, intake = sometimes([0, 1, 5, 11, 40], 10), sometimes([0, 1, 5])
     emptying = sometimes([Reason.DRAIN, Reason.SHARD_CRITICAL])
-    pin, group, reluctant = sometimes(range(count)), sometimes("abc"), sometimes([True], False)
+    fixed_shard, group, reluctant = (
+        sometimes(range(count)),
+        sometimes("abc"),
+        sometimes([True], False),
+    )
     allowed = sometimes([frozenset(rng.sample(range(count + 1), k)) for k in (1, 1, 2, 2)])
     spread = rng.choice([0.1, 1, 2])
     starts = rng.choice([[None], [0], range(count), [None, *range(count + 2)]])
     items = [
-        Item(f"c{n}", load, rng.choice(starts), pin(), allowed(), group(), reluctant())
+        Item(f"c{n}", load, rng.choice(starts), fixed_shard(), allowed(), group(), reluctant())
         for n in range(rng.randint(0, 40))
         for load in [1 + int(rng.lognormvariate(3, spread))]
     ]
@@ -49,10 +53,18 @@ def ruled(seed):
     zones += [None] * rng.choice([1, 6])
     starts = rng.choice([[None], [0], range(count), range(count - 1)])
     items = [
-        Item(f"c{n}", load, rng.choice(starts), pin, rng.choice(zones), rng.choice(groups), busy)
+        Item(
+            f"c{n}",
+            load,
+            rng.choice(starts),
+            fixed_shard,
+            rng.choice(zones),
+            rng.choice(groups),
+            busy,
+        )
         for n in range(rng.randint(3, 30))
         for load in [1 + int(rng.lognormvariate(3, spread))]
-        for pin in [rng.randrange(count) if rng.random() < 0.05 else None]
+        for fixed_shard in [rng.randrange(count) if rng.random() < 0.05 else None]
         for busy in [rng.random() < 0.1]
     ]
     slots = [Slot(shard, rng.choice([5, 10, 10, 15, 40])) for shard in range(count)]
@@ -99,8 +111,8 @@ def test_pins_drains_and_allowed_shards_hold(cases):
         for item in items:
             shard = placement.shards[item.key]
             choices = usable if item.allowed is None else usable & item.allowed
-            if item.pin is not None:
-                assert shard == item.pin, seed
+            if item.fixed_shard is not None:
+                assert shard == item.fixed_shard, seed
             elif choices:
                 assert shard in choices or shard == item.shard, seed
                 assert not slots[shard].emptying, seed
@@ -115,7 +127,7 @@ def test_no_group_member_could_go_where_fewer_of_its_group_are(cases):
         members = Counter((item.group, placement.shards[item.key]) for item in items)
         for item in items:
             here = placement.shards[item.key]
-            if item.group and item.pin is None and here in usable:
+            if item.group and item.fixed_shard is None and here in usable:
                 for other in usable & (item.allowed or usable):
                     assert members[item.group, here] <= members[item.group, other] + 1, seed
 
@@ -127,7 +139,7 @@ def moves_and_swaps(items, slots, shard):
     healthy = {s.shard for s in slots if s.shard in open_to and (s.intake or s.weight) >= s.weight}
 
     def may(item, to):
-        return item.pin is None and to in open_to and to in (item.allowed or open_to)
+        return item.fixed_shard is None and to in open_to and to in (item.allowed or open_to)
 
     def crowding(fleet, group):
         return sum(n * n for n in Counter(i.shard for i in fleet if i.group == group).values())

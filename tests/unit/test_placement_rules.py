@@ -60,7 +60,7 @@ def test_scaling_down_moves_only_the_removed_shards_clusters():
 
 @pytest.mark.parametrize("reason", [Reason.DRAIN, Reason.SHARD_CRITICAL])
 def test_an_emptying_shard_keeps_only_its_pins(reason):
-    items = [*running(*[[10] * 6] * 4), Item("pinned", 7, 3, pin=3)]
+    items = [*running(*[[10] * 6] * 4), Item("pinned", 7, 3, fixed_shard=3)]
     placement = place(items, [*slots(3), Slot(3, 10, emptying=reason)])
     assert placement.reasons == {f"3.{n}": reason for n in range(6)}
     assert totals(items, placement) == [80, 80, 80, 7]
@@ -84,7 +84,7 @@ def test_two_giants_part_and_the_larger_stays():
 
 
 def test_a_giant_leaves_a_shard_that_pins_have_filled():
-    items = [Item("local", 500, 0, pin=0), *running([900], [10] * 10, [10] * 5)]
+    items = [Item("local", 500, 0, fixed_shard=0), *running([900], [10] * 10, [10] * 5)]
     assert totals(items, place(items, slots(3))) == [500, 150, 900]
 
 
@@ -140,7 +140,7 @@ def test_a_lowered_intake_steers_new_clusters_away(intake):
 
 def test_a_pin_moves_a_cluster_and_others_make_room():
     items = running([10] * 6, [10] * 6)
-    items[0] = replace(items[0], pin=1)
+    items[0] = replace(items[0], fixed_shard=1)
     placement = place(items, slots(2))
     assert placement.reasons["0.0"] is Reason.PIN
     assert totals(items, placement) == [60, 60]
@@ -238,5 +238,5 @@ def test_a_reluctant_cluster_goes_rather_than_twenty_times_its_load():
 def test_a_swap_is_found_among_the_allowed_shards_however_roomy_the_others_are():
     two = frozenset({0, 1})
     items = [replace(i, allowed=two) for i in running([60, 55], [50, 45])]
-    items += [Item(f"other-{shard}", 94, shard, pin=shard) for shard in range(2, 14)]
+    items += [Item(f"other-{shard}", 94, shard, fixed_shard=shard) for shard in range(2, 14)]
     assert sorted(totals(items, place(items, slots(14)))[:2]) == [105, 105]

@@ -11,7 +11,7 @@ from ballast.model.stored import STATE
 from ballast.views.configmaps import published
 from ballast.views.report import explanation
 from ballast.views.status import policy_status
-from ballast.whatif.release import homecomings
+from ballast.whatif.release import moves_home
 from ballast.whatif.split import share_cluster
 from tests.support.sharing import BIG, SharingWorld
 from tests.support.world import World
@@ -310,7 +310,7 @@ def test_release_waits_for_no_sync_on_a_pod_that_stays_unready():
     world.set_pod(2, ready=False)
 
     def forced(after):
-        moves = homecomings(world.snapshot(), world.inventory.apps.annotated(), world.now + after)
+        moves = moves_home(world.snapshot(), world.inventory.apps.annotated(), world.now + after)
         return {each.before for each in moves if each.forced}
 
     assert (forced(1), forced(3600)) == (set(), {"2"})

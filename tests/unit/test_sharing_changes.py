@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from ballast.model.messages import BadInput, BallastError
 from ballast.model.sharing import Sidecar
-from ballast.whatif.release import homecomings
+from ballast.whatif.release import moves_home
 from ballast.whatif.split import share_cluster
 from tests.support.sharing import BIG, SharingWorld
 
@@ -89,7 +89,7 @@ def test_release_brings_nothing_to_a_dead_home_and_the_members_work_is_not_denie
     world.run(30)
     assert "nobody reconciles" not in world.problems("ShardDown")[0]
     with pytest.raises(BallastError, match=r"shard 0, the home of .* is not ready"):
-        homecomings(world.snapshot(), world.inventory.apps.annotated(), world.now)
+        moves_home(world.snapshot(), world.inventory.apps.annotated(), world.now)
 
 
 @pytest.mark.parametrize("drained", [0, 2])

@@ -15,7 +15,7 @@ from ballast.model.names import SKIP_RECONCILE
 from ballast.model.sharing import MASKED, OWNER, parse_sharings
 from ballast.sidecar import framing
 from ballast.sidecar.masks import Masks, Plural, carries_mask, subject_of
-from ballast.sidecar.proxy import watchful_socket
+from ballast.sidecar.proxy import keepalive_socket
 from tests.support.objects import app, secret
 
 SERVER = "https://big.invalid"
@@ -150,7 +150,7 @@ def test_a_mistyped_flag_is_refused_without_quoting_its_url(flags, words):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the sidecar runs on Linux")
 def test_a_vanished_api_server_is_noticed_within_45_seconds():
-    with watchful_socket((socket.AF_INET, socket.SOCK_STREAM, 0, "", ("", 0))) as opened:
+    with keepalive_socket((socket.AF_INET, socket.SOCK_STREAM, 0, "", ("", 0))) as opened:
         options = (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT)
         idle, interval, count = (opened.getsockopt(socket.IPPROTO_TCP, each) for each in options)
         assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)

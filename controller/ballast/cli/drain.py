@@ -154,14 +154,14 @@ async def _wait(api: "Api", shard: int, seconds: int, drain_version: str) -> Non
     told = ""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            first_lease = await live.patiently(lambda: read_lease(api))
+            first_lease = await live.retrying(lambda: read_lease(api))
             while True:
-                report, lease = await live.patiently(lambda: live.read_report_and_lease(api))
+                report, lease = await live.retrying(lambda: live.read_report_and_lease(api))
                 news = told
                 if report.stale:
                     news = f"nothing is known, since {report.staleness}"
                 elif _leader_has_seen(drain_version, lease, first_lease):
-                    if verdict := _verdict(live.with_plan(report), shard):
+                    if verdict := _verdict(live.require_plan(report), shard):
                         _warn_of_unwitnessed(report, shard)
                         print(verdict)
                         return

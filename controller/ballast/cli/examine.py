@@ -19,10 +19,10 @@ from ballast.model.messages import BallastError
 from ballast.model.objects import Policy
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Snapshot
-from ballast.whatif.evidence import Surroundings
+from ballast.whatif.evidence import LiveFacts
 
 
-async def examine(api: Api) -> tuple[Snapshot, Surroundings]:
+async def examine(api: Api) -> tuple[Snapshot, LiveFacts]:
     """Return a snapshot of as much as may be read, and the facts that a snapshot does not hold."""
     inventory, unread = await read_what_can_be(api)
     if unread:
@@ -39,7 +39,7 @@ async def examine(api: Api) -> tuple[Snapshot, Surroundings]:
     if snapshot.policy:
         reported, leader = await _ask_operator(api, snapshot.policy)
         problems += reported
-    return snapshot, Surroundings(
+    return snapshot, LiveFacts(
         tuple(problems),
         proxy_refusal=proxy_refusal,
         admission_api=await _admission_api(api),
@@ -83,7 +83,7 @@ def _resource(source: Source) -> str:
     return f"{source.kind.plural}.{group}".rstrip(".")
 
 
-def _explain_unread(unread: Mapping[Source, Problem]) -> Surroundings:
+def _explain_unread(unread: Mapping[Source, Problem]) -> LiveFacts:
     """Return the facts when some kinds cannot be listed.
 
     All that is forbidden makes one problem, since one Role mends it.
@@ -97,4 +97,4 @@ def _explain_unread(unread: Mapping[Source, Problem]) -> Surroundings:
         )
         problems.insert(0, Problem(Cause.FORBIDDEN, next(iter(refused.values())).about, message))
     forbidden = {_resource(source): source.namespace is None for source in refused}
-    return Surroundings(tuple(problems), forbidden, incomplete=True, connected=True)
+    return LiveFacts(tuple(problems), forbidden, incomplete=True, connected=True)

@@ -61,7 +61,7 @@ def with_api(
         raise BallastError(f"the API server: {error}. Check that kubectl can do this.") from None
 
 
-async def patiently(read: Callable[[], Awaitable[T]]) -> T:
+async def retrying(read: Callable[[], Awaitable[T]]) -> T:
     """Return the result of `read`, trying again for as long as it fails with a transient error.
 
     This lets a long command outlast an outage or an expired token. The user is warned once.
@@ -253,7 +253,7 @@ async def read_report(api: Api) -> tuple[Report, str | None]:
     return report, _holder(api, lease)
 
 
-def with_plan(report: Report) -> Report:
+def require_plan(report: Report) -> Report:
     """Return the report, or raise with the reason if the operator could make no plan."""
     if not report.shards:
         raise BallastError(f"Ballast is not Ready. {report.conditions[0].message}")
@@ -262,7 +262,7 @@ def with_plan(report: Report) -> Report:
 
 async def read_plan(api: Api) -> Report:
     """Return the stored report, which must have a plan."""
-    return with_plan((await read_report(api))[0])
+    return require_plan((await read_report(api))[0])
 
 
 def find_cluster(report: Report, name: str) -> ClusterReport:

@@ -75,14 +75,18 @@ def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float)
 def _in_force(stored: Sequence[Override] | None, now: float) -> list[Override]:
     """Return the overrides that have not expired, and do not last longer than is allowed."""
     from ballast.decide.settings import is_too_long
-    from ballast.discovery.configmaps import rekeyed
+    from ballast.discovery.configmaps import with_masked_servers
 
-    return [o for o in rekeyed(stored or ()) if o.expires_at > now and not is_too_long(o, now)]
+    return [
+        o
+        for o in with_masked_servers(stored or ())
+        if o.expires_at > now and not is_too_long(o, now)
+    ]
 
 
 def _caveat(cluster: ClusterReport, keys: Collection[str], spec: PolicySpec, stale: bool) -> str:
     """Say why the overrides of `keys` will not do what their author expects, or return ""."""
-    from ballast.views.report import HOLDS
+    from ballast.views.report import HOLD_EXPLANATIONS
 
     enabling = cluster.hold is Restriction.UNMANAGED and "enabled" in keys
     if stale:
@@ -91,7 +95,7 @@ def _caveat(cluster: ClusterReport, keys: Collection[str], spec: PolicySpec, sta
         return "The policy is suspended or in Observe mode, so nothing moves."
     if cluster.hold and (cluster.hold.unwritable or cluster.hold.hand_set) and not enabling:
         hint = " `ballast explain` says how to end that." if cluster.problems else ""
-        return f"Ballast will not move {cluster.name}: {HOLDS[cluster.hold]}.{hint}"
+        return f"Ballast will not move {cluster.name}: {HOLD_EXPLANATIONS[cluster.hold]}.{hint}"
     return ""
 
 

@@ -138,7 +138,7 @@ async def _bring_home(api: "Api") -> None:
     from ballast.kube.api import ApiError
     from ballast.kube.watches import read_once
     from ballast.kube.writes import Writer
-    from ballast.whatif.release import homecomings
+    from ballast.whatif.release import moves_home
 
     policy = await live.read_policy(api)
     if policy and policy.spec.split and policy.spec.mode is Mode.APPLY and await live.leader(api):
@@ -146,8 +146,8 @@ async def _bring_home(api: "Api") -> None:
     moved = 0
     waiting_since = time.monotonic()
     while True:
-        inventory = await live.patiently(lambda: read_once(api))
-        moves = homecomings(inventory.snapshot(), inventory.apps.annotated(), time.time())
+        inventory = await live.retrying(lambda: read_once(api))
+        moves = moves_home(inventory.snapshot(), inventory.apps.annotated(), time.time())
         if not moves:
             break
         left = []
@@ -227,7 +227,7 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, int
             if each.moves and moved == budget:
                 tell(f"Released {len(done)} of {len(releases)}; waiting {interval} s.")
                 await asyncio.sleep(interval)
-                await live.patiently(lambda: _refuse_while_in_force(api))
+                await live.retrying(lambda: _refuse_while_in_force(api))
                 moved = 0
             removed = [await _remove_shard(api, name, each.values) for name in each.secrets]
             if any(removed):

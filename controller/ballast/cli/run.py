@@ -169,7 +169,9 @@ def sidecar(
 
     masks = Masks(parse_sharings(split), _ordinal() if shard is None else shard)
     probes = _address("--listen", listen) if listen else None
-    upstream = identity.of_kubeconfig(kubeconfig) if kubeconfig else identity.of_the_pod()
+    upstream = (
+        identity.upstream_of_kubeconfig(kubeconfig) if kubeconfig else identity.upstream_of_pod()
+    )
     _configure_logging(_LogLevel.INFO, _LogFormat.TEXT)
     asyncio.run(serve(directory, upstream, masks, probes))
 

@@ -58,7 +58,7 @@ def status(
         _print(*shown, output, signals)
         while watch:
             await asyncio.sleep(_WATCH_SECONDS)
-            current = await live.patiently(lambda: live.read_report(api))
+            current = await live.retrying(lambda: live.read_report(api))
             if current != shown:
                 shown = current
                 print(_separator(output), end="")

@@ -344,13 +344,13 @@ def doctor(
     from ballast.discovery.offline import snapshot_of
     from ballast.views.whatif import diagnosis_text
     from ballast.whatif.doctor import diagnose
-    from ballast.whatif.evidence import Shell, Surroundings
+    from ballast.whatif.evidence import LiveFacts, Shell
 
     if file is None:
         from ballast.cli.examine import examine
         from ballast.cli.live import with_api
 
-        snapshot, around = with_api(kubeconfig, context, namespace, examine)
+        snapshot, live = with_api(kubeconfig, context, namespace, examine)
     else:
         with _contents_of(file) as found:
             if not isinstance(found, list):
@@ -358,8 +358,8 @@ def doctor(
                     "it lists clusters, but not the controller or the Secrets. Give doctor "
                     "kubectl's output, or give this file to `ballast plan`"
                 )
-            snapshot, around = snapshot_of(found, namespace), Surroundings()
+            snapshot, live = snapshot_of(found, namespace), LiveFacts()
     shell = Shell(snapshot.namespace, context, kubeconfig)
-    diagnosis = diagnose(snapshot, around, shell, time.time())
+    diagnosis = diagnose(snapshot, live, shell, time.time())
     show(output, diagnosis, lambda: diagnosis_text(diagnosis))
     raise typer.Exit(0 if diagnosis.ok else 1)

@@ -94,7 +94,7 @@ def _planned_loads(assessment: Assessment) -> Counter[int]:
     placed = assessment.targets.placement.shards
     loads = Counter[int]()
     for item in assessment.targets.items:
-        loads[placed[item.key] if item.pin is None else item.pin] += item.load
+        loads[placed[item.key] if item.fixed_shard is None else item.fixed_shard] += item.load
     return loads
 
 
@@ -112,7 +112,7 @@ def _place_applications(
     others = planned - Counter({n: shared.part_of(load, n) for n in (sharing.home, *shared.guests)})
     apps_per_load = max(1, len(shared.apps)) / load
     items = [
-        Item(str(each.number), apps, each.number, pin=each.number)
+        Item(str(each.number), apps, each.number, fixed_shard=each.number)
         for each in members
         if (apps := round(others[each.number] * apps_per_load))
     ]
@@ -120,8 +120,10 @@ def _place_applications(
     for key, app in shared.apps.items():
         here = sharing.owner(app.owner)
         overruled = assessment.inputs.now < app.overruled_at + _OVERRULED_SECONDS
-        pin = here if overruled and here in usable else None
-        items.append(Item(key, 1, here if here < len(shards) else None, pin, reluctant=app.busy))
+        fixed_shard = here if overruled and here in usable else None
+        items.append(
+            Item(key, 1, here if here < len(shards) else None, fixed_shard, reluctant=app.busy)
+        )
     slots = [replace(each.slot, keeps_largest=False) for each in members]
     placed = place(items, slots, _MAX_LOAD_PERCENT).shards
     return {key: placed[key] for key in shared.apps}

@@ -29,42 +29,44 @@ from ballast.model.objects import Ref
 from ballast.model.placement import Bounds, Item, Priority, Slot
 from ballast.model.problems import Cause
 from ballast.placement import place
-from ballast.placement.assignment import SPARE
+from ballast.placement.assignment import SPARE_CAPACITY
 from ballast.placement.capacity import past_capacity
-from ballast.placement.shares import takes
-from ballast.placement.solver import lacking
+from ballast.placement.shares import takes_work
+from ballast.placement.solver import missing_capacity
 
 
-class PodForecasts(Struct, frozen=True):
+class Forecasts(Struct, frozen=True):
     """The forecast for the fleet and for each shard. With memory off they are None and empty."""
 
-    outlook: MemoryForecast | None
+    fleet: MemoryForecast | None
     by_shard: Mapping[int, ShardMemory]
     # These are only for the report: they are found after the writes, and set no wake-up time.
     findings: Findings
 
 
-def forecast_memory(assessment: Assessment) -> PodForecasts:
+def forecast_memory(assessment: Assessment) -> Forecasts:
     """Return the forecast for the assessment's targets, and the problems that it shows."""
     memory, targets, clusters = assessment.memory, assessment.targets, assessment.clusters.by_server
     if (pods := memory.pods) is None:
-        return PodForecasts(None, {}, NOTHING)
+        return Forecasts(None, {}, NOTHING)
     placed = targets.placement.shards
     own = (
         (each.applied, placed.get(server), memory.sizes[server], server in memory.measured)
         for server, each in clusters.items()
     )
     guests = (
-        (i.pin, i.pin, i.memory, pods.measured) for i in targets.items if i.key not in clusters
+        (i.fixed_shard, i.fixed_shard, i.memory, pods.measured)
+        for i in targets.items
+        if i.key not in clusters
     )
     shards = range(len(memory.slots))
     rows = shard_memories(chain(own, guests), shards, targets.placement.memory, pods)
-    rows |= {number: replace(rows[number], measured=False) for number in memory.silent}
+    rows |= {number: replace(rows[number], measured=False) for number in memory.unconfirmed}
     # The plan keeps to the last measurement when pods fall silent, but the figures are estimates.
     confirmed = mostly_measured((row.mib - pods.base, row.measured) for row in rows.values())
     pods = replace(pods, measured=pods.measured and confirmed)
-    forecast = outlook(targets.items, memory.slots, placed, targets.stranded, pods)
-    return PodForecasts(forecast, rows, merged(_explain(assessment, forecast, rows)))
+    forecast = forecast_fleet(targets.items, memory.slots, placed, targets.stranded, pods)
+    return Forecasts(forecast, rows, merged(_explain(assessment, forecast, rows)))
 
 
 def _explain(
@@ -95,7 +97,7 @@ def _explain(
 
     unguarded = memory.priority is Priority.LOAD_ALONE and not memory.measuring
     rebalances = any(reason.rebalances for reason in targets.reasons.values())
-    if unguarded and rebalances and (worse := worsening(rows.values())):
+    if unguarded and rebalances and (worse := describe_worsening(rows.values())):
         message = (
             f"by an estimate, {worse}. To have memory balanced too, let Ballast reach the pods' "
             "metrics, or give them a memory limit."
@@ -142,7 +144,7 @@ def shard_memories(
     return {shard: row(shard) for shard in shards}
 
 
-def worsening(rows: Iterable[ShardMemory]) -> str:
+def describe_worsening(rows: Iterable[ShardMemory]) -> str:
     """Return a clause that says how the plan raises the busiest pod's memory, or "" if not."""
     before, after = map(max, zip(*((row.mib, row.target_mib) for row in rows), strict=True))
     if after <= (1 + _NOTICEABLE) * before:
@@ -159,7 +161,7 @@ _TRIAL_STEP = 1.06
 _MOST_TRIALS = 8
 
 
-def outlook(
+def forecast_fleet(
     items: Sequence[Item],
     slots: Sequence[Slot],
     shards: Mapping[str, int],
@@ -175,7 +177,7 @@ def outlook(
     for item in items:
         shard = shards[item.key]
         used[shard] += item.memory
-        if item.pin is None and item.memory:
+        if item.fixed_shard is None and item.memory:
             movable[shard].append(item)
     limited = any(slot.capacity is not None for slot in slots)
     # A pod without a limit is taken to be as large as the largest that has one. If none has, all
@@ -184,7 +186,7 @@ def outlook(
     working = {
         slot.shard: replace(slot, capacity=widest) if slot.capacity is None else slot
         for slot in slots
-        if takes(slot)
+        if takes_work(slot)
     }
     roomiest = sorted((-slot.room(used[shard]), shard) for shard, slot in working.items())
     losses = [_after_loss(n, movable[n], roomiest, working) for n in working if len(working) > 1]
@@ -200,7 +202,7 @@ def outlook(
     enough = _enough(items, slots, pods, peak) if missing else peak
     if not limited:
         # Once there is a limit, a move that could wait must leave some room.
-        enough = math.ceil(peak / (1 - SPARE))
+        enough = math.ceil(peak / (1 - SPARE_CAPACITY))
         if len(items) <= _FEW_CLUSTERS and any(shards[item.key] != item.shard for item in items):
             enough = _enough(items, slots, pods, enough, least=enough)
     after_loss = max([enough, *(mib for mib, _ in losses)])
@@ -273,7 +275,7 @@ def _enough(
     priority = priority_of(pods.measured, limited=True)
     for _ in range(_MOST_TRIALS):
         trial = [replace(slot, capacity=capacity) for slot in slots]
-        if not lacking(items, trial, place(items, trial, priority=priority)):
+        if not missing_capacity(items, trial, place(items, trial, priority=priority)):
             return capacity
         capacity = math.ceil(capacity * _TRIAL_STEP)
     return max(capacity, peak)
@@ -285,11 +287,11 @@ def shards_to_hold(sizes: Iterable[int], capacity: float) -> int:
     Large clusters are packed by first fit, the largest first, and one that is over the capacity
     needs one shard however large it is. Small ones are taken to fill any gap.
     """
-    usable = (1 - SPARE) * capacity
+    usable = (1 - SPARE_CAPACITY) * capacity
     small = 0.0
     rooms: list[float] = []
     for size in sorted(sizes, reverse=True):
-        if size <= SPARE * capacity:
+        if size <= SPARE_CAPACITY * capacity:
             small += size
         elif (at := next((n for n, room in enumerate(rooms) if size <= room), None)) is None:
             rooms.append(max(0, usable - size))

@@ -41,7 +41,7 @@ class Memory(Struct, frozen=True):
     measured: frozenset[str] = frozenset()
     # The shards whose figure is an estimate even so: the pod cannot be scraped, or a kill has
     # raised the size of one of its clusters.
-    silent: frozenset[int] = frozenset()
+    unconfirmed: frozenset[int] = frozenset()
     # The first measurement is on its way, and optional moves wait for it.
     measuring: bool = False
     # The footprints that this decision has changed, by server.
@@ -92,7 +92,7 @@ def size_memory(
     known = mostly_measured([(measured_mib, True), (sum(sizes.values()) - measured_mib, False)])
     priority = priority_of(known, limited=bool(limits))
     pods = PodLimits(known, priority, estimates.base, limits, policy.limit_percent)
-    silent = (s.number for s in shards.each if s.number in blamed or _unreachable(inputs, s))
+    unconfirmed = (s.number for s in shards.each if s.number in blamed or _unreachable(inputs, s))
     deadlines = (each.usage.since + _PATIENCE_SECONDS for each in scrapes.values() if each.usage)
     until = min(deadlines, default=0)
     awaited = not known and inputs.now < until <= inputs.now + _PATIENCE_SECONDS
@@ -102,7 +102,7 @@ def size_memory(
         slots=tuple(map(pods.with_capacity, slots)),
         costs=estimates.costs,
         measured=frozenset(measured),
-        silent=frozenset(silent),
+        unconfirmed=frozenset(unconfirmed),
         measuring=not known and any(sizes.values()) and (awaited or inputs.snapshot.pods_unasked),
         footprints=estimates.changed,
         findings=wake_at(until) if awaited else NOTHING,

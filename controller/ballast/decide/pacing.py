@@ -35,19 +35,12 @@ from ballast.model.report import Wait, Waiting
 from ballast.model.state import Change, Health, Intent
 
 
-class Budget(Struct, frozen=True):
-    """The clocks of pacing that the state keeps."""
-
-    # When moves landed.
-    moves: tuple[float, ...]
-    # When the next records may be written.
-    next_record_at: float
-
-
 class Paced(Struct, frozen=True):
     """The writes of one decision, and what must be remembered and reported of them."""
 
-    budget: Budget
+    # When moves landed, for the budget, and when the next records may be written.
+    landed_at: tuple[float, ...]
+    next_record_at: float
     # When a cluster last left the fleet.
     departure_at: float
     writes: tuple[Write, ...] = ()
@@ -96,7 +89,8 @@ def pace(assessment: Assessment, applications: ApplicationPlan) -> Paced:
         landed_at = tuple(at for at in landed_at if gates.in_window(inputs, at))
     ends_of_delays = (each.findings for each in batch.delays.values())
     return Paced(
-        budget=Budget(landed_at, next_record_at),
+        landed_at=landed_at,
+        next_record_at=next_record_at,
         departure_at=departure_at,
         writes=tuple(_write(clusters.by_server[s], intent) for s, intent in batch.intents.items()),
         intents=batch.intents,
@@ -111,7 +105,7 @@ def pace(assessment: Assessment, applications: ApplicationPlan) -> Paced:
 def unpaced(assessment: Assessment) -> Paced:
     """Return no writes, for targets that a resize has put out of date. Landed moves still count."""
     previous = assessment.inputs.previous
-    return Paced(Budget(_landing_times(assessment), previous.next_record_at), previous.departure_at)
+    return Paced(_landing_times(assessment), previous.next_record_at, previous.departure_at)
 
 
 def _sort_into_kinds(
@@ -379,7 +373,7 @@ class _Room:
             server = item.key
             if (each := assessment.clusters.by_server.get(server)) is None:
                 # This is a guest of a shared cluster, and its load is among that cluster's parts.
-                mib[item.pin] += item.memory
+                mib[item.fixed_shard] += item.memory
                 continue
             shard = _first_shard(assessment, each)
             if len(parts := applications.parts.get(server, ())) > 1:

@@ -7,7 +7,7 @@ from ballast.decide.admission import offer_shards
 from ballast.decide.applications import ApplicationPlan
 from ballast.decide.argocd import heard
 from ballast.decide.assessment import Assessment
-from ballast.decide.forecast import PodForecasts
+from ballast.decide.forecast import Forecasts
 from ballast.decide.health import Shards, lately_crashed
 from ballast.decide.inputs import Inputs
 from ballast.decide.pacing import Paced
@@ -57,7 +57,7 @@ def build_report(
     sizing: Sizing,
     resize: ResizeStep,
     paced: Paced,
-    forecast: PodForecasts,
+    forecast: Forecasts,
     findings: Findings,
 ) -> Report:
     """Return the report of a decision, from the assessment and from what `act` made of it."""
@@ -81,9 +81,9 @@ def build_report(
         shards=shards,
         clusters=clusters,
         problems=problems,
-        recommended_shards=resize.recommended,
+        recommended_shards=sizing.recommended,
         max_load_percent=spec.max_load_percent,
-        memory=forecast.outlook,
+        memory=forecast.fleet,
         recommendation_basis=sizing.basis,
         selector=",".join(f"{key}={value}" for key, value in sorted(labels.items())),
         admission=offer_shards(assessment),
@@ -145,13 +145,13 @@ def _cluster_rows(
             problems=remarks.get(server, ()),
             guessed=each.owner.guessed,
             memory_mib=memory.sizes[server] if memory.pods else None,
-            memory_measured=server in memory.measured and each.applied not in memory.silent,
+            memory_measured=server in memory.measured and each.applied not in memory.unconfirmed,
             parts=applications.parts.get(server, ()),
         )
 
 
 def _shard_rows(
-    assessment: Assessment, clusters: Sequence[ClusterReport], forecast: PodForecasts
+    assessment: Assessment, clusters: Sequence[ClusterReport], forecast: Forecasts
 ) -> Iterator[ShardReport]:
     shards, placement = assessment.shards, assessment.targets.placement
     members: dict[int | None, list[ClusterReport]] = defaultdict(list)

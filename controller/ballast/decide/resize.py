@@ -166,7 +166,6 @@ _BACK_OFF_SECONDS = 24 * 3600
 class ResizeStep(Struct, frozen=True):
     """What one decision does about the shard count."""
 
-    recommended: int
     # These two are saved: a need that is stabilizing, and the present or last resize.
     pending: PendingResize | None
     resize: Resize | None
@@ -186,7 +185,6 @@ def advance_resize(
     resizer = _Resizer(assessment, applications, sizing)
     resizing = resizer.advance()
     return ResizeStep(
-        recommended=sizing.recommended,
         pending=resizer.pending,
         resize=resizer.resize,
         condition=resizing,

@@ -26,7 +26,7 @@ from ballast.model.problems import Cause
 from ballast.model.report import Restriction
 from ballast.model.sharing import OWNER, PRESERVED, Sharing
 from ballast.model.snapshot import Cluster, Controller, Snapshot
-from ballast.placement.shares import takes
+from ballast.placement.shares import takes_work
 
 
 class SharedCluster(Struct, frozen=True):
@@ -51,7 +51,7 @@ class SharedCluster(Struct, frozen=True):
         for shard in self.guests:
             # No server ends in a slash, so this key cannot be a cluster's.
             key = f"{self.cluster.server}#{shard}/"
-            yield Item(key, self.part_of(load, shard), shard, pin=shard, memory=mib)
+            yield Item(key, self.part_of(load, shard), shard, fixed_shard=shard, memory=mib)
 
     def part_of(self, load: int, shard: int) -> int:
         """Return the shard's part of the cluster's load, which is at least 1."""
@@ -130,7 +130,7 @@ def _assess(
 def _fractions(shards: Shards, sharing: Sharing) -> dict[int, float]:
     """Return each member's fraction of the load, by weight. If none takes work, home has it all."""
     slots = [shards.each[number].slot for number in sharing.shards if number < len(shards.each)]
-    weights = {slot.shard: slot.weight for slot in slots if takes(slot)} or {sharing.home: 1}
+    weights = {slot.shard: slot.weight for slot in slots if takes_work(slot)} or {sharing.home: 1}
     return {shard: weight / sum(weights.values()) for shard, weight in weights.items()}
 
 

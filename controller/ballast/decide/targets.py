@@ -31,7 +31,7 @@ from ballast.model.problems import Cause
 from ballast.model.report import Restriction
 from ballast.model.state import Change, Health, Target
 from ballast.placement import place
-from ballast.placement.capacity import seat_arrivals, unfitting
+from ballast.placement.capacity import fit_new_clusters, moves_without_room
 
 # Moves for these reasons follow from a cluster's own settings or Secret. They are never stored
 # with a plan, since they must end as soon as those change.
@@ -204,11 +204,11 @@ def _attempt(question: Question, resume: bool) -> tuple[Targets, bool]:
     if (resume or reasons) and any(slot.capacity is not None for slot in slots):
         # The solver checks only that the end result fits. Here each step towards it must too.
         running = _as_they_run(question, items)
-        if seats := seat_arrivals(running, slots, placement.shards):
-            items = [replace(i, pin=seats[i.key]) if i.key in seats else i for i in items]
+        if seats := fit_new_clusters(running, slots, placement.shards):
+            items = [replace(i, fixed_shard=seats[i.key]) if i.key in seats else i for i in items]
             placement = place(items, slots, percent, priority)
             reasons = _reasons(question, placement, resume)
-        stuck = unfitting(running, slots, placement.shards)
+        stuck = moves_without_room(running, slots, placement.shards)
 
     # A cluster that is shared already is not told to be divided.
     placement = replace(placement, giants=placement.giants - question.parts)
@@ -228,7 +228,7 @@ def _starting_points(question: Question, resume: bool) -> Sequence[Item]:
     dead = {slot.shard for slot in question.slots if slot.emptying is Reason.SHARD_CRITICAL}
 
     def start(item: Item) -> Item:
-        movable = item.pin is None
+        movable = item.fixed_shard is None
         ownerless = item.shard is None or (item.shard in dead and movable)
         resumes = resume and movable and item.shard is not None
         stored = question.under_way.get(item.key) if resumes else None
@@ -237,8 +237,8 @@ def _starting_points(question: Question, resume: bool) -> Sequence[Item]:
         if ownerless and question.unready and (open_to := usable & (item.allowed or usable)):
             if movable:
                 return replace(item, allowed=open_to)
-            if item.pin not in usable:
-                return replace(item, pin=None, allowed=usable)
+            if item.fixed_shard not in usable:
+                return replace(item, fixed_shard=None, allowed=usable)
         return item
 
     return list(map(start, question.items))

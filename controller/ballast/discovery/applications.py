@@ -107,9 +107,9 @@ _DISOWNED = "controller is configured to ignore cluster"
 
 
 def _errors(conditions: list[_Condition]) -> tuple[bool, bool, bool]:
-    """Return the App fields `comparison_failed`, `mute` and `disowned`.
+    """Return the App fields `comparison_failed`, `own_error` and `disowned`.
 
-    An Application is mute if it has an error of its own, and disowned if its error comes from a pod
+    An Application has an error of its own, or is disowned if its error comes from a pod
     that had already lost the cluster.
     """
     failed = any(each.type == "ComparisonError" for each in conditions)
@@ -137,7 +137,7 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
     # multiply the cache's entries.
     cached = _route(metadata.namespace, "", destination.server or "", destination.name or "")
     route = Route(cached.namespace, spec.project or "default", cached.server, cached.cluster_name)
-    failed, mute, disowned = _errors(status.conditions) if status.conditions else _NO_ERRORS
+    failed, own_error, disowned = _errors(status.conditions) if status.conditions else _NO_ERRORS
     phase = status.operation_state and status.operation_state.phase
     busy = (
         application.operation is not None
@@ -154,7 +154,7 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
         failed,
         busy,
         len(status.resources or ()),
-        mute,
+        own_error,
         disowned,
         annotations.owner and sys.intern(annotations.owner[:10]),
         annotations.refresh is not None,
@@ -182,7 +182,7 @@ def decode_project(raw: bytes) -> tuple[Identity, tuple[str, ...]]:
 # How many Applications a tally names.
 _EXAMPLES = 3
 _tallied_fields = attrgetter(
-    "mute", "busy", "comparison_failed", "disowned", "resources", "reconciled_at", "created_at"
+    "own_error", "busy", "comparison_failed", "disowned", "resources", "reconciled_at", "created_at"
 )
 
 
@@ -194,20 +194,20 @@ def _unless(values: Iterable[float], flags: Iterable[bool]) -> Iterator[float]:
 def _tally(apps: Mapping[str, App]) -> Tally:
     """Return the sum of some Applications, given by key. There must be at least one."""
     columns = zip(*map(_tallied_fields, apps.values()), strict=True)
-    mute, busy, failed, disowned, resources, reconciled, created = columns
-    # The examples are the Applications that are cheapest to refresh. A mute one is an example only
-    # if all are mute.
-    cheapest = sorted(zip(mute, busy, failed, resources, apps, strict=True))[:_EXAMPLES]
-    all_mute = all(mute)
+    own_error, busy, failed, disowned, resources, reconciled, created = columns
+    # The examples are the Applications that are cheapest to refresh. One with an error of its own
+    # is an example only if all have one.
+    cheapest = sorted(zip(own_error, busy, failed, resources, apps, strict=True))[:_EXAMPLES]
+    all_have_errors = all(own_error)
     return Tally(
         apps=len(apps),
         busy=sum(busy),
         resources=sum(resources),
         reconciled_at=max(reconciled),
-        compared_at=max(_unless(reconciled, map(or_, failed, mute)), default=0),
-        created_at=min(_unless(created, mute), default=0),
-        examples=tuple(key for is_mute, *_, key in cheapest if all_mute or not is_mute),
-        mute=sum(mute),
+        compared_at=max(_unless(reconciled, map(or_, failed, own_error)), default=0),
+        created_at=min(_unless(created, own_error), default=0),
+        examples=tuple(key for has_error, *_, key in cheapest if all_have_errors or not has_error),
+        own_errors=sum(own_error),
         disowned=tuple(sorted(compress(apps, disowned))[:_EXAMPLES]),
     )
 
@@ -223,7 +223,7 @@ def _only_reconciled(before: App, app: App) -> bool:
 
 def _with_reconciliation(tally: Tally, app: App) -> Tally:
     """Return the tally with the reconciliation time of one of its Applications taken in."""
-    compared_at = 0 if app.comparison_failed or app.mute else app.reconciled_at
+    compared_at = 0 if app.comparison_failed or app.own_error else app.reconciled_at
     return replace(
         tally,
         reconciled_at=max(tally.reconciled_at, app.reconciled_at),
@@ -244,7 +244,7 @@ def combined(tallies: Collection[Tally]) -> Tally:
         compared_at=max(each.compared_at for each in tallies),
         created_at=min(each.created_at for each in with_witnesses),
         examples=tuple(sorted(key for each in with_witnesses for key in each.examples)[:_EXAMPLES]),
-        mute=sum(each.mute for each in tallies),
+        own_errors=sum(each.own_errors for each in tallies),
         disowned=tuple(sorted(name for each in tallies for name in each.disowned)[:_EXAMPLES]),
     )
 

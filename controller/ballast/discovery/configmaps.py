@@ -74,7 +74,7 @@ def _trimmed(metadata: ManagedMetadata, entries: dict[str, str]) -> ConfigMap:
     if name == STATE.configmap:
         return ConfigMap(state=_decode_state(entries))
     if name == OVERRIDES.configmap:
-        return ConfigMap(overrides=rekeyed(OVERRIDES.decode(entries)))
+        return ConfigMap(overrides=with_masked_servers(OVERRIDES.decode(entries)))
     if name == names.REPORT_CONFIGMAP or of_a_shard:
         return ConfigMap(digest=digest(entries))
     if name == SHARD_MAP:
@@ -135,6 +135,6 @@ def _masked(server: str) -> str:
     return server_url(server) if "=" in server or "@" in server else server
 
 
-def rekeyed(overrides: Iterable[Override]) -> tuple[Override, ...]:
+def with_masked_servers(overrides: Iterable[Override]) -> tuple[Override, ...]:
     """Return stored overrides under the URLs by which Ballast now knows their clusters."""
     return tuple(replace(each, server=_masked(each.server)) for each in overrides)

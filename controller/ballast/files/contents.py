@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from ballast.files.documents import SMALLER, decoded, parse_text
+from ballast.files.documents import SNAPSHOT_HINT, decoded, parse_text
 from ballast.files.fleet import fleet_from
 from ballast.files.listings import Listing, cluster_list, cluster_stats
 from ballast.model.fleet import Fleet
@@ -39,7 +39,9 @@ def _fleet_or_objects(documents: list[Any]) -> Fleet | list[dict[str, Any]]:
     """Return the one Fleet among the documents, or their objects as an API server gives them."""
     objects = list(islice(_flattened(documents), MAX_OBJECTS + 1))
     if len(objects) > MAX_OBJECTS:
-        raise BadInput(f"holds more than {MAX_OBJECTS:,} objects, which is the limit. {SMALLER}")
+        raise BadInput(
+            f"holds more than {MAX_OBJECTS:,} objects, which is the limit. {SNAPSHOT_HINT}"
+        )
     fleets = [each for each in objects if _is_fleet(each)]
     argo = [each for each in objects if each.get("kind") in _ARGO_KINDS]
     if len(fleets) > 1:

@@ -19,8 +19,8 @@ MAX_BYTES = 128 * 2**20
 MAX_VALUES = 4_000_000
 _MAX_DEPTH = 100
 
-SMALLER = "`ballast snapshot`, run on the live cluster, writes a small file for a large fleet"
-_TOO_MANY = f"holds more than {MAX_VALUES:,} values, which is the limit. {SMALLER}"
+SNAPSHOT_HINT = "`ballast snapshot`, run on the live cluster, writes a small file for a large fleet"
+_TOO_MANY = f"holds more than {MAX_VALUES:,} values, which is the limit. {SNAPSHOT_HINT}"
 _TOO_DEEP = f"nested more than {_MAX_DEPTH} levels deep, which is the limit"
 
 # What pasting leaves in a file. A parser trips over these later, and blames something else.
@@ -41,7 +41,7 @@ class Lined(dict[str, Any]):
 def decoded(data: bytes) -> str:
     """Return a file's text, from UTF-8, UTF-16 or UTF-32. Refuse a file that is too large."""
     if len(data) > MAX_BYTES:
-        raise BadInput(f"larger than {MAX_BYTES // 2**20} MiB, which is the limit. {SMALLER}")
+        raise BadInput(f"larger than {MAX_BYTES // 2**20} MiB, which is the limit. {SNAPSHOT_HINT}")
     # Values are counted by their punctuation before any is built, since one of three bytes can
     # take hundreds of bytes in memory.
     lines = data.count(b"\n")

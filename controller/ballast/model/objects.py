@@ -80,7 +80,7 @@ class App(Struct, frozen=True, gc=False):
     # How many resources it manages.
     resources: int
     # It has an error of its own, so its status tells nothing of the pod that runs it.
-    mute: bool = False
+    own_error: bool = False
     # A pod that had already lost its cluster has left an error on it.
     disowned: bool = False
     # The annotation that says which member of a shared cluster runs it.
@@ -107,13 +107,13 @@ class Tally(Struct, frozen=True):
     # A few of them as namespace/name, cheapest to refresh first.
     examples: tuple[str, ...] = ()
     # How many have an error of their own, and which have an error that a former owner left.
-    mute: int = 0
+    own_errors: int = 0
     disowned: tuple[str, ...] = ()
 
     @property
     def witnesses(self) -> int:
         """How many of the Applications could show by their status that a pod works on them."""
-        return self.apps - self.mute
+        return self.apps - self.own_errors
 
 
 class Variable(Struct, frozen=True):

@@ -64,7 +64,7 @@ class Item(Struct, frozen=True, gc=False):
     # This is not the user's pin, which is only one of the causes. Others are a hold, a quarantine,
     # a shard that was set by hand or cannot be written, and a move that the solver holds back.
     # Code that needs the cause must ask the cluster's Restriction.
-    pin: int | None = None
+    fixed_shard: int | None = None
     # The shards that it may be on. None allows all of them.
     allowed: frozenset[int] | None = None
     # Members of one group are kept on different shards, as far as there are shards.

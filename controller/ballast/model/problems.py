@@ -148,7 +148,7 @@ class Severity(StrEnum):
     NOTE = "note"
 
 
-class Diagnosed(Record, frozen=True):
+class DiagnosedProblem(Record, frozen=True):
     """One of doctor's findings: a Problem, the facts behind it, and how to mend it."""
 
     severity: Severity
@@ -170,5 +170,5 @@ class Diagnosis(Record, frozen=True, kw_only=True):
     ok: bool
     # A line about each part of the install, by topic.
     seen: dict[str, str]
-    findings: tuple[Diagnosed, ...]
+    findings: tuple[DiagnosedProblem, ...]
     not_checked: tuple[str, ...]

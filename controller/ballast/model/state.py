@@ -138,12 +138,6 @@ class Handover(Record, frozen=True, omit_defaults=True):
     def may_be_from(self, shards: Container[int | None]) -> bool:
         return self.guessed or self.source in shards
 
-    def as_confirmed(self) -> Self:
-        return replace(self, confirmed=True)
-
-    def as_nudged(self, now: float) -> Self:
-        return replace(self, nudged=True, nudged_at=now, renudges=self.renudges + self.nudged)
-
     def as_of(self, now: float) -> Self:
         if max(self.at, self.nudged_at) <= now + SKEW_SECONDS:
             return self
@@ -257,9 +251,6 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
     # When its pod was killed for memory, for as long as that counts.
     killed_at: float = 0
 
-    def showing(self, symptom: PodSymptom, unready_since: float | None, multiplier: float) -> Self:
-        return replace(self, symptom=symptom, unready_since=unready_since, multiplier=multiplier)
-
     def as_of(self, now: float) -> Self:
         return replace(
             self,
@@ -268,13 +259,6 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
             returned_at=past(self.returned_at, now),
             killed_at=past(self.killed_at, now),
         )
-
-    def killed(self, at: float) -> Self:
-        return replace(self, killed_at=at)
-
-    def turned(self, health: Health, now: float, returned: bool) -> Self:
-        returned_at = now if returned else self.returned_at
-        return replace(self, health=health, since=now, returned_at=returned_at)
 
 
 class Phase(StrEnum):
@@ -309,9 +293,6 @@ class Resize(Record, frozen=True):
     def draining(self) -> bool:
         """Whether the shards that the resize removes must be kept empty."""
         return self.phase not in (Phase.DONE, Phase.REVERTED)
-
-    def entering(self, phase: Phase, now: float, generation: int = 0) -> Self:
-        return replace(self, phase=phase, since=now, generation=generation)
 
 
 class PendingResize(Record, frozen=True):

@@ -12,7 +12,7 @@ These words are used throughout:
     pressure        A shard's load for each unit of its weight.
     giant           A cluster too large for any shard's bound. Its seat is the shard that it gets
                     to itself.
-    pinned          Of a cluster: `Item.pin` is set, for whatever cause.
+    pinned          Of a cluster: `Item.fixed_shard` is set, for whatever cause.
     movable         Of a cluster: neither pinned nor a giant with a seat.
     confined        Of a cluster: it is allowed on only some shards.
 """

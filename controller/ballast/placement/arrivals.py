@@ -12,7 +12,7 @@ import mmh3
 
 from ballast.model.placement import Reason, Slot
 from ballast.placement.assignment import Assignment
-from ballast.placement.shares import SortedItems, takes, totals_at
+from ballast.placement.shares import SortedItems, takes_work, totals_at
 
 _POINTS_PER_SHARD = 64
 # A cluster chooses among this many shards, the next ones on the ring.
@@ -28,7 +28,7 @@ def obey_rules(
     shard takes work. A cluster stays on a shard that exists if it has nowhere else to go.
     """
     emptying = {slot.shard: slot.emptying for slot in slots}
-    takers = {slot.shard for slot in slots if takes(slot)}
+    takers = {slot.shard for slot in slots if takes_work(slot)}
     keepers = {slot.shard for slot in slots if not slot.emptying}
     at = [item.shard for item in clusters.items]
     displaced = [index for index, shard in enumerate(at) if shard not in keepers]
@@ -36,7 +36,7 @@ def obey_rules(
     for index in sorted({*clusters.with_rules, *displaced}):
         item = clusters.items[index]
         reason = None
-        if item.pin is not None:
+        if item.fixed_shard is not None:
             reason = Reason.PIN
         elif item.shard is None:
             reason = Reason.NEW_CLUSTER
@@ -48,7 +48,7 @@ def obey_rules(
             barred = item.shard not in item.allowed
             reason = emptying[item.shard] or (Reason.NOT_ALLOWED if barred else None)
         if reason:
-            at[index] = item.pin
+            at[index] = item.fixed_shard
             reasons[index] = reason
     if not takers:
         _place_anywhere(clusters.loads, at, slots)

@@ -15,10 +15,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from ballast.model.placement import Item, Slot
-from ballast.placement.shares import Positions, Shares, SortedItems, fair_shares, takes
+from ballast.placement.shares import Positions, Shares, SortedItems, fair_shares, takes_work
 
 # A move that could wait leaves this part of a pod's capacity free, or noise would undo the move.
-SPARE = 0.05
+SPARE_CAPACITY = 0.05
 # The shed target lies this far from the fair share towards the bound, so that a little growth
 # does not overload the shard again.
 SHED_TARGET = 0.75
@@ -60,7 +60,7 @@ class Capacity(_Ledger):
 
     def holds_with_spare(self, shard: int, extra: int) -> bool:
         """Return whether `extra` more MiB fit, and leave SPARE of the capacity free."""
-        return extra <= 0 or self.total[shard] + extra <= (1 - SPARE) * self.most[shard]
+        return extra <= 0 or self.total[shard] + extra <= (1 - SPARE_CAPACITY) * self.most[shard]
 
 
 class SecondMeasure(_Ledger):
@@ -141,7 +141,7 @@ class Assignment:
         self.intake = {
             slot.shard: min(1.0, (slot.intake or slot.weight) / slot.weight)
             for slot in slots
-            if takes(slot)
+            if takes_work(slot)
         }
         self._by_room = sorted((-self.room(shard), shard) for shard in self.intake)
         # Each move, as a cluster's index, the shard that it left and the shard that it went to.
@@ -156,7 +156,7 @@ class Assignment:
                 self.members[item.group][shard] += 1
             if shard not in self.fair:
                 continue
-            if item.pin is not None or index in held:
+            if item.fixed_shard is not None or index in held:
                 self._pinned_load[shard] += self.loads[index]
                 fixed[shard].add(index)
             elif index in self.shares.seats:

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from ballast.model.placement import Item, Slot
-from ballast.placement.assignment import SPARE, Assignment, Capacity, Step
-from ballast.placement.shares import takes
+from ballast.placement.assignment import SPARE_CAPACITY, Assignment, Capacity, Step
+from ballast.placement.shares import takes_work
 
 
 def relieve_full(assignment: Assignment) -> None:
@@ -31,7 +31,7 @@ def _next_to_go(assignment: Assignment, capacity: Capacity, shard: int) -> Step 
     takers = sorted(assignment.intake, key=capacity.room, reverse=True)
     most = capacity.room(takers[0]) if takers else 0
     excess = -capacity.room(shard)
-    wanted = excess + SPARE * capacity.most[shard] / 2
+    wanted = excess + SPARE_CAPACITY * capacity.most[shard] / 2
 
     def drawback(index: int) -> tuple[bool, bool, bool, float]:
         size = capacity.sizes[index]
@@ -56,7 +56,7 @@ def past_capacity(slots: Iterable[Slot], used: Mapping[int, int]) -> dict[int, i
     }
 
 
-def unfitting(
+def moves_without_room(
     items: Sequence[Item], slots: Sequence[Slot], targets: Mapping[str, int]
 ) -> dict[str, int]:
     """Return the clusters whose moves never find room, each with the MiB that its target lacks.
@@ -86,7 +86,7 @@ def unfitting(
         waiting = left
 
 
-def seat_arrivals(
+def fit_new_clusters(
     items: Sequence[Item], slots: Sequence[Slot], targets: Mapping[str, int]
 ) -> dict[str, int]:
     """Return a shard for every new cluster, or nothing if all can keep their `targets`.
@@ -98,7 +98,7 @@ def seat_arrivals(
     chosen = {}
     for item in _largest_first(item for item in items if item.shard is None):
         shard = targets[item.key]
-        too_large = item.pin is None and item.memory > room.get(shard, math.inf)
+        too_large = item.fixed_shard is None and item.memory > room.get(shard, math.inf)
         if too_large and (other := _roomiest(item, room)) is not None:
             shard = other
         chosen[item.key] = shard
@@ -115,7 +115,7 @@ def pack_leavers(items: Sequence[Item], slots: Sequence[Slot]) -> dict[str, int]
     room = _room_now(items, slots)
     emptying = {slot.shard for slot in slots if slot.emptying}
     chosen = {}
-    for item in _largest_first(i for i in items if i.shard in emptying and i.pin is None):
+    for item in _largest_first(i for i in items if i.shard in emptying and i.fixed_shard is None):
         if (shard := _roomiest(item, room)) is None:
             return {}
         chosen[item.key] = shard
@@ -125,7 +125,7 @@ def pack_leavers(items: Sequence[Item], slots: Sequence[Slot]) -> dict[str, int]
 
 def _room_now(items: Sequence[Item], slots: Sequence[Slot]) -> dict[int, float]:
     """Return the free MiB of each pod that takes work, before any move."""
-    room = {slot.shard: slot.room() for slot in slots if takes(slot)}
+    room = {slot.shard: slot.room() for slot in slots if takes_work(slot)}
     for item in items:
         if item.shard in room:
             room[item.shard] -= item.memory

@@ -41,7 +41,7 @@ def sort_items(items: Iterable[Item], first: Measure, second: Measure | None) ->
     with_rules = [
         index
         for index, item in enumerate(ordered)
-        if item.pin is not None or item.allowed is not None or item.group is not None
+        if item.fixed_shard is not None or item.allowed is not None or item.group is not None
     ]
     return SortedItems(ordered, list(map(first, ordered)), sizes, with_rules)
 
@@ -58,7 +58,7 @@ def _has_share(slot: Slot) -> bool:
     return slot.weight > 0 and slot.emptying is None
 
 
-def takes(slot: Slot) -> bool:
+def takes_work(slot: Slot) -> bool:
     """Return whether the shard takes on clusters that it does not have yet."""
     return _has_share(slot) and slot.intake != 0
 
@@ -88,7 +88,7 @@ def fair_shares(
     """
     items = clusters.items
     weight = {slot.shard: slot.weight for slot in slots if _has_share(slot)}
-    takers = {slot.shard for slot in slots if takes(slot)}
+    takers = {slot.shard for slot in slots if takes_work(slot)}
     shareless = {slot.shard for slot in slots} - weight.keys()
     # The clusters that cannot be spread: those on a shard without a share, and the pinned.
     aside = {index for index, shard in enumerate(at) if shard in shareless} if shareless else set()
@@ -99,7 +99,7 @@ def fair_shares(
     confined: Counter[frozenset[int]] = Counter()
     for index in [index for index in clusters.with_rules if index not in aside]:
         item, shard = items[index], at[index]
-        if shard is not None and item.pin is not None:
+        if shard is not None and item.fixed_shard is not None:
             pinned[shard] += sizes[index]
             aside.add(index)
         elif item.allowed:

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from ballast.model.placement import Bounds, Item, Placement, Priority, Reason, Slot
 from ballast.placement.arrivals import obey_rules, place_unplaced
 from ballast.placement.assignment import Assignment
-from ballast.placement.capacity import pack_leavers, past_capacity, relieve_full, unfitting
+from ballast.placement.capacity import moves_without_room, pack_leavers, past_capacity, relieve_full
 from ballast.placement.improve import (
     cut_peaks,
     fill_new,
@@ -65,11 +65,11 @@ def place(
     if all(slot.capacity is None for slot in slots):
         return _by_priority(items, slots, max_load_percent, priority)
     placement = _within_capacity(items, slots, max_load_percent, priority)
-    if not (lack := lacking(items, slots, placement)):
+    if not (lack := missing_capacity(items, slots, placement)):
         return placement
     # Balance gives way where it would strand a cluster, or leave a pod past its capacity.
     for other in _fallback_plans(items, slots, max_load_percent, priority):
-        if (its_lack := lacking(items, slots, other)) < lack / 2:
+        if (its_lack := missing_capacity(items, slots, other)) < lack / 2:
             placement = other
             lack = its_lack
     for _ in range(_MOST_REPLANS):
@@ -77,7 +77,7 @@ def place(
         # may suit a smaller one.
         moved = [replace(item, shard=placement.shards[item.key]) for item in items]
         again = _within_capacity(moved, slots, max_load_percent, priority)
-        if not again.reasons or unfitting(items, slots, again.shards):
+        if not again.reasons or moves_without_room(items, slots, again.shards):
             stranded = placement.stranded if again.reasons else again.stranded
             return replace(
                 again, shards=placement.shards, reasons=placement.reasons, stranded=stranded
@@ -88,7 +88,7 @@ def place(
     return placement
 
 
-def lacking(items: Sequence[Item], slots: Sequence[Slot], placement: Placement) -> int:
+def missing_capacity(items: Sequence[Item], slots: Sequence[Slot], placement: Placement) -> int:
     """Return a rough sum of the MiB that a placement lacks, which is 0 only if it lacks none.
 
     The sum is of the pods' excess over their capacity, and of what stranded clusters lack.
@@ -107,7 +107,9 @@ def _pin_largest(items: Sequence[Item], slots: Sequence[Slot]) -> Sequence[Item]
     smallest_first = sorted(there, key=attrgetter("memory", "load", "key"))
     largest = set({item.shard: item.key for item in smallest_first}.values())
     return [
-        replace(item, pin=item.shard) if item.key in largest and item.pin is None else item
+        replace(item, fixed_shard=item.shard)
+        if item.key in largest and item.fixed_shard is None
+        else item
         for item in items
     ]
 
@@ -128,7 +130,7 @@ def _fallback_plans(
     # moves that make room.
     unlimited = [replace(slot, capacity=None) for slot in slots]
     level = _by_priority(items, unlimited, 100, Priority.MEMORY_FIRST)
-    if not unfitting(items, slots, level.shards):
+    if not moves_without_room(items, slots, level.shards):
         reasons = {
             key: Reason.OVER_CAPACITY if why.rebalances else why
             for key, why in level.reasons.items()
@@ -148,12 +150,16 @@ def _within_capacity(
     stranded: dict[str, int] = {}
     for _ in range(_MOST_REPLANS):
         placement = _by_priority(items, slots, percent, priority)
-        if not placement.reasons or not (stuck := unfitting(items, slots, placement.shards)):
+        if not placement.reasons or not (
+            stuck := moves_without_room(items, slots, placement.shards)
+        ):
             return replace(placement, stranded=stranded)
         due = {key: lack for key, lack in stuck.items() if placement.reasons[key] in _DUE}
         stranded |= due
         held: Mapping[str, int] = due or stuck
-        items = [replace(item, pin=item.shard) if item.key in held else item for item in items]
+        items = [
+            replace(item, fixed_shard=item.shard) if item.key in held else item for item in items
+        ]
     staying = {key: shard for key in stuck if (shard := origin[key]) is not None}
     reasons = {key: why for key, why in placement.reasons.items() if key not in stuck}
     return replace(

@@ -32,7 +32,7 @@ class Upstream(NamedTuple):
     user: dict[str, str]
 
 
-def of_the_pod() -> Upstream:
+def upstream_of_pod() -> Upstream:
     """Return the API server of the pod that this process runs in, or raise BadInput."""
     host = os.environ.get("KUBERNETES_SERVICE_HOST")
     port = os.environ.get("KUBERNETES_SERVICE_PORT")
@@ -46,7 +46,7 @@ def of_the_pod() -> Upstream:
     )
 
 
-def of_kubeconfig(path: Path) -> Upstream:
+def upstream_of_kubeconfig(path: Path) -> Upstream:
     """Return the API server of a kubeconfig's current context, or raise BadInput.
 
     The user must have a token or a token file. An empty user stands for the pod's service account.

@@ -195,7 +195,7 @@ class _Proxy:
         )
 
 
-def watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+def keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     """Return a socket with TCP keepalive, and those of its options that this platform has."""
     opened = socket.socket(*address[:3])
     opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -249,7 +249,7 @@ async def serve(
     for each in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(each, stop.set)
     session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=upstream.tls, limit=0, socket_factory=watchful_socket),
+        connector=aiohttp.TCPConnector(ssl=upstream.tls, limit=0, socket_factory=keepalive_socket),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         auto_decompress=False,
         cookie_jar=aiohttp.DummyCookieJar(),

@@ -28,7 +28,7 @@ _MAX_PENDING_ROWS = 20
 _MAX_SHARD_PROBLEMS = 10
 
 # Why Ballast may not move a cluster, as a clause about that cluster.
-HOLDS = {
+HOLD_EXPLANATIONS = {
     Restriction.NO_SECRET: "it has no Secret, so Argo CD's algorithm places it",
     Restriction.IMMUTABLE: "its Secret is immutable",
     Restriction.UNMANAGED: "it is not enabled (ballast.dev/enabled, spec.discovery.optIn)",
@@ -285,7 +285,7 @@ def _last_move(cluster: ClusterReport) -> str:
 def _blocked_by(cluster: ClusterReport) -> str:
     if cluster.waiting:
         return str(cluster.waiting)
-    return f"{cluster.hold}: {HOLDS[cluster.hold]}" if cluster.hold else "nothing"
+    return f"{cluster.hold}: {HOLD_EXPLANATIONS[cluster.hold]}" if cluster.hold else "nothing"
 
 
 def _applied(cluster: ClusterReport) -> str:

@@ -11,7 +11,7 @@ import yaml
 from ballast.model.fleet import Contender, Fleet, FleetCluster, Plan, PlannedShard, Summary
 from ballast.model.messages import counted, some
 from ballast.model.placement import Reason
-from ballast.model.problems import Diagnosed, Diagnosis, Severity
+from ballast.model.problems import DiagnosedProblem, Diagnosis, Severity
 from ballast.views.report import bulleted
 from ballast.views.tables import memory_table, memory_verdict, mib
 from ballast.views.text import WIDTH, bar, printable, table, wrapped
@@ -225,7 +225,7 @@ def _listed(title: str, lines: Sequence[str], limit: int) -> Iterator[str]:
         yield f"  {'' if number else title:6}{printable(line)}"
 
 
-def _finding(each: Diagnosed) -> str:
+def _finding(each: DiagnosedProblem) -> str:
     return "\n".join(
         [
             printable(f"{each.severity.upper()} {each.reason}: {each.about}"),

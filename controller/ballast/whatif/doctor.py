@@ -16,10 +16,10 @@ from ballast.model.messages import counted, dotted
 from ballast.model.names import API_VERSION
 from ballast.model.objects import Policy, Ref
 from ballast.model.policy import Mode, PolicySpec
-from ballast.model.problems import Cause, Diagnosed, Diagnosis, Problem, Severity
+from ballast.model.problems import Cause, DiagnosedProblem, Diagnosis, Problem, Severity
 from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
-from ballast.whatif.evidence import Examination, Shell, Surroundings, evidence, undone_with
+from ballast.whatif.evidence import Examination, LiveFacts, Shell, evidence, undone_with
 from ballast.whatif.fixes import fix
 from ballast.whatif.survey import survey
 
@@ -48,7 +48,7 @@ _WARNINGS = (
 )
 
 
-def diagnose(snapshot: Snapshot, live: Surroundings, shell: Shell, now: float) -> Diagnosis:
+def diagnose(snapshot: Snapshot, live: LiveFacts, shell: Shell, now: float) -> Diagnosis:
     """Return every finding, the errors first, with what was seen and what could not be checked."""
     snapshot = replace(snapshot, simultaneous=True)
     shards = max(1, snapshot.controller.workload.replicas if snapshot.controller else 0)
@@ -72,7 +72,7 @@ def diagnose(snapshot: Snapshot, live: Surroundings, shell: Shell, now: float) -
     secrets = {secret.name: (each, secret) for each in clusters for secret in each.cluster.secrets}
     exam = Examination(snapshot, live, shell, clusters, report, secrets)
     findings = [
-        Diagnosed(
+        DiagnosedProblem(
             _severity(each, found.halt, exam),
             each.reason,
             each.about,
@@ -130,7 +130,7 @@ def _severity(problem: Problem, halt: Problem | None, exam: Examination) -> Seve
     return Severity.WARNING if problem.reason in _WARNINGS and problem != halt else Severity.ERROR
 
 
-def _seen(snapshot: Snapshot, live: Surroundings) -> Iterator[tuple[str, str]]:
+def _seen(snapshot: Snapshot, live: LiveFacts) -> Iterator[tuple[str, str]]:
     """Yield a topic and a line for each part of the install that could be seen."""
     if controller := snapshot.controller:
         workload = controller.workload
@@ -152,7 +152,7 @@ def _seen(snapshot: Snapshot, live: Surroundings) -> Iterator[tuple[str, str]]:
         yield "Admission", "not available: this API server has no MutatingAdmissionPolicy"
 
 
-def _not_checked(snapshot: Snapshot, live: Surroundings, report: Report) -> Iterator[str]:
+def _not_checked(snapshot: Snapshot, live: LiveFacts, report: Report) -> Iterator[str]:
     """Yield each thing that doctor could not check, and why."""
     if live.incomplete:
         yield "the fleet, since part of it cannot be read"

@@ -47,7 +47,7 @@ class Shell(Struct, frozen=True):
         return self.kubectl("patch", about, *words, f"--type={form}", "-p", body)
 
 
-class Surroundings(Struct, frozen=True):
+class LiveFacts(Struct, frozen=True):
     """What only a live cluster can tell doctor. The defaults are for a file."""
 
     # The problems of the install, of the running operator, and of the user's own rights.
@@ -71,7 +71,7 @@ class Examination(Struct, frozen=True):
 
     # As it was read. That of the assessment may have a stand-in policy, or no controller.
     snapshot: Snapshot
-    live: Surroundings
+    live: LiveFacts
     shell: Shell
     clusters: Clusters
     # What the operator would report. After a halt it has no shards and no clusters.

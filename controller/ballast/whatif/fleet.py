@@ -366,7 +366,7 @@ def _cluster(assessment: Assessment, assessed: AssessedCluster, item: Item | Non
         shard=shard,
         unplaced=unplaced,
         target=None if immovable and server not in question.opting_out else target,
-        pin=item.pin if item and pinned else None,
+        pin=item.fixed_shard if item and pinned else None,
         held=restriction in (Restriction.HELD, Restriction.QUARANTINED),
         load=None if load == max(1, apps) else load,
         immovable=immovable,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ballast.decide.forecast import outlook, shard_memories, worsening
+from ballast.decide.forecast import describe_worsening, forecast_fleet, shard_memories
 from ballast.decide.targets import Targets, solve
 from ballast.model.balance import Balance, ShardLoad, judge_balance, peak
 from ballast.model.fleet import (
@@ -63,7 +63,7 @@ def make_plan(
     rows, forecast = _shard_rows(planned, targets), None
     if pods := pods_of(fleet, shards):
         rows = _with_memory(rows, fleet, planned, targets, pods)
-        forecast = outlook(targets.items, targets.question.slots, placed, stranded, pods)
+        forecast = forecast_fleet(targets.items, targets.question.slots, placed, stranded, pods)
     balance = _balance_after(fleet, rows, planned)
     oversized = [cluster for cluster in planned if cluster.server in targets.placement.giants]
     caches, rebuilding = _rebuilt(fleet, strategy, shards, moves)
@@ -136,7 +136,9 @@ def _by_algorithm(
     default = hashed(fleet, strategy.algorithm, shards)
     free = {each.server for each in fleet.clusters if is_afloat(each) or each.held}
     return {
-        item.key: default[_server(item.key)] if item.pin is None or item.key in free else item.pin
+        item.key: default[_server(item.key)]
+        if item.fixed_shard is None or item.key in free
+        else item.fixed_shard
         for item in targets.question.items
     }
 
@@ -286,7 +288,7 @@ def _memory_notes(
         yield f"The pods lack {forecast.missing_mib:,} MiB of capacity. {forecast.remedy}"
     # A first placement adds memory wherever it goes.
     only_moves = all(each.previous_shard is not None or not each.memory_mib for each in planned)
-    worse = only_moves and worsening(row.memory for row in rows if row.memory)
+    worse = only_moves and describe_worsening(row.memory for row in rows if row.memory)
     if worse and forecast.priority is Priority.LOAD_ALONE:
         yield (
             f"Warning: by an estimate, {worse}. Memory is balanced too once it is measured, or "

@@ -1,7 +1,7 @@
 """Works out what `ballast release` would do.
 
 Leaving Ballast has two parts. The Applications of shared clusters go back to their home shard,
-which `homecomings` plans. And each `data.shard` that Ballast wrote is removed, after which Argo
+which `moves_home` plans. And each `data.shard` that Ballast wrote is removed, after which Argo
 CD's own algorithm places the cluster. `plan_release` predicts where.
 """
 
@@ -52,7 +52,7 @@ def still_shared(snapshot: Snapshot) -> Collection[str]:
     return replace(snapshot, wished_splits={}).splits.keys()
 
 
-def homecomings(
+def moves_home(
     snapshot: Snapshot, annotated: Mapping[str, App], now: float
 ) -> list[ApplicationMove]:
     """Return a move to its home shard for each Application that is annotated with an owner.

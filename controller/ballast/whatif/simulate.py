@@ -48,7 +48,7 @@ _SHARDS = {
 }
 
 
-def made_up(shape: Shape, rng: Random) -> Fleet:
+def random_fleet(shape: Shape, rng: Random) -> Fleet:
     """Return a random fleet of the given shape, with no cluster placed yet."""
     match shape:
         case Shape.SMALL:
@@ -188,7 +188,7 @@ def run(
     runs: dict[Strategy, list[tuple[Step, ...]]] = {strategy: [] for strategy in Strategy}
     for seed in seeds:
         rng = Random(seed)
-        given = adjust(made_up(subject, rng) if isinstance(subject, Shape) else subject)
+        given = adjust(random_fleet(subject, rng) if isinstance(subject, Shape) else subject)
         if not given.clusters:
             raise BadInput("the fleet has no clusters. Try a built-in one, with --shape")
         ordered = tuple(sorted(given.clusters, key=lambda cluster: cluster.server))
