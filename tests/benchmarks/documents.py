@@ -3,8 +3,7 @@
 import hashlib
 import uuid
 
-from ballast.demo.argocd import ago, server_of
-from tests.support import manifests
+from ballast.demo.argocd import CLUSTER_LABEL, ago, server_of
 
 KINDS = ("ConfigMap", "Service", "Deployment", "ServiceAccount", "Role", "RoleBinding", "Ingress")
 # A cluster's Applications are spread over this many AppProjects.
@@ -80,5 +79,5 @@ def entries():
     """Half name a cluster and half select by label. None of them changes a placement."""
     enabled = {"settings": {"enabled": "true"}}
     by_name = [enabled | {"name": f"cluster-{n}"} for n in range(500)]
-    selectors = ({manifests.CLUSTER_LABEL: "cluster", "team": f"team-{n}"} for n in range(500))
+    selectors = ({CLUSTER_LABEL: "cluster", "team": f"team-{n}"} for n in range(500))
     return by_name + [enabled | {"matchLabels": labels} for labels in selectors]

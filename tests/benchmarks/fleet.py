@@ -15,6 +15,7 @@ import msgspec
 import urllib3
 
 from ballast.demo.api import in_parallel
+from ballast.demo.argocd import CLUSTER_LABEL, encoded
 from ballast.model.names import FIELD_MANAGER
 from tests.benchmarks import documents
 from tests.support import manifests
@@ -81,8 +82,8 @@ class Fleet:
         self._seed_applications()
 
     def _add_placed_cluster(self, name, shard):
-        metadata = {"name": name, "labels": {manifests.CLUSTER_LABEL: "cluster"}}
-        data = manifests.encoded(manifests.cluster_data(name) | {"shard": shard})
+        metadata = {"name": name, "labels": {CLUSTER_LABEL: "cluster"}}
+        data = encoded(manifests.cluster_data(name) | {"shard": shard})
         secret = {"metadata": metadata, "data": data}
         self.argocd.create("secrets", secret, fieldManager=FIELD_MANAGER)
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from ballast.demo.processes import answers
+from ballast.operator.publisher import LONGEST_REST_SECONDS
+from ballast.operator.wakeup import UNHURRIED_SECONDS
 
 WRITES = ("POST", "PUT", "PATCH", "APPLY", "DELETE")
 
@@ -45,6 +47,13 @@ def until_quiet(process):
         if cpu_seconds(process) - before < 0.01:
             return
     raise TimeoutError(f"{process.log_file} never came to rest")
+
+
+def until_at_rest(operator):
+    """Return once it is quiet, and has also done what its loop and its publisher had put off."""
+    until_quiet(operator)
+    time.sleep(UNHURRIED_SECONDS + LONGEST_REST_SECONDS)
+    until_quiet(operator)
 
 
 def until_synced(operator):

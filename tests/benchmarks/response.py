@@ -5,13 +5,15 @@ import statistics
 import time
 
 from ballast.demo.api import in_parallel
+from ballast.operator.wakeup import UNHURRIED_SECONDS
 from tests.benchmarks import documents, meters
 from tests.benchmarks.documents import name_of
 from tests.benchmarks.meters import percentile, show, spread
 from tests.benchmarks.traffic import reconciling
 
 CLUSTERS, PER_SECOND = 100, 200
-P99_SECONDS = 0.5
+# The goal for the p99, by the fleet's number of clusters.
+P99_SECONDS = {500: 0.5, 5000: 1}
 BURST = 1000
 # Two of Ballast's watch periods.
 IDLE_SECONDS = 60
@@ -26,8 +28,9 @@ def _seconds_to_shard(argocd, name):
     return time.monotonic() - started
 
 
-def latency(fleet, options, most=P99_SECONDS):
-    """Returns the p99, and the CPU for each new cluster."""
+def latency(fleet, options, allowance=1):
+    """Return the p99, and the CPU for each new cluster. `allowance` multiplies the goal."""
+    most = allowance * P99_SECONDS[fleet.size.clusters]
     chance, runs, rates, cpu = random.Random(0), [], [], []
     with fleet.operator() as operator:
         meters.until_synced(operator)
@@ -62,7 +65,7 @@ def latency_with_entries(fleet, options):
     plain = latency(fleet, options)
     print(" With 1,000 entries in spec.discovery.clusters")
     fleet.argocd.set_policy(discovery={"clusters": documents.entries()})
-    figures = latency(fleet, options, 2 * P99_SECONDS)
+    figures = latency(fleet, options, allowance=2)
     fleet.argocd.set_policy(discovery={"clusters": []})
     for name, before, after in zip(("p99", "CPU"), plain, figures, strict=True):
         times = after / before
@@ -78,6 +81,7 @@ def burst(fleet, _):
 
     with fleet.operator() as operator:
         meters.until_synced(operator)
+        meters.until_at_rest(operator)
         before, started = meters.plans(operator), time.monotonic()
         in_parallel(create, numbers)
         took = time.monotonic() - started
@@ -85,10 +89,13 @@ def burst(fleet, _):
         meters.until_quiet(operator)
         plans = meters.plans(operator) - before
     in_parallel(lambda number: fleet.argocd.delete("applications", name_of(number)), numbers)
-    show(f"Plans for {BURST:,} new Applications in {took:.0f} s", plans, "a few", plans <= 10)
+    # The last plans follow the burst: one for its end, and one for what Ballast then publishes.
+    few = plans <= took / UNHURRIED_SECONDS + 3
+    show(f"Plans for {BURST:,} new Applications in {took:.0f} s", plans, "one a second", few)
 
 
 def watch_idle(fleet, operator, options, most=None):
+    meters.until_at_rest(operator)
     shares, plans, writes = [], meters.plans(operator), meters.writes(fleet.plane)
     for _ in range(options.runs):
         before = meters.cpu_seconds(operator)

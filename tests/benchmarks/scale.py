@@ -101,13 +101,13 @@ def disturbances(fleet, _):
             show_pauses(waits, proxy, since)
 
             print(" One more Application")
-            meters.until_quiet(operator)
+            meters.until_at_rest(operator)
             since = time.time()
             added = argocd.create(
                 "applications", fleet.application(next(fleet.serial), "cluster-0")
             )
             meters.until_counted(operator, apps + 1)
-            meters.until_quiet(operator)
+            meters.until_at_rest(operator)
             written = [
                 r.path.split("/")[-1] for r in proxy.seen(WRITES, "configmaps") if r.at > since
             ]
