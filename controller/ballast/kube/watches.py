@@ -1,4 +1,9 @@
-"""Which kinds are read, and whether what has been read is the whole picture."""
+"""Chooses which kinds are read, and says whether what has been read is the whole picture.
+
+Some kinds are always read. Argo CD's settings and the policy, which are among them, decide the
+rest: whether Applications are read in one namespace or in all, and whether AppProjects, Nodes and
+the ArgoCD resource are needed. The commands list these kinds once, and the operator watches them.
+"""
 
 import asyncio
 import functools
@@ -16,20 +21,24 @@ from ballast.model.objects import Ref
 from ballast.model.policy import ScalingMode
 from ballast.model.problems import Cause, Problem
 
-# The rest depends on what these say.
-SETTINGS = (kinds.POLICY, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.DEPLOYMENT)
-# Without it Auto only recommends; the fleet can still be planned.
-OPTIONAL = (kinds.ARGO_RESOURCE,)
+# What these kinds hold decides which others are read.
+_SETTINGS = (kinds.POLICY, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.DEPLOYMENT)
+# The fleet can be planned without these kinds. The scaling mode Auto then only recommends.
+_OPTIONAL = (kinds.ARGO_RESOURCE,)
 
 
-def base_sources(namespace: str) -> list[Source]:
+def _base_sources(namespace: str) -> list[Source]:
+    """Return what is always read."""
     # The server filters the Secrets, so that no other kind of Secret reaches this process.
     secrets = Source(kinds.SECRET, namespace, f"{SECRET_TYPE_LABEL}=cluster")
-    return [*(Source(kind, namespace) for kind in (*SETTINGS, kinds.POD)), secrets]
+    return [*(Source(kind, namespace) for kind in (*_SETTINGS, kinds.POD)), secrets]
 
 
-def dependent_sources(inventory: Inventory) -> list[Source]:
-    namespace, spec, (workload, _) = inventory.namespace, inventory.spec(), inventory.workload()
+def _dependent_sources(inventory: Inventory) -> list[Source]:
+    """Return what else must be read, by the settings that the inventory holds."""
+    namespace = inventory.namespace
+    spec = inventory.spec()
+    workload, _ = inventory.workload()
     if set(inventory.argo().app_namespaces) - {namespace}:
         sources = [Source(kinds.APPLICATION, None), Source(kinds.PROJECT, namespace)]
     else:
@@ -41,7 +50,8 @@ def dependent_sources(inventory: Inventory) -> list[Source]:
     return sources
 
 
-def unreadable(source: Source, error: ApiError) -> Problem:
+def _unreadable(source: Source, error: ApiError) -> Problem:
+    """Return the problem, with its remedy, for a list or a watch that fails."""
     kind = source.kind
     about = Ref("Namespace", source.namespace) if source.namespace else Ref("Scope", "cluster-wide")
     if error.code == 403:
@@ -65,22 +75,24 @@ def unreadable(source: Source, error: ApiError) -> Problem:
     return Problem(Cause.API_UNAVAILABLE, about, f"{kind.plural} cannot be read: {error}")
 
 
+# For the commands
+
+
 async def read_once(api: Api) -> Inventory:
-    """One look for the CLI, which needs no ShardPolicy and no install."""
+    """List every kind once, or raise. Neither a ShardPolicy nor its CRD need exist."""
     inventory, unread = await read_what_can_be(api)
     if unread:
         raise BallastError(str(next(iter(unread.values()))))
     return inventory
 
 
-async def _serves(api: Api, kind: Kind) -> bool:
-    """Without the right to list it, a kind that does not exist is forbidden like any other."""
-    return await api.find(f"/apis/{kind.api_version}") is not None
-
-
 async def read_what_can_be(api: Api) -> tuple[Inventory, dict[Source, Problem]]:
-    """Also gives why each of the other kinds cannot be read. An outage is an error."""
-    inventory, unread = Inventory(api.namespace), {}
+    """List every kind once. Return the records, and why each forbidden or absent kind is unread.
+
+    Any other failure, such as an outage, is raised.
+    """
+    inventory = Inventory(api.namespace)
+    unread = {}
 
     async def read(source: Source) -> None:
         kind = source.kind
@@ -89,34 +101,46 @@ async def read_what_can_be(api: Api) -> tuple[Inventory, dict[Source, Problem]]:
                 for identity, record, flaw in page.read(kind):
                     inventory.put(kind, kind.key(identity), record, flaw)
         except ApiError as error:
-            if kind not in OPTIONAL and (kind is not kinds.POLICY or await _serves(api, kind)):
-                unread[source] = unreadable(source, error)
-                if error.code not in (403, 404):
-                    raise BallastError(str(unread[source])) from None
+            if kind in _OPTIONAL:
+                return
+            # Without the right to list it, a kind that does not exist is forbidden like any other.
+            # So only its API group shows that the ShardPolicy's CRD is absent.
+            if kind is kinds.POLICY and await api.find(f"/apis/{kind.api_version}") is None:
+                return
+            unread[source] = _unreadable(source, error)
+            if error.code not in (403, 404):
+                raise BallastError(str(unread[source])) from None
 
-    for source in base_sources(api.namespace):
+    for source in _base_sources(api.namespace):
         await read(source)
-    for source in dependent_sources(inventory):
+    for source in _dependent_sources(inventory):
         await read(source)
     return inventory, unread
 
 
+# For the operator
+
+
 class Watches:
+    """Runs a `Reflector` for each kind that is needed, with these callbacks, on one inventory."""
+
     def __init__(
-        self,
-        api: Api,
-        on_record: Callable[[Kind, Any, Any], None],
-        on_standing: Callable[[], None],
+        self, api: Api, on_record: Callable[[Kind, Any, Any], None], on_health: Callable[[], None]
     ) -> None:
-        self._api, self._on_record, self._on_standing = api, on_record, on_standing
+        self._api = api
+        self._on_record = on_record
+        self._on_health = on_health
         self.inventory = Inventory(api.namespace, time.time)
         self._running: dict[Kind, tuple[Reflector, asyncio.Task[None]]] = {}
         self._rewound = False
 
     def rewound(self) -> None:
-        """etcd was restored. A watch from a version that is now in the future just stays silent."""
+        """Have every kind listed afresh, since etcd was restored from a backup.
+
+        A watch from a version that is now in the future would just stay silent.
+        """
         self._rewound = True
-        self._on_standing()
+        self._on_health()
 
     def __contains__(self, kind: Kind) -> bool:
         return kind in self._running
@@ -126,9 +150,9 @@ class Watches:
 
     def adjust(self, tasks: asyncio.TaskGroup) -> None:
         """Start and stop reflectors to match Argo CD's settings and the policy."""
-        wanted = base_sources(self._api.namespace)
-        if all(kind in self._running and self[kind].listed for kind in SETTINGS):
-            wanted += dependent_sources(self.inventory)
+        wanted = _base_sources(self._api.namespace)
+        if all(kind in self._running and self[kind].listed for kind in _SETTINGS):
+            wanted += _dependent_sources(self.inventory)
         else:
             wanted += [reflector.source for reflector, _ in self._running.values()]
         for kind, (reflector, task) in list(self._running.items()):
@@ -143,22 +167,22 @@ class Watches:
         for source in wanted:
             if source.kind not in self._running:
                 reflector = Reflector(
-                    self._api, source, self.inventory, self._on_record, self._on_standing
+                    self._api, source, self.inventory, self._on_record, self._on_health
                 )
                 self._running[source.kind] = reflector, tasks.create_task(reflector.run())
 
     def failing(self) -> bool:
+        """Return whether a needed kind cannot be read. One that is still being listed can."""
         trouble = self.trouble()
         return trouble is not None and trouble.reason is not Cause.LISTING
 
     def trouble(self) -> Problem | None:
-        """Why the view is not whole. A lasting cause comes before a transient one."""
-        needed = [each for each, _ in self._running.values() if each.source.kind not in OPTIONAL]
-        problems = [unreadable(each.source, each.error) for each in needed if each.error]
-        if problems:
+        """Return why the view is not whole, if it is not. A lasting cause is preferred."""
+        reflectors = [each for each, _ in self._running.values()]
+        needed = [each for each in reflectors if each.source.kind not in _OPTIONAL]
+        if problems := [_unreadable(each.source, each.error) for each in needed if each.error]:
             return min(problems, key=lambda problem: not problem.reason.lasting)
-        optional = [self[kind] for kind in OPTIONAL if kind in self._running]
-        listing = [each for each in needed + optional if not each.listed and not each.error]
+        listing = any(not each.listed and not each.error for each in reflectors)
         if listing or self._rewound or kinds.APPLICATION not in self._running:
             about = Ref("Namespace", self._api.namespace)
             return Problem(Cause.LISTING, about, "Ballast is still reading the fleet.")

@@ -1,4 +1,10 @@
-"""The requests that change something. Each touches as little as it can."""
+"""Every request by which the operator changes something, apart from its Lease.
+
+Each touches as little as it can. Most name the resourceVersion that their object was last seen
+with, so that the API server answers 409 if someone has changed it since. Those that carry out a
+decision also check the answer, since a mutating webhook can accept a value and store another.
+Where a method returns bytes, they are the object as it is now stored.
+"""
 
 import base64
 import re
@@ -13,10 +19,12 @@ from ballast.kube.api import JSON_PATCH, Api, ApiError, Status, resource_path
 from ballast.model import names
 from ballast.model.decision import Notice, Scale
 from ballast.model.messages import timestamp
-from ballast.model.objects import Ref
+from ballast.model.objects import Container, Ref
 from ballast.model.sharing import OWNER, ApplicationMove
 
-Send = Callable[[str, str, object, str | None], Awaitable[bytes]]
+# Sends a method, a path, a body and its content type, and returns the answer's body.
+_Send = Callable[[str, str, object, str | None], Awaitable[bytes]]
+# Finds, in a refusal's message, the webhook or policy that it came from.
 ADMISSION = re.compile(r"(admission webhook|ValidatingAdmissionPolicy) [\"'][\w.-]+[\"']")
 _API_VERSIONS = {kind.name: kind.api_version for kind in (kinds.POLICY, kinds.SECRET)}
 
@@ -41,12 +49,14 @@ class Undone(ApiError):
 
 
 class Writer:
-    """`send` is the API's own for the CLI, and one that checks the Lease for the operator."""
+    """Builds the requests. The operator gives a `send` that first checks the Lease."""
 
-    def __init__(self, api: Api, send: Send | None = None) -> None:
-        self._api, self._send = api, send or api.send
+    def __init__(self, api: Api, send: _Send | None = None) -> None:
+        self._api = api
+        self._send = send or api.send
 
     async def shard(self, secret: str, version: str, shard: int | None) -> bytes:
+        """Set a Secret's data.shard, or remove it with None. Nothing else in it is touched."""
         value = None if shard is None else base64.b64encode(str(shard).encode()).decode()
         patch = {"metadata": {"resourceVersion": version}, "data": {"shard": value}}
         try:
@@ -71,6 +81,7 @@ class Writer:
         labels: Mapping[str, str] | None = None,
         owner: Ref | None = None,
     ) -> bytes:
+        """Replace a ConfigMap or, with no version, create it. `owner` is the ShardPolicy."""
         metadata: dict[str, Any] = {"name": name, "labels": {**names.MANAGED_BY, **(labels or {})}}
         if owner:
             reference = {"kind": owner.kind, "name": owner.name, "uid": owner.uid}
@@ -90,78 +101,74 @@ class Writer:
         await self._send("DELETE", self._api.path(kinds.CONFIGMAP, name), body, None)
 
     async def status(self, policy: str, version: str, status: object) -> bytes:
+        """Merge `status` into a ShardPolicy's status."""
         patch = {"metadata": {"resourceVersion": version}, "status": status}
         path = f"{self._api.path(kinds.POLICY, policy)}/status"
         return await self._send("PATCH", path, patch, None)
 
     async def nudge(self, application: str) -> None:
+        """Ask Argo CD to refresh an Application, which is given as namespace/name."""
         namespace, _, name = application.partition("/")
         patch = {"metadata": {"annotations": {names.REFRESH: "normal"}}}
         await self._send("PATCH", self._api.path(kinds.APPLICATION, name, namespace), patch, None)
 
-    async def move_application(self, handoff: ApplicationMove) -> bytes:
-        """The patch names the version that was checked, so a sync that began first makes it fail.
+    async def move_application(self, move: ApplicationMove) -> bytes:
+        """Hand an Application to another member, unless it has changed hands or is busy.
 
-        One that begins later meets the sidecar's fence. Either kind of change raises a 409.
+        It is read afresh, and the patch names that version, so a sync that begins in between makes
+        the patch fail. Either way a 409 is raised. A later sync meets the sidecar's fence.
         """
-        namespace, _, name = handoff.application.partition("/")
+        namespace, _, name = move.application.partition("/")
         # A list of one takes no right beyond those of the watch.
         path = self._api.path(kinds.APPLICATION, "", namespace)
         listed = await self._api.get(f"{path}?fieldSelector=metadata.name%3D{name}")
         for raw in at_any_depth(msgspec.json.Decoder(_List).decode, listed).items:
             identity, app, _ = kinds.APPLICATION.read(raw)
-            if app and app.owner == handoff.before and (handoff.forced or not app.busy):
-                annotations = {OWNER: handoff.after, names.REFRESH: "normal"}
+            if app and app.owner == move.before and (move.forced or not app.busy):
+                annotations = {OWNER: move.after, names.REFRESH: "normal"}
                 change = {"resourceVersion": identity.resource_version, "annotations": annotations}
                 answer = await self._send("PATCH", f"{path}/{name}", {"metadata": change}, None)
-                if (stored := kinds.APPLICATION.read(answer)[1]) and stored.owner != handoff.after:
+                if (stored := kinds.APPLICATION.read(answer)[1]) and stored.owner != move.after:
                     raise Undone(OWNER)
                 return answer
         raise ApiError(Status(409, "Conflict", "it has changed"))
 
     async def scale(self, scale: Scale, version: str) -> bytes:
-        """Replicas and the variable change in one request, so that no pod sees only one."""
-        workload, resource = scale.controller.workload, scale.controller.resource
-        if resource:
-            sharding = {"enabled": True, "replicas": scale.shards}
-            patch = {
-                "metadata": {"resourceVersion": version},
-                "spec": {"controller": {"sharding": sharding}},
-            }
-            path = self._api.path(kinds.ARGO_RESOURCE, resource.ref.name)
-            raw = await self._send("PATCH", path, patch, None)
-            if kinds.ARGO_RESOURCE.decode(raw)[1].shards != scale.shards:
-                raise Undone("spec.controller.sharding")
-            return raw
-        container = workload.container
-        env = f"/spec/template/spec/containers/{container.position}/env"
-        entry = {"name": names.REPLICAS_VARIABLE, "value": str(scale.variable)}
-        change: dict[str, object]
-        if variable := container.env.get(names.REPLICAS_VARIABLE):
-            change = {"op": "replace", "path": f"{env}/{variable.position}", "value": entry}
-        elif container.has_env:
-            change = {"op": "add", "path": f"{env}/-", "value": entry}
-        else:
-            change = {"op": "add", "path": env, "value": [entry]}
-        operations: list[dict[str, object]] = [
+        """Set the shard count: in the ArgoCD resource if there is one, or else in the workload."""
+        if (resource := scale.controller.resource) is None:
+            return await self._scale_statefulset(scale, version)
+        spec = {"controller": {"sharding": {"enabled": True, "replicas": scale.shards}}}
+        patch = {"metadata": {"resourceVersion": version}, "spec": spec}
+        path = self._api.path(kinds.ARGO_RESOURCE, resource.ref.name)
+        raw = await self._send("PATCH", path, patch, None)
+        if kinds.ARGO_RESOURCE.decode(raw)[1].shards != scale.shards:
+            raise Undone("spec.controller.sharding")
+        return raw
+
+    async def _scale_statefulset(self, scale: Scale, version: str) -> bytes:
+        """Set the replicas and the shard count's variable at once, so that no pod sees only one."""
+        workload = scale.controller.workload
+        operations: list[Mapping[str, object]] = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
             {"op": "replace", "path": "/spec/replicas", "value": scale.shards},
         ]
         # At a ceiling the template stays as it is, so that no pod restarts.
-        restarts = scale.controller.count != scale.variable
-        operations += [change] if restarts else []
+        sets_variable = scale.controller.count != scale.variable
+        if sets_variable:
+            operations.append(_set_count(workload.container, scale.variable))
         path = self._api.path(kinds.STATEFULSET, workload.ref.name)
         raw = await self._send("PATCH", path, operations, JSON_PATCH)
         stored = kinds.STATEFULSET.decode(raw)[1]
         variable = stored.container.env.get(names.REPLICAS_VARIABLE)
-        # Where only one of the two stuck, the workload did change, and reports its own mismatch.
-        stuck = [] if scale.shards == workload.replicas else [stored.replicas == scale.shards]
-        stuck += [bool(variable and variable.value == entry["value"])] if restarts else []
-        if not any(stuck):
+        took_replicas = stored.replicas == scale.shards != workload.replicas
+        took_variable = sets_variable and variable and variable.value == str(scale.variable)
+        # If only one of the two took, the workload did change, and its mismatch is reported.
+        if not (took_replicas or took_variable):
             raise Undone("the shard count")
         return raw
 
     async def event(self, notice: Notice, about: Ref, at: float, name: str) -> None:
+        """Post an Event about a ShardPolicy or a Secret."""
         namespace = self._api.namespace
         body = {
             "metadata": {"name": name},
@@ -181,3 +188,14 @@ class Writer:
             "count": 1,
         }
         await self._send("POST", resource_path("v1", "events", namespace), body, None)
+
+
+def _set_count(container: Container, count: int) -> Mapping[str, object]:
+    """Return the JSON Patch operation that sets the shard count in a container's environment."""
+    env = f"/spec/template/spec/containers/{container.position}/env"
+    entry = {"name": names.REPLICAS_VARIABLE, "value": str(count)}
+    if variable := container.env.get(names.REPLICAS_VARIABLE):
+        return {"op": "replace", "path": f"{env}/{variable.position}", "value": entry}
+    if container.has_env:
+        return {"op": "add", "path": f"{env}/-", "value": entry}
+    return {"op": "add", "path": env, "value": [entry]}

@@ -1,1 +1,4 @@
-"""The one loop: take a snapshot, decide, save the state, write, publish."""
+"""The running operator. Start with `loop.py`, which has the theory.
+
+This file imports nothing, so that the commands can use `scraper.py` without loading kopf.
+"""

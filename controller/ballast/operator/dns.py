@@ -1,4 +1,8 @@
-"""An authoritative DNS server for one zone, over UDP and TCP."""
+"""An authoritative DNS server for one zone, over UDP and TCP. `views/zone.py` has the records.
+
+It shares its event loop with the Lease, so the work and the memory that a client can cause have
+limits.
+"""
 
 import asyncio
 import contextlib
@@ -20,18 +24,18 @@ from dns.rdatatype import RdataType
 from ballast.operator.http import LatestReport
 from ballast.views.zone import Zone
 
-HEADER_BYTES = 12
+_HEADER_BYTES = 12
 # A query has one question. Thousands, with compressed names, would hold up the Lease.
-MAX_QUERY_BYTES = 2048
-PLAIN_UDP_BYTES = 512
-MAX_UDP_BYTES = 8192
-MAX_TCP_BYTES = 65535
+_MAX_QUERY_BYTES = 2048
+_PLAIN_UDP_BYTES = 512
+_MAX_UDP_BYTES = 8192
+_MAX_TCP_BYTES = 65535
 TCP_IDLE_SECONDS = 10
 MAX_TCP_CLIENTS = 100
 
 
 def _refusal_of_unreadable(packet: bytes) -> bytes:
-    """A bare header, so that the client need not wait for its timeout (RFC 1035, 4.1.1)."""
+    """Return a bare header with an error, so that the client need not wait (RFC 1035, 4.1.1)."""
     flags = int.from_bytes(packet[2:4])
     opcode = dns.opcode.from_flags(flags)
     response = dns.message.Message(id=int.from_bytes(packet[:2]))
@@ -42,12 +46,17 @@ def _refusal_of_unreadable(packet: bytes) -> bytes:
 
 
 class Responder:
+    """Answers queries from the latest report."""
+
     def __init__(self, latest: LatestReport, origin: dns.name.Name, weight_scale: int) -> None:
-        self._latest, self._origin, self._scale = latest, origin, weight_scale
+        self._latest = latest
+        self._origin = origin
+        self._scale = weight_scale
         self._zone: Zone | None = None
         self._rng = random.Random()
 
     def _fill(self, query: dns.message.Message, response: dns.message.Message) -> Rcode:
+        """Put the records that answer `query` into `response`, and return the response code."""
         if query.opcode() != Opcode.QUERY:
             return Rcode.NOTIMP
         if len(query.question) != 1:
@@ -70,22 +79,25 @@ class Responder:
         return Rcode.NOERROR if found else Rcode.NXDOMAIN
 
     def respond(self, packet: bytes, over_tcp: bool) -> bytes | None:
-        """None for a packet that is no query. Two servers must not answer each other for ever."""
-        if len(packet) < HEADER_BYTES or int.from_bytes(packet[2:4]) & dns.flags.QR:
+        """Return the answer to a packet, or None if it is no query.
+
+        Were responses answered, two servers could keep answering each other for ever.
+        """
+        if len(packet) < _HEADER_BYTES or int.from_bytes(packet[2:4]) & dns.flags.QR:
             return None
-        if len(packet) > MAX_QUERY_BYTES:
+        if len(packet) > _MAX_QUERY_BYTES:
             return _refusal_of_unreadable(packet)
         try:
             query = dns.message.from_wire(packet)
         except (dns.exception.DNSException, ValueError):
             return _refusal_of_unreadable(packet)
-        response = dns.message.make_response(query, our_payload=MAX_UDP_BYTES, pad=0)
+        response = dns.message.make_response(query, our_payload=_MAX_UDP_BYTES, pad=0)
         if query.ednsflags & dns.flags.DO:
             # Nothing is signed, but the bit is echoed (RFC 3225).
             response.want_dnssec()
         response.set_rcode(self._fill(query, response))
-        udp_limit = min(MAX_UDP_BYTES, max(PLAIN_UDP_BYTES, query.payload))
-        limit = MAX_TCP_BYTES if over_tcp else udp_limit
+        udp_limit = min(_MAX_UDP_BYTES, max(_PLAIN_UDP_BYTES, query.payload))
+        limit = _MAX_TCP_BYTES if over_tcp else udp_limit
         # TC is set when answers are left out, but not for additional records (RFC 2181, 9).
         return response.to_wire(max_size=limit, prefer_truncation=True)
 
@@ -107,9 +119,11 @@ class _Udp(asyncio.DatagramProtocol):
 
 @contextlib.asynccontextmanager
 async def serve_dns(responder: Responder, host: str, port: int) -> AsyncIterator[None]:
+    """Serve DNS on a port, by TCP and UDP, inside the `async with`. No host means every address."""
     clients: set[asyncio.StreamWriter] = set()
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answer one TCP client until it hangs up or idles. A message starts with its length."""
         if len(clients) >= MAX_TCP_CLIENTS:
             writer.close()
             return
@@ -136,7 +150,7 @@ async def serve_dns(responder: Responder, host: str, port: int) -> AsyncIterator
     with contextlib.ExitStack() as stack:
         tcp = await asyncio.start_server(converse, host or None, port)
         stack.callback(tcp.close)
-        # UDP on the same addresses as TCP, which may be one for each IP family.
+        # UDP uses the same addresses as TCP, of which there may be one for each IP family.
         for listener in tcp.sockets:
             bound = stack.enter_context(socket.socket(listener.family, socket.SOCK_DGRAM))
             if listener.family == socket.AF_INET6:

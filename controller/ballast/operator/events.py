@@ -1,4 +1,4 @@
-"""What goes to the log and to Events."""
+"""Tells people what has happened, as a line in the log and a Kubernetes Event."""
 
 import logging
 from collections.abc import Callable
@@ -13,6 +13,8 @@ log = logging.getLogger("ballast")
 
 
 class EventLog:
+    """Logs notices and problems, and passes each to `announce` to be posted as an Event."""
+
     def __init__(self, announce: Callable[[Notice], None]) -> None:
         self._announce = announce
         self._told: set[Problem | str] = set()
@@ -23,7 +25,7 @@ class EventLog:
         self._announce(notice)
 
     def problems(self, report: Report) -> None:
-        """Each once, for as long as it lasts. Advice is not repeated when its figures change."""
+        """Tell of the problems that the last report lacked. Advice with new figures is not new."""
         current = {f"{p.reason} {p.about}" if p.advice else p: p for p in report.problems}
         for key, problem in current.items():
             if key not in self._told:
@@ -31,6 +33,7 @@ class EventLog:
         self._told = set(current)
 
     def news(self, decision: Decision) -> None:
+        """Tell of the decision's notices. Shards that were only recorded share one log line."""
         for notice in decision.notices:
             self._tell(notice)
         if which := [each.name for each in decision.landed if each.intent.change is Change.RECORD]:

@@ -1,4 +1,8 @@
-"""The read-only HTTP routes."""
+"""The read-only HTTP server: the probes, the metrics, and where each cluster runs.
+
+Every answer comes from the `LatestReport`, so none costs a request to the API server. The server
+asks for no login, so the connections and the memory that clients can take have limits.
+"""
 
 import asyncio
 import contextlib
@@ -18,23 +22,22 @@ from ballast.model.report import Report
 from ballast.views.text import printable
 
 # A turn of the loop that takes longer has hung, and the liveness probe says so.
-DEAD_AFTER_SECONDS = 600
-
-MAX_CONNECTIONS = 100
-MAX_REQUEST_BYTES = 64 * 1024
-_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n\r\n"
+_DEAD_AFTER_SECONDS = 600
 
 
 class LatestReport:
+    """What the loop leaves for HTTP, DNS and the metrics: its last report, and its own health."""
+
     def __init__(self) -> None:
         self.report: Report | None = None
         self.leading: Callable[[], bool] = lambda: False
-        # Also true of a leader that is cut off, and so knows of no successor.
+        # Unlike `leading`, this stays true of a leader that is cut off and knows of no successor.
         self.last_leader: Callable[[], bool] = lambda: False
         self._fresh_until = time.monotonic()
         self._dead_at = math.inf
 
     def show(self, report: Report) -> None:
+        """Serve this report from now on."""
         if not self.stale:
             self._fresh_until = time.monotonic()
         self.report = report
@@ -42,7 +45,7 @@ class LatestReport:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Enclose one turn of the loop, so that one that hangs fails the liveness probe."""
-        self._dead_at = time.monotonic() + DEAD_AFTER_SECONDS
+        self._dead_at = time.monotonic() + _DEAD_AFTER_SECONDS
         yield
         self._dead_at = math.inf
 
@@ -60,31 +63,39 @@ class LatestReport:
 
     @property
     def stale_seconds(self) -> float:
+        """How long the report has been stale, or 0 if it is not."""
         return time.monotonic() - self._fresh_until if self.stale else 0
 
     @property
     def fleet(self) -> Report | None:
-        """The report, if it has a plan. No plan must not look like an empty fleet."""
+        """The report, if it has a plan. One without must not be served as an empty fleet."""
         return self.report if self.report and self.report.shards else None
 
 
+MAX_CONNECTIONS = 100
+_MAX_REQUEST_BYTES = 64 * 1024
+_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n\r\n"
+
+
 class _Bounded(asyncio.Protocol):
-    """Stands before aiohttp, which takes any number of connections, and 2 MiB for each."""
+    """Limits the connections, and the bytes of each. aiohttp takes any number, at 2 MiB each."""
 
     def __init__(self, inner: asyncio.Protocol, connections: list[asyncio.Transport]) -> None:
-        self._inner, self._connections, self._received = inner, connections, 0
+        self._inner = inner
+        self._connections = connections
+        self._received = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._connections.append(self._transport)
-        # The oldest goes, or idle clients could keep the kubelet's probes out.
+        # The oldest connection goes. To refuse the newest would let idle clients keep probes out.
         if len(self._connections) > MAX_CONNECTIONS:
             self._connections.pop(0).abort()
         self._inner.connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
-        if self._received <= MAX_REQUEST_BYTES:
+        if self._received <= _MAX_REQUEST_BYTES:
             self._inner.data_received(data)
         else:
             self._transport.write(_TOO_LARGE)
@@ -98,7 +109,7 @@ class _Bounded(asyncio.Protocol):
 
 @web.middleware
 async def _one_request(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """So that the limit on a connection's bytes is one on a request's."""
+    """Close each connection after one request, since the limit on bytes is for a connection."""
     try:
         response = await handler(request)
     except web.HTTPException as refusal:
@@ -109,12 +120,13 @@ async def _one_request(request: web.Request, handler: Handler) -> web.StreamResp
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """A malformed request is the client's problem, and not worth a traceback."""
+    """Return False for a malformed request or a lost client, which are not worth a traceback."""
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)
 
 
 def _application(latest: LatestReport, registry: CollectorRegistry) -> web.Application:
+    """Return the routes."""
     routes = web.RouteTableDef()
 
     def why_not_ready() -> str:
@@ -150,10 +162,7 @@ def _application(latest: LatestReport, registry: CollectorRegistry) -> web.Appli
         if not (report := latest.fleet):
             return error(503, why_not_ready())
         keys = ("shard", "health", "weight", "load", "bound", "clusters", "apps", "draining")
-        rows = [
-            {**{key: getattr(shard, key) for key in keys}, "detail": shard.detail}
-            for shard in report.shards
-        ]
+        rows = [{key: getattr(shard, key) for key in (*keys, "detail")} for shard in report.shards]
         return answer({"shards": rows})
 
     @routes.get("/v1/clusters/{name:.+}")
@@ -164,9 +173,8 @@ def _application(latest: LatestReport, registry: CollectorRegistry) -> web.Appli
             case []:
                 return error(404, "No cluster has that name, server or Secret.")
             case [found]:
-                where = {"shard": found.applied, "target": found.target}
                 named = {"name": found.name, "server": found.server}
-                return answer({**named, **where})
+                return answer({**named, "shard": found.applied, "target": found.target})
         servers = some([each.server for each in candidates])
         return error(409, f"Several clusters have that name. Use a server: {servers}")
 
@@ -179,12 +187,10 @@ def _application(latest: LatestReport, registry: CollectorRegistry) -> web.Appli
 async def serve_http(
     latest: LatestReport, registry: CollectorRegistry, host: str, port: int
 ) -> AsyncIterator[None]:
+    """Serve HTTP on a port inside the `async with`. No host means every address."""
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     runner = web.AppRunner(
-        _application(latest, registry),
-        access_log=None,
-        shutdown_timeout=1,
-        auto_decompress=False,
+        _application(latest, registry), access_log=None, shutdown_timeout=1, auto_decompress=False
     )
     await runner.setup()
     handlers = cast(web.Server, runner.server)

@@ -13,11 +13,14 @@ from ballast.model.state import Change
 from ballast.operator.http import LatestReport
 from ballast.views.gauges import GAUGES
 
-HANDOVER_BUCKETS = (1, 2.5, 5, 10, 30, 60, 120, 180, 300, 600, 1800)
-FIRST_PLACEMENTS = {Change.PLACE: "new", Change.RECORD: "existing"}
+_HANDOVER_BUCKETS = (1, 2.5, 5, 10, 30, 60, 120, 180, 300, 600, 1800)
+# The label `kind` of ballast_first_placements_total.
+_FIRST_PLACEMENTS = {Change.PLACE: "new", Change.RECORD: "existing"}
 
 
 class _Gauges(Collector):
+    """Reads the gauges off the latest report whenever Prometheus asks."""
+
     def __init__(self, latest: LatestReport) -> None:
         self._latest = latest
 
@@ -40,6 +43,8 @@ class _Gauges(Collector):
 
 
 class Metrics:
+    """The registry behind /metrics, and its counters and histograms."""
+
     def __init__(self, latest: LatestReport) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = prometheus.CollectorRegistry()
@@ -63,7 +68,7 @@ class Metrics:
         self._handovers = prometheus.Histogram(
             "ballast_handover_duration_seconds",
             "From a move until the new owner is seen to work.",
-            buckets=HANDOVER_BUCKETS,
+            buckets=_HANDOVER_BUCKETS,
             registry=registry,
         )
         self.loop_seconds = prometheus.Histogram(
@@ -71,21 +76,23 @@ class Metrics:
             "Time to make one decision. Its count is the number of plans.",
             registry=registry,
         )
+        # Each series starts at 0, so that a rate shows its first increase.
         for reason in Reason:
             if reason is not Reason.NEW_CLUSTER:
                 self._moves.labels(reason)
                 self._apps.labels(reason)
-        for kind in FIRST_PLACEMENTS.values():
+        for kind in _FIRST_PLACEMENTS.values():
             self._first.labels(kind)
 
     def count(self, decision: Decision) -> None:
+        """Count the writes that the decision saw land, and the handovers that it saw end."""
         for landed in decision.landed:
             intent = landed.intent
             if intent.moves:
                 self._moves.labels(intent.reason).inc()
                 self._apps.labels(intent.reason).inc(landed.apps)
-            elif intent.change in FIRST_PLACEMENTS:
-                self._first.labels(FIRST_PLACEMENTS[intent.change]).inc()
+            elif intent.change in _FIRST_PLACEMENTS:
+                self._first.labels(_FIRST_PLACEMENTS[intent.change]).inc()
             elif intent.change is Change.RESTORE:
                 self._restores.inc()
         for seconds in decision.handover_seconds:

@@ -1,4 +1,8 @@
-"""kopf's part: it runs the process, from start-up through signals to shutdown."""
+"""The operator's process, from start-up to a clean stop.
+
+kopf runs it and handles the signals. The loop is one task, which kopf's start-up handler creates
+and its clean-up handler ends. Ballast reads and writes the API server with its own client.
+"""
 
 import asyncio
 import contextlib
@@ -22,11 +26,14 @@ from ballast.operator.metrics import Metrics
 log = logging.getLogger(__name__)
 
 Address = tuple[str, int]
-# More than one decision has alive at once, so that no collection walks the fleet in its middle.
-YOUNG_OBJECTS = 20_000
+# The garbage collector's first threshold. It is more objects than one decision has alive at once,
+# so that no collection walks the fleet in the middle of a decision.
+_YOUNG_OBJECTS = 20_000
 
 
 class Options(Struct, frozen=True):
+    """The flags of `ballast run`."""
+
     access: Access
     listen: Address
     dns_listen: Address | None
@@ -39,7 +46,9 @@ class Options(Struct, frozen=True):
 async def _run_kopf(
     api: Api, reconciler: Reconciler, identity: str, sockets: contextlib.AsyncExitStack
 ) -> None:
-    registry, stop = kopf.OperatorRegistry(), asyncio.Event()
+    """Run the reconciler under kopf until a signal comes. If the reconciler fails, raise that."""
+    registry = kopf.OperatorRegistry()
+    stop = asyncio.Event()
     running: list[asyncio.Task[None]] = []
     ours = asyncio.all_tasks()
 
@@ -61,15 +70,15 @@ async def _run_kopf(
         running[0].cancel()
         await asyncio.wait(running)
         await reconciler.leave()
-        # Or kopf waits five seconds for the tasks of idle connections.
+        # kopf waits five seconds for any task that is left, such as an idle connection's.
         await sockets.aclose()
-        # And as long for its own, which wait for a login.
+        # That includes its own tasks, which are still waiting for a login.
         for task in asyncio.all_tasks() - ours - {asyncio.current_task()}:
             task.cancel()
 
     await kopf.operator(
         registry=registry,
-        # Or kopf looks the user up, which fails under a UID with no name.
+        # Without an identity kopf looks the user up, which fails under a UID with no name.
         identity=cast(Any, identity),
         standalone=True,
         namespaces=[api.namespace],
@@ -82,6 +91,7 @@ async def _run_kopf(
 async def _listen(
     sockets: contextlib.AsyncExitStack, options: Options, latest: LatestReport, metrics: Metrics
 ) -> None:
+    """Start the HTTP server and any DNS server. Closing `sockets` stops them."""
     servers = {"--listen": serve_http(latest, metrics.registry, *options.listen)}
     if options.dns_listen:
         responder = Responder(latest, options.dns_zone, options.dns_weight_scale)
@@ -94,9 +104,11 @@ async def _listen(
 
 
 async def operate(options: Options) -> None:
-    # The libraries' objects live for ever, and a decision's die with it and form no cycles.
+    """Run the operator until it is told to stop."""
+    # The garbage collector has little to find: the libraries' objects live for ever, and those of
+    # a decision form no cycles.
     gc.freeze()
-    gc.set_threshold(YOUNG_OBJECTS)
+    gc.set_threshold(_YOUNG_OBJECTS)
     latest = LatestReport()
     metrics = Metrics(latest)
     async with Api(options.access) as api, contextlib.AsyncExitStack() as sockets:

@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 # The rest after a round is this many times as long as the round, up to a limit.
 _REST_FACTOR = 4
-_LONGEST_REST_SECONDS = 3
+LONGEST_REST_SECONDS = 3
 _RETRY_SECONDS = 2
 _MAX_QUEUED_EVENTS = 10_000
 # Events take turns with reports, so that a flood of them does not hold the status back.
@@ -125,7 +125,7 @@ class Publisher:
             started = time.monotonic()
             try:
                 await self._round()
-                rest = min(_LONGEST_REST_SECONDS, _REST_FACTOR * (time.monotonic() - started))
+                rest = min(LONGEST_REST_SECONDS, _REST_FACTOR * (time.monotonic() - started))
             except ApiError as error:
                 log.debug("Publishing waits: %s", error)
                 self._work.set()

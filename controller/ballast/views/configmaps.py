@@ -1,4 +1,8 @@
-"""A report as the ConfigMaps that Ballast publishes."""
+"""A report as the ConfigMaps that Ballast publishes.
+
+Each shard has one, for people and their scripts. ballast-report holds the whole report, compressed,
+for the commands. What would not fit in a ConfigMap is shortened, and says that it is.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,82 +18,18 @@ from ballast.model.report import ClusterReport, Report
 from ballast.model.stored import REPORT
 from ballast.views.report import shard_heading, shard_tables
 
+# A ConfigMap's `data` and `binaryData`.
 Content = dict[str, dict[str, str]]
-FORMAT_VERSION = "1"
+_FORMAT_VERSION = "1"
 # A ConfigMap holds 1 MiB. The rest of that is room for a shard's heading.
-MAX_BYTES = 1_000_000
-MAX_SHORTENED_PROBLEMS = 100
-
-
-def _entry(cluster: ClusterReport, brief: bool) -> bytes:
-    entry = {"name": cluster.name, "server": cluster.server, "apps": cluster.signals.applications}
-    if not brief:
-        entry |= {"load": cluster.load, "applied": cluster.applied, "target": cluster.target}
-        extra = {
-            "hold": cluster.hold,
-            "waiting": cluster.waiting and cluster.waiting.reason,
-            "problems": cluster.problems,
-            "sharedBy": [part.shard for part in cluster.parts],
-        }
-        if cluster.memory_mib is not None:
-            entry |= {"memoryMiB": cluster.memory_mib, "memoryMeasured": cluster.memory_measured}
-        entry |= {key: value for key, value in extra.items() if value}
-    return msgspec.json.encode(entry)
-
-
-def _listing(members: Sequence[ClusterReport], room: int) -> dict[str, str]:
-    """One cluster a line. If that is too long the details go, and then the smallest clusters."""
-    lines = [_entry(cluster, brief=False) for cluster in members]
-    if sum(len(line) + 2 for line in lines) > room:
-        lines = [_entry(cluster, brief=True) for cluster in members]
-    size = sum(len(line) + 2 for line in lines)
-    while size > room:
-        size -= len(lines.pop()) + 2
-    listing = {"clusters.json": "[\n" + b",\n".join(lines).decode() + "\n]\n" if lines else "[]\n"}
-    omitted = len(members) - len(lines)
-    return listing | {"omitted": str(omitted)} if omitted else listing
-
-
-def _stored_bytes(content: Content) -> int:
-    # The limit counts binaryData as it is before base64.
-    return len(content["binaryData"][REPORT.key]) * 3 // 4
-
-
-def _shortened(report: Report, keep: int) -> Report:
-    """The first problems, and the `keep` clusters that someone is most likely to ask about."""
-    ranked = sorted(
-        report.clusters,
-        key=lambda c: (not (c.problems or c.reason or c.unconfirmed), -c.load, c.server),
-    )
-    message = (
-        f"the report does not fit, so `ballast status` and `explain` see {keep:,} of "
-        f"{len(ranked):,} clusters, and only the first problems. Placement is not affected. "
-        "The ShardPolicy's status and the metrics count the whole fleet."
-    )
-    notice = Problem(
-        Cause.REPORT_SHORTENED, Ref("ConfigMap", REPORT.configmap), message, advice=True
-    )
-    problems = (notice, *report.problems[:MAX_SHORTENED_PROBLEMS])
-    return replace(report, clusters=tuple(ranked[:keep]), problems=problems)
-
-
-def _whole_or_shortened(report: Report) -> Content:
-    content, keep = REPORT.encode(report), len(report.clusters)
-    while _stored_bytes(content) > MAX_BYTES:
-        content = REPORT.encode(_shortened(report, keep))
-        if not keep:
-            break
-        keep = int(0.9 * keep * MAX_BYTES / _stored_bytes(content))
-    return content
-
-
-def _largest_first(clusters: Sequence[ClusterReport]) -> list[ClusterReport]:
-    return sorted(clusters, key=lambda each: (-each.load, each.name, each.server))
+_MAX_BYTES = 1_000_000
+_MAX_SHORTENED_PROBLEMS = 100
 
 
 def published(report: Report) -> Iterator[tuple[str, dict[str, str], Content]]:
-    """The name, labels and content of each."""
-    members, moving = defaultdict(list), defaultdict(list)
+    """Yield the name, labels and content of each shard's ConfigMap, and then the report's."""
+    members = defaultdict(list)
+    moving = defaultdict(list)
     observing = report.mode is Mode.OBSERVE
     for cluster in report.clusters:
         for row in cluster.by_member(observing) if cluster.parts else (cluster,):
@@ -103,16 +43,88 @@ def published(report: Report) -> Iterator[tuple[str, dict[str, str], Content]]:
         tables = shard_tables(here, _largest_first(moving[number]))
         data = {
             "summary": shard_heading(report, shard, members[number]) + tables,
-            **_listing(here, MAX_BYTES - len(tables.encode())),
+            **_listing(here, _MAX_BYTES - len(tables.encode())),
             "health": shard.health.value,
             "weight": str(shard.weight),
-            "version": FORMAT_VERSION,
+            "version": _FORMAT_VERSION,
         }
         if shard.memory:
             data["memory.json"] = msgspec.json.encode(shard.memory).decode() + "\n"
         yield names.shard_configmap(number), {names.SHARD_LABEL: str(number)}, {"data": data}
-    yield (
-        names.REPORT_CONFIGMAP,
-        {},
-        _whole_or_shortened(replace(report, admission=None, vitals=())),
+    # The admission offers and the vitals are only for the status and the metrics.
+    stored = replace(report, admission=None, vitals=())
+    yield names.REPORT_CONFIGMAP, {}, _whole_or_shortened(stored)
+
+
+def _largest_first(clusters: Sequence[ClusterReport]) -> list[ClusterReport]:
+    return sorted(clusters, key=lambda each: (-each.load, each.name, each.server))
+
+
+def _listing(members: Sequence[ClusterReport], room: int) -> dict[str, str]:
+    """Return the keys that list a shard's clusters, one a line, in at most `room` bytes.
+
+    If they do not fit, the details are left out, and then the last clusters.
+    """
+    lines = [_entry(cluster, brief=False) for cluster in members]
+    if sum(len(line) + 2 for line in lines) > room:
+        lines = [_entry(cluster, brief=True) for cluster in members]
+    size = sum(len(line) + 2 for line in lines)
+    while size > room:
+        size -= len(lines.pop()) + 2
+    listing = {"clusters.json": "[\n" + b",\n".join(lines).decode() + "\n]\n" if lines else "[]\n"}
+    omitted = len(members) - len(lines)
+    return listing | {"omitted": str(omitted)} if omitted else listing
+
+
+def _entry(cluster: ClusterReport, brief: bool) -> bytes:
+    """Return a cluster's line of clusters.json."""
+    entry = {"name": cluster.name, "server": cluster.server, "apps": cluster.signals.applications}
+    if not brief:
+        entry |= {"load": cluster.load, "applied": cluster.applied, "target": cluster.target}
+        if cluster.memory_mib is not None:
+            entry |= {"memoryMiB": cluster.memory_mib, "memoryMeasured": cluster.memory_measured}
+        optional = {
+            "hold": cluster.hold,
+            "waiting": cluster.waiting and cluster.waiting.reason,
+            "problems": cluster.problems,
+            "sharedBy": [part.shard for part in cluster.parts],
+        }
+        entry |= {key: value for key, value in optional.items() if value}
+    return msgspec.json.encode(entry)
+
+
+def _whole_or_shortened(report: Report) -> Content:
+    """Return the content of ballast-report, with as many clusters as fit."""
+    content = REPORT.encode(report)
+    keep = len(report.clusters)
+    while _stored_bytes(content) > _MAX_BYTES:
+        content = REPORT.encode(_shortened(report, keep))
+        if not keep:
+            break
+        keep = int(0.9 * keep * _MAX_BYTES / _stored_bytes(content))
+    return content
+
+
+def _stored_bytes(content: Content) -> int:
+    # The limit counts binaryData as it is before base64.
+    return len(content["binaryData"][REPORT.key]) * 3 // 4
+
+
+def _shortened(report: Report, keep: int) -> Report:
+    """Return the report with only its first problems and `keep` clusters.
+
+    Those are the ones that someone is most likely to ask about: troubled, moving, and then large.
+    """
+    ranked = sorted(
+        report.clusters,
+        key=lambda c: (not (c.problems or c.reason or c.unconfirmed), -c.load, c.server),
     )
+    message = (
+        f"the report does not fit, so `ballast status` and `explain` see {keep:,} of "
+        f"{len(ranked):,} clusters, and only the first problems. Placement is not affected. "
+        "The ShardPolicy's status and the metrics count the whole fleet."
+    )
+    about = Ref("ConfigMap", REPORT.configmap)
+    notice = Problem(Cause.REPORT_SHORTENED, about, message, advice=True)
+    problems = (notice, *report.problems[:_MAX_SHORTENED_PROBLEMS])
+    return replace(report, clusters=tuple(ranked[:keep]), problems=problems)
