@@ -127,7 +127,7 @@ def test_a_dropped_write_leaves_the_intent_of_an_earlier_one_that_may_still_land
 )
 def test_a_resize_stands_or_falls_as_a_whole(world, before, change, stands):
     before(world)
-    left = after(world, change, writes=(), scale=Scale(world.snapshot().controller, 2))
+    left = after(world, change, writes=(), scale=Scale(world.snapshot().controller, 2, 0))
     assert left.scale if stands else left is None
 
 
