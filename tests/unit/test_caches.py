@@ -146,7 +146,7 @@ def test_a_router_that_follows_changes_agrees_with_a_new_one(local):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda inventory: inventory.start_routing_afresh(),
+        lambda inventory: inventory.reset_router(),
         lambda inventory: inventory.projects.put("new", ("team",)),
     ],
     ids=["an internal error", "other rules"],
@@ -166,7 +166,7 @@ def test_starting_afresh_after_an_internal_error_cannot_meet_it_again(monkeypatc
     monkeypatch.setattr(applications, "_tally", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         world.snapshot()
-    world.inventory.start_routing_afresh()
+    world.inventory.reset_router()
     monkeypatch.undo()
     assert [each.tally.apps for each in world.snapshot().clusters] == [2, 3]
 

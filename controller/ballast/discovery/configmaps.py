@@ -109,7 +109,7 @@ def digest(entries: Mapping[str, str]) -> bytes:
 _last_state: tuple[dict[str, str], State] | None = None
 
 
-def content_of(state: State) -> dict[str, dict[str, str]]:
+def state_content(state: State) -> dict[str, dict[str, str]]:
     """Return the `data` and `binaryData` that store a state.
 
     Decoding that content gives back this very State object, so that its unchanged records compare

@@ -253,7 +253,7 @@ class Inventory:
             ARGO_RESOURCE: self.argo_resources,
         }
         self.flaws = {kind: _Records[Flaw]() for kind in self.stores}
-        self.start_routing_afresh()
+        self.reset_router()
 
     def put(self, kind: Kind, key: str, record: Any, flaw: Flaw | None = None) -> None:
         """Store what `Kind.read` gave for an object. With no record and no flaw, forget it.
@@ -329,7 +329,7 @@ class Inventory:
         """The server that each route led to in the last snapshot."""
         return self._router.server_of
 
-    def start_routing_afresh(self) -> None:
+    def reset_router(self) -> None:
         """Discard the Router's results, which a snapshot that failed may have left half updated."""
         self._new_router(ArgoSettings())
 

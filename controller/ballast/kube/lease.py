@@ -146,7 +146,7 @@ class Lease:
         return max(0, self._lead_until - time.monotonic())
 
     @property
-    def last_holder(self) -> bool:
+    def is_last_holder(self) -> bool:
         """Whether the Lease named this replica when last seen, even if it has lapsed since."""
         return self._record is not None and self._record.spec.holder_identity == self._identity
 
@@ -165,7 +165,7 @@ class Lease:
             if record.spec.holder_identity not in (None, "", self._identity):
                 self._free_at += record.spec.lease_duration_seconds
         self._record = record
-        if not self.last_holder:
+        if not self.is_last_holder:
             self._lead_until = 0
 
     async def _write(self, holder: str | None) -> None:
@@ -179,8 +179,8 @@ class Lease:
         metadata["annotations"] = {**earlier, **self._annotations()}
         if record:
             metadata["resourceVersion"] = record.metadata.resource_version
-            spec.lease_transitions = record.spec.lease_transitions + (not self.last_holder)
-            spec.acquire_time = record.spec.acquire_time if self.last_holder else now
+            spec.lease_transitions = record.spec.lease_transitions + (not self.is_last_holder)
+            spec.acquire_time = record.spec.acquire_time if self.is_last_holder else now
         raw = await self._api.send(
             "PUT" if record else "POST",
             _path(self._api, names.LEASE if record else ""),
@@ -218,7 +218,7 @@ class Lease:
             await self.release()
             return
         take_at = self._free_at
-        if self._watches_fail_since is not None and not self.last_holder:
+        if self._watches_fail_since is not None and not self.is_last_holder:
             take_at += self._seconds * _DEFER_FOR
         if now >= take_at:
             try:
@@ -262,6 +262,6 @@ class Lease:
             with contextlib.suppress(ApiError, TimeoutError):
                 async with asyncio.timeout(_RELEASE_SECONDS):
                     self._observe(await read_lease(self._api))
-                    if self.last_holder:
+                    if self.is_last_holder:
                         await self._write(None)
                     return

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Mapping
 from msgspec.structs import replace
 
 from ballast.discovery import inventory as kinds
-from ballast.discovery.configmaps import content_of
+from ballast.discovery.configmaps import state_content
 from ballast.kube.api import ApiError
 from ballast.kube.watches import Watches
 from ballast.kube.writes import ADMISSION, NotAllowed, Writer
@@ -92,7 +92,9 @@ class Applier:
         """
         if decision.state is not None:
             version = versions[kinds.CONFIGMAP].get(STATE.configmap)
-            raw = await self._writer.configmap(STATE.configmap, version, content_of(decision.state))
+            raw = await self._writer.configmap(
+                STATE.configmap, version, state_content(decision.state)
+            )
             self._watches[kinds.CONFIGMAP].assume(raw)
         self._written = {}
         self._resized_at = None

@@ -101,7 +101,7 @@ class Reconciler:
         # Since when saves have failed while other requests work.
         self._unsaved_since = math.inf
         latest.leading = lambda: self._lease.remaining > 0
-        latest.last_leader = lambda: self._lease.last_holder
+        latest.last_leader = lambda: self._lease.is_last_holder
 
     # The loop
 
@@ -309,7 +309,7 @@ class Reconciler:
             log.error("%s", bug, exc_info=error, extra={"reason": bug.reason})
         # The exception may have left either of these half changed.
         self._cache = Cache()
-        self._watches.inventory.start_routing_afresh()
+        self._watches.inventory.reset_router()
         self._stand_still(bug)
         self._wakeup.within(_SLOW_RETRY_SECONDS)
 

@@ -65,12 +65,11 @@ def make_plan(
         rows = _with_memory(rows, fleet, planned, targets, pods)
         forecast = forecast_fleet(targets.items, targets.question.slots, placed, stranded, pods)
     balance = _balance_after(fleet, rows, planned)
-    oversized = [cluster for cluster in planned if cluster.server in targets.placement.giants]
     caches, rebuilding = _rebuilt(fleet, strategy, shards, moves)
     notes = [
         *filter(None, [rebuilding]),
         *(_memory_notes(forecast, rows, planned, stranded) if forecast else ()),
-        *_balance_notes(strategy, oversized, balance, targets.question.priority),
+        *_balance_notes(strategy, planned, targets, balance),
         *(stand_in_note(fleet) if strategy.algorithm else ()),
         *_cluster_notes(fleet, planned, strategy is Strategy.BALLAST and targets.resumed),
     ]
@@ -82,7 +81,7 @@ def make_plan(
         shards=rows,
         clusters=planned,
         moves=moves,
-        oversized=tuple(each.server for each in oversized),
+        oversized=tuple(sorted(targets.placement.giants)),
         notes=tuple(notes),
         memory=forecast,
     )
@@ -297,8 +296,13 @@ def _memory_notes(
 
 
 def _balance_notes(
-    strategy: Strategy, oversized: Sequence[PlannedCluster], balance: Balance, priority: Priority
+    strategy: Strategy, planned: Sequence[PlannedCluster], targets: Targets, balance: Balance
 ) -> Iterator[str]:
+    """Yield a note on the clusters that no shard's bound fits, and on other shards over theirs."""
+    placement = targets.placement
+    oversized = [each for each in planned if each.server in placement.giants]
+    by_memory = placement.memory.giants - placement.giants if placement.memory else set()
+    heavy = [each for each in planned if each.server in by_memory and each.shard in balance.over]
     if oversized:
         largest = max(oversized, key=lambda each: each.load)
         yield (
@@ -306,9 +310,11 @@ def _balance_notes(
             f"shards cannot bring the busiest under {largest.load:,}. To divide a cluster, see: "
             f"ballast split {shlex.quote(largest.name)} --into 2"
         )
-    others = balance.without({each.shard for each in oversized})
+    if heavy:
+        yield f"Too large for any shard's bound of memory: {some([c.name for c in heavy])}."
+    others = balance.without({each.shard for each in (*oversized, *heavy)})
     if strategy is Strategy.BALLAST and others.over:
-        why = others.conflict(priority) or (
+        why = others.conflict(targets.question.priority) or (
             "Pins, placement rules, the pods' capacity or the sizes of the clusters leave no move "
             "that is worth its cost."
         )
