@@ -6,9 +6,14 @@ import msgspec
 import pytest
 
 from ballast.files.contents import read
+from ballast.files.fleet import anonymized
 from ballast.model.fleet import Strategy
-from ballast.model.messages import timestamp
+from ballast.model.messages import BadInput, timestamp
+from ballast.model.names import API_VERSION
+from ballast.model.sharing import Sidecar
 from ballast.whatif.plan import make_plan
+from ballast.whatif.simulate import run
+from ballast.whatif.split import share_cluster
 from tests.support.eventful import Eventful, Incidents
 from tests.support.seeds import in_batches
 from tests.support.sharing import SharingWorld
@@ -33,6 +38,10 @@ def check(world, report, seen):
             assert row.previous_shard == row.shard, cluster.name
     assert [row.bound for row in plan.shards[: plan.count]] == [s.bound for s in report.shards]
 
+    if not any(cluster.parts for cluster in report.clusters):
+        assert [row.after.load for row in plan.shards[: plan.count]] == [
+            s.target_load for s in report.shards
+        ]
     balanced = report.condition("Balanced")
     at_rest = all(cluster.applied == cluster.target for cluster in report.clusters)
     if at_rest and balanced.reason not in ("MovesPending", "Frozen"):
@@ -106,3 +115,54 @@ def test_a_cluster_that_nobody_may_give_an_owner_is_left_out_and_named():
     world.add("orphan", apps=9, shard=-1, immutable=True)
     _, plan = world.fleet_and_plan()
     assert [each.name for each in plan.clusters] == ["a"] and "orphan" in str(plan.notes)
+
+
+@pytest.mark.parametrize("disguise", [lambda fleet: fleet, anonymized])
+def test_a_shared_cluster_is_planned_as_it_will_be_spread(disguise):
+    world = SharingWorld(moves={"maxPerInterval": 0}).share()
+    fleet = through_a_file(disguise(world.fleet_and_plan()[0]))
+    plan = make_plan(fleet, Strategy.BALLAST)
+    assert [row.before.load for row in plan.shards] == [90, 0, 0]
+    assert [row.after.load for row in plan.shards] == [30, 30, 30]
+    assert plan.summary.balanced and not plan.oversized
+    with pytest.raises(BadInput, match="shared already"):
+        share_cluster(fleet, plan, fleet.clusters[0].name, None, "image")
+
+
+def test_split_prints_its_proposal_again_while_only_some_pods_have_the_sidecar():
+    world = SharingWorld()
+    world.wish()
+    world.set_sidecar(Sidecar((world.sharing,)), roll=False)
+    world.start_pod(2)
+    proposal = share_cluster(*world.fleet_and_plan(), "big", None, "image")
+    assert [row.after.load for row in proposal.shards] == [30, 30, 30]
+
+
+def test_a_cluster_that_is_left_out_stays_so_in_every_what_if():
+    world = World(2)
+    world.add("orphan", apps=9, shard=-1, immutable=True)
+    fleet, plan = world.fleet_and_plan()
+    assert not make_plan(fleet, Strategy.BALLAST, 3).clusters
+    assert run(fleet, [1], 1, lambda given: given).outcomes[0].runs[0][0].peak == 0
+    with pytest.raises(BadInput, match="no pod is known to own"):
+        share_cluster(fleet, plan, "orphan", None, "image")
+
+
+@pytest.mark.parametrize(
+    ("keys", "outcome"),
+    [
+        ({"shard": -1}, "InvalidShard"),
+        ({"shard": 7}, "ShardGone"),
+        ({"target": {"shard": 9, "reason": "Fill"}}, "there is no shard 9"),
+        ({"target": {"shard": 1, "reason": "Fill"}, "held": True}, "held or pinned"),
+        ({"held": True, "pin": 1}, "can be held"),
+    ],
+)
+def test_a_fleet_that_is_written_by_hand_is_planned_or_refused(keys, outcome):
+    cluster = {"name": "a", "server": "https://a", "apps": 1, **keys}
+    fleet = {"apiVersion": API_VERSION, "kind": "Fleet", "shards": 2, "clusters": [cluster]}
+    try:
+        said = make_plan(through_a_file(fleet), Strategy.BALLAST).clusters[0].reason
+    except BadInput as error:
+        said = str(error)
+    assert outcome in said

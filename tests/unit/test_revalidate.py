@@ -80,6 +80,21 @@ def test_a_change_to_one_cluster_drops_its_write_and_its_intent_only(world, chan
     assert written(left) == {"b"} and intent(left, "a") is None
 
 
+def test_a_move_falls_with_the_move_that_was_to_make_room_for_it():
+    world = World(3, moves=UNPACED)
+    world.add("a", 5, shard=1, ours=True, settings={"allowed-shards": "2"})
+    world.add("b", 5, shard=0, ours=True, settings={"allowed-shards": "1"})
+    assert written(after(world, nothing)) == {"a", "b"}
+    assert not after(world, sync("a")).writes
+
+
+def test_a_decision_without_writes_is_not_saved_under_a_policy_that_has_changed():
+    world = World(2)
+    then, decision = world.snapshot(), world.decide()
+    world.set_policy(mode="Observe")
+    assert decision.state and revalidate(decision, then, world.snapshot(), world.now) is None
+
+
 def test_a_pod_that_turns_unready_gets_no_cluster(world):
     assert [write.shard for write in after(world, unready(1)).writes] == [0]
 
@@ -134,9 +149,8 @@ def test_a_resize_stands_or_falls_as_a_whole(world, before, change, stands):
 @pytest.mark.parametrize(
     ("to", "change", "stands"),
     [
-        ("1", unready(2), True),
+        ("1", unready(3), True),
         ("1", unready(1), False),
-        (None, unready(1), True),
         (None, unready(0), False),
         ("1", hold("other"), True),
         ("1", hold("big"), False),
@@ -144,5 +158,5 @@ def test_a_resize_stands_or_falls_as_a_whole(world, before, change, stands):
 )
 def test_no_application_goes_to_an_unready_member_or_past_an_override(to, change, stands):
     moves = (ApplicationMove("argocd/big/1", "2", to),)
-    left = after(SharingWorld().share(), change, application_moves=moves)
-    assert bool(left.application_moves) == stands
+    left = after(SharingWorld(4).share(), change, application_moves=moves)
+    assert left.application_moves if stands else left is None

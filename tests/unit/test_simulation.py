@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ballast.whatif.simulate import Shape, floor, run
+from ballast.whatif.simulate import Shape, peak_lower_bound, run
 from tests.benchmarks.planner import optimum, small_fleets, worst_shard
 
 ROOT = Path(__file__).parents[2]
@@ -31,14 +31,14 @@ def test_in_cnoes_setting_only_the_removed_shards_clusters_move():
 def test_small_fleets_are_placed_close_to_the_exact_optimum():
     for loads, shards in small_fleets(150):
         best = optimum(loads, shards)
-        assert floor(loads, shards) <= best <= worst_shard(loads, shards) <= 1.10 * best
+        assert peak_lower_bound(loads, shards) <= best <= worst_shard(loads, shards) <= 1.10 * best
 
 
 def test_the_optimum_and_the_floor_on_known_cases():
-    assert optimum([3, 3, 2, 2, 2], 2) == floor([3, 3, 2, 2, 2], 2) == 6
-    assert floor([90, 1, 1], 2) == 90
-    assert floor([10, 10, 9, 8], 3) == 17
-    assert floor([4] * 30, 3) == 40
+    assert optimum([3, 3, 2, 2, 2], 2) == peak_lower_bound([3, 3, 2, 2, 2], 2) == 6
+    assert peak_lower_bound([90, 1, 1], 2) == 90
+    assert peak_lower_bound([10, 10, 9, 8], 3) == 17
+    assert peak_lower_bound([4] * 30, 3) == 40
 
 
 def test_the_seed_decides_the_result(ballast):

@@ -28,7 +28,7 @@ from ballast.views.simulation import chart, simulation_text
 from ballast.views.tables import spread, spread_table
 from ballast.views.whatif import fleet_table, plan_text, sharing_text, split_text
 from ballast.whatif import plan as whatif
-from ballast.whatif.fleet import afresh, fleet_of
+from ballast.whatif.fleet import fleet_of
 from ballast.whatif.simulate import Shape, run
 from ballast.whatif.split import divide_cluster, share_cluster
 from ballast.whatif.survey import survey
@@ -123,7 +123,9 @@ def _what_if(
     if ignore_pins:
         fleet = replace(fleet, clusters=tuple(replace(c, pin=None) for c in fleet.clusters))
     if max_load_percent and max_load_percent != fleet.max_load_percent:
-        fleet = replace(afresh(fleet), max_load_percent=max_load_percent)
+        # Another bound ends the plan that is under way. A cluster that opts out still goes.
+        clusters = tuple(c if c.immovable else replace(c, target=None) for c in fleet.clusters)
+        fleet = replace(fleet, clusters=clusters, max_load_percent=max_load_percent)
     return subject if fleet == subject.fleet and shards in (None, fleet.shards) else _Subject(fleet)
 
 
@@ -279,7 +281,7 @@ def simulate(
         raise BadInput("give only one fleet: a FILE, a --shape or the live one")
     subject: Shape | Fleet = shape or Shape.TIERED
     if live or file is not None:
-        subject = afresh(_load(file, kubeconfig, context, namespace, shards).fleet)
+        subject = _load(file, kubeconfig, context, namespace, shards).fleet
 
     def adjust(fleet: Fleet) -> Fleet:
         fleet = _what_if(_Subject(fleet), shards, max_load_percent, ignore_pins).fleet

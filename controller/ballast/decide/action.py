@@ -66,7 +66,7 @@ def _next_records(assessment: Assessment, paced: Paced) -> dict[str, ClusterReco
 def _next_state(
     assessment: Assessment, applications: ApplicationPlan, resize: ResizeStep, paced: Paced
 ) -> State:
-    """Return all that the next decision must remember. Nothing else builds a State."""
+    """Return all that the next decision must remember."""
     inputs, topology, shards = assessment.inputs, assessment.topology, assessment.shards
     return State(
         clusters=_next_records(assessment, paced),

@@ -215,7 +215,7 @@ def _explain_refusal(inputs: Inputs) -> Findings:
     if snapshot.applications_forbidden:
         refusals = {"an Application": snapshot.applications_forbidden}
     # Without spec.split the chart takes the right to patch away, and SplitWaiting says what to run.
-    if not refusals or not snapshot.wished_splits:
+    if not refusals or not snapshot.wanted_members:
         return NOTHING
     which = min(refusals)
     message = (

@@ -13,7 +13,7 @@ from ballast.decide.health import Shards, assess_shards
 from ballast.decide.inputs import Inputs
 from ballast.decide.load import Loads, weigh_clusters
 from ballast.decide.memory import Memory, size_memory
-from ballast.decide.sharing import SharedClusters, find_splits
+from ballast.decide.sharing import SharedClusters, find_shared
 from ballast.decide.targets import Targets, explain_targets, pose_question, solve
 from ballast.decide.topology import Topology
 from ballast.decide.watchdog import Claims, Stalls, check_claims, find_stalls
@@ -71,7 +71,7 @@ def assess(inputs: Inputs, topology: Topology, cache: Cache) -> Assessment:
     """Run every stage of the assessment, for the shards that `topology` says there are."""
     shards = assess_shards(inputs, topology)
     clusters = assess_clusters(inputs, topology, shards, cache)
-    shared = find_splits(inputs, shards, clusters)
+    shared = find_shared(inputs, shards, clusters)
     loads = weigh_clusters(inputs, clusters)
     memory = size_memory(inputs, shards, clusters, shared)
     handovers = follow_handovers(inputs, clusters)

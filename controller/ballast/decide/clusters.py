@@ -141,14 +141,14 @@ def assess_clusters(inputs: Inputs, topology: Topology, shards: Shards, cache: C
     finder = _FactFinder(inputs, owners)
     earlier = cache.by_server if cache.premises == (fleet, finder.premises) else {}
     # While pods disagree on the count, a released cluster could get two owners, or none.
-    released = owners if topology.agreed else None
+    default_owners = owners if topology.agreed else None
     by_server = {}
     for cluster in snapshot.clusters:
         each = earlier.get(cluster.server)
         if not (
             each and each.valid_from <= now < each.valid_until and finder.same(each.facts, cluster)
         ):
-            each = _assess(finder.of(cluster), fleet, entries, now, released)
+            each = _assess(finder.of(cluster), fleet, entries, now, default_owners)
         by_server[cluster.server] = each
     cache.premises, cache.by_server = (fleet, finder.premises), by_server
 
@@ -185,6 +185,7 @@ class _FactFinder:
     def __init__(self, inputs: Inputs, owners: Owners) -> None:
         self._snapshot = snapshot = inputs.snapshot
         self._owners, self._records = owners, inputs.previous.clusters
+        # A cluster without a record is new, unless there is no state: then Ballast itself is.
         self._newcomer = ClusterRecord(arriving=snapshot.state is not None and inputs.spec.writes)
         self.premises = owners.believed, owners.count, owners.agreed, snapshot.admission
         self._overrides: dict[str, tuple[Override, ...]] = defaultdict(tuple)
@@ -230,9 +231,16 @@ class _FactFinder:
 
 
 def _assess(
-    facts: ClusterFacts, fleet: FleetFacts, entries: Entries, now: float, released: Owners | None
+    facts: ClusterFacts,
+    fleet: FleetFacts,
+    entries: Entries,
+    now: float,
+    default_owners: Owners | None,
 ) -> AssessedCluster:
-    """Assess one cluster. `released`, if given, tells where it would run without a shard."""
+    """Assess one cluster.
+
+    `default_owners` tells where it would run without a shard. It is None while that cannot be told.
+    """
     cluster, discovery = facts.cluster, fleet.spec.discovery
     record = _welcome_back(cluster, facts.record.as_of(now), fleet)
     record, landed, news = _follow_intent(facts, record, now)
@@ -254,7 +262,7 @@ def _assess(
         settings,
         fleet,
         now,
-        lambda: released.by_default(cluster) if released else None,
+        lambda: default_owners.by_default(cluster) if default_owners else None,
     )
     owned = restrict(cluster, owned, settings, fleet, now)
     record = _with_signals(facts, owned.record, fleet.spec.scrapes)

@@ -1,9 +1,9 @@
 """The gates that a write must pass before it is sent, and the budget for moves.
 
 A gate is a function that returns a Delay while the write must wait, and None once it may go. Gates
-are chained with `or`, so the first one that is shut gives the reason that the user sees. The
-`delay_for_` gates each check one thing, and serve both clusters (pacing.py) and the Applications
-of shared clusters (applications.py). The `delay_of_` functions are the chains for a cluster.
+are chained with `or`, so the first one that is shut gives the reason that the user sees. Each
+`delay_for_` gate checks one thing, and most serve both clusters (pacing.py) and the Applications of
+shared clusters (applications.py). `why_write_waits` and `why_move_waits` are a cluster's chains.
 """
 
 from collections.abc import Collection
@@ -127,7 +127,7 @@ def delay_for_settling(
 _ATTEMPTS_BEFORE_GIVING_WAY = 3
 
 
-def delay_of_any_write(inputs: Inputs, assessed: AssessedCluster) -> Delay | None:
+def why_write_waits(inputs: Inputs, assessed: AssessedCluster) -> Delay | None:
     """Return why nothing at all may be written to the cluster's Secrets yet, if that is so."""
     refusal = inputs.snapshot.refusals.get(assessed.cluster.server)
     intent = assessed.record.intent
@@ -141,7 +141,7 @@ def delay_of_any_write(inputs: Inputs, assessed: AssessedCluster) -> Delay | Non
     return None
 
 
-def delay_of_move(
+def why_move_waits(
     assessment: Assessment, assessed: AssessedCluster, departure_at: float
 ) -> Delay | None:
     """Return why the cluster may not move to its target yet, apart from syncs and the budget.

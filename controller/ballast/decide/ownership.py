@@ -20,8 +20,13 @@ name one server, and Argo CD may go by any of them, so all of them are made to a
 | give it no valid owner           | gives it one, ahead of the budget             | REPAIR  |
 | have no value                    | writes down where it runs, and may move it    | RECORD  |
 
-ALIGN is written only where a server's Secrets differ. After that, `restrict` applies what can keep
-in place even a cluster that Ballast may write: a pin, a hold or a quarantine.
+ALIGN is written only where a server's Secrets differ. There are three exceptions to the table.
+Under a ceiling, a cluster that opts out keeps our value. An adopted value that only undoes our last
+move is restored. And a new cluster is placed again if admission gave it a shard that its settings
+rule out.
+
+After that, `restrict` applies what can keep in place even a cluster that Ballast may write: a pin,
+a hold or a quarantine.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -117,7 +122,7 @@ def resolve_ownership(
     now: float,
     owner_if_released: Callable[[], Owner | None],
 ) -> Ownership:
-    """Return the case of the table above that the cluster is in.
+    """Return the cluster's baseline, restriction and required write, by the table above.
 
     `owner_if_released` gives the owner that Argo CD would choose if the Secrets named none, or None
     while the pods disagree. It is a function, since it may take a look at the whole fleet.
@@ -157,7 +162,10 @@ def resolve_ownership(
 
 
 def _is_arriving(cluster: Cluster, record: ClusterRecord, now: float) -> bool:
-    """Return whether the cluster is so new that no pod has work for it yet."""
+    """Return whether the cluster is so new that no pod has work for it yet.
+
+    A cluster that has no stored record starts as `arriving`, except at Ballast's very first start.
+    """
     late = any(0 < secret.created_at < now - ARRIVAL_SECONDS for secret in cluster.secrets)
     return record.arriving and not (late and cluster.tally.apps)
 

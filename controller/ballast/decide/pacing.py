@@ -118,7 +118,7 @@ def _sort_into_kinds(
     urgent, moving, recording = [], [], []
     for each in wanted:
         server = each.cluster.server
-        if wait := gates.delay_of_any_write(assessment.inputs, each):
+        if wait := gates.why_write_waits(assessment.inputs, each):
             batch.delays[server] = wait
             continue
         if each.required_write:
@@ -137,7 +137,11 @@ def _sort_into_kinds(
 
 
 def _is_urgent(assessed: AssessedCluster) -> bool:
-    """Return whether the cluster's required write goes at once: it is no move or mere record."""
+    """Return whether the cluster's required write goes at once.
+
+    A first placement, a repair, a restore and an alignment all do. A release and a plain record do
+    not.
+    """
     if assessed.moves_when_written or assessed.required_write is Change.RELEASE:
         return False
     # A record that is half written, or that replaces a value, does not wait its turn.
@@ -248,7 +252,7 @@ def _pass_gates(
     for each in moving:
         server = each.cluster.server
         syncing = each.cluster.tally.busy > 0 and not gates.on_dead_shard(assessment, each)
-        wait = gates.delay_of_move(assessment, each, departure_at)
+        wait = gates.why_move_waits(assessment, each, departure_at)
         # The sync comes last, so that the time allowed for it starts once no other gate is shut.
         if syncing and not wait:
             if (since := each.record.syncing_since) is None:

@@ -13,7 +13,7 @@ from ballast.decide.inputs import Inputs
 from ballast.decide.pacing import Paced
 from ballast.decide.resize import ResizeStep
 from ballast.decide.sizing import Sizing
-from ballast.model.balance import ShardLoad, judge_balance
+from ballast.model.balance import judge_balance
 from ballast.model.decision import Findings
 from ballast.model.messages import counted, some
 from ballast.model.objects import Container
@@ -245,17 +245,8 @@ def _balanced(
         waiting = f", waiting: {detail}" if waits else ""
         return condition(Balanced.MOVES_PENDING, f"{counted(len(pending), 'move')} to go{waiting}.")
     with_whole_clusters = {cluster.applied for cluster in clusters if len(cluster.parts) < 2}
-    balance = judge_balance(
-        ShardLoad(
-            row.shard,
-            row.load,
-            row.bound,
-            row.memory.mib if row.memory else 0,
-            row.memory.bound_mib if row.memory else None,
-            row.shard in with_whole_clusters,
-        )
-        for row in rows
-    )
+    loads = ((row.shard, row.load, row.bound, row.memory) for row in rows)
+    balance = judge_balance(loads, with_whole_clusters)
     if not (over := balance.over):
         return condition(Balanced.WITHIN_BOUND, "Every shard is within its bound.")
     where = f"Over {balance}"

@@ -119,7 +119,7 @@ def _drain_obstacle(assessment: Assessment, goal: Scale) -> str:
     departing = range(goal.shards, assessment.topology.desired)
     for cluster in snapshot.clusters:
         # The first member of a shared cluster is its home.
-        if snapshot.wished_splits.get(cluster.server, (0,))[0] in departing:
+        if snapshot.wanted_members.get(cluster.server, (0,))[0] in departing:
             return f"spec.split makes a departing shard the home of {cluster.name}. Choose another"
     kept = []
     for each in clusters:

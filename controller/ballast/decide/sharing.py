@@ -65,14 +65,14 @@ class SharedClusters(Struct, frozen=True):
     findings: Findings
 
 
-def find_splits(inputs: Inputs, shards: Shards, clusters: Clusters) -> SharedClusters:
+def find_shared(inputs: Inputs, shards: Shards, clusters: Clusters) -> SharedClusters:
     """Return the shared clusters, with a problem for each that cannot be shared as asked."""
     by_server, findings = {}, []
     for server in sorted(inputs.snapshot.splits):
         if assessed := clusters.by_server.get(server):
             by_server[server], found = _assess(inputs.snapshot, shards, assessed)
             findings.append(found)
-        elif server in inputs.snapshot.wished_splits:
+        elif server in inputs.snapshot.wanted_members:
             message = f"spec.split names {quoted(server, 200)}, which is no cluster's server."
             findings.append(problem(Cause.SPLIT_WAITING, inputs.policy, message, advice=True))
     return SharedClusters(by_server, merged(findings))
@@ -89,7 +89,7 @@ def _assess(
     away = sum(app.owner is not None for app in snapshot.shared[server].values())
 
     ready, findings = False, NOTHING
-    if not (members := snapshot.wished_splits.get(server)):
+    if not (members := snapshot.wanted_members.get(server)):
         release = f"Run `ballast release --split` for the {away:,} that are away, and then remove"
         message = (
             f"sidecars share the Applications of {cluster.name}, and spec.split does not. "

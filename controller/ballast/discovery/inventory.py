@@ -293,7 +293,7 @@ class Inventory:
             problems=(*policy_problems, *argo_problems, *flaws, *routed.problems, *node_problems),
             halt=halt,
             admission=names.ADMISSION_CONFIGMAP in self.configmaps,
-            wished_splits={server_url(each.server): each.shards for each in spec.split},
+            wanted_members={server_url(each.server): each.shards for each in spec.split},
         )
         # Only a cluster that several shards share needs its Applications one by one.
         shared = {server: self._apps_of(server) for server in snapshot.splits}

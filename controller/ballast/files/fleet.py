@@ -195,6 +195,12 @@ def _cluster_conflicts(cluster: FleetCluster, shards: int) -> Iterator[tuple[str
         yield "allowedShards", "must name a shard. Leave it out to allow all"
     if cluster.allowed_shards and min(cluster.allowed_shards) >= shards:
         yield "allowedShards", _no_such_shard(min(cluster.allowed_shards), shards)
+    if cluster.target and cluster.target.shard not in range(shards):
+        yield "target", _no_such_shard(cluster.target.shard, shards)
+    if cluster.target and (cluster.held or cluster.pin is not None):
+        yield "target", "no plan moves a cluster that is held or pinned. Remove one of the two"
+    if cluster.held and (cluster.immovable or cluster.pin is not None):
+        yield "held", "only a cluster that could move can be held. Remove one of the two"
     if cluster.pin is None:
         return
     if cluster.pin >= shards:

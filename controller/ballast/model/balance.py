@@ -1,24 +1,12 @@
 """What "balanced" means. The operator's condition and a Plan's summary both come from here."""
 
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Container, Iterable, Set
 
 from msgspec import Struct
 
+from ballast.model.memory import ShardMemory
 from ballast.model.messages import some
 from ballast.model.placement import Priority
-
-
-class ShardLoad(Struct, frozen=True):
-    """What one shard carries, beside the most that it should."""
-
-    shard: int
-    load: int
-    bound: float
-    mib: int
-    # None where memory is not balanced.
-    bound_mib: int | None
-    # False if it has nothing but parts of shared clusters, whose caches no move can take from it.
-    can_shed_memory: bool
 
 
 class Balance(Struct, frozen=True):
@@ -49,14 +37,25 @@ class Balance(Struct, frozen=True):
         return f"the bound{which if self.by_memory else ''}: shard {shards}"
 
 
-def judge_balance(shards: Iterable[ShardLoad]) -> Balance:
-    """Return the shards that are over a bound. An oversized cluster is no excuse."""
+def judge_balance(
+    shards: Iterable[tuple[int, int, float, ShardMemory | None]],
+    with_whole_clusters: Container[int | None],
+) -> Balance:
+    """Return the shards that are over a bound. An oversized cluster is no excuse.
+
+    Each shard is given as its number, its load, its bound and its memory. Memory counts only on
+    those `with_whole_clusters`, since no move takes a shared cluster's cache from a member.
+    """
     by_load, by_memory = set(), set()
-    for each in shards:
-        if each.load > each.bound:
-            by_load.add(each.shard)
-        if each.can_shed_memory and each.bound_mib is not None and each.mib > each.bound_mib:
-            by_memory.add(each.shard)
+    for shard, load, bound, memory in shards:
+        if load > bound:
+            by_load.add(shard)
+        if (
+            memory
+            and memory.mib > (memory.bound_mib or memory.mib)
+            and shard in with_whole_clusters
+        ):
+            by_memory.add(shard)
     return Balance(frozenset(by_load), frozenset(by_memory))
 
 

@@ -25,6 +25,16 @@ MiB = Annotated[int, Meta(ge=0, le=10**9)]
 Limit = Annotated[int, Meta(ge=1, le=10**9)]
 
 
+class FleetPart(Record, frozen=True):
+    """Marks an entry of a Fleet as what one member runs of a shared cluster."""
+
+    # What the member is to have, once the Applications have been spread.
+    target_apps: Count
+    target_load: Count
+    # The member's share of the load by its weight, which the other clusters are planned around.
+    expected_load: Annotated[int, Meta(ge=1, le=10**15)]
+
+
 class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
     """One cluster of a Fleet."""
 
@@ -59,8 +69,7 @@ class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
     # For `ballast split`: the Secret's data.name where that is not `name`, and spec.split's shards.
     argocd_name: str | None = None
     shared_by: tuple[ShardNumber, ...] = ()
-    # For one member's part of a shared cluster: the load that the others are planned around.
-    expected_load: Count | None = None
+    part: FleetPart | None = None
 
     @property
     def name_in_argocd(self) -> str:
@@ -181,7 +190,7 @@ class PlannedMove(Record, frozen=True):
 
 
 class Summary(Record, frozen=True):
-    # After the plan no shard is over a bound, so the operator's Balanced condition will be true.
+    # After the plan no shard is over a bound, which is what the Balanced condition asks too.
     balanced: bool
     busiest_load: int
     # The most that any shard has, as a percentage of its part of the whole load by weight.

@@ -201,7 +201,7 @@ class Snapshot(Struct, frozen=True):
     # The admission policy is installed.
     admission: bool = False
     # The shards that spec.split names for each server.
-    wished_splits: Mapping[str, tuple[int, ...]] = {}
+    wanted_members: Mapping[str, tuple[int, ...]] = {}
     # For each server in `splits`, its Applications by namespace/name.
     shared: Mapping[str, Mapping[str, App]] = {}
 
@@ -224,4 +224,4 @@ class Snapshot(Struct, frozen=True):
         pods = sorted(self.pods, key=lambda member: -(member.shard or 0))
         sidecars = filter(None, (member.pod.container.sidecar for member in pods))
         running = {each.server: each.shards for sidecar in sidecars for each in sidecar.sharings}
-        return {**self.wished_splits, **running}
+        return {**self.wanted_members, **running}

@@ -23,7 +23,7 @@ from ballast.model.settings import Settings
 
 # The clocks of two replicas may differ by this much.
 SKEW_SECONDS = 60
-# No deadline is ever stored further ahead than this.
+# No back-off and no quarantine ends further ahead than this.
 LONGEST_WAIT_SECONDS = 3600 + SKEW_SECONDS
 
 # So many restores within a short time make a cluster contested.

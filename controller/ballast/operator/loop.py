@@ -1,8 +1,9 @@
 """The one loop of the operator.
 
 Where one cluster belongs depends on all the others, and they share one budget of moves. So there
-is no reconciler for each Secret. Watches keep a small record of every object in an inventory, and
-one loop decides for the whole fleet whenever a record that matters has changed:
+is no reconciler for each Secret. A reflector for each kind (`kube/reflector.py`) keeps a small
+record of every object in an inventory, and tells `ChangeFilter` of each change. This loop decides
+for the whole fleet whenever a record that matters has changed:
 
 1. Wait until a decision is due and changes have paused (`wakeup.py`).
 2. Take a snapshot of the inventory.
@@ -11,15 +12,16 @@ one loop decides for the whole fleet whenever a record that matters has changed:
 4. Check the decision against what changed while it was made (`revalidate.py`).
 5. Save the state, which names each write before it is sent. After a crash, the next leader can
    then tell from the Secrets which writes landed.
-6. Write: patch the Secrets, each on the condition that it is still as it was seen (`applier.py`).
-7. Publish the report (`publisher.py`). That goes on beside the loop, so no write waits for it.
+6. Hand the report to the publisher (`publisher.py`). That works beside the loop, so no write waits
+   for it, and a write that hangs hides nothing from people.
+7. Write: patch the Secrets, each on the condition that it is still as it was seen (`applier.py`).
 
 The loop never retries a step. Whatever fails or is left out, the next turn decides again from what
 is true by then. A standby runs steps 1 to 3 too, so that it can serve its report and take over.
 
-Two guards stand before every write: this replica holds the Lease, and its view of the fleet is
-whole. An outage or an unfinished list must never be taken for an empty fleet, so without a whole
-view the loop stands still, and its last report stays up, marked as stale.
+Every write needs the Lease. One that carries out a decision also needs a whole view of the fleet,
+since an outage or an unfinished list must never be taken for an empty fleet. Without a whole view
+the loop stands still, and its last report stays up, marked as stale.
 """
 
 import asyncio
@@ -67,7 +69,7 @@ _SLOW_RETRY_SECONDS = 5
 _FINISH_SECONDS = 5
 
 
-class Reconciler:
+class Loop:
     """Runs the loop, and the tasks beside it."""
 
     def __init__(
@@ -79,16 +81,22 @@ class Reconciler:
         self._lease_seconds = lease_seconds
         self._wakeup = Wakeup()
         wake = self._wakeup.changed
-        self._freshness = fresh = Freshness(self._state_version)
-        self._changes = ChangeFilter(self._wakeup, fresh.note_change, self._server_of)
+        self._freshness = freshness = Freshness(self._state_version)
+        self._changes = ChangeFilter(self._wakeup, freshness.note_change, self._server_of)
         self._watches = watches = Watches(api, self._changes.on_record, wake)
         self._lease = Lease(
-            api, identity, lease_seconds, wake, watches.rewound, watches.failing, fresh.annotations
+            api,
+            identity,
+            lease_seconds,
+            wake,
+            watches.rewound,
+            watches.failing,
+            freshness.annotations,
         )
-        fresh.on_news = self._lease.renew_now
+        freshness.on_news = self._lease.renew_now
         self._scraper = Scraper(wake)
         self._crd = CrdCheck(api, wake)
-        self._publisher = Publisher(watches, Writer(api, self._send_as_leader), fresh, wake)
+        self._publisher = Publisher(watches, Writer(api, self._send_as_leader), freshness, wake)
         self._applier = Applier(watches, Writer(api, self._send_from_whole_view), metrics)
         self._events = EventLog(self._publisher.announce)
         self._cache = Cache()
@@ -121,7 +129,7 @@ class Reconciler:
                         self._on_bug(error)
 
     async def _turn(self) -> None:
-        """Take a snapshot, decide, check, save, write and publish."""
+        """Take a snapshot, decide, check, save, publish and write."""
         if trouble := self._trouble():
             return self._stand_still(trouble)
         source = self._freshness.start_decision()
@@ -129,21 +137,18 @@ class Reconciler:
         versions = self._applier.versions()
 
         with self._metrics.loop_seconds.time():
-            decision = await in_thread(lambda: decide(snapshot, source.at, self._cache))
-        self._watch_for(decision)
+            decided = await in_thread(lambda: decide(snapshot, source.at, self._cache))
+        self._watch_for(decided)
         if trouble := self._trouble():
             return self._stand_still(trouble)
         if not self._lease.remaining:
-            return self._stand_by(decision)
+            return self._stand_by(decided)
 
-        if decision.acts:
-            fresh = self._watches.inventory.snapshot()
-            if (checked := revalidate(decision, snapshot, fresh, time.time())) is None:
-                return self._wakeup.changed()
-            decision = checked
+        decision = revalidate(decided, snapshot, self._watches.inventory.snapshot(), time.time())
+        if decision is None:
+            return self._wakeup.changed()
         async with self._writing:
             if await self._save(decision, versions):
-                # The publisher gets the report first, so that a write that hangs hides nothing.
                 self._publish(decision, source)
                 await self._write(decision, versions, source.at)
         return None
@@ -184,7 +189,7 @@ class Reconciler:
         """Serve the decision's report, and carry nothing out."""
         self._publisher.step_down()
         self._show(decision.report)
-        # What is not carried out can stay due for ever.
+        # A standby saves and writes nothing, so its decision could stay due at once for ever.
         self._wakeup.within(max(decision.wake_at - time.time(), _RETRY_SECONDS))
 
     async def _save(self, decision: Decision, versions: Versions) -> bool:
@@ -275,31 +280,36 @@ class Reconciler:
 
     def _stand_still(self, trouble: Problem) -> None:
         """Mark the last report as stale, and say why wherever that can still be said."""
-        lasting = trouble.reason.lasting
         policy, _ = in_force(self._watches.inventory.policies.values())
         halt = halted(Snapshot(self._api.namespace, policy), trouble)
-        last = self._latest.fleet
-        if last and lasting:
-            last = replace(last, conditions=halt.conditions, problems=halt.problems)
-        self._latest.show(replace(last or halt, stale=True))
+        self._serve_stale(halt, trouble.reason.lasting)
         self._publisher.withdraw()
         if self._trouble():
             # A save that fails during an outage says nothing of the state's own ConfigMap.
             self._unsaved_since = math.inf
-        if lasting and self._lease.remaining:
-            # Someone must act, and the API server works, so the status can tell them.
+
+        if not self._lease.remaining:
+            self._publisher.step_down()
+        elif trouble.reason.lasting:
+            # Someone must act, and the API server works, so the report itself can tell them.
             self._events.problems(halt)
             self._publisher.offer(replace(halt, stale=True), self._freshness.start_decision())
             return
-        if not self._lease.remaining:
-            self._publisher.step_down()
         elif self._lease.blind:
+            # The watches have failed for long while the Lease works, so the status may work too.
             self._publisher.offer(halt, None)
         starting = trouble.reason is Cause.LISTING and not self._latest.fleet
         self._freshness.behind(STARTING if starting else str(trouble))
         if trouble.reason not in (Cause.LISTING, self._standstill):
             self._standstill = trouble.reason
             log.warning("Nothing is written: %s", trouble, extra={"reason": trouble.reason})
+
+    def _serve_stale(self, halt: Report, lasting: bool) -> None:
+        """Go on serving the last known fleet. Only a lasting trouble makes this replica unready."""
+        last = self._latest.fleet
+        if last and lasting:
+            last = replace(last, conditions=halt.conditions, problems=halt.problems)
+        self._latest.show(replace(last or halt, stale=True))
 
     def _on_bug(self, error: Exception) -> None:
         """Report an exception and try again later. A restart would only meet the same input."""

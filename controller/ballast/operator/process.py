@@ -20,7 +20,7 @@ from ballast.kube.config import Access
 from ballast.model.messages import BallastError
 from ballast.operator.dns import Responder, serve_dns
 from ballast.operator.http import LatestReport, serve_http
-from ballast.operator.loop import Reconciler
+from ballast.operator.loop import Loop
 from ballast.operator.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Options(Struct, frozen=True):
 
 
 async def _run_kopf(
-    api: Api, reconciler: Reconciler, identity: str, sockets: contextlib.AsyncExitStack
+    api: Api, loop: Loop, identity: str, sockets: contextlib.AsyncExitStack
 ) -> None:
     """Run the reconciler under kopf until a signal comes. If the reconciler fails, raise that."""
     registry = kopf.OperatorRegistry()
@@ -54,7 +54,7 @@ async def _run_kopf(
 
     @kopf.on.startup(registry=registry)
     async def start(**_: Any) -> None:
-        running.append(asyncio.create_task(reconciler.run()))
+        running.append(asyncio.create_task(loop.run()))
         running[0].add_done_callback(lambda _: stop.set())
 
     @kopf.on.login(registry=registry)
@@ -66,10 +66,10 @@ async def _run_kopf(
     @kopf.on.cleanup(registry=registry)
     async def leave(**_: Any) -> None:
         log.info("Stopping")
-        await reconciler.pause()
+        await loop.pause()
         running[0].cancel()
         await asyncio.wait(running)
-        await reconciler.leave()
+        await loop.leave()
         # kopf waits five seconds for any task that is left, such as an idle connection's.
         await sockets.aclose()
         # That includes its own tasks, which are still waiting for a login.
@@ -114,5 +114,5 @@ async def operate(options: Options) -> None:
     async with Api(options.access) as api, contextlib.AsyncExitStack() as sockets:
         await _listen(sockets, options, latest, metrics)
         log.info("Ballast %s watches namespace %s", __version__, api.namespace)
-        reconciler = Reconciler(api, latest, metrics, options.identity, options.lease_seconds)
-        await _run_kopf(api, reconciler, options.identity, sockets)
+        loop = Loop(api, latest, metrics, options.identity, options.lease_seconds)
+        await _run_kopf(api, loop, options.identity, sockets)

@@ -15,8 +15,8 @@ from ballast.model.state import Intent
 def revalidate(decision: Decision, then: Snapshot, fresh: Snapshot, now: float) -> Decision | None:
     """Return the decision without the writes that a change bears on, or None if all of it is void.
 
-    `then` is the snapshot that it was made from. Only some writes are left out, so that constant
-    change in one place starves no move elsewhere.
+    `then` is the snapshot that it was made from. Of the clusters' writes only the doubtful ones are
+    left out, so that constant change in one place starves no move elsewhere.
     """
     if _rules(then) != _rules(fresh):
         return None
@@ -24,35 +24,44 @@ def revalidate(decision: Decision, then: Snapshot, fresh: Snapshot, now: float) 
     overridden = {each.server for each in set(then.overrides) ^ set(fresh.overrides)}
     was_syncing = _syncing(then)
     began = _syncing(fresh) - was_syncing
-    # A resize that was decided while syncs ran does not wait for syncs, or has waited long enough.
+    # If syncs were running at the snapshot, the resize has already chosen not to wait for them.
     if decision.scale and (flipped or overridden or (began and not was_syncing)):
         return None
+    members = {shard for shards in then.splits.values() for shard in shards}
+    if decision.application_moves and (flipped & members or overridden & then.splits.keys()):
+        return None
+    if not decision.writes or not (state := decision.state or then.state):
+        return decision
 
-    def stands(server: str, intent: Intent) -> bool:
-        waits_for_syncs = intent.paced and intent.reason is not Reason.SHARD_CRITICAL
-        return not (
-            server in overridden
-            or not flipped.isdisjoint((intent.source, intent.to))
-            or (waits_for_syncs and server in began)
+    intents = {w.server: i for w in decision.writes if (i := state.clusters[w.server].intent)}
+    doubtful = {
+        server
+        for server, intent in intents.items()
+        if server in overridden
+        or not flipped.isdisjoint((intent.source, intent.to))
+        or (server in began and intent.paced and intent.reason is not Reason.SHARD_CRITICAL)
+    }
+    # A move may count on the room that another makes on its target, so it falls with that one.
+    falling = set(doubtful)
+    while falling:
+        sources = {intents[server].source for server in falling}
+        falling = {s for s, each in intents.items() if each.paced and each.to in sources} - doubtful
+        doubtful |= falling
+
+    records = dict(state.clusters)
+    for server, intent in intents.items():
+        # The budget counts on a write to land soon after its intent's time.
+        kept = (
+            _unanswered(decision, then, server) if server in doubtful else replace(intent, at=now)
         )
-
-    if decision.writes and (state := decision.state or then.state):
-        records = dict(state.clusters)
-        writes = []
-        for write in decision.writes:
-            record = records[write.server]
-            if record.intent and stands(write.server, record.intent):
-                writes.append(write)
-                # The budget counts on a write to land soon after its intent's time.
-                intent: Intent | None = replace(record.intent, at=now)
-            else:
-                intent = _unanswered_intent(decision, then, write.server)
-            records[write.server] = replace(record, intent=intent)
-        decision = replace(decision, state=replace(state, clusters=records), writes=tuple(writes))
-    if flipped & _receivers(decision, then) or overridden & then.splits.keys():
-        decision = replace(decision, application_moves=())
-    # If all is left out, the next decision must still follow at once. The change may not wake it.
-    return decision if decision.acts else replace(decision, wake_at=0)
+        records[server] = replace(records[server], intent=kept)
+    return replace(
+        decision,
+        state=replace(state, clusters=records),
+        writes=tuple(write for write in decision.writes if write.server not in doubtful),
+        # What is left out is decided again at once. A new sync alone would not wake the loop.
+        wake_at=now if doubtful else decision.wake_at,
+    )
 
 
 def _rules(snapshot: Snapshot) -> object:
@@ -70,19 +79,9 @@ def _syncing(snapshot: Snapshot) -> set[str]:
     return {cluster.server for cluster in snapshot.clusters if cluster.tally.busy}
 
 
-def _unanswered_intent(decision: Decision, then: Snapshot, server: str) -> Intent | None:
+def _unanswered(decision: Decision, then: Snapshot, server: str) -> Intent | None:
     """Return the intent of an earlier write to the cluster that may still land."""
     record = then.state.clusters.get(server) if then.state else None
     if record is None or any(each.intent == record.intent for each in decision.landed):
         return None
     return record.intent
-
-
-def _receivers(decision: Decision, then: Snapshot) -> set[int]:
-    """Return the shards that the decision may give Applications of a shared cluster to."""
-    moves = decision.application_moves
-    named = {int(move.after) for move in moves if move.after}
-    if all(move.after for move in moves):
-        return named
-    # A move that names no shard goes to its cluster's home, which is the first member.
-    return named | {members[0] for members in then.splits.values()}

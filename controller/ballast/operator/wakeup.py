@@ -18,7 +18,8 @@ from ballast.model.objects import App, Route
 # Applications pauses between two reads, so a decision that sees a new Secret also sees the
 # Applications that were made before it.
 DEBOUNCE_SECONDS = 2 * EVENT_PAUSE_SECONDS
-# Changes that never pause put a decision off for no longer than this.
+# Changes that never pause put a decision off for no longer than this. The very last of them may
+# then come before its Applications, and is planned without them.
 LONGEST_DEBOUNCE_SECONDS = 5 * DEBOUNCE_SECONDS
 # The wait after a change that keeps no cluster from getting an owner, such as an Application's.
 # Those come in thousands, and share one decision.
@@ -34,7 +35,7 @@ class Wakeup:
         self._due_sooner = asyncio.Event()
 
     def within(self, seconds: float) -> None:
-        """Ask for a decision that starts after at most so many seconds, and the debounce."""
+        """Make a decision due in so many seconds. It still waits for changes to pause."""
         if (due := time.monotonic() + seconds) < self._due:
             self._due = due
             self._due_sooner.set()
@@ -94,7 +95,7 @@ class ChangeFilter:
                 self._wakeup.within(UNHURRIED_SECONDS)
             return
         self._on_change()
-        if _is_own(kind, before, after):
+        if _is_in_ballasts_output(kind, before, after):
             # This is nearly always the echo of Ballast's own write, which must not set off another.
             self._wakeup.within(UNHURRIED_SECONDS)
         else:
@@ -114,7 +115,7 @@ class ChangeFilter:
         )
 
 
-def _is_own(kind: Kind, before: Any, after: Any) -> bool:
+def _is_in_ballasts_output(kind: Kind, before: Any, after: Any) -> bool:
     """Return whether a change is only to the state, a published ConfigMap or a policy's status."""
     if kind is kinds.POLICY and before and after:
         return bool(replace(before, status=after.status) == after)

@@ -8,7 +8,7 @@ from statistics import fmean
 from ballast.model.fleet import Strategy
 from ballast.model.messages import counted
 from ballast.views.text import printable, table
-from ballast.whatif.simulate import Event, Simulation
+from ballast.whatif.simulate import Happening, Simulation
 
 _COLUMN_KEY = """\
 PEAK   The busiest shard at its worst, as a multiple of the least that is possible.
@@ -68,12 +68,12 @@ _LINES = {
 }
 # The label under the steps of each kind. Neighbouring steps with the same label share it.
 _PHASES = {
-    Event.INSTALL: "",
-    Event.SCALE_OUT: "+1",
-    Event.JOIN: "turnover",
-    Event.LEAVE: "turnover",
-    Event.SCALE_IN: "\N{MINUS SIGN}1",
-    Event.DRIFT: "Application counts drift",
+    Happening.INSTALL: "",
+    Happening.SCALE_OUT: "+1",
+    Happening.JOIN: "turnover",
+    Happening.LEAVE: "turnover",
+    Happening.SCALE_IN: "\N{MINUS SIGN}1",
+    Happening.DRIFT: "Application counts drift",
 }
 
 
@@ -129,7 +129,7 @@ def _heading(x: float, title: str, meaning: str) -> Iterator[str]:
 def _panel(
     left: float,
     series: Mapping[Strategy, Sequence[float]],
-    events: Sequence[Event],
+    events: Sequence[Happening],
     lowest: float,
     form: str,
 ) -> Iterator[str]:

@@ -15,7 +15,7 @@ from ballast.model.problems import DiagnosedProblem, Diagnosis, Severity
 from ballast.views.report import bulleted
 from ballast.views.tables import memory_table, memory_verdict, mib
 from ballast.views.text import WIDTH, bar, printable, table, wrapped
-from ballast.whatif.split import SIDECAR_MIB, Proposal, Split
+from ballast.whatif.split import SIDECAR_MIB, AliasProposal, SharingProposal
 
 MOST_ROWS = 50
 _STATES = {"OutOfMemory": "out of memory"}
@@ -161,7 +161,7 @@ def fleet_table(fleet: Fleet) -> str:
     return table(header, rows, right=header[2:6])
 
 
-def split_text(split: Split) -> str:
+def split_text(split: AliasProposal) -> str:
     rows = ([a.name, f"{a.apps:,}", a.shard, some(a.namespaces, 4)] for a in split.aliases)
     before, after = split.unsplit.busiest_load, split.split.busiest_load
     verdict = f"The busiest shard would carry {after:,}. Without the split it is {before:,}."
@@ -190,7 +190,7 @@ def _as_yaml(document: object) -> str:
     return yaml.safe_dump(plain, sort_keys=False, default_flow_style=None, width=WIDTH).rstrip()
 
 
-def sharing_text(shared: Proposal) -> str:
+def sharing_text(shared: SharingProposal) -> str:
     before, after = shared.unsplit.busiest_load, shared.split.busiest_load
     gain = f"The busiest shard would carry {after:,}. Without sharing it is {before:,}."
     gain += " On these shards it does not help." if after >= before else ""

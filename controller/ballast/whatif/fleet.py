@@ -6,11 +6,11 @@ as the cluster that it came from does. A what-if changes the Fleet between the t
 """
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from ballast.decide.applications import plan_applications
 from ballast.decide.argocd import assign, written_shard
 from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import AssessedCluster
@@ -21,6 +21,7 @@ from ballast.model.fleet import (
     Fleet,
     FleetCluster,
     FleetMemory,
+    FleetPart,
     FleetShard,
     Unlisted,
     new_fleet,
@@ -29,7 +30,7 @@ from ballast.model.memory import Costs, PodLimits, mostly_measured, priority_of
 from ballast.model.messages import BadInput, counted, quoted
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.placement import Algorithm, Item, Priority, Reason, Registration, Slot
-from ballast.model.report import Restriction
+from ballast.model.report import Part, Restriction
 from ballast.model.snapshot import Snapshot
 from ballast.model.state import Target
 
@@ -42,38 +43,38 @@ _COSTS = Costs()
 def question_of(fleet: Fleet, shards: int) -> Question:
     """Return the planner's Question for the fleet on so many shards."""
     now = shards_now(fleet)
-    by_algorithm = hashed(fleet, fleet.argocd_algorithm, shards) if _any_afloat(fleet) else {}
+    by_algorithm = _by_default(fleet, shards)
     items, under_way, due, opting_out = [], {}, {}, {}
     for each in fleet.clusters:
-        server, pin = each.server, each.pin
+        server, fixed = each.server, each.pin
         shard = now[server] if now[server] in range(shards) else None
-        if pin is not None and pin >= shards:
+        if fixed is not None and fixed >= shards:
             raise BadInput(
-                f"cluster {quoted(each.name)} is pinned to shard {pin}, which does not exist with "
-                f"{counted(shards, 'shard')}. Change its pin, or plan with --ignore-pins"
+                f"cluster {quoted(each.name)} is pinned to shard {fixed}, which does not exist "
+                f"with {counted(shards, 'shard')}. Change its pin, or plan with --ignore-pins"
             )
-        # At another count the operator would plan afresh.
-        target = each.target if shards == fleet.shards else None
-        target = target if target and target.shard in range(shards) else None
-        if each.immovable and each.unplaced and each.shard is None and shards == fleet.shards:
+        if not each.immovable:
+            fixed = shard if each.held else fixed
+            # At another shard count the operator would plan afresh.
+            if each.target and shards == fleet.shards:
+                under_way[server] = each.target
+            if each.unplaced:
+                due[server] = each.unplaced
+            elif shard is None and each.shard is not None:
+                due[server] = Reason.INVALID_SHARD if each.shard < 0 else Reason.SHARD_GONE
+        elif each.unplaced and shard is None:
+            # No pod owns it, and Ballast may not give it one.
             continue
-        if each.immovable and target:
-            opting_out[server], due[server] = shard, target.reason
-            shard = pin = target.shard
-        elif each.immovable:
-            # Argo CD gives shard 0 whatever names a shard past the last.
-            shard = pin = by_algorithm[server] if each.shard is None else shard or 0
+        elif each.target:
+            opting_out[server], due[server] = shard, each.target.reason
+            shard = fixed = each.target.shard if shards == fleet.shards else by_algorithm[server]
         else:
-            if each.held and pin is None:
-                pin = shard
-            if target:
-                under_way[server] = target
-            if each.unplaced or (shard is None and each.shard is not None):
-                due[server] = each.unplaced or Reason.SHARD_GONE
+            # Argo CD gives shard 0 whatever names a shard past the last.
+            shard = fixed = by_algorithm[server] if each.shard is None else shard or 0
         allowed = None if each.allowed_shards is None else frozenset(each.allowed_shards)
         mib = mib_of(each) if fleet.memory.enabled else 0
-        load = each.expected_load or each.planned_load
-        items.append(Item(server, load, shard, pin, allowed, each.group, each.busy, mib))
+        load = each.part.expected_load if each.part else each.planned_load
+        items.append(Item(server, load, shard, fixed, allowed, each.group, each.busy, mib))
 
     pods, slots = pods_of(fleet, shards), _slots(fleet, shards)
     unready = {each.shard for each in fleet.shard_settings if each.unready or each.critical}
@@ -86,7 +87,7 @@ def question_of(fleet: Fleet, shards: int) -> Question:
         under_way=under_way,
         due=due,
         opting_out=opting_out,
-        parts=frozenset(each.server for each in fleet.clusters if is_part(each)),
+        parts=frozenset(each.server for each in fleet.clusters if each.part),
     )
 
 
@@ -95,13 +96,15 @@ def is_afloat(cluster: FleetCluster) -> bool:
     return cluster.immovable and cluster.shard is None
 
 
-def _any_afloat(fleet: Fleet) -> bool:
-    return any(map(is_afloat, fleet.clusters))
+def _by_default(fleet: Fleet, shards: int) -> dict[str, int]:
+    """Return where the fleet's own algorithm puts each cluster, if it is to place any."""
+    needed = any(each.immovable and (each.shard is None or each.target) for each in fleet.clusters)
+    return hashed(fleet, fleet.argocd_algorithm, shards) if needed else {}
 
 
 def shards_now(fleet: Fleet) -> dict[str, int | None]:
     """Return the shard that runs each cluster now, by server."""
-    default = hashed(fleet, fleet.argocd_algorithm, fleet.shards) if _any_afloat(fleet) else {}
+    default = _by_default(fleet, fleet.shards)
     return {
         each.server: default[each.server] if is_afloat(each) and not each.unplaced else each.shard
         for each in fleet.clusters
@@ -154,11 +157,9 @@ def pods_of(fleet: Fleet, shards: int) -> PodLimits | None:
         return None
     own = {each.shard: each.limit_mib for each in fleet.shard_settings}
     limits = {n: mib for n in range(shards) if (mib := own.get(n) or given.limit_mib)}
-    measured = mostly_measured(
-        (mib_of(each), each.memory_mib is not None)
-        for each in fleet.clusters
-        if not _is_guest(each)
-    )
+    # A shared cluster counts once, by the part that its home runs.
+    once = (each for each in fleet.clusters if each.shared_by or not each.part)
+    measured = mostly_measured((mib_of(each), each.memory_mib is not None) for each in once)
     base = given.base_mib
     if base is None:
         base = _COSTS.of_empty_pod(sum(cluster.apps for cluster in fleet.clusters))
@@ -173,12 +174,6 @@ def mib_of(cluster: FleetCluster) -> int:
 
 
 # Changes that a what-if makes
-
-
-def afresh(fleet: Fleet) -> Fleet:
-    """Return the fleet without the plan that is under way, which a change of the bound ends."""
-    clusters = (c if c.immovable else replace(c, target=None) for c in fleet.clusters)
-    return replace(fleet, clusters=tuple(clusters))
 
 
 def resized(cluster: FleetCluster, apps: int) -> FleetCluster:
@@ -201,46 +196,28 @@ def part_name(name: str, shard: int | None) -> str:
     return f"{name} (shard {shard})"
 
 
-def guest_of(cluster: FleetCluster, shard: int, apps: int) -> FleetCluster:
-    """Return the part of a shared cluster that a member other than its home runs.
+def member_of(
+    cluster: FleetCluster, shard: int, apps: int, part: FleetPart, home: bool
+) -> FleetCluster:
+    """Return what one member runs of a shared cluster. Only the `home` keeps the cluster's server.
 
     It stands in a Fleet as an immovable cluster with its own Applications and the whole cache.
     """
     return FleetCluster(
         name=part_name(cluster.name, shard),
-        server=f"{cluster.server}#{shard}",
+        server=cluster.server if home else f"{cluster.server}#{shard}",
         apps=apps,
         uid=cluster.uid,
         shard=shard,
         immovable=True,
         load=load_of_part(cluster, apps),
+        group=cluster.group if home else None,
         memory_mib=cluster.memory_mib,
         estimated_mib=None if cluster.memory_mib is not None else mib_of(cluster),
+        argocd_name=cluster.name_in_argocd if home else None,
+        shared_by=cluster.shared_by if home else (),
+        part=part,
     )
-
-
-def home_of(cluster: FleetCluster, members: tuple[int, ...], apps: int) -> FleetCluster:
-    """Return the part of a shared cluster that its home, the first of the members, runs."""
-    return replace(
-        guest_of(cluster, members[0], apps),
-        server=cluster.server,
-        argocd_name=cluster.name_in_argocd,
-        shared_by=members,
-    )
-
-
-def _is_guest(cluster: FleetCluster) -> bool:
-    return cluster.immovable and cluster.server.endswith(f"#{cluster.shard}")
-
-
-def is_part(cluster: FleetCluster) -> bool:
-    """Return whether this is what `home_of` or `guest_of` made of a shared cluster."""
-    home = (
-        cluster.immovable
-        and cluster.shared_by
-        and cluster.name.endswith(part_name("", cluster.shard))
-    )
-    return bool(home) or _is_guest(cluster)
 
 
 # From an assessment to a Fleet
@@ -308,54 +285,21 @@ def _setting(
 
 def _clusters(assessment: Assessment) -> Iterator[FleetCluster]:
     items = {item.key: item for item in assessment.targets.question.items}
+    parts = plan_applications(assessment).parts
     for server, assessed in assessment.clusters.by_server.items():
-        cluster = _cluster(assessment, assessed, items.get(server))
+        cluster = _placed(_described(assessment, assessed), assessment, assessed, items.get(server))
         shared = assessment.shared.by_server.get(server)
-        yield from _parts(cluster, shared) if shared else [cluster]
+        yield from _members(cluster, shared, parts[server]) if shared else [cluster]
 
 
-def _parts(cluster: FleetCluster, shared: SharedCluster) -> Iterator[FleetCluster]:
-    """Yield what each member of a shared cluster runs now, with the load that it is to get."""
-    sharing = shared.sharing
-    apps = Counter(sharing.owner(app.owner) for app in shared.apps.values())
-
-    def expecting(part: FleetCluster, shard: int) -> FleetCluster:
-        return replace(part, expected_load=shared.part_of(cluster.planned_load, shard))
-
-    for guest in shared.guests:
-        yield expecting(guest_of(cluster, guest, apps[guest]), guest)
-    home = home_of(cluster, sharing.shards, cluster.apps - sum(apps[n] for n in shared.guests))
-    if not shared.ready or cluster.shard != sharing.home:
-        # Until the sharing is in effect, the cluster itself is planned like any pinned one.
-        sizes = {"apps": home.apps, "load": home.load, "estimated_mib": home.estimated_mib}
-        home = replace(cluster, shared_by=sharing.shards, **sizes)
-    yield expecting(home, sharing.home)
-
-
-def _cluster(assessment: Assessment, assessed: AssessedCluster, item: Item | None) -> FleetCluster:
-    """Return one cluster of the Fleet. It has no `item` if Ballast may not give it an owner."""
-    cluster, restriction, signals = assessed.cluster, assessed.restriction, assessed.signals
-    question, count = assessment.targets.question, assessment.topology.count
+def _described(assessment: Assessment, assessed: AssessedCluster) -> FleetCluster:
+    """Return the cluster with its names and its costs, and no word yet on its shard."""
+    cluster, signals = assessed.cluster, assessed.signals
     server, apps = cluster.server, cluster.tally.apps
     secret = cluster.secrets[-1] if cluster.secrets else None
     load = assessment.loads.by_server[server]
     mib, measured = assessment.memory.sizes[server], server in assessment.memory.measured
-
-    # A hand-set shard is a pin, which --ignore-pins can lift.
-    pinned = restriction is not None and (restriction is Restriction.PINNED or restriction.hand_set)
-    shard, unplaced = assessed.baseline, question.due.get(server)
-    target = question.under_way.get(server)
-    if item is None:
-        unplaced = Reason.OWNER_UNKNOWN if assessed.owner.guessed else Reason.NO_OWNER
-    elif server in question.opting_out and shard is not None:
-        target = Target(shard, Reason.OPT_OUT)
-        shard, unplaced = assessed.applied, None
-    elif shard is None and unplaced in (Reason.SHARD_GONE, Reason.INVALID_SHARD):
-        # The number is kept, since a what-if with more shards would make it valid again.
-        shard = next((s.shard for s in cluster.secrets if (s.shard or 0) >= count), None)
-        unplaced = None if shard is not None and unplaced is Reason.SHARD_GONE else unplaced
-    immovable = item is None or bool(restriction and restriction.unwritable and not pinned)
-    allowed = assessed.settings.allowed if not restriction or not (pinned or immovable) else None
+    namespaces = assessment.inputs.snapshot.target_namespaces.get(server, {})
     return FleetCluster(
         name=cluster.name,
         argocd_name="" if secret and not secret.cluster_name else None,
@@ -363,27 +307,83 @@ def _cluster(assessment: Assessment, assessed: AssessedCluster, item: Item | Non
         apps=apps,
         # A Secret that never was in a cluster has no UID yet.
         uid=(secret.uid or None) if secret else "",
-        shard=shard,
-        unplaced=unplaced,
-        target=None if immovable and server not in question.opting_out else target,
-        pin=item.fixed_shard if item and pinned else None,
-        held=restriction in (Restriction.HELD, Restriction.QUARANTINED),
         load=None if load == max(1, apps) else load,
-        immovable=immovable,
-        # The operator ignores shards that do not exist, and has reported them.
-        allowed_shards=tuple(sorted(allowed)) if allowed and min(allowed) < count else None,
         group=assessed.settings.group,
-        busy=bool(item and item.reluctant),
         apps_by_url=None if cluster.apps_by_url == apps else cluster.apps_by_url,
         resources=signals.resources,
         cached_objects=signals.cached_objects,
         reconcile_seconds=signals.reconcile_seconds,
-        namespaces=dict(
-            sorted(assessment.inputs.snapshot.target_namespaces.get(server, {}).items())
-        ),
+        namespaces=dict(sorted(namespaces.items())),
         memory_mib=mib if measured else None,
         estimated_mib=None if measured or mib in (0, round(_COSTS.of_cluster(apps))) else mib,
     )
+
+
+def _placed(
+    cluster: FleetCluster, assessment: Assessment, assessed: AssessedCluster, item: Item | None
+) -> FleetCluster:
+    """Return the cluster with where it is and what binds it, as `question_of` reads those back."""
+    question, count = assessment.targets.question, assessment.topology.count
+    restriction, due = assessed.restriction, question.due.get(cluster.server)
+    # A number past the last shard is kept, since a what-if with more shards would make it valid.
+    beyond = next((s.shard for s in assessed.cluster.secrets if (s.shard or 0) >= count), None)
+    if item is None:
+        why = Reason.OWNER_UNKNOWN if assessed.owner.guessed else Reason.NO_OWNER
+        return replace(cluster, shard=beyond, unplaced=why, immovable=True)
+    if due is Reason.OPT_OUT and item.shard is not None:
+        target = Target(item.shard, due)
+        return replace(cluster, shard=assessed.applied, target=target, immovable=True)
+    if restriction and restriction.unwritable and not restriction.hand_set:
+        return replace(cluster, shard=item.shard, immovable=True)
+
+    shard = beyond if due in (Reason.SHARD_GONE, Reason.INVALID_SHARD) else item.shard
+    held = restriction in (Restriction.HELD, Restriction.QUARANTINED)
+    # A hand-set shard is a pin too, which --ignore-pins can lift.
+    pin = None if held else item.fixed_shard
+    # The operator ignores allowed shards that do not exist, and has reported them.
+    allowed = item.allowed if item.allowed and min(item.allowed) < count and pin is None else None
+    return replace(
+        cluster,
+        shard=shard,
+        unplaced=None if due is Reason.SHARD_GONE and shard is not None else due,
+        target=None if restriction else question.under_way.get(cluster.server),
+        pin=pin,
+        held=held,
+        allowed_shards=tuple(sorted(allowed)) if allowed else None,
+        busy=item.reluctant,
+    )
+
+
+def _members(
+    cluster: FleetCluster, shared: SharedCluster, parts: Iterable[Part]
+) -> Iterator[FleetCluster]:
+    """Yield an entry for each member of a shared cluster that holds its cache."""
+    cluster = replace(cluster, shared_by=shared.sharing.shards)
+    home = shared.sharing.home
+    # Until the sharing is in effect, the cluster stays whole and its guests only cache it.
+    guests = [part for part in parts if part.shard in shared.guests and shared.ready]
+    for shard in shared.guests:
+        part = next((each for each in guests if each.shard == shard), Part(shard, 0, 0, 0, 0, 0))
+        expected = shared.part_of(cluster.planned_load, shard)
+        planned = FleetPart(part.target_apps, part.target_load, expected)
+        yield member_of(cluster, shard, part.apps, planned, home=False)
+    if not shared.ready:
+        yield cluster
+        return
+    rest = FleetPart(
+        cluster.apps - sum(each.target_apps for each in guests),
+        max(0, cluster.planned_load - sum(each.target_load for each in guests)),
+        shared.part_of(cluster.planned_load, home),
+    )
+    entry = member_of(
+        cluster, home, cluster.apps - sum(each.apps for each in guests), rest, home=True
+    )
+    if cluster.shard != home:
+        # Its home does not exist, so its Secret is placed like that of any other cluster.
+        entry = replace(
+            cluster, apps=entry.apps, load=entry.load, estimated_mib=entry.estimated_mib, part=rest
+        )
+    yield entry
 
 
 def _set_afloat(fleet: Fleet, assessment: Assessment, snapshot: Snapshot) -> Fleet:

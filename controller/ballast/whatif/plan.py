@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ballast.decide.forecast import describe_worsening, forecast_fleet, shard_memories
 from ballast.decide.targets import Targets, solve
-from ballast.model.balance import Balance, ShardLoad, judge_balance, peak
+from ballast.model.balance import Balance, judge_balance, peak
 from ballast.model.fleet import (
     Carried,
     Contender,
@@ -25,7 +25,7 @@ from ballast.model.memory import MemoryForecast, PodLimits
 from ballast.model.messages import counted, some
 from ballast.model.names import API_VERSION, LOCAL_SERVER
 from ballast.model.placement import MAX_SHARDS, Priority, Reason
-from ballast.whatif.fleet import hashed, is_afloat, is_part, pods_of, question_of, shards_now
+from ballast.whatif.fleet import hashed, is_afloat, pods_of, question_of, shards_now
 
 # Reasons that only a Plan has, beside the planner's own.
 STAY, IMMOVABLE, HASH = "Stay", "Immovable", "Hash"
@@ -60,7 +60,7 @@ def make_plan(
         for c in planned
         if (source := c.previous_shard) is not None and source != c.shard
     )
-    rows, forecast = _shard_rows(planned, targets), None
+    rows, forecast = _shard_rows(fleet, planned, targets), None
     if pods := pods_of(fleet, shards):
         rows = _with_memory(rows, fleet, planned, targets, pods)
         forecast = forecast_fleet(targets.items, targets.question.slots, placed, stranded, pods)
@@ -162,9 +162,8 @@ def _cluster_rows(
         yield PlannedCluster(
             cluster.name,
             cluster.server,
-            cluster.apps,
-            # Any cluster has a load of at least 1, but a member may run nothing of a shared one.
-            0 if cluster.expected_load and not cluster.apps else cluster.planned_load,
+            cluster.part.target_apps if cluster.part else cluster.apps,
+            cluster.part.target_load if cluster.part else item.load,
             placed[item.key],
             reason,
             now[cluster.server],
@@ -172,13 +171,19 @@ def _cluster_rows(
         )
 
 
-def _shard_rows(clusters: Sequence[PlannedCluster], targets: Targets) -> tuple[PlannedShard, ...]:
+def _shard_rows(
+    fleet: Fleet, planned: Sequence[PlannedCluster], targets: Targets
+) -> tuple[PlannedShard, ...]:
     """Return a row for each shard, and one for each former shard that a cluster still names."""
+    parts = {each.server: each for each in fleet.clusters if each.part}
     before, after = defaultdict(list), defaultdict(list)
-    for cluster in clusters:
+    for cluster in planned:
         after[cluster.shard].append(cluster)
-        if cluster.previous_shard is not None:
-            before[cluster.previous_shard].append(cluster)
+        if (source := cluster.previous_shard) is None:
+            continue
+        if part := parts.get(cluster.server):
+            cluster = replace(cluster, apps=part.apps, load=part.apps and part.planned_load)
+        before[source].append(cluster)
 
     def carried(held: Sequence[PlannedCluster]) -> Carried:
         return Carried(len(held), sum(c.apps for c in held), sum(c.load for c in held))
@@ -218,20 +223,13 @@ def _with_memory(
 def _balance_after(
     fleet: Fleet, rows: Sequence[PlannedShard], planned: Sequence[PlannedCluster]
 ) -> Balance:
-    """Return what the operator's Balanced condition will find once the plan is carried out."""
-    parts = {each.server for each in fleet.clusters if is_part(each)}
-    with_whole_clusters = {each.shard for each in planned if each.server not in parts}
-    return judge_balance(
-        ShardLoad(
-            row.shard,
-            row.after.load,
-            row.bound,
-            row.memory.target_mib if row.memory else 0,
-            row.memory.bound_mib if row.memory else None,
-            row.shard in with_whole_clusters,
-        )
-        for row in rows
+    """Return the shards that will be over a bound once the plan is carried out."""
+    parts = {each.server for each in fleet.clusters if each.part}
+    after = (
+        (r.shard, r.after.load, r.bound, r.memory and replace(r.memory, mib=r.memory.target_mib))
+        for r in rows
     )
+    return judge_balance(after, {each.shard for each in planned if each.server not in parts})
 
 
 def _summary(

@@ -49,7 +49,7 @@ class Release(Record, frozen=True):
 
 def still_shared(snapshot: Snapshot) -> Collection[str]:
     """Return the servers that some pod's sidecar names, whatever the policy asks for."""
-    return replace(snapshot, wished_splits={}).splits.keys()
+    return replace(snapshot, wanted_members={}).splits.keys()
 
 
 def moves_home(

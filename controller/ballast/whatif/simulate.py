@@ -74,7 +74,7 @@ def _new_cluster(rng: Random, apps: int) -> FleetCluster:
     return FleetCluster(name=name, server=f"https://{name}.example", apps=apps, uid=str(uid))
 
 
-class Event(StrEnum):
+class Happening(StrEnum):
     """What changes in one step of a history."""
 
     INSTALL = "Install"
@@ -86,7 +86,7 @@ class Event(StrEnum):
 
 
 # An event, with the shard count and the clusters after it.
-_Change = tuple[Event, int, tuple[FleetCluster, ...]]
+_Change = tuple[Happening, int, tuple[FleetCluster, ...]]
 
 # How many times a cluster joins and another leaves.
 _TURNOVERS = 3
@@ -96,29 +96,29 @@ _DRIFT_PER_STEP = 0.05
 
 def _one_shard_fewer(fleet: Fleet) -> Iterator[_Change]:
     """Yield the history of CNOE's benchmark, in which one shard is removed."""
-    yield Event.INSTALL, fleet.shards, fleet.clusters
-    yield Event.SCALE_IN, fleet.shards - 1, fleet.clusters
+    yield Happening.INSTALL, fleet.shards, fleet.clusters
+    yield Happening.SCALE_IN, fleet.shards - 1, fleet.clusters
 
 
 def _ordinary_history(fleet: Fleet, rng: Random, drift_steps: int) -> Iterator[_Change]:
     """Yield a history that adds a shard, replaces clusters, removes the shard and drifts."""
     clusters = fleet.clusters
     grown = min(fleet.shards + 1, MAX_SHARDS)
-    yield Event.INSTALL, fleet.shards, clusters
-    yield Event.SCALE_OUT, grown, clusters
+    yield Happening.INSTALL, fleet.shards, clusters
+    yield Happening.SCALE_OUT, grown, clusters
     for _ in range(_TURNOVERS):
         like = rng.choice(fleet.clusters)
         sizes = {key: getattr(like, key) for key in ("load", "memory_mib", "estimated_mib")}
         clusters += (replace(_new_cluster(rng, like.apps), **sizes),)
-        yield Event.JOIN, grown, clusters
+        yield Happening.JOIN, grown, clusters
         leaver = rng.randrange(len(clusters))
         clusters = clusters[:leaver] + clusters[leaver + 1 :]
-        yield Event.LEAVE, grown, clusters
-    yield Event.SCALE_IN, fleet.shards, clusters
+        yield Happening.LEAVE, grown, clusters
+    yield Happening.SCALE_IN, fleet.shards, clusters
     growth = [0.0] * len(clusters)
     for _ in range(drift_steps):
         growth = [each + rng.gauss(0, _DRIFT_PER_STEP) for each in growth]
-        yield Event.DRIFT, fleet.shards, tuple(map(_scaled, clusters, growth))
+        yield Happening.DRIFT, fleet.shards, tuple(map(_scaled, clusters, growth))
 
 
 def _scaled(cluster: FleetCluster, growth: float) -> FleetCluster:
@@ -134,9 +134,9 @@ def _scaled(cluster: FleetCluster, growth: float) -> FleetCluster:
 class Step(Record, frozen=True):
     """The balance that one strategy reached after one event, and the moves that it took."""
 
-    event: Event
+    event: Happening
     shards: int
-    # The busiest shard's load, as a multiple of the `floor`.
+    # The busiest shard's load, as a multiple of the `peak_lower_bound`.
     peak: float
     # The share of all Applications that moved.
     moved_percent: float
@@ -191,7 +191,9 @@ def run(
         given = adjust(random_fleet(subject, rng) if isinstance(subject, Shape) else subject)
         if not given.clusters:
             raise BadInput("the fleet has no clusters. Try a built-in one, with --shape")
-        ordered = tuple(sorted(given.clusters, key=lambda cluster: cluster.server))
+        # A history outlasts any hold and any plan that is under way.
+        lasting = (replace(c, held=False, target=None, part=None) for c in given.clusters)
+        ordered = tuple(sorted(lasting, key=lambda cluster: cluster.server))
         fleet = replace(given, clusters=ordered, shard_settings=(), default_weight=1)
         if subject is Shape.CNOE and fleet.shards > 1:
             history = list(_one_shard_fewer(fleet))
@@ -230,7 +232,7 @@ def _notes(fleet: Fleet) -> list[str]:
     return notes
 
 
-def floor(loads: Iterable[int], shards: int) -> float:
+def peak_lower_bound(loads: Iterable[int], shards: int) -> float:
     """Return a lower bound on the busiest shard's load, under any placement.
 
     One bound is an even split. For the others, take the largest k * shards + 1 clusters. Some
@@ -253,13 +255,13 @@ def _replay(fleet: Fleet, history: Iterable[_Change], strategy: Strategy) -> Ite
         fleet = carried_out(fleet, plan)
 
 
-def _step(event: Event, shards: int, plan: Plan) -> Step:
+def _step(event: Happening, shards: int, plan: Plan) -> Step:
     apps = max(1, sum(cluster.apps for cluster in plan.clusters))
-    least = floor((cluster.load for cluster in plan.clusters), shards)
+    least = peak_lower_bound((cluster.load for cluster in plan.clusters), shards)
     return Step(
         event,
         shards,
-        peak=round(plan.summary.busiest_load / least, 4),
+        peak=round(plan.summary.busiest_load / (least or 1), 4),
         moved_percent=round(100 * plan.summary.moved_apps / apps, 4),
         moved_clusters=len(plan.moves),
         unforced_clusters=sum(0 <= move.source < shards for move in plan.moves),
@@ -270,18 +272,18 @@ def _step(event: Event, shards: int, plan: Plan) -> Step:
 def _outcome(strategy: Strategy, runs: Sequence[tuple[Step, ...]]) -> Outcome:
     steps = [step for each in runs for step in each]
 
-    def mean(name: str, *events: Event) -> float | None:
+    def mean(name: str, *events: Happening) -> float | None:
         values = [getattr(step, name) for step in steps if step.event in events]
         return round(fmean(values), 4) if values else None
 
     return Outcome(
         strategy,
         worst_peak=max(step.peak for step in steps),
-        scale_out_percent=mean("moved_percent", Event.SCALE_OUT),
-        scale_in_percent=mean("moved_percent", Event.SCALE_IN),
-        scale_in_extra_clusters=mean("unforced_clusters", Event.SCALE_IN),
-        turnover_percent=mean("moved_percent", Event.JOIN, Event.LEAVE),
-        drift_percent=mean("moved_percent", Event.DRIFT),
+        scale_out_percent=mean("moved_percent", Happening.SCALE_OUT),
+        scale_in_percent=mean("moved_percent", Happening.SCALE_IN),
+        scale_in_extra_clusters=mean("unforced_clusters", Happening.SCALE_IN),
+        turnover_percent=mean("moved_percent", Happening.JOIN, Happening.LEAVE),
+        drift_percent=mean("moved_percent", Happening.DRIFT),
         runs=tuple(runs),
         worst_mib=max((s.busiest_mib for s in steps if s.busiest_mib is not None), default=None),
     )

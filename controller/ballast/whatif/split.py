@@ -14,13 +14,23 @@ from typing import Any
 from msgspec import field
 from msgspec.structs import replace
 
-from ballast.model.fleet import Carried, Fleet, FleetCluster, Plan, PlannedShard, Strategy, Summary
+from ballast.model.fleet import (
+    Carried,
+    Fleet,
+    FleetCluster,
+    FleetPart,
+    Plan,
+    PlannedShard,
+    Strategy,
+    Summary,
+)
 from ballast.model.messages import BadInput, counted, quoted, some
 from ballast.model.names import (
     API_VERSION,
     LOCAL_SERVER,
     NAMESPACE_PATTERN,
     SECRET_TYPE_LABEL,
+    named,
     the_one_named,
 )
 from ballast.model.placement import Item, Slot
@@ -28,13 +38,11 @@ from ballast.model.policy import Record
 from ballast.model.sharing import OWNER, PRESERVED, Sharing, parse_sharings
 from ballast.placement import place
 from ballast.whatif.fleet import (
-    guest_of,
-    home_of,
     load_of_part,
+    member_of,
     mib_of,
     part_name,
     resized,
-    shards_now,
 )
 from ballast.whatif.plan import make_plan
 
@@ -67,7 +75,7 @@ class Alias(Record, frozen=True):
     namespaces: tuple[str, ...]
 
 
-class Split(Record, frozen=True):
+class AliasProposal(Record, frozen=True):
     """What `ballast split --into` prints."""
 
     api_version: str
@@ -86,9 +94,21 @@ class Split(Record, frozen=True):
     caveats: tuple[str, ...]
 
 
-def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> Split:
-    """Return a division of the `wanted` cluster's namespaces among `into` aliases."""
+def _whole_cluster(fleet: Fleet, unsplit: Plan, wanted: str) -> FleetCluster:
+    """Return the cluster that the user means, or raise BadInput if it cannot be split."""
+    whole = named(fleet.clusters, wanted)
+    parts = [each for each in fleet.clusters if each.name == part_name(wanted, each.shard)]
+    if any(each.part for each in whole) or (parts and not whole):
+        raise BadInput(f"cluster {quoted(wanted)} is shared already. See `ballast explain`.")
     cluster = the_one_named(fleet.clusters, wanted, "ballast snapshot")
+    if all(each.server != cluster.server for each in unsplit.clusters):
+        raise BadInput(f"no pod is known to own cluster {quoted(wanted)}. Run `ballast doctor`.")
+    return cluster
+
+
+def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> AliasProposal:
+    """Return a division of the `wanted` cluster's namespaces among `into` aliases."""
+    cluster = _whole_cluster(fleet, unsplit, wanted)
     counts = {
         ns: apps for ns, apps in cluster.namespaces.items() if NAMESPACE_PATTERN.fullmatch(ns)
     }
@@ -128,7 +148,7 @@ def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> Split
     )
     # The second plan's own "before" would show the cluster as already divided.
     before = {row.shard: row for row in unsplit.shards}
-    return Split(
+    return AliasProposal(
         API_VERSION,
         "Split",
         cluster.name,
@@ -219,7 +239,7 @@ def _alias_caveats(
         )
 
 
-class Proposal(Record, frozen=True):
+class SharingProposal(Record, frozen=True):
     """What `ballast split` prints for sharing a cluster."""
 
     api_version: str
@@ -327,34 +347,35 @@ def _sharing_caveats(cluster: FleetCluster, home: int) -> Iterator[str]:
 
 def share_cluster(
     fleet: Fleet, unsplit: Plan, wanted: str, members: Sequence[int] | None, image: str
-) -> Proposal:
+) -> SharingProposal:
     """Return how the `members`, or else all shards, would share the `wanted` cluster."""
-    parted = (each for each in fleet.clusters if each.name == part_name(wanted, each.shard))
-    cluster = next(parted, None) or the_one_named(fleet.clusters, wanted, "ballast snapshot")
-    count, server = unsplit.count, cluster.server.partition("#")[0]
-    if any(each.server.startswith(f"{server}#") for each in fleet.clusters):
-        raise BadInput(f"cluster {quoted(wanted)} is shared already. See `ballast explain`.")
-    planned = {each.server: each.shard for each in unsplit.clusters}
-    now = shards_now(fleet)[cluster.server]
-    home = now if now in range(count) else planned.get(cluster.server, 0)
+    cluster = _whole_cluster(fleet, unsplit, wanted)
+    count = unsplit.count
+    planned = next(each for each in unsplit.clusters if each.server == cluster.server)
+    home = planned.previous_shard if planned.previous_shard in range(count) else planned.shard
     members = tuple(members or sorted(range(count), key=lambda shard: shard != home))
     if len(members) < 2 or len(set(members)) < len(members) or max(members) >= count:
         raise BadInput(
             f"sharing takes two or more different shards, and the fleet has {count}, "
             "numbered from 0. Change --members, or give --shards."
         )
-    each, more = divmod(cluster.apps, len(members))
-    home_apps, *guest_apps = (each + (position < more) for position in range(len(members)))
-    parts = [home_of(cluster, members, home_apps)]
-    for shard, apps in zip(members[1:], guest_apps, strict=True):
-        parts.append(guest_of(cluster, shard, apps))
-    others = tuple(other for other in fleet.clusters if other is not cluster)
+    shared, parts = replace(cluster, shared_by=members), []
+    for position, shard in enumerate(members):
+        apps = cluster.apps // len(members) + (position < cluster.apps % len(members))
+        load = load_of_part(cluster, apps) or apps
+        parts.append(member_of(shared, shard, apps, FleetPart(apps, load, load or 1), not position))
+    # While sidecars are being added, the fleet has guests of this cluster already.
+    others = [
+        each
+        for each in fleet.clusters
+        if each is not cluster and not (each.part and each.server.startswith(f"{cluster.server}#"))
+    ]
     plan = make_plan(replace(fleet, clusters=(*others, *parts)), Strategy.BALLAST, unsplit.count)
     before = {row.shard: row for row in unsplit.shards}
     sharings = [_sharing(other, other.shared_by) for other in others if len(other.shared_by) > 1]
     sharings.append(_sharing(cluster, members))
     pod = pod_parts(sharings, image)
-    return Proposal(
+    return SharingProposal(
         API_VERSION,
         "Sharing",
         cluster.name,
