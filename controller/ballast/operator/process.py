@@ -46,7 +46,7 @@ class Options(Struct, frozen=True):
 async def _run_kopf(
     api: Api, loop: Loop, identity: str, sockets: contextlib.AsyncExitStack
 ) -> None:
-    """Run the reconciler under kopf until a signal comes. If the reconciler fails, raise that."""
+    """Run the loop under kopf until a signal comes. If the loop fails, raise that."""
     registry = kopf.OperatorRegistry()
     stop = asyncio.Event()
     running: list[asyncio.Task[None]] = []
