@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from ballast.decide.forecast import outlook
+from ballast.decide.forecast import forecast_fleet
 from ballast.model.memory import PodLimits
 from ballast.model.placement import Item, Priority, Reason, Slot
 from ballast.placement import place
@@ -186,7 +186,7 @@ def test_a_fleet_that_is_said_to_survive_a_loss_leaves_nothing_behind():
         ]
         pods = PodLimits(True, Priority.LOAD_FIRST, 0, {}, 100)
         at = {item.key: item.shard for item in items}
-        needed = outlook(items, [Slot(n) for n in range(3)], at, {}, pods).failover_limit_mib
+        needed = forecast_fleet(items, [Slot(n) for n in range(3)], at, {}, pods).failover_limit_mib
         slots = [Slot(n, capacity=needed) for n in range(3)]
         slots[0] = replace(slots[0], emptying=Reason.SHARD_CRITICAL)
         assert not place(items, slots, 110, Priority.LOAD_FIRST).stranded, seed

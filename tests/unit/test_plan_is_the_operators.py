@@ -44,6 +44,8 @@ def check(world, report, seen):
         ]
     balanced = report.condition("Balanced")
     at_rest = all(cluster.applied == cluster.target for cluster in report.clusters)
+    # A plan leaves out what a shared cluster has on a member without a pod.
+    at_rest &= all(shard.pod for shard in report.shards) or not world.snapshot().splits
     if at_rest and balanced.reason not in ("MovesPending", "Frozen"):
         assert plan.summary.balanced == balanced.status
         seen[balanced.reason] += 1

@@ -357,33 +357,35 @@ def _placed(
 def _members(
     cluster: FleetCluster, shared: SharedCluster, parts: Iterable[Part]
 ) -> Iterator[FleetCluster]:
-    """Yield an entry for each member of a shared cluster that holds its cache."""
+    """Yield an entry for each member of a shared cluster that holds its cache.
+
+    A member whose pod is missing holds none, so the operator plans nothing around it.
+    """
     cluster = replace(cluster, shared_by=shared.sharing.shards)
-    home = shared.sharing.home
     # Until the sharing is in effect, the cluster stays whole and its guests only cache it.
-    guests = [part for part in parts if part.shard in shared.guests and shared.ready]
-    for shard in shared.guests:
-        part = next((each for each in guests if each.shard == shard), Part(shard, 0, 0, 0, 0, 0))
+    by_shard = {part.shard: part for part in parts if shared.ready}
+
+    def member(shard: int, home: bool) -> FleetCluster:
+        part = by_shard.get(shard, Part(shard, 0, 0, 0, 0, 0))
         expected = shared.part_of(cluster.planned_load, shard)
         planned = FleetPart(part.target_apps, part.target_load, expected)
-        yield member_of(cluster, shard, part.apps, planned, home=False)
+        return member_of(cluster, shard, part.apps, planned, home)
+
+    yield from (member(shard, home=False) for shard in shared.guests)
+    home = member(shared.sharing.home, home=True)
     if not shared.ready:
         yield cluster
-        return
-    rest = FleetPart(
-        cluster.apps - sum(each.target_apps for each in guests),
-        max(0, cluster.planned_load - sum(each.target_load for each in guests)),
-        shared.part_of(cluster.planned_load, home),
-    )
-    entry = member_of(
-        cluster, home, cluster.apps - sum(each.apps for each in guests), rest, home=True
-    )
-    if cluster.shard != home:
+    elif cluster.shard == home.shard:
+        yield home
+    else:
         # Its home does not exist, so its Secret is placed like that of any other cluster.
-        entry = replace(
-            cluster, apps=entry.apps, load=entry.load, estimated_mib=entry.estimated_mib, part=rest
+        yield replace(
+            cluster,
+            apps=home.apps,
+            load=home.load,
+            estimated_mib=home.estimated_mib,
+            part=home.part,
         )
-    yield entry
 
 
 def _set_afloat(fleet: Fleet, assessment: Assessment, snapshot: Snapshot) -> Fleet:

@@ -299,7 +299,8 @@ def _balance_notes(
     """Yield a note on the clusters that no shard's bound fits, and on other shards over theirs."""
     placement = targets.placement
     oversized = [each for each in planned if each.server in placement.giants]
-    by_memory = placement.memory.giants - placement.giants if placement.memory else set()
+    excused = placement.giants | targets.question.parts
+    by_memory = placement.memory.giants - excused if placement.memory else set()
     heavy = [each for each in planned if each.server in by_memory and each.shard in balance.over]
     if oversized:
         largest = max(oversized, key=lambda each: each.load)
