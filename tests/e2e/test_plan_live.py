@@ -1,10 +1,14 @@
-"""plan, snapshot, simulate and split against a real API server, with no Ballast installed."""
+"""plan, snapshot, simulate and split against a real API server, most with no Ballast installed."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
 from ballast.demo.argocd import server_of
+from tests.support.invariants import lopsided
 from tests.support.leaks import leaks
+from tests.support.waiting import eventually
 
 # Random UIDs decide where these start. The sizes leave a gain worth moving for from every start.
 APPS = {"a": 12, "b": 10, "c": 8, "d": 6, "e": 5, "f": 2, "g": 0}
@@ -54,6 +58,21 @@ def test_live_a_snapshot_and_kubectls_output_give_one_plan(fleet, ballast, kubec
         assert (planned["frozen"]["shard"], planned["frozen"]["reason"]) == (2, "Immovable")
         assert (planned["in-cluster"]["shard"], planned["in-cluster"]["reason"]) == (0, "Immovable")
         assert [row["weight"] for row in live["shards"][:2]] == [20, 10]
+
+
+def test_a_plan_that_starts_while_the_fleet_is_read_is_in_the_snapshot(
+    argocd, proxy, start_operator, ballast
+):
+    lopsided(argocd, clusters=9, budget=2, interval=3600)
+    held = proxy.hold("GET", "/secrets")
+    with ThreadPoolExecutor() as pool:
+        snapshot = pool.submit(ballast, "snapshot", kubeconfig=proxy.kubeconfig)
+        eventually(lambda: proxy.seen("GET", "/secrets"))
+        start_operator()
+        eventually(lambda: argocd.status()["pendingMoves"] == 4)
+        held.lift()
+    clusters = yaml.safe_load(snapshot.result().out)["clusters"]
+    assert sum("target" in cluster for cluster in clusters) == 4
 
 
 def test_an_anonymized_snapshot_names_nothing_and_can_be_simulated(fleet, ballast):

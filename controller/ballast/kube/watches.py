@@ -31,7 +31,9 @@ def _base_sources(namespace: str) -> list[Source]:
     """Return what is always read."""
     # The server filters the Secrets, so that no other kind of Secret reaches this process.
     secrets = Source(kinds.SECRET, namespace, f"{SECRET_TYPE_LABEL}=cluster")
-    return [*(Source(kind, namespace) for kind in (*_SETTINGS, kinds.POD)), secrets]
+    # The operator stores a plan before it writes the plan's first Secret. A command reads the
+    # Secrets before the state, so that it never finds a move without the plan that made it.
+    return [secrets, *(Source(kind, namespace) for kind in (*_SETTINGS, kinds.POD))]
 
 
 def _dependent_sources(inventory: Inventory) -> list[Source]:
