@@ -264,6 +264,13 @@ def test_a_plan_says_which_caches_another_shard_rebuilds(ballast, more, caches, 
     assert plan["summary"]["cachesBuilt"] == caches and words in plan["notes"][0]
 
 
+@pytest.mark.parametrize(("shards", "ceiling"), [(1, 3), (2, 3), (5, 5)])
+def test_the_ceiling_that_a_plan_suggests_covers_both_shard_counts(ballast, shards, ceiling):
+    text = fleet(3, *({"apps": 6, "shard": n % 3} for n in range(16)))
+    plan = ballast("plan", "-", "--shards", shards, "-o", "json", stdin=text).json()
+    assert f"spec.scaling.ceiling at {ceiling} or above" in plan["notes"][0]
+
+
 @pytest.mark.parametrize("start", [at_ceiling, settled])
 def test_a_scale_up_whose_pod_never_starts_is_undone_by_asking_for_the_old_count(start):
     world = start()

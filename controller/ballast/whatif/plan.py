@@ -267,8 +267,8 @@ def _rebuilt(
             f"Under the ceiling no pod restarts, and the moves build {counted(moved, 'cache')}."
         )
     return every + moved, (
-        f"{restart}, and the moves build {moved:,} more. With spec.scaling.ceiling at {shards} or "
-        "above, only the moves would."
+        f"{restart}, and the moves build {moved:,} more. With spec.scaling.ceiling at "
+        f"{max(shards, fleet.shards)} or above, only the moves would."
     )
 
 
