@@ -196,6 +196,14 @@ def test_no_message_quotes_the_password_in_a_misplaced_url(entry):
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("key", ["name", "server", "argocdName"])
+def test_a_password_is_dropped_from_every_key_that_may_hold_a_url(key):
+    document = yaml.safe_load(CLEAN)
+    document["clusters"][0][key] = "https://me:hunter2@a.example"
+    fleet = read(json.dumps(document).encode())
+    assert "https://redacted" in repr(fleet) and "hunter2" not in repr(fleet)
+
+
 def test_kubectl_output_reads_the_same_as_a_list_as_documents_and_as_json():
     text = (DATA / "kubectl.yaml").read_text()
     items = yaml.safe_load(text)["items"]

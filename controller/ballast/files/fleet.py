@@ -64,9 +64,14 @@ def _converted(document: dict[str, Any]) -> Fleet:
 
 
 def _without_credentials(cluster: FleetCluster) -> FleetCluster:
-    """Return the cluster with the name and URL that discovery would give it."""
+    """Return the cluster with the names and the URL that discovery would give it."""
     server = server_url(cluster.server)
-    return replace(cluster, name=cluster_name(cluster.name) or server, server=server)
+    return replace(
+        cluster,
+        name=cluster_name(cluster.name) or server,
+        server=server,
+        argocd_name=cluster.argocd_name and cluster_name(cluster.argocd_name),
+    )
 
 
 # Values as people type them
