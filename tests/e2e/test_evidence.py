@@ -71,6 +71,7 @@ def test_drain_does_not_trust_a_report_that_can_no_longer_be_written(
     fleet, start_operator, ballast
 ):
     fleet.delete_cluster("b")
+    fleet.set_policy(discovery={"allowOverrides": True})
     start_operator(*SHORT_LEASE)
     eventually(lambda: fleet.holds("Ready"))
     assert "safe to remove" in ballast("drain", 1, "--wait").out
@@ -81,6 +82,7 @@ def test_drain_does_not_trust_a_report_that_can_no_longer_be_written(
 
     said = ballast("status").out
     assert said.startswith("STALE: the report is as of 20") and "without immutable" in said
+    assert "without immutable" in ballast("override", "a", "load=2").err
     drain = ballast("drain", 1, "--wait", "--timeout", 3, code=1)
     assert "safe to remove" not in drain.out and "ballast-report" in drain.err
     fleet.delete("configmaps", "ballast-report")

@@ -15,7 +15,7 @@ from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFo
 from ballast.model.messages import BadInput, BallastError, quoted, timestamp
 from ballast.model.names import PREFIX
 from ballast.model.policy import PolicySpec
-from ballast.model.report import ClusterReport, Restriction
+from ballast.model.report import ClusterReport, Report, Restriction
 from ballast.model.settings import Override
 from ballast.views.text import table
 
@@ -84,12 +84,14 @@ def _in_force(stored: Sequence[Override] | None, now: float) -> list[Override]:
     ]
 
 
-def _caveat(cluster: ClusterReport, keys: Collection[str], spec: PolicySpec, stale: bool) -> str:
+def _caveat(cluster: ClusterReport, keys: Collection[str], spec: PolicySpec, report: Report) -> str:
     """Say why the overrides of `keys` will not do what their author expects, or return ""."""
     from ballast.views.report import HOLD_EXPLANATIONS
 
     enabling = cluster.hold is Restriction.UNMANAGED and "enabled" in keys
-    if stale:
+    if report.stale_cause:
+        return f"warning: {report.staleness}"
+    if report.stale:
         return "No operator is running, so nothing changes until one is."
     if not spec.writes:
         return "The policy is suspended or in Observe mode, so nothing moves."
@@ -152,7 +154,7 @@ def override(
                 return (*kept, *added)
 
             await live.update_stored(api, OVERRIDES, change)
-            if values and (caveat := _caveat(found, values, spec, report.stale)):
+            if values and (caveat := _caveat(found, values, spec, report)):
                 tell(caveat)
         overrides, _ = await live.read_stored(api, OVERRIDES)
         listed = [each for each in _in_force(overrides, now) if server in (None, each.server)]
