@@ -350,7 +350,8 @@ def _allowance(assessment: Assessment, batch: _Batch) -> tuple[Allowance, dict[s
     inputs = assessment.inputs
     unanswered = {}
     for server, each in assessment.clusters.by_server.items():
-        if (intent := each.record.intent) and intent.paced and server not in batch.intents:
+        # A half-written move is finished as an urgent write, and keeps its place meanwhile.
+        if (intent := batch.intents.get(server, each.record.intent)) and intent.paced:
             lands_by = intent.at + gates.LANDING_SECONDS
             if gates.in_window(inputs, lands_by):
                 unanswered[server] = lands_by
