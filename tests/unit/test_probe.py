@@ -193,6 +193,19 @@ def test_an_answer_does_not_count_for_a_container_that_was_killed_during_the_rou
     assert held.rounds[0].keys() == {held.world.pod(0).name}
 
 
+def test_a_pod_that_is_replaced_between_two_snapshots_is_asked_at_once(held):
+    async def main():
+        await held.start()
+        await held.go_on()
+        held.world.set_pod(1, uid="another")
+        held.scraper.aim(held.world.snapshot(), asks_pods=False)
+        assert held.scraper.pods_unasked
+        await held.until(lambda: not held.scraper.pods_unasked)
+
+    asyncio.run(main())
+    assert len(held.second.requests) == 2
+
+
 def test_a_pod_that_goes_while_it_waits_for_its_turn_is_not_asked(held):
     async def main():
         held.scraper._requests = asyncio.Semaphore(1)

@@ -117,7 +117,9 @@ class Scraper:
         pods = {
             each.pod.name: each.pod for each in members if each.pod.addresses and each.pod.ready
         }
-        if spec.health.probe != self._spec.health.probe or pods.keys() - self._pods.keys():
+        # A pod can be replaced between two snapshots, so its name does not tell whether it is new.
+        any_new = not all(map(self._is_current, pods.values()))
+        if any_new or spec.health.probe != self._spec.health.probe:
             self._round_wanted.set()
         # What an earlier container said is no evidence of this one.
         self.scrapes = {
