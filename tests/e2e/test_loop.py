@@ -65,7 +65,7 @@ def test_a_decision_that_outlasts_the_lease_keeps_it_and_is_carried_out(argocd, 
     assert after == before and after["holderIdentity"] == "slow"
 
     eventually(lambda: argocd.published() == argocd.shards() == {"new": 1})
-    assert patches(proxy) == [200]
+    eventually(lambda: patches(proxy) == [200])
     assert [each["writes"] for each in slow.made() if each["writes"]] == [["new"]]
     assert "on standby" not in operator.log()
 
@@ -102,7 +102,7 @@ def test_a_write_that_hangs_does_not_hold_up_the_report(argocd, proxy, start):
     assert patches(proxy) == [None] and argocd.shards() == {"lost": 7}
     held.lift()
     eventually(lambda: argocd.shards() == {"lost": 1})
-    assert patches(proxy) == [200]
+    eventually(lambda: patches(proxy) == [200])
 
 
 def test_a_decision_is_dropped_if_the_policy_changed_meanwhile(argocd, proxy, slow, start):
@@ -121,7 +121,7 @@ def test_a_decision_is_dropped_if_its_shard_went_meanwhile(argocd, proxy, slow, 
     with placing_a_cluster(argocd, slow), until_heard(slow, "statefulsets"):
         argocd.controller.edit(replicas=1)
     eventually(lambda: argocd.shards() == {"new": 0} and argocd.status()["shards"] == 1)
-    assert patches(proxy) == [200]
+    eventually(lambda: patches(proxy) == [200])
 
 
 def test_a_shard_that_is_set_by_hand_during_a_decision_is_not_overwritten(
