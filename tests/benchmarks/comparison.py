@@ -116,10 +116,7 @@ def measure(fleet, options):
         most = 3 if measure == SYNC else 2
         for other in ("floor, socket", "floor, aiohttp"):
             times = ratio(measure, other)
-            # The floor for a start is aiohttp. An operator must renew its Lease and answer its
-            # probes while it lists, which a blocking socket does not allow.
-            goal = "" if (measure, other) == (SYNC, "floor, socket") else f"at most {most}"
-            show(f"Ballast / {other}", f"{times:.2f}", goal, times <= most)
+            show(f"Ballast / {other}", f"{times:.2f}", f"at most {most}", times <= most)
     print(f" {EVENTS * options.runs:,} status-only events")
     rates = [rate for name in CONTENDERS for rate in figures[name, "rate"]]
     show("Sent at", spread(rates, "a second", 0))
