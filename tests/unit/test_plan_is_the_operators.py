@@ -44,8 +44,6 @@ def check(world, report, seen):
         ]
     balanced = report.condition("Balanced")
     at_rest = all(cluster.applied == cluster.target for cluster in report.clusters)
-    # A plan leaves out what a shared cluster has on a member without a pod.
-    at_rest &= all(shard.pod for shard in report.shards) or not world.snapshot().splits
     if at_rest and balanced.reason not in ("MovesPending", "Frozen"):
         assert plan.summary.balanced == balanced.status
         seen[balanced.reason] += 1
@@ -80,6 +78,22 @@ def test_the_plan_equals_the_operators_on_every_snapshot_of_a_history(seeds):
             raise
     reached = {"under way", "WithinBound", "OversizedCluster", "Overload", "ShardCritical"}
     assert reached <= seen.keys(), "the histories no longer reach the cases that once differed"
+
+
+@pytest.mark.parametrize(
+    "seed", [419, 945], ids=["a pin outside the allowed shards", "a shared cluster with no owner"]
+)
+def test_the_plan_equals_the_operators_in_rare_histories(seed):
+    seen = Counter()
+    Incidents(seed, checking(SharingWorld, seen)).play()
+    assert seen
+
+
+def test_a_pinned_cluster_keeps_its_allowed_shards_for_a_plan_without_pins():
+    world = World(3)
+    world.add("a", apps=5, shard=1, ours=True, settings={"pin": 1, "allowed-shards": "1,2"})
+    (cluster,) = through_a_file(world.fleet_and_plan()[0]).clusters
+    assert (cluster.pin, cluster.allowed_shards) == (1, (1, 2))
 
 
 def test_the_rest_of_a_fill_is_planned_though_a_fresh_plan_would_stop():

@@ -244,11 +244,12 @@ def _pack(items: Sequence[Item], roomiest: _Rooms, slots: Mapping[int, Slot]) ->
     """Put the items on these pods, the largest first, each where the most room is left.
 
     Return the MiB of clusters on the fullest of the pods, and whether all are within capacity.
-    An item that none of the pods is allowed to take may go to any.
+    An item that none of the pods is allowed to take may go to any. A pin outranks allowed shards.
     """
     heap = list(roomiest)
     for item in sorted(items, key=attrgetter("memory"), reverse=True):
-        if item.allowed and (allowed := [pod for pod in heap if pod[1] in item.allowed]):
+        open_to = item.allowed if item.fixed_shard is None else {item.fixed_shard}
+        if open_to and (allowed := [pod for pod in heap if pod[1] in open_to]):
             excess, shard = best = min(allowed)
             heap[heap.index(best)] = excess + item.memory, shard
             heapify(heap)

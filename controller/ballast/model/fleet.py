@@ -32,7 +32,8 @@ class FleetPart(Record, frozen=True):
     target_apps: Count
     target_load: Count
     # The member's share of the load by its weight, which the other clusters are planned around.
-    expected_load: Annotated[int, Meta(ge=1, le=10**15)]
+    # It is 0 for a member whose pod is missing, since nothing is planned around that.
+    expected_load: Count
 
 
 class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):

@@ -46,6 +46,8 @@ def question_of(fleet: Fleet, shards: int) -> Question:
     by_algorithm = _by_default(fleet, shards)
     items, under_way, due, opting_out = [], {}, {}, {}
     for each in fleet.clusters:
+        if each.part and not each.part.expected_load:
+            continue
         server, fixed = each.server, each.pin
         shard = now[server] if now[server] in range(shards) else None
         if fixed is not None and fixed >= shards:
@@ -341,7 +343,10 @@ def _placed(
     # A hand-set shard is a pin too, which --ignore-pins can lift.
     pin = None if held else item.fixed_shard
     # The operator ignores allowed shards that do not exist, and has reported them.
-    allowed = item.allowed if item.allowed and min(item.allowed) < count and pin is None else None
+    allowed = item.allowed if item.allowed and min(item.allowed) < count else None
+    if allowed and pin is not None and pin not in allowed:
+        # A pin from an override outranks them, and a Fleet may not have both.
+        allowed = None
     return replace(
         cluster,
         shard=shard,
@@ -357,13 +362,12 @@ def _placed(
 def _members(
     cluster: FleetCluster, shared: SharedCluster, parts: Iterable[Part]
 ) -> Iterator[FleetCluster]:
-    """Yield an entry for each member of a shared cluster that holds its cache.
-
-    A member whose pod is missing holds none, so the operator plans nothing around it.
-    """
+    """Yield an entry for each member of a shared cluster that has its cache or Applications."""
     cluster = replace(cluster, shared_by=shared.sharing.shards)
-    # Until the sharing is in effect, the cluster stays whole and its guests only cache it.
-    by_shard = {part.shard: part for part in parts if shared.ready}
+    # Until the sharing is in effect, the cluster stays whole and its guests only cache it. If its
+    # Secret gives it no owner, it is the sidecars alone that have its Applications run.
+    ownerless = cluster.immovable and cluster.unplaced is not None
+    by_shard = {part.shard: part for part in parts if shared.ready or ownerless}
 
     def member(shard: int, home: bool) -> FleetCluster:
         part = by_shard.get(shard, Part(shard, 0, 0, 0, 0, 0))
@@ -372,6 +376,12 @@ def _members(
         return member_of(cluster, shard, part.apps, planned, home)
 
     yield from (member(shard, home=False) for shard in shared.guests)
+    for shard, part in by_shard.items():
+        if shard not in shared.able and (part.apps or part.target_apps):
+            # This member's pod is missing, so it holds no cache.
+            unplanned = FleetPart(part.target_apps, part.target_load, expected_load=0)
+            entry = member_of(cluster, shard, part.apps, unplanned, home=False)
+            yield replace(entry, memory_mib=None, estimated_mib=0)
     home = member(shared.sharing.home, home=True)
     if not shared.ready:
         yield cluster

@@ -150,6 +150,11 @@ def _cluster_rows(
     now = shards_now(fleet)
     for cluster in sorted(fleet.clusters, key=lambda each: each.server):
         if (item := items.get(cluster.server)) is None:
+            part, at = cluster.part, cluster.shard
+            if part and at is not None and at in targets.placement.bound:
+                # This member of a shared cluster has no pod, and is still given Applications.
+                carried = part.target_apps, part.target_load
+                yield PlannedCluster(cluster.name, cluster.server, *carried, at, IMMOVABLE, at)
             continue
         if strategy is Strategy.BALLAST and item.key in targets.reasons:
             reason: str = targets.reasons[item.key]
