@@ -627,13 +627,16 @@ spec:
                       - measured
                       properties:
                         nowMiB:
-                          description: What it uses between bursts.
+                          description: What it needs between bursts.
+                          type: integer
+                        peakMiB:
+                          description: The most that it is known to have used.
                           type: integer
                         targetMiB:
-                          description: The same after the plan.
+                          description: What it needs between bursts after the plan.
                           type: integer
                         measured:
-                          description: False for an estimate.
+                          description: False unless the pod reports the same.
                           type: boolean
                         boundMiB:
                           description: The most that it should use, if memory is balanced.
@@ -686,22 +689,49 @@ spec:
                   limitMiB:
                     description: The lowest of the pods' limits.
                     type: integer
-                  neededLimitMiB:
-                    description: The limit that keeps every pod within its capacity.
+                  goMemLimitMiB:
+                    description: The pods' GOMEMLIMIT, if it takes effect.
                     type: integer
+                  neededLimitMiB:
+                    description: The limit that survives a restart and a burst, with
+                      the present Go settings.
+                    type: integer
+                  withGoMemLimit:
+                    description: The smaller limit that does with GOMEMLIMIT. Absent
+                      if none.
+                    type: object
+                    required:
+                    - limitMiB
+                    - goMemLimitMiB
+                    properties:
+                      limitMiB:
+                        description: The container's memory limit.
+                        type: integer
+                      goMemLimitMiB:
+                        description: The variable GOMEMLIMIT.
+                        type: integer
+                  lowerBound:
+                    description: The limits come from an estimate alone, and the pods
+                      may need far more.
+                    type: boolean
+                    default: false
                   failoverLimitMiB:
-                    description: The same with any one shard lost.
+                    description: The limit that is needed with any one shard lost.
                     type: integer
                   survivesShardLoss:
-                    description: The others can hold any one shard's clusters. Absent
+                    description: The others can take any one shard's clusters. Absent
                       with no limit.
                     type: boolean
+                  confinedClusters:
+                    description: How many clusters cannot leave their shard.
+                    type: integer
+                    default: 0
                   missingMiB:
                     description: What the pods lack to hold their clusters.
                     type: integer
                   shardsWouldHelp:
                     description: 'While memory is missing: no cluster alone is too
-                      large for a pod.'
+                      large for a pod. Absent if unknown.'
                     type: boolean
               selector:
                 description: Selects the controller's pods, for an HPA.

@@ -27,6 +27,7 @@ QUERIES = {title: panel["targets"] for title, panel in PANELS.items()} | {
 }
 PAGE = """# A controller's page
 process_resident_memory_bytes 2.68435456e+08
+go_memstats_sys_bytes 4.02653184e+08
 workqueue_depth{controller="app_reconciliation_queue",name="app_reconciliation_queue",priority=""} 7
 workqueue_depth{controller="app_operation_processing_queue",name="app_operation_processing_queue"} 2
 workqueue_depth{controller="project_reconciliation_queue",name="project_reconciliation_queue"} 50
@@ -112,13 +113,14 @@ def check_the_pods(argocd, expect):
     with MetricsPod(pod_ip(0), page=PAGE) as pod:
         argocd.controller.start_pod(1)
         argocd.controller.start_pod(0, metrics_port=pod.port)
-        memory = {"set": 512 * MIB} | dict.fromkeys(
-            ("needed", "needed to lose a shard"), Between(150 * MIB, 512 * MIB)
+        memory = {"set": 512 * MIB, "highest peak": 384 * MIB} | dict.fromkeys(
+            ("needed", "needed to lose a shard"), Between(384 * MIB, 800 * MIB)
         )
         checked = expect(
             {
                 "Memory by shard": by_shard(256 * MIB, Between(105 * MIB, 200 * MIB)),
-                "Memory against the limit": by_shard(0.5, Between(0.2, 0.4)),
+                "Memory against the limit": by_shard(0.5, Between(0.2, 0.4))
+                | {"shard 0 peak": 0.75},
                 "Memory limit": memory,
                 "Queue depth": by_shard(9),
                 "Restarts": by_shard(0, 0),

@@ -9,6 +9,7 @@ import os
 import time
 
 import pytest
+import yaml
 
 from ballast.decide.argocd import LISTED_SECONDS
 from ballast.model.memory import MIB
@@ -284,3 +285,26 @@ def test_plan_measures_the_real_pods_through_the_api_server(real, ballast):
         )
 
     eventually(agrees, 120, 5)
+
+
+@isolated
+def test_plan_knows_the_peak_and_sizes_by_the_live_heap_under_gomemlimit(real, ballast):
+    def fleet():
+        read = yaml.safe_load(ballast("snapshot").out)
+        assert all("memoryMiB" in each for each in read["clusters"])
+        return read, sum(each["memoryMiB"] for each in read["clusters"])
+
+    nine_clusters(real)
+    real.ip = loopback_alias()
+    real.start(1)
+    read, by_default = eventually(fleet, 120, 5)
+    mapped = real.samples(0, "go_memstats_sys_bytes")[0].value / MIB
+    assert read["shardSettings"][0]["peakMiB"] == pytest.approx(mapped, rel=0.1)
+
+    tight = round(0.75 * by_default)
+    real.argocd.controller.edit(env={"GOMEMLIMIT": f"{tight}MiB"})
+    real.restart_controllers(1, GOMEMLIMIT=f"{tight}MiB")
+    read, held_down = eventually(fleet, 120, 5)
+    print(f"The clusters take {by_default} MiB by default, and {held_down} under {tight} MiB")
+    assert read["memory"]["goMemLimitMiB"] == tight
+    assert held_down == pytest.approx(by_default, rel=0.4)

@@ -125,7 +125,7 @@ def test_a_shard_goes_through_every_state_with_one_weight_everywhere(argocd, sta
     expect("passing", 10, clusters=3)
     controller.set_pod(1, crashed="Error")
     expect("warning", 5, clusters=3)
-    eventually(lambda: "(Error)" in argocd.events("ShardWarning")[-1]["message"])
+    eventually(lambda: "(exit code 2)" in argocd.events("ShardWarning")[-1]["message"])
 
     before = argocd.versions()
     controller.set_pod(0, ready=False, seconds_ago=60)
@@ -272,7 +272,7 @@ def test_a_restarted_pod_moves_nothing_and_argo_cds_heartbeat_is_left_alone(argo
     assert argocd.versions() == before
 
 
-def test_a_cluster_that_brings_down_its_next_shard_is_held(argocd, start_operator):
+def test_a_cluster_that_brings_down_its_next_shard_goes_back_and_is_held(argocd, start_operator):
     controller = argocd.install(shards=3)
     argocd.add_cluster("poison", apps=1, shard=0)
     argocd.set_policy(adoptExisting=True, moves=UNPACED, health={"graceSeconds": 0})
@@ -284,4 +284,4 @@ def test_a_cluster_that_brings_down_its_next_shard_is_held(argocd, start_operato
     controller.set_pod(refuge, ready=False, crashed="Error")
     eventually(lambda: operator.metric("ballast_clusters_held", reason="Quarantined") == 1)
     eventually(lambda: argocd.events("Quarantined", about="poison"))
-    assert argocd.shards()["poison"] == refuge != 0
+    eventually(lambda: argocd.shards()["poison"] == 0 != refuge)

@@ -39,6 +39,10 @@ MEMORY = (
     f" or {gauge('shard_memory_bytes', by='shard')})"
 )
 OF_THE_LIMIT = f"{MEMORY} / {gauge('shard_memory_limit_bytes', by='shard')}"
+PEAK_OF_THE_LIMIT = (
+    f"{gauge('shard_memory_peak_bytes', by='shard')}"
+    f" / {gauge('shard_memory_limit_bytes', by='shard')}"
+)
 MOVES = f"1000 * {gauge('move_timestamp_seconds', by='name, from, to, reason')}"
 
 
@@ -76,10 +80,9 @@ def trouble():
 
 
 def pods():
-    description = "Resident memory. Empty where the pods have no limit."
-    against = lines(
-        "Memory against the limit", description, {SHARD: OF_THE_LIMIT}, "percentunit", 12
-    )
+    description = "Resident memory and each pod's peak. Empty where the pods have no limit."
+    queries = {SHARD: OF_THE_LIMIT, f"{SHARD} peak": PEAK_OF_THE_LIMIT}
+    against = lines("Memory against the limit", description, queries, "percentunit", 12)
     yield with_limit(against, 1).no_value("The pods have no memory limit, or cannot be scraped")
     yield lines(
         "Memory by shard",
@@ -100,9 +103,10 @@ def pods():
     ).decimals(0)
     yield lines(
         "Memory limit",
-        "The lowest limit of any pod, and the limits that the fleet needs.",
+        "The lowest limit of any pod, the highest peak, and the limits that the fleet needs.",
         {
             "set": f"min({series('shard_memory_limit_bytes')})",
+            "highest peak": f"max({series('shard_memory_peak_bytes')})",
             "needed": gauge("memory_needed_limit_bytes"),
             "needed to lose a shard": gauge("memory_failover_limit_bytes"),
         },

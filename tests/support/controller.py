@@ -115,6 +115,12 @@ class StandInController(demo.StandInController):
         self._set_pod_status(pod, manifests.pod_status(pod, ip, ready, crashed, seconds_ago))
         self._update_status()
 
+    def evict_pod(self, shard):
+        """Fail a Pod as the kubelet does when its Node runs out of memory."""
+        message = "The node was low on resource: memory."
+        status = {"phase": "Failed", "reason": "Evicted", "message": message}
+        self._set_pod_status(self.pods()[shard], status)
+
     def scale(self, shards):
         """Set the replicas and the shard count, even where a test removed that variable."""
         self.edit(replicas=shards, env={REPLICAS_VARIABLE: str(shards)})

@@ -115,7 +115,8 @@ def pod_status(pod, ip, ready=True, crashed="", seconds_ago=0):
     container["restartCount"] = sum(s["restartCount"] for s in before.get("containerStatuses", ()))
     if crashed:
         container["restartCount"] += 1
-        ending = {"reason": crashed, "exitCode": 137, "finishedAt": ago(seconds_ago)}
+        code = 137 if crashed == "OOMKilled" else 2
+        ending = {"reason": crashed, "exitCode": code, "finishedAt": ago(seconds_ago)}
         container["lastState"] = {"terminated": ending}
         if not ready:
             container["state"] = {"waiting": {"reason": "CrashLoopBackOff"}}

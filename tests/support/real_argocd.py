@@ -126,6 +126,7 @@ class RealArgoCD(ExitStack):
 
     def _start_controller(self, shard, settings):
         self._metrics_ports[shard] = free_port()
+        commits = self._has_flag("argocd-application-controller", "--commit-server")
         self.controllers[shard] = self._run_argocd(
             f"controller-{shard}",
             "argocd-application-controller",
@@ -134,7 +135,7 @@ class RealArgoCD(ExitStack):
                 f"--metrics-port={self._metrics_ports[shard]}",
                 f"--repo-server={LOOPBACK}:{self._repo_port}",
                 "--repo-server-plaintext",
-                f"--commit-server={LOOPBACK}:{free_port()}",
+                *[f"--commit-server={LOOPBACK}:{free_port()}"] * commits,
             ],
             ARGOCD_CONTROLLER_SHARD=str(shard),
             **settings,

@@ -128,7 +128,12 @@ class World:
         pod = self.pod(shard)
         fields |= {"ready": ready, "unready_at": None if ready else pod.unready_at or self.now}
         if crash:
-            fields |= {"crash": crash, "crashed_at": self.now, "started_at": self.now}
+            ran = self.now - pod.started_at
+            # As the kubelet shows it: the run that crashed began with a restart, and was short.
+            looping = bool(pod.restarts) and ran < 1800
+            crashed = {"crash": crash, "crashed_at": self.now, "killed": crash == "OOMKilled"}
+            restarted = {"started_at": self.now, "restarts": pod.restarts + 1}
+            fields = crashed | restarted | {"run_seconds": ran, "crashes_often": looping} | fields
         self.inventory.pods.put(pod.name, replace(pod, **fields))
 
     def delete_pod(self, shard):

@@ -51,6 +51,11 @@ CASES = {
         ["memory_missing_bytes=1048576", "problems reason:Stalled=1"],
         ["memory_missing_bytes=0", "problems reason:NoRoom=2"],
     ),
+    "BallastPeakNearLimit": (
+        ["shard_memory_peak_bytes shard:1=960", "shard_memory_limit_bytes shard:1=1000"],
+        ["shard_memory_peak_bytes shard:1=900", "shard_memory_limit_bytes shard:1=1000"],
+        ["shard_memory_peak_bytes shard:1=960", "shard_memory_limit_bytes shard:0=1000"],
+    ),
     "BallastFrozen": (["frozen=1"], ["frozen=0"]),
     "BallastWritesRefused": (["problems reason:WriteRefused=3"], ["problems reason:Stalled=1"]),
     "BallastResizeStuck": (

@@ -6,7 +6,6 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.decide import clusters, decide
-from ballast.decide.memory import KILL_SECONDS
 from ballast.discovery import applications
 from ballast.discovery.routing import Router
 from ballast.model.names import LOCAL_SERVER
@@ -15,6 +14,7 @@ from ballast.model.report import Restriction
 from ballast.model.sharing import Sidecar
 from ballast.model.snapshot import ArgoSettings
 from tests.support.eventful import Eventful
+from tests.support.kubelet_world import KubeletWorld
 from tests.support.memory import MemoryWorld, hubs_and_edges
 from tests.support.seeds import in_batches
 from tests.support.sharing import SharingWorld
@@ -74,16 +74,15 @@ def test_what_the_pods_memory_teaches_is_the_same_with_a_cache(seed):
     assert any(cluster.memory_measured for cluster in world.report.clusters)
 
 
-def test_a_kills_blame_and_its_end_are_the_same_with_a_cache():
-    world = DoublingMemoryWorld(3, limit=500)
-    world.place(big=(0, 9, 100), small=(0, 1, 30), other=(1, 5, 100))
-    world.scrape(3)
-    world.set_pod(0, crash="OOMKilled")
-    world.run(60)
-    blamed = world.cluster("big").memory_mib
-    world.now += KILL_SECONDS
-    world.run()
-    assert blamed > 300 > world.cluster("big").memory_mib
+class DoublingKubeletWorld(DoublingWorld, KubeletWorld):
+    pass
+
+
+def test_a_search_for_a_bad_cluster_is_the_same_with_a_cache():
+    world = DoublingKubeletWorld(3, limit=1500)
+    world.place(**{f"c{n}": (n % 3, 4, 45) for n in range(9)})
+    world.play(420).bad["c0"] = 20
+    assert world.play(1500).cluster("c0").hold is Restriction.QUARANTINED
 
 
 class DoublingSharingWorld(DoublingWorld, SharingWorld):

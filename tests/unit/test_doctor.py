@@ -156,15 +156,14 @@ def test_metrics_out_of_reach_are_advice():
     assert "connection refused" in world.problems("MetricsUnreachable")[0]
 
 
-def test_a_cluster_too_large_for_its_pod_gets_the_limit_that_it_needs():
+def test_an_estimate_gets_a_lower_bound_and_no_command_that_sets_it():
     limited = workload()
     limited["spec"]["template"]["spec"]["containers"][0]["resources"] = {
         "limits": {"memory": "200Mi"}
     }
     apps = [app(f"a{n}", server=server_of("prod")) for n in range(200)]
     found = finding(examined(read(limited, made_by(), *apps)), "OverCapacity")
-    (patch,) = json.loads(shlex.split(found.fix[0])[-1])
-    assert f"limit to {patch['value'].removesuffix('Mi')} MiB" in found.message
+    assert "limit to at least" in found.message and not found.fix
 
 
 def fix_of(world, reason, live=NOTHING_KNOWN):
@@ -180,8 +179,8 @@ def test_a_crash_that_is_not_for_memory_is_sent_to_the_log():
 def test_a_pod_without_a_limit_is_not_given_one():
     world = even(2)
     world.set_pod(1, ready=False, crash="OOMKilled")
-    assert "patch" not in fix_of(world, "ShardCrashed")
-    assert "no limit" in finding(examined(world.snapshot()), "ShardCrashed").message
+    assert "limits" not in fix_of(world, "NodeMemory")
+    assert "no limit" in finding(examined(world.snapshot()), "NodeMemory").message
 
 
 @pytest.mark.parametrize(

@@ -111,12 +111,15 @@ def test_a_move_during_a_sync_is_a_warning_and_shows_in_status():
     assert not world.run(600).holds("Degraded")
 
 
-def test_a_crash_loop_is_degraded_at_once_and_ahead_of_lesser_problems():
+@pytest.mark.parametrize(
+    ("crash", "reason"), [("Error", "ShardCrashed"), ("OOMKilled", "NodeMemory")]
+)
+def test_a_crash_loop_is_degraded_at_once_and_ahead_of_lesser_problems(crash, reason):
     world = even(3)
     world.set_apps("lost", 1, server="https://nowhere.invalid")
-    world.set_pod(1, ready=False, crash="OOMKilled")
+    world.set_pod(1, ready=False, crash=crash)
     degraded = world.run().condition("Degraded")
-    assert degraded.reason == "ShardCrashed" and "OOMKilled" in degraded.message
+    assert degraded.reason == reason and "Shard 1" in degraded.message
 
 
 def test_an_unready_pod_is_degraded_at_once_unless_it_is_being_rolled_out():

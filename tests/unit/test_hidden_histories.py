@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ballast.model.objects import Variable
 from ballast.model.placement import Reason
+from ballast.model.report import Restriction
 from ballast.model.state import Change
 from tests.support.claims import where_argo_cd_runs
 from tests.support.seeds import in_batches
@@ -105,6 +106,12 @@ class Pods(World):
             (cluster,) = report.clusters_named(name)
             intent = self.state.clusters[cluster.server].intent
             if intent.change is Change.PLACE:
+                continue
+            if cluster.hold is Restriction.QUARANTINED:
+                # The one change outside the budget: a move is undone, since its target failed.
+                assert (intent.source, intent.to) == (cluster.handover.to, cluster.handover.source)
+                assert report.shards[intent.source].health != "passing"
+                self.worked[name] = False
                 continue
             assert intent.paced, f"{name} went from {before[name]} to {after[name]} by {intent}"
             assert self.pod(after[name]).ready or intent.change is Change.RELEASE

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from ballast.decide.forecast import forecast_fleet
-from ballast.model.memory import PodLimits
-from ballast.model.placement import Item, Priority, Reason, Slot
+from ballast.model.fleet import FleetCluster, FleetMemory, FleetShard, Strategy, new_fleet
+from ballast.model.placement import Priority
 from ballast.placement import place
+from ballast.whatif.plan import make_plan
 from tests.support.memory import BASE, MemoryWorld
 from tests.unit.test_placement_properties import awkward, ruled
 
@@ -75,32 +75,6 @@ def test_a_pod_past_its_capacity_sheds_though_the_load_is_even():
     assert world.busiest() <= 800 and "OverCapacity" in {move.reason for move in world.moves()}
 
 
-def test_a_killed_pod_keeps_its_largest_cluster_and_the_others_reach_safety():
-    world = measured(
-        1000,
-        3,
-        {"maxLoadPercent": 300},
-        big=(0, 30, 300),
-        a=(0, 2, 20),
-        b=(0, 2, 20),
-        c=(1, 34, 60),
-        d=(2, 34, 60),
-    )
-    world.scrape(2)
-    world.sizes["big"] = 950
-    world.scrape(40)
-    assert world.on(0) == ["big"] and set(world.kills) == {0}
-    assert {move.reason for move in world.moves()} == {"OutOfMemory"}
-    assert world.cluster("big").memory_mib > 700 and world.problems("OverCapacity")
-
-
-def test_a_crash_loop_does_not_hand_the_largest_cluster_on():
-    world = measured(1000, big=(0, 30, 300), a=(0, 2, 20), c=(1, 32, 60), d=(2, 32, 60))
-    world.set_pod(0, ready=False, crash="OOMKilled")
-    world.scrape(DEAD_SECONDS // 30 * 3)
-    assert world.report.shards[0].health == "critical" and world.on(0) == ["big"]
-
-
 def even_fleet(limit=4096, shards=3):
     world = measured(limit, shards, **{f"c{n}": (n % shards, 20, 32) for n in range(4 * shards)})
     world.scrape(12)
@@ -123,10 +97,10 @@ def test_nothing_cuts_the_memory_of_a_kill_short(then):
     world = even_fleet()
     world.set_pod(0, ready=False, crash="OOMKilled")
     world.run(10)
-    kept = world.on(0)
     world.set_pod(0, ready=False, crash="Error") if then == "another crash" else world.start_pod(0)
-    world.run(500)
-    assert world.on(0) == kept and len(kept) == 1
+    world.add("new", apps=500)
+    world.run(250)
+    assert world.state.shards[0].killed_at and "new" not in world.on(0)
 
 
 @pytest.mark.parametrize("scraped", [True, False])
@@ -137,6 +111,16 @@ def test_one_kill_in_a_burst_leaves_no_lasting_mark(scraped):
     world.scrape(80)
     world.run(0 if scraped else 86400, reconciling=False)
     assert [c.memory_mib for c in world.report.clusters] == pytest.approx([32] * 12, rel=0.2)
+
+
+def test_a_kill_ends_the_plan_under_way():
+    for seed in range(20):
+        world = random_fleet(random.Random(seed), 4, 14, room=None)
+        world.run()
+        world.set_pod(0, crash="OOMKilled")
+        placed = world.shards()
+        world.run(500)
+        assert world.shards() == placed, seed
 
 
 def random_fleet(rng, shards, count, room, **spec):
@@ -162,34 +146,23 @@ def test_a_new_cluster_does_not_count_on_room_that_a_paced_move_will_make():
         assert pod.mib <= pod.capacity_mib, seed
 
 
-def test_a_plan_under_way_does_not_hand_on_a_killed_pods_largest_cluster():
-    for seed in range(20):
-        world = random_fleet(
-            random.Random(seed), 4, 14, room=None, health={"crashMemorySeconds": 900}
-        )
-        world.run()
-        for shard in (0, 1):
-            world.set_pod(shard, crash="OOMKilled")
-        held = [[c for c in world.report.clusters if c.applied == shard] for shard in (0, 1)]
-        largest = [
-            max(each, key=lambda c: (c.memory_mib, c.load, c.server)) for each in held if each
-        ]
-        world.run(800)
-        assert all(world.shards()[c.name] == c.applied for c in largest), seed
-
-
 def test_a_fleet_that_is_said_to_survive_a_loss_leaves_nothing_behind():
     for seed in range(250):
         rng = random.Random(seed)
-        items = [
-            Item(f"c{n}", rng.randint(1, 60), n % 3, memory=rng.randint(20, 400)) for n in range(7)
-        ]
-        pods = PodLimits(True, Priority.LOAD_FIRST, 0, {}, 100)
-        at = {item.key: item.shard for item in items}
-        needed = forecast_fleet(items, [Slot(n) for n in range(3)], at, {}, pods).failover_limit_mib
-        slots = [Slot(n, capacity=needed) for n in range(3)]
-        slots[0] = replace(slots[0], emptying=Reason.SHARD_CRITICAL)
-        assert not place(items, slots, 110, Priority.LOAD_FIRST).stranded, seed
+        clusters = tuple(
+            FleetCluster(
+                name=f"c{n}",
+                server=f"https://c{n}",
+                apps=rng.randint(1, 60),
+                shard=n % 3,
+                memory_mib=rng.randint(20, 400),
+            )
+            for n in range(7)
+        )
+        fleet = replace(new_fleet(3, clusters), max_load_percent=1000)
+        memory = FleetMemory(limit_mib=make_plan(fleet, Strategy.BALLAST).memory.failover_limit_mib)
+        lost = replace(fleet, memory=memory, shard_settings=(FleetShard(0, critical=True),))
+        assert not make_plan(lost, Strategy.BALLAST).shards[0].after.clusters, seed
 
 
 def test_no_optional_move_goes_to_a_pod_that_lately_crashed():

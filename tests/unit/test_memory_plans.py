@@ -13,6 +13,8 @@ from tests.unit.test_plan_command import DUMP, fleet
 
 HUBS = [{"apps": 60, "shard": n} for n in (0, 1)]
 EDGES = [{"apps": 1, "shard": n % 3} for n in range(24)]
+# So that a limit need only hold the pods at rest.
+NO_BURST = {"baseMiB": 100, "expectedBurstMiB": 0}
 MEASURED = [each | {"memoryMiB": 60 if each["apps"] > 1 else 25} for each in HUBS + EDGES]
 
 
@@ -38,7 +40,7 @@ def test_measured_memory_comes_first_without_a_limit(plan):
 
 
 def test_load_comes_first_up_to_the_capacity(plan):
-    result = plan(fleet(3, *MEASURED, memory={"baseMiB": 100, "limitMiB": 750}))
+    result = plan(fleet(3, *MEASURED, memory=NO_BURST | {"limitMiB": 750}))
     assert result["memory"]["priority"] == "LoadFirst"
     assert 500 < result["summary"]["busiestMiB"] <= 600
 
@@ -47,13 +49,15 @@ def test_it_says_what_limit_the_pods_need_and_whether_a_shard_can_be_lost(plan, 
     clusters = [{"apps": 5, "shard": n, "memoryMiB": 300} for n in range(3)]
 
     def with_limit(limit):
-        return fleet(3, *clusters, memory={"baseMiB": 100, "limitMiB": limit})
+        burst = {"burstMiB": 200, "expectedBurstMiB": 200}
+        return fleet(3, *clusters, memory={"baseMiB": 100, "limitMiB": limit} | burst)
 
-    memory = plan(with_limit(874))["memory"]
-    assert (memory["neededLimitMiB"], memory["failoverLimitMiB"]) == (500, 875)
-    assert not memory["survivesShardLoss"] and plan(with_limit(875))["memory"]["survivesShardLoss"]
-    text = " ".join(ballast("plan", "-", stdin=with_limit(874)).out.split())
-    assert "need a memory limit of 500 MiB; it is 874 MiB. The fleet would not survive" in text
+    # With 300 MiB of clusters a burst reaches 690, and with 600 it reaches 1,080.
+    memory = plan(with_limit(1199))["memory"]
+    assert (memory["neededLimitMiB"], memory["failoverLimitMiB"]) == (767, 1200)
+    assert not memory["survivesShardLoss"] and plan(with_limit(1200))["memory"]["survivesShardLoss"]
+    text = " ".join(ballast("plan", "-", stdin=with_limit(1199)).out.split())
+    assert "need a memory limit of 767 MiB; it is 1,199 MiB." in text and "may not survive" in text
     short = plan(with_limit(450))
     assert short["memory"]["missingMiB"] == 120
 
@@ -61,7 +65,7 @@ def test_it_says_what_limit_the_pods_need_and_whether_a_shard_can_be_lost(plan, 
 def test_other_pods_make_room_for_what_an_overfull_one_must_shed(plan):
     held = [(0, 500), (0, 500), (1, 250), (2, 250)]
     clusters = [{"apps": 10, "shard": shard, "memoryMiB": mib} for shard, mib in held]
-    result = plan(fleet(3, *clusters, memory={"baseMiB": 100, "limitMiB": 800}))
+    result = plan(fleet(3, *clusters, memory=NO_BURST | {"limitMiB": 800}))
     assert result["summary"]["busiestMiB"] == 600
 
 
@@ -102,13 +106,12 @@ def test_what_cannot_leave_a_dead_shard_is_named(plan):
     assert "no pod has room for them: c0" in result["notes"][0]
 
 
-def test_a_killed_pod_keeps_its_largest_cluster_in_a_plan_too(plan):
-    clusters = [{"apps": 5, "shard": 0, "memoryMiB": mib} for mib in (900, 30, 30)]
-    result = plan(fleet(3, *clusters, shardSettings=[{"shard": 0, "outOfMemory": True}]))
-    assert [(m["name"], m["reason"]) for m in result["moves"]] == [
-        ("c1", "OutOfMemory"),
-        ("c2", "OutOfMemory"),
-    ]
+@pytest.mark.parametrize(("limit", "moved"), [(4096, 0), (1150, 1)])
+def test_a_killed_pod_sheds_only_what_it_cannot_hold_in_a_plan_too(plan, limit, moved):
+    clusters = [{"apps": 5, "shard": 0, "memoryMiB": mib} for mib in (780, 30, 30)]
+    killed = [{"shard": 0, "outOfMemory": True}]
+    result = plan(fleet(3, *clusters, shardSettings=killed, memory=NO_BURST | {"limitMiB": limit}))
+    assert [move["reason"] for move in result["moves"]] == ["OutOfMemory"] * moved
 
 
 def test_compare_and_simulate_show_memory(plan, ballast):

@@ -23,7 +23,7 @@ def test_a_page(ending):
     text = "# HELP argocd_app_info Information.\n" + page({"a": "1.5e+06"}, {"a": 7.5})
     one = frozenset({A})
     assert read(text.replace("\n", ending)) == Sample(
-        {A: 1_500_000}, {A: 7.5}, one, one, cache_ages={A: 120}
+        {A: 1_500_000}, {A: 7.5}, one, one, cache_ages={A: 120}, applications=1
     )
 
 

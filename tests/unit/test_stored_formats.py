@@ -51,6 +51,15 @@ def with_true_reasons(value):
     return true | {"reason": value["laterReason"]} if "laterReason" in value else true
 
 
+def without_blame(stored):
+    """Release 4fa6961 charged a kill to a pod's largest cluster. That guess ends on upgrade."""
+    clusters = stored.get("clusters") if isinstance(stored, dict) else None
+    for record in clusters.values() if isinstance(clusters, dict) else ():
+        for key in ("least", "leastUntil"):
+            record.get("footprint", {}).pop(key, None)
+    return stored
+
+
 def contained(old, new):
     """Later releases may add keys, but lose none."""
     if isinstance(old, dict):
@@ -75,7 +84,7 @@ def test_version_1_opens_whole(stored, key):
 def test_the_configmaps_of_4fa6961_open_whole_and_are_stored_again_whole(stored):
     for sample in lines_of(stored.configmap):
         value = opened(stored, sample)
-        assert contained(with_true_reasons(sample[stored.key]), plain(value))
+        assert contained(without_blame(with_true_reasons(sample[stored.key])), plain(value))
         again = stored.encode(value)
         assert stored.decode(again["data"] | again.get("binaryData", {})) == value
 

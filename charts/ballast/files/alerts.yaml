@@ -144,6 +144,19 @@ groups:
             pod stays past its capacity, or a cluster that must move has nowhere to go. Raise the
             controller's memory limit, or add shards.
 
+      - alert: BallastPeakNearLimit
+        expr: >-
+          max by (namespace, shard) (ballast_shard_memory_peak_bytes{namespace="argocd"})
+          / max by (namespace, shard) (ballast_shard_memory_limit_bytes{namespace="argocd"}) > 0.95
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A controller pod has come close to its memory limit.
+          description: >-
+            The peak of shard {{ $labels.shard }} in {{ $labels.namespace }} is
+            {{ $value | humanizePercentage }} of its memory limit, so the next burst of syncs may
+            kill it. `ballast plan` names the limit that it needs.
+
       - alert: BallastFrozen
         expr: max by (namespace) (ballast_frozen{namespace="argocd"}) == 1
         for: 2m

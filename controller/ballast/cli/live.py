@@ -283,7 +283,7 @@ async def _scrape(api: Api, pod: Pod, spec: PolicySpec) -> Scrape:
     path = f"{pod_path}:{pod.container.metrics_port}/proxy{probe.path}"
     headers = {"Accept": "text/plain, */*"}
     async with api.open("GET", path, headers=headers, deadline=probe.timeout_seconds) as response:
-        sample = read_sample(await read_body(response))
+        sample = read_sample(await read_body(response), pod)
     usage = None if sample.memory_mib is None else Usage(sample.memory_mib, False, 0, ())
     return Scrape(sample, time.time(), usage=usage)
 

@@ -56,7 +56,11 @@ def _with_room(assessment: Assessment) -> set[int]:
         load[shard] += item.load
         mib[shard] += item.memory
     average_mib = mib.total() / max(1, len(items))
-    usable = [slot for slot in assessment.memory.slots if assessment.shards.each[slot.shard].usable]
+    usable = [
+        slot
+        for slot in assessment.targets.question.slots
+        if assessment.shards.each[slot.shard].usable
+    ]
     fitting = [slot for slot in usable if average_mib <= slot.room(mib[slot.shard])]
     well = [slot for slot in fitting if slot.intake is None]
     light = [slot for slot in well if load[slot.shard] <= placement.fair_share[slot.shard] + 1]

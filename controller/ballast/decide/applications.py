@@ -21,7 +21,7 @@ from ballast.decide.sharing import SharedCluster
 from ballast.decide.watchdog import explain_stalled_members
 from ballast.model.decision import NOTHING, Findings, merged, notice, problem, watch
 from ballast.model.messages import counted
-from ballast.model.placement import Item
+from ballast.model.placement import Item, Reason
 from ballast.model.problems import Cause
 from ballast.model.report import Part, Wait, Waiting
 from ballast.model.sharing import ApplicationMove
@@ -124,7 +124,14 @@ def _place_applications(
         items.append(
             Item(key, 1, here if here < len(shards) else None, fixed_shard, reluctant=app.busy)
         )
-    slots = [replace(each.slot, keeps_largest=False) for each in members]
+    # Every member has the cluster's cache already, so Applications may leave a pod that keeps being
+    # killed as they leave any dead one.
+    slots = [
+        replace(each.slot, emptying=Reason.SHARD_CRITICAL)
+        if each.record.looping and each.record.health is Health.CRITICAL
+        else each.slot
+        for each in members
+    ]
     placed = place(items, slots, _MAX_LOAD_PERCENT).shards
     return {key: placed[key] for key in shared.apps}
 

@@ -11,9 +11,11 @@ from ballast.decide.clusters import Cache, Clusters, assess_clusters
 from ballast.decide.handover import Handovers, follow_handovers
 from ballast.decide.health import Shards, assess_shards
 from ballast.decide.inputs import Inputs
+from ballast.decide.kills import Kills, judge_kills
 from ballast.decide.load import Loads, weigh_clusters
 from ballast.decide.memory import Memory, size_memory
 from ballast.decide.sharing import SharedClusters, find_shared
+from ballast.decide.suspects import quarantine
 from ballast.decide.targets import Targets, explain_targets, pose_question, solve
 from ballast.decide.topology import Topology
 from ballast.decide.watchdog import Claims, Stalls, check_claims, find_stalls
@@ -41,6 +43,8 @@ class Assessment(Struct, frozen=True):
     # What does each cluster cost, in load and in memory?
     loads: Loads
     memory: Memory
+    # Why was a pod killed for memory, and what may move for that?
+    kills: Kills
     # Has each new owner started work? Is each cluster reconciled, and by exactly one pod?
     handovers: Handovers
     stalls: Stalls
@@ -70,16 +74,18 @@ def find_halt(snapshot: Snapshot) -> Problem | None:
 def assess(inputs: Inputs, topology: Topology, cache: Cache) -> Assessment:
     """Run every stage of the assessment, for the shards that `topology` says there are."""
     shards = assess_shards(inputs, topology)
-    clusters = assess_clusters(inputs, topology, shards, cache)
+    clusters = quarantine(inputs, shards, assess_clusters(inputs, topology, shards, cache))
     shared = find_shared(inputs, shards, clusters)
     loads = weigh_clusters(inputs, clusters)
     memory = size_memory(inputs, shards, clusters, shared)
+    kills = judge_kills(inputs, shards, clusters, memory)
+    clusters, memory = kills.clusters, kills.memory
     handovers = follow_handovers(inputs, clusters)
     stalls = find_stalls(inputs, shards, clusters)
     claims = check_claims(inputs, shards, clusters)
-    targets = solve(pose_question(inputs, shards, clusters, shared, loads, memory))
+    targets = solve(pose_question(inputs, shards, kills, shared, loads, memory))
 
-    stages = (topology, shards, clusters, shared, loads, memory, handovers, stalls, claims)
+    stages = (topology, shards, clusters, shared, loads, memory, kills, handovers, stalls, claims)
     findings = merged(
         [
             Findings(inputs.snapshot.problems),

@@ -12,21 +12,26 @@ The filter's state is the costs, and each pod's reading is one scalar observatio
 stored, but their covariance is not: every fit starts from the same prior deviations. So a fit is
 the same as least squares with a penalty for leaving the present costs.
 
-Nothing is corrected while every pod is close to its estimate, and results are rounded to three
-digits, so that noise neither rewrites the state nor moves a cluster.
+A pod that has grown while its clusters stayed the same may be leaking, so strays.py has the first
+word on such growth. Nothing is corrected while every pod is close to its estimate, and results are
+rounded to three digits, so that noise neither rewrites the state nor moves a cluster.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from operator import mul
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from ballast.decide.clusters import DEADBAND, Clusters
+from ballast.decide.health import Shard, Shards
 from ballast.decide.inputs import Inputs
+from ballast.decide.sharing import SharedClusters
+from ballast.decide.strays import follow, has_stopped, is_a_leak
 from ballast.model.memory import BUILT_IN_KINDS, Costs, Footprint, mostly_measured
 from ballast.model.snapshot import Scrape
+from ballast.model.state import Stray
 
 _DEFAULT_FOOTPRINT = Footprint()
 
@@ -61,13 +66,63 @@ class Estimates:
         self.changed.update(footprints)
         self.mib |= {s: each.size(self.costs, self.apps[s]) for s, each in footprints.items()}
 
+    def costliest_schema(self) -> float:
+        """Return the most that a cluster in use takes apart from its Applications and objects."""
+        costs = self.costs
+        in_use = (each for server, each in self.footprints.items() if self.apps[server])
+        return max(
+            (each.factor * costs.of_cluster(1, each.added_kinds) for each in set(in_use)), default=0
+        )
+
     def rounded_mib(self) -> dict[str, int]:
         """Return each cluster's whole MiB. With no Applications and no footprint, that is 0."""
         unknown = (s for s in self._emptied if self.footprints[s] is _DEFAULT_FOOTPRINT)
         return {server: round(mib) for server, mib in self.mib.items()} | dict.fromkeys(unknown, 0)
 
 
-def recount(estimates: Estimates, scrapes: Mapping[int, Scrape]) -> None:
+def calibrate(
+    estimates: Estimates,
+    inputs: Inputs,
+    shards: Shards,
+    clusters: Clusters,
+    shared: SharedClusters,
+    scrapes: Mapping[int, Scrape],
+) -> dict[int, Stray]:
+    """Correct the estimates by the pods' scrapes, and return each pod's stray by shard."""
+    _recount(estimates, scrapes)
+    changes = _Changes(estimates, inputs, clusters)
+    readings, strays = list[_Reading](), {}
+    for shard in shards.each:
+        stray, scrape = inputs.previous.strays.get(shard.number), scrapes.get(shard.number)
+        # A stray ends with its container. After a kill it is kept for a while, as the cause.
+        if stray and not shard.killed and (not shard.pod or stray.since < shard.pod.started_at):
+            stray = None
+        if stray and shard.record.looping:
+            _charge_to_clusters(estimates, clusters, shard.number, stray)
+            stray = None
+        # A pod that was just killed has yet to grow back, so its memory does not count.
+        if scrape and not shard.killed:
+            hosted = {s for s, each in shared.by_server.items() if shard.number in each.guests}
+            reading, stray = _read(
+                estimates, inputs, clusters, changes, shard, scrape, hosted, stray
+            )
+            readings += filter(None, [reading])
+        if stray:
+            strays[shard.number] = stray
+    _correct(estimates, readings)
+    return strays
+
+
+def _charge_to_clusters(estimates: Estimates, clusters: Clusters, shard: int, stray: Stray) -> None:
+    """Charge what looked like a leak to the pod's clusters, since a restart has not ended it."""
+    there = [server for server, each in clusters.by_server.items() if each.applied == shard]
+    explained = sum(estimates.mib[server] for server in there)
+    if explained and is_a_leak(stray, estimates.base + explained):
+        ratio = 1 + stray.mib / explained
+        estimates.update({s: _scaled(estimates.footprints[s], ratio) for s in there})
+
+
+def _recount(estimates: Estimates, scrapes: Mapping[int, Scrape]) -> None:
     """Take over the pods' counts of kinds and objects, where they differ by more than noise."""
     changed = {}
     for sample in (scrape.sample for scrape in scrapes.values()):
@@ -87,6 +142,10 @@ def recount(estimates: Estimates, scrapes: Mapping[int, Scrape]) -> None:
 # After a cache is built or dropped, it takes this long for two garbage collections to pass and for
 # the scraper's window to hold only later readings.
 _SETTLE_SECONDS = 330
+# A container counts as new for this long after its start, or after it was given a cluster.
+_NEW_SECONDS = 1200
+# A pod keeps the manifests of a cluster that has left for an hour, by Argo CD's default.
+_MANIFEST_SECONDS = 3600 + _SETTLE_SECONDS
 # A reading does not count while more than this part of it may be passing.
 _MOST_UNSETTLED = 0.05
 # What one running sync can take for a while.
@@ -100,41 +159,71 @@ class _Reading(Struct, frozen=True):
     servers: Sequence[str]
 
 
-def steady_readings(
+class _Changes:
+    """What moves have lately done to each pod, by shard."""
+
+    def __init__(self, estimates: Estimates, inputs: Inputs, clusters: Clusters) -> None:
+        # The MiB of the caches that it may still be dropping.
+        self.dropping = defaultdict[int | None, float](float)
+        # When a cluster last came to it, and when one last left.
+        self.came_at = defaultdict[int | None, float](float)
+        self.left_at = self.came_at.copy()
+        for server, each in clusters.by_server.items():
+            if move := each.record.handover:
+                self.came_at[move.to] = max(self.came_at[move.to], move.at)
+                self.left_at[move.source] = max(self.left_at[move.source], move.at)
+                if inputs.now < move.at + _SETTLE_SECONDS:
+                    self.dropping[move.source] += estimates.mib[server]
+
+
+def _read(
     estimates: Estimates,
     inputs: Inputs,
     clusters: Clusters,
-    scrapes: Mapping[int, Scrape],
-    hosted: Mapping[int, Sequence[str]],
-) -> Iterator[_Reading]:
-    """Yield the reading of each pod in `hosted` whose memory has come to rest.
+    changes: _Changes,
+    shard: Shard,
+    scrape: Scrape,
+    hosted: Set[str],
+    stray: Stray | None,
+) -> tuple[_Reading | None, Stray | None]:
+    """Return what a pod's memory says of its clusters, if it has come to rest, and its stray.
 
-    `hosted` has, by shard, the shared clusters that the shard is a guest of. Memory is not at rest
-    while caches are being dropped or filled, or while syncs may have raised all recent readings.
+    `hosted` has the shared clusters that the shard is a guest of. Memory is not at rest while
+    caches are being dropped or filled, or while syncs may have raised all recent readings.
     """
-    mib, assessed = estimates.mib, clusters.by_server
-    dropping = defaultdict[int | None, float](float)
-    for server, each in assessed.items():
-        if (move := each.record.handover) and inputs.now < move.at + _SETTLE_SECONDS:
-            dropping[move.source] += mib[server]
+    mib, assessed, now = estimates.mib, clusters.by_server, inputs.now
+    sample, usage = scrape.sample, scrape.usage
+    # A shared cluster is sized by its home alone, and taken to cost each guest the same.
+    guests = sample.cached & hosted
+    own = sorted((sample.cached - guests) & mib.keys())
+    if usage is None or usage.mib is None or (guests and not own):
+        return None, stray
+    changed_at = max(shard.pod.started_at if shard.pod else 0, changes.came_at[shard.number])
 
-    for shard, shared in hosted.items():
-        sample, usage = scrapes[shard].sample, scrapes[shard].usage
-        # A shared cluster is sized by its home alone, and taken to cost each guest the same.
-        guests = sample.cached.intersection(shared)
-        own = sorted((sample.cached - guests) & mib.keys())
-        if usage is None or usage.mib is None or (guests and not own):
-            continue
-        filling = (sample.claimed - sample.cached - sample.unreachable) & mib.keys()
-        unsettled = dropping[shard]
-        unsettled += sum(mib[s] for s in filling if assessed[s].cluster.tally.witnesses)
+    filling = (sample.claimed - sample.cached - sample.unreachable) & mib.keys()
+    unsettled = changes.dropping[shard.number]
+    unsettled += sum(mib[s] for s in filling if assessed[s].cluster.tally.witnesses)
+    if now < changed_at + _NEW_SECONDS:
+        # An older pod's caches can be young too, as when tokens rotate, but they are no smaller.
         young = (s for s in own if sample.cache_ages.get(s, 0) < _SETTLE_SECONDS)
         # For a cluster that was never measured, a young cache is a better guide than none.
         unsettled += sum(mib[s] for s in young if estimates.footprints[s].measured)
-        if not usage.outlasts_a_burst:
-            unsettled += _SYNC_MIB * sum(assessed[s].cluster.tally.busy for s in own)
-        if unsettled <= _MOST_UNSETTLED * usage.mib:
-            yield _Reading(usage.mib - sum(mib[s] for s in guests), own)
+    if not usage.outlasts_a_burst:
+        unsettled += _SYNC_MIB * sum(assessed[s].cluster.tally.busy for s in own)
+    if unsettled > _MOST_UNSETTLED * usage.mib:
+        return None, stray
+
+    reading = usage.mib - sum(mib[s] for s in guests)
+    explained = estimates.base + sum(mib[s] for s in own)
+    if not all(estimates.footprints[s].measured for s in own):
+        # This is the first word on some cluster's size, so it is that size which is in doubt.
+        return _Reading(reading - (stray.mib if stray else 0), own), stray
+    if usage.outlasts_a_burst:
+        stray = follow(stray, reading - explained, usage.mib, now)
+    forgotten = now >= changes.left_at[shard.number] + _MANIFEST_SECONDS
+    if stray and forgotten and has_stopped(stray, now) and stray.mib > _TOLERANCE * usage.mib:
+        return _Reading(reading, own), None
+    return _Reading(min(reading, explained), own), stray
 
 
 # The correction
@@ -145,7 +234,7 @@ _TOLERANCE = 0.08
 _FLOOR = 0.1
 
 
-def calibrate(estimates: Estimates, readings: Sequence[_Reading]) -> None:
+def _correct(estimates: Estimates, readings: Sequence[_Reading]) -> None:
     """Correct the estimates if any reading calls for it, and mark the clusters read as measured."""
     read = {server for reading in readings for server in reading.servers}
     if off := [reading for reading in readings if _is_off(estimates, reading)]:
@@ -155,13 +244,8 @@ def calibrate(estimates: Estimates, readings: Sequence[_Reading]) -> None:
         base_moves = abs(costs.base - estimates.costs.base) > _TOLERANCE * estimates.base / 2
         if base_moves or any(reading.servers for reading in off):
             _rescale(estimates, costs, readings, estimates.footprints.keys() - read)
-    # A reading also replaces what was inferred from a kill.
-    confirmed = {
-        server: replace(footprint, measured=True, least=0, least_until=0)
-        for server in read
-        if not (footprint := estimates.footprints[server]).measured or footprint.least_until
-    }
-    estimates.update(confirmed)
+    unmarked = (server for server in read if not estimates.footprints[server].measured)
+    estimates.update({s: replace(estimates.footprints[s], measured=True) for s in unmarked})
 
 
 def _is_off(estimates: Estimates, reading: _Reading) -> bool:

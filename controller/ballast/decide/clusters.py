@@ -127,12 +127,7 @@ class Cache:
 def assess_clusters(inputs: Inputs, topology: Topology, shards: Shards, cache: Cache) -> Clusters:
     """Assess every cluster that has changed since the cache was last used, and sum them up."""
     snapshot, spec, now = inputs.snapshot, inputs.spec, inputs.now
-    states = tuple(
-        ShardFacts(
-            each.record, each.usable, each.draining, each.pod.crashed_at if each.pod else None
-        )
-        for each in shards.each
-    )
+    states = tuple(ShardFacts(s.record.health, s.usable, s.draining) for s in shards.each)
     whole = topology.believed <= topology.count
     ceiling = bool(spec.scaling.ceiling) or topology.ceiling > topology.count
     fleet = FleetFacts(spec, states, topology.desired, whole, ceiling)
@@ -264,7 +259,7 @@ def _assess(
         now,
         lambda: default_owners.by_default(cluster) if default_owners else None,
     )
-    owned = restrict(cluster, owned, settings, fleet, now)
+    owned = restrict(owned, settings, fleet, now)
     record = _with_signals(facts, owned.record, fleet.spec.scrapes)
     seen_on = owned.baseline if facts.admission and record.shard is None else None
     record = replace(record, seen_on=seen_on)

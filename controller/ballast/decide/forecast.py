@@ -16,17 +16,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.decide.assessment import Assessment
+from ballast.decide.targets import Targets
+from ballast.model.capacity import Pods
 from ballast.model.decision import NOTHING, Findings, cluster_problem, merged, problem
 from ballast.model.memory import (
     MemoryForecast,
-    PodLimits,
     ShardMemory,
     basis,
     mostly_measured,
     priority_of,
 )
 from ballast.model.objects import Ref
-from ballast.model.placement import Bounds, Item, Priority, Slot
+from ballast.model.placement import Item, Priority, Slot
 from ballast.model.problems import Cause
 from ballast.placement import place
 from ballast.placement.assignment import SPARE_CAPACITY
@@ -59,13 +60,8 @@ def forecast_memory(assessment: Assessment) -> Forecasts:
         for i in targets.items
         if i.key not in clusters
     )
-    shards = range(len(memory.slots))
-    rows = shard_memories(chain(own, guests), shards, targets.placement.memory, pods)
-    rows |= {number: replace(rows[number], measured=False) for number in memory.unconfirmed}
-    # The plan keeps to the last measurement when pods fall silent, but the figures are estimates.
-    confirmed = mostly_measured((row.mib - pods.base, row.measured) for row in rows.values())
-    pods = replace(pods, measured=pods.measured and confirmed)
-    forecast = forecast_fleet(targets.items, memory.slots, placed, targets.stranded, pods)
+    rows = shard_memories(chain(own, guests), range(len(assessment.shards.each)), targets, pods)
+    forecast = forecast_fleet(targets, placed, targets.stranded, pods, rows.values())
     return Forecasts(forecast, rows, merged(_explain(assessment, forecast, rows)))
 
 
@@ -83,9 +79,10 @@ def _explain(
         )
         yield cluster_problem(Cause.NO_ROOM, each.cluster, message)
 
-    used = {number: row.target_mib - forecast.base_mib for number, row in rows.items()}
-    for number, excess in past_capacity(memory.slots, used).items():
+    used = _used(targets.items, targets.placement.shards)
+    for number in past_capacity(targets.question.slots, used):
         row, killed = rows[number], assessment.shards.each[number].killed
+        excess = max(1, row.target_mib - (row.capacity_mib or 0))
         message = (
             f"it keeps {row.target_mib:,} MiB ({basis(row.measured)}) against a capacity of "
             f"{row.capacity_mib:,}, and nothing more can leave it: {excess:,} MiB are missing. "
@@ -114,8 +111,8 @@ _NOTICEABLE = 0.05
 def shard_memories(
     clusters: Iterable[tuple[int | None, int | None, int, bool]],
     shards: Iterable[int],
-    bounds: Bounds | None,
-    pods: PodLimits,
+    targets: Targets,
+    pods: Pods,
 ) -> dict[int, ShardMemory]:
     """Return the memory of each shard's pod, now and after the plan.
 
@@ -129,16 +126,21 @@ def shard_memories(
         if is_measured:
             measured[here] += mib
 
+    bounds = targets.placement.memory.bound if targets.placement.memory else {}
+    capacities = {slot.shard: slot.capacity for slot in targets.question.slots}
+
     def row(shard: int) -> ShardMemory:
-        bound = bounds.bound.get(shard) if bounds else None
+        pod, bound, capacity = pods.of(shard), bounds.get(shard), capacities.get(shard)
         parts = [(measured[shard], True), (now[shard] - measured[shard], False)]
         return ShardMemory(
-            mib=pods.base + now[shard],
-            target_mib=pods.base + after[shard],
-            bound_mib=None if bound is None else pods.base + int(bound + 1e-6),
-            capacity_mib=pods.capacity(shard),
-            limit_mib=pods.limits.get(shard),
-            measured=mostly_measured(parts) if now[shard] else pods.measured,
+            mib=pods.at_rest(pod, now[shard]),
+            # The figure at rest counts the binary's pages, and the peak that Go reports does not.
+            peak_mib=pod.peak and max(pod.peak, pods.at_rest(pod, now[shard]) * pod.confirmed),
+            target_mib=pods.at_rest(pod, after[shard]),
+            bound_mib=None if bound is None else pods.at_rest(pod, int(bound + 1e-6)),
+            capacity_mib=None if capacity is None else pods.at_rest(pod, capacity),
+            limit_mib=pod.limit if shard in capacities else None,
+            measured=pod.confirmed and (mostly_measured(parts) if now[shard] else pods.measured),
         )
 
     return {shard: row(shard) for shard in shards}
@@ -161,24 +163,33 @@ _TRIAL_STEP = 1.06
 _MOST_TRIALS = 8
 
 
+def _used(items: Iterable[Item], shards: Mapping[str, int]) -> Counter[int]:
+    """Return the MiB of clusters on each shard, with the items on these `shards`."""
+    used = Counter[int]()
+    for item in items:
+        used[shards[item.key]] += item.memory
+    return used
+
+
 def forecast_fleet(
-    items: Sequence[Item],
-    slots: Sequence[Slot],
+    targets: Targets,
     shards: Mapping[str, int],
     stranded: Mapping[str, int],
-    pods: PodLimits,
+    pods: Pods,
+    rows: Iterable[ShardMemory],
 ) -> MemoryForecast:
     """Return what the fleet lacks, and which limits it needs, with the items on these `shards`.
 
     `stranded` has the items that must move and fit nowhere, each with the MiB that it lacks.
     """
-    used = {slot.shard: 0 for slot in slots}
-    movable = defaultdict(list)
-    for item in items:
-        shard = shards[item.key]
-        used[shard] += item.memory
-        if item.fixed_shard is None and item.memory:
-            movable[shard].append(item)
+    items, slots = targets.items, targets.question.slots
+    used = _used(items, shards)
+    movable, confined = defaultdict(list), 0
+    for item in filter(attrgetter("memory"), items):
+        if item.fixed_shard is None and item.allowed != frozenset([shards[item.key]]):
+            movable[shards[item.key]].append(item)
+        else:
+            confined += item.key not in targets.question.parts
     limited = any(slot.capacity is not None for slot in slots)
     # A pod without a limit is taken to be as large as the largest that has one. If none has, all
     # capacities are 0, so the pod with the most room is still the emptiest.
@@ -186,21 +197,24 @@ def forecast_fleet(
     working = {
         slot.shard: replace(slot, capacity=widest) if slot.capacity is None else slot
         for slot in slots
-        if takes_work(slot)
+        if slot.weight and not slot.emptying
     }
     roomiest = sorted((-slot.room(used[shard]), shard) for shard, slot in working.items())
     losses = [_after_loss(n, movable[n], roomiest, working) for n in working if len(working) > 1]
 
     waiting = [item for item in items if item.key in stranded] if stranded else []
-    peak = max(*used.values(), _pack(waiting, roomiest, working)[0] if working else 0)
-    free = int(sum(max(0, slot.room(used[shard])) for shard, slot in working.items()))
+    # A shard that is unwell still counts for a later failover, but it takes nothing now.
+    takers = [(excess, shard) for excess, shard in roomiest if takes_work(working[shard])]
+    peak = max(0, *used.values(), _pack(waiting, takers, working)[0] if takers else 0)
+    free = int(sum(max(0, -excess) for excess, _ in takers))
     unplaced = max(0, *stranded.values(), sum(item.memory for item in waiting) - free)
     missing = sum(past_capacity(slots, used).values()) + unplaced
     survives = bool(losses) and not missing and all(fits for _, fits in losses)
 
     # Advice must still hold once it is followed, though another limit makes another plan.
-    enough = _enough(items, slots, pods, peak) if missing else peak
-    if not limited:
+    # After a kill nothing is balanced, so the limit must hold the clusters where they are.
+    enough = _enough(items, slots, pods, peak) if missing and not pods.any_killed else peak
+    if not limited and not pods.any_killed:
         # Once there is a limit, a move that could wait must leave some room.
         enough = math.ceil(peak / (1 - SPARE_CAPACITY))
         if len(items) <= _FEW_CLUSTERS and any(shards[item.key] != item.shard for item in items):
@@ -212,16 +226,25 @@ def forecast_fleet(
         largest = max((item.memory for there in movable.values() for item in there), default=0)
         mean = (sum(used.values()) - largest) / (len(working) - 1)
         after_loss = max(after_loss, math.ceil(mean + largest))
+    # The plan keeps to the last measurement when pods fall silent, but the figures are estimates.
+    confirmed = mostly_measured((row.mib - pods.base, row.measured) for row in rows)
+    # A kill is evidence too, and whoever has pods dying needs a figure to act on.
+    guessed = not (pods.measured or (pods.any_killed and limited))
+    too_large = any(item.memory > widest for item in items)
     return MemoryForecast(
-        measured=pods.measured,
+        measured=pods.measured and confirmed,
         priority=pods.priority,
         base_mib=pods.base,
         limit_mib=min(pods.limits.values(), default=None),
+        go_mem_limit_mib=pods.usual.go_limit,
         needed_limit_mib=pods.limit_for(enough),
+        with_go_mem_limit=pods.with_go_mem_limit(enough) if pods.measured else None,
+        lower_bound=guessed,
+        confined_clusters=confined,
         failover_limit_mib=pods.limit_for(after_loss) if losses else None,
-        survives_shard_loss=survives if limited else None,
+        survives_shard_loss=survives and not confined if limited else None,
         missing_mib=missing,
-        shards_would_help=all(item.memory <= widest for item in items) if missing else None,
+        shards_would_help=not too_large if missing and (pods.measured or not too_large) else None,
     )
 
 
@@ -260,19 +283,23 @@ def _pack(items: Sequence[Item], roomiest: _Rooms, slots: Mapping[int, Slot]) ->
 
 
 def _enough(
-    items: Sequence[Item], slots: Sequence[Slot], pods: PodLimits, peak: int, least: int = 0
+    items: Sequence[Item], slots: Sequence[Slot], pods: Pods, peak: int, least: int = 0
 ) -> int:
     """Return a capacity of at least `least` with which the solver leaves nothing missing.
 
     The search starts from the peak of a plan that balances memory and has no limits. If it gives
     up, the answer is at least `peak`.
     """
+    takers = [slot for slot in slots if takes_work(slot)]
+    if len(items) > _FEW_CLUSTERS and takers:
+        # The emptiest pod is never above the mean, so this much always has room for one more. Where
+        # clusters are many, that is close enough, and it takes no search.
+        sizes = [item.memory for item in items]
+        mean = sum(sizes) / len(takers)
+        return math.ceil(max(mean + max(sizes), _most_confined(items)) / (1 - SPARE_CAPACITY))
     unlimited = [replace(slot, capacity=None) for slot in slots]
     level = place(items, unlimited, 100, Priority.MEMORY_FIRST).shards
-    used = Counter[int]()
-    for item in items:
-        used[level[item.key]] += item.memory
-    capacity = max([least, *used.values()])
+    capacity = max([least, *_used(items, level).values()])
     priority = priority_of(pods.measured, limited=True)
     for _ in range(_MOST_TRIALS):
         trial = [replace(slot, capacity=capacity) for slot in slots]
@@ -280,6 +307,16 @@ def _enough(
             return capacity
         capacity = math.ceil(capacity * _TRIAL_STEP)
     return max(capacity, peak)
+
+
+def _most_confined(items: Iterable[Item]) -> float:
+    """Return the most MiB that pins and allowed shards put on one pod, if spread evenly."""
+    mib = defaultdict[int, float](float)
+    for item in items:
+        shards = item.allowed if item.fixed_shard is None else {item.fixed_shard}
+        for shard in shards or ():
+            mib[shard] += item.memory / len(shards or ())
+    return max(mib.values(), default=0)
 
 
 def shards_to_hold(sizes: Iterable[int], capacity: float) -> int:

@@ -96,11 +96,13 @@ def delay_for_pod(to: Shard) -> Delay | None:
     return None if to.ready else delay(Wait.TARGET_UNREADY, f"shard {to.number} is not ready")
 
 
-def delay_for_fleet(assessment: Assessment, despite_freeze: bool = False) -> Delay | None:
+def delay_for_fleet(
+    assessment: Assessment, despite_freeze: bool = False, despite_rollout: bool = False
+) -> Delay | None:
     """Return a Delay while moves are frozen, or the controller is rolling out."""
     if assessment.shards.frozen and not despite_freeze:
         return delay(Wait.FROZEN, "half or more of the shards look critical")
-    if assessment.topology.rollout.advancing:
+    if assessment.topology.rollout.advancing and not despite_rollout:
         return delay(Wait.ROLLOUT, "the application controller is rolling out")
     return None
 
@@ -156,11 +158,19 @@ def why_move_waits(
         return delay(Wait.ROOM, f"shard {to.number} lacks {lack:,} MiB for it")
     drained_by_people = reason is Reason.DRAIN and assessed.baseline in shards.drains.by_people
     asked_for = reason is Reason.PIN or drained_by_people
-    if wait := delay_for_fleet(assessment, despite_freeze=asked_for) or delay_for_pod(to):
+    # Such a pod is made only once the killed one is well, which takes this move.
+    awaits_this = to.blocked and reason is Reason.OUT_OF_MEMORY
+    # A rollout stops at a pod that keeps being killed, so it is no use to wait for its end.
+    rescue = reason in (Reason.OUT_OF_MEMORY, Reason.SHARD_CRITICAL) and targets.question.killed
+    wait = delay_for_fleet(assessment, despite_freeze=asked_for, despite_rollout=bool(rescue))
+    if wait := wait or (None if awaits_this else delay_for_pod(to)):
         return wait
     if is_pressing(assessment, assessed):
         return None
 
+    if (trials := assessment.kills.trials) and reason.rebalances:
+        until = wake_at(max(trials.values()))
+        return delay(Wait.SETTLING, "clusters of a killed pod are on trial", until)
     if to.record.symptom is PodSymptom.CRASHED and to.number != assessed.applied:
         return delay(Wait.TARGET_UNREADY, f"shard {to.number} has lately crashed")
     settling = delay_for_settling(assessment, to, departure_at if reason.rebalances else 0)
@@ -186,7 +196,22 @@ def on_dead_shard(assessment: Assessment, assessed: AssessedCluster) -> bool:
     if assessed.applied is None or assessed.owner.guessed:
         return False
     shard = assessment.shards.each[assessed.applied]
-    return shard.record.health is Health.CRITICAL or (shard.killed and not shard.ready)
+    return (
+        shard.record.health is Health.CRITICAL
+        or (shard.killed and not shard.ready)
+        or shard.record.looping
+    )
+
+
+def delay_for_trial(assessment: Assessment, to: int, taken: bool) -> Delay | None:
+    """Return a Delay while the shard has a cluster on trial, so that a kill points to just one.
+
+    `taken` says that this decision is about to send it one.
+    """
+    if (ends_at := assessment.kills.trials.get(to)) is None and not taken:
+        return None
+    message = f"another cluster is on trial on shard {to}"
+    return delay(Wait.SETTLING, message, wake_at(ends_at) if ends_at else NOTHING)
 
 
 def delay_for_sync(inputs: Inputs, server: str, since: float) -> Delay | None:

@@ -58,7 +58,7 @@ def follow_handovers(inputs: Inputs, clusters: Clusters) -> Handovers:
         if handover.confirmed and not handover.during_sync and not cluster.tally.disowned:
             continue
         if not handover.confirmed and _taken_over(cluster, handover, scrapes):
-            handover = advanced[server] = replace(handover, confirmed=True)
+            handover = advanced[server] = replace(handover, confirmed=True, confirmed_at=now)
             seconds.append(max(0, now - handover.at))
 
         due, nudging = _due_nudges(inputs, cluster, handover)

@@ -8,10 +8,9 @@ slower than the one before:
 - After health.dwellSeconds, it sheds load down to its warning weight.
 - After health.graceSeconds without a ready pod it is critical, and is emptied.
 
-Two more rules keep one failure from spreading. If half of the shards are critical, moves are
-frozen, since the load of those shards would bring down the rest. And a shard whose pod was killed
-for memory sheds all but its largest cluster. That cluster is the likeliest cause, and would kill
-the next pod too.
+If half of the shards are critical, moves are frozen, since the load of those shards would bring
+down the rest. A pod that is killed for memory is another matter: emptying it would pass its trouble
+on. Its shard only takes nothing new, and kills.py decides what leaves it.
 
 A drain empties a shard as well, whatever its health.
 """
@@ -27,7 +26,7 @@ from ballast.model.placement import Reason, Slot
 from ballast.model.policy import PolicySpec, ShardSetting
 from ballast.model.problems import Cause
 from ballast.model.snapshot import ControllerPod, Scrape
-from ballast.model.state import Health, PodSymptom, ShardRecord
+from ballast.model.state import SKEW_SECONDS, Health, PodSymptom, ShardRecord
 
 PASSING, WARNING, CRITICAL = Health.PASSING, Health.WARNING, Health.CRITICAL
 
@@ -56,6 +55,8 @@ class Shard(Struct, frozen=True):
     slot: Slot
     pod: Pod | None
     draining: bool
+    # It has no pod, and gets none while an earlier shard's keeps being killed.
+    blocked: bool = False
 
     @property
     def killed(self) -> bool:
@@ -101,8 +102,18 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
     judged = [_judge(inputs, number, members.get(number)) for number in range(topology.count)]
     findings = [each for _, _, each in judged]
 
-    critical = sum(record.health is CRITICAL for record, _, _ in judged)
-    failing = sum(record.health is CRITICAL or record.killed_at > 0 for record, _, _ in judged)
+    # A StatefulSet makes no pod while an earlier one is unready. So one pod that keeps being killed
+    # can have all the later ones missing, which is no sign of a wider fault.
+    looping = [number for number, (record, _, _) in enumerate(judged) if record.looping]
+    controller = inputs.snapshot.controller
+    first = (
+        looping[0] if looping and controller and controller.workload.in_order else topology.count
+    )
+    blocked = {number for number in range(first, topology.count) if number not in members}
+    critical = sum(
+        record.health is CRITICAL and not record.looping and number not in blocked
+        for number, (record, _, _) in enumerate(judged)
+    )
     if frozen := _widespread(critical, topology.count):
         message = (
             f"moves are frozen: {critical} of {topology.count} shards look critical, and their "
@@ -121,12 +132,11 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
             slot = replace(slot, emptying=Reason.DRAIN) if asked else Slot(number, 0)
         elif draining and not slot.emptying:
             slot = replace(slot, emptying=Reason.DRAIN)
-        if record.killed_at and number not in drains.by_people:
-            slot = _after_a_kill(slot, _widespread(failing, topology.count))
+        if record.killed_at:
             detail = detail or "its pod was lately killed for memory"
         pod = members[number].pod if number in members else None
         shard = Shard(number, record, detail, weights[record.health], slot, pod, draining)
-        shards.append(shard)
+        shards.append(replace(shard, blocked=number in blocked))
         findings += [waiting, _explain_warning(inputs, shard, topology.rollout.active)]
     if drains.every.issuperset(range(topology.count)):
         message = "every shard is draining, so nothing has a place to go. Undo one drain."
@@ -151,7 +161,10 @@ def _read_drains(inputs: Inputs, topology: Topology) -> Drains:
 
 # From a pod to its shard's health
 
-OOM_KILLED = "OOMKilled"
+# Kills that are closer together than this are a loop. The kubelet waits up to five minutes before
+# each start, so a loop is over only after both times have passed with no kill.
+_LOOP_SECONDS = 600
+_BACKOFF_SECONDS = 300
 # A pod is marked unready within this time of a crash.
 _UNREADY_AFTER_CRASH_SECONDS = 60
 # A new pod is marked unready within this time of its creation, without ever having been ready.
@@ -172,20 +185,22 @@ def _judge(
     """Return the shard's next record, what is wrong with its pod in words, and the findings."""
     before, policy = inputs.previous.shards.get(number, ShardRecord()), inputs.spec.health
     pod = member.pod if member else None
-    seen = _observe(inputs, pod, before)
+    kills = _with_kills(inputs, number, pod, before)
+    seen = _observe(inputs, pod, kills)
     # The last multiplier holds while the shard has no pod on a Node.
     multiplier = member.multiplier if member and member.multiplier else before.multiplier
     record = replace(
-        before,
+        kills,
         health=TRANSITIONS[seen.symptom][before.health],
         symptom=seen.symptom,
         unready_since=seen.unready_since,
         multiplier=multiplier if inputs.spec.weights.node_label else 1,
-        killed_at=_killed_at(inputs, pod, before.killed_at),
     )
     health, findings = record.health, seen.findings
     if inputs.now < (forgotten_at := record.killed_at + policy.crash_memory_seconds):
         findings += wake_at(forgotten_at)
+    if record.looping:
+        findings += wake_at(record.killed_at + _LOOP_SECONDS + _BACKOFF_SECONDS)
     if health is not before.health:
         record = replace(record, since=inputs.now)
         # A shard that may have lost clusters must settle before it is refilled.
@@ -213,6 +228,8 @@ def _observe(inputs: Inputs, pod: Pod | None, before: ShardRecord) -> _Observati
         forgotten_at = pod.crashed_at + policy.crash_memory_seconds
         detail = f"{pod.name} lately crashed ({pod.crash})"
         return _Observation(PodSymptom.CRASHED, detail, findings=wake_at(forgotten_at))
+    if before.evicted:
+        return _Observation(PodSymptom.CRASHED, "its last pod was evicted for memory")
     scrape, probe = inputs.snapshot.scrapes.get(pod.name), policy.probe
     if probe.enabled and _fails_probe(scrape, probe.failure_threshold, before.symptom):
         cause = f" ({scrape.error})" if scrape else ""
@@ -250,21 +267,33 @@ def lately_crashed(inputs: Inputs, pod: Pod) -> bool:
     return bool(pod.crashed_at and inputs.now < pod.crashed_at + seconds)
 
 
-def _killed_at(inputs: Inputs, pod: Pod | None, before: float) -> float:
-    """Return when the shard's pod was killed for memory, or 0 if no such kill still counts.
+def _with_kills(inputs: Inputs, number: int, pod: Pod | None, record: ShardRecord) -> ShardRecord:
+    """Return the record with the last kill of the shard's pod for memory, if one still counts.
 
     A kill counts as long as any crash does, and after that until the shard has a ready pod. So it
-    outlasts the Pod that showed it, through `before`, which is the last decision's answer.
+    outlasts the Pod that showed it.
     """
-    if not inputs.spec.memory.enabled:
-        return 0
-    if pod and pod.crash == OOM_KILLED and pod.crashed_at and pod.crashed_at > before:
+    now, before, controller = inputs.now, record.killed_at, inputs.snapshot.controller
+    counts_from = now - inputs.spec.health.crash_memory_seconds
+    if not (inputs.spec.memory.enabled and controller):
+        return replace(record, killed_at=0, evicted=False, looping=False)
+    if (evicted_at := controller.evictions.get(number, 0)) > max(before, counts_from):
+        record = replace(record, killed_at=min(evicted_at, now), evicted=True)
+    if pod and pod.killed and pod.crashed_at and pod.crashed_at > record.killed_at:
         # A Pod shows its last crash for ever, also when it turns unready for another cause.
         unready_by_crash = (pod.unready_at or 0) <= pod.crashed_at + _UNREADY_AFTER_CRASH_SECONDS
-        if (not pod.ready and unready_by_crash) or lately_crashed(inputs, pod):
-            return min(pod.crashed_at, inputs.now)
-    recent = inputs.now < before + inputs.spec.health.crash_memory_seconds
-    return before if recent or pod is None or not pod.ready else 0
+        if (not pod.ready and unready_by_crash) or pod.crashed_at > counts_from:
+            # A Node's clock that is a little ahead makes one kill seem newer in each decision.
+            again = before + SKEW_SECONDS < pod.crashed_at < before + _LOOP_SECONDS
+            looping = (
+                record.looping or again or (pod.crashes_often and pod.run_seconds < _LOOP_SECONDS)
+            )
+            record = replace(record, killed_at=min(pod.crashed_at, now), evicted=False)
+            record = replace(record, looping=looping, run_seconds=pod.run_seconds)
+    if record.killed_at <= counts_from and pod and pod.ready:
+        return replace(record, killed_at=0, evicted=False, looping=False)
+    lapsed = now >= record.killed_at + _LOOP_SECONDS + _BACKOFF_SECONDS
+    return replace(record, looping=False) if lapsed else record
 
 
 def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
@@ -276,14 +305,9 @@ def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
     if shard.record.health is not WARNING:
         return NOTHING
     if pod and lately_crashed(inputs, pod):
-        remedy = f"See kubectl logs --previous {pod.name}"
-        if pod.crash == OOM_KILLED:
-            limited = pod.container.memory_limit_mib
-            more = (
-                "Raise its memory limit" if limited else "It has no limit: free memory on its Node"
-            )
-            remedy = f"{more}, or add shards"
-        return problem(Cause.SHARD_CRASHED, about, f"{shard.detail}. {remedy}.")
+        # kills.py says what to do about a kill for memory.
+        remedy = "" if shard.killed else f" See kubectl logs --previous {pod.name}."
+        return problem(Cause.SHARD_CRASHED, about, f"{shard.detail}.{remedy}")
     if shard.ready or rolling:
         return NOTHING
     message = f"{shard.detail}. If that lasts, find out why with kubectl describe pod."
@@ -313,20 +337,11 @@ def _slot(
     inputs: Inputs, number: int, record: ShardRecord, weights: dict[Health, int]
 ) -> tuple[Slot, Findings]:
     """Return the slot that follows from health alone, and when a warning shard starts to shed."""
-    if record.health is CRITICAL:
+    if record.health is CRITICAL and not record.looping:
         return Slot(number, weights[PASSING], emptying=Reason.SHARD_CRITICAL), NOTHING
+    if record.killed_at:
+        return Slot(number, weights[PASSING], intake=0), NOTHING
     sheds_at = record.since + inputs.spec.health.dwell_seconds
     if record.health is WARNING and inputs.now < sheds_at:
         return Slot(number, weights[PASSING], intake=weights[WARNING]), wake_at(sheds_at)
     return Slot(number, weights[record.health]), NOTHING
-
-
-def _after_a_kill(slot: Slot, widespread: bool) -> Slot:
-    """Return the slot of a shard whose pod was killed for memory.
-
-    All but its largest cluster leave. If so many pods fail that none is safe to move to, the kill
-    starts no moves, and the shard only takes nothing new.
-    """
-    if slot.emptying or widespread:
-        return replace(slot, intake=0, keeps_largest=True)
-    return replace(slot, emptying=Reason.OUT_OF_MEMORY, keeps_largest=True)

@@ -8,7 +8,7 @@ from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
 from ballast.model.settings import Override
 from ballast.model.snapshot import Cluster, Refusal, Snapshot
-from ballast.model.state import ClusterRecord, ShardRecord, State
+from ballast.model.state import ClusterRecord, Health, State
 
 
 class Inputs(Struct, frozen=True):
@@ -46,11 +46,10 @@ class Halt(Exception):
 class ShardFacts(Struct, frozen=True):
     """What the assessment of a cluster may know of one shard."""
 
-    record: ShardRecord
+    health: Health
     # A cluster that is put there now is reconciled, and may stay.
     usable: bool
     draining: bool
-    crashed_at: float | None
 
 
 class FleetFacts(Struct, frozen=True):

@@ -25,8 +25,8 @@ Under a ceiling, a cluster that opts out keeps our value. An adopted value that 
 move is restored. And a new cluster is placed again if admission gave it a shard that its settings
 rule out.
 
-After that, `restrict` applies what can keep in place even a cluster that Ballast may write: a pin,
-a hold or a quarantine.
+After that, `restrict` applies what can keep in place even a cluster that Ballast may write: a pin
+or a hold.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -35,10 +35,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.decide.argocd import Certainty, Owner, written_shard
-from ballast.decide.inputs import ClusterFacts, FleetFacts, ShardFacts
+from ballast.decide.inputs import ClusterFacts, FleetFacts
 from ballast.decide.other_writers import explain_contest, note_contest
 from ballast.model.decision import NOTHING, Findings, cluster_problem, merged, problem, wake_at
-from ballast.model.messages import counted, quoted, some, timestamp
+from ballast.model.messages import counted, quoted, some
 from ballast.model.names import FALSE_PIN, FIELD_MANAGER, LOCAL_SERVER, PREFIX
 from ballast.model.objects import ClusterSecret, Ref
 from ballast.model.policy import Mode, PolicySpec
@@ -46,7 +46,7 @@ from ballast.model.problems import Cause
 from ballast.model.report import Restriction
 from ballast.model.settings import Settings
 from ballast.model.snapshot import Cluster
-from ballast.model.state import Change, ClusterRecord, Handover, Health, PodSymptom
+from ballast.model.state import Change, ClusterRecord, Health
 
 # A cluster with Applications that Ballast first sees later than this already runs somewhere, so
 # it is recorded there and not placed as a new one.
@@ -56,11 +56,6 @@ _NO_OWNER_REMEDIES = {
     Restriction.IMMUTABLE: "Recreate its Secret without immutable: true.",
     Restriction.UNMANAGED: "Set a valid data.shard, or label it ballast.dev/enabled=true.",
 }
-
-# If a cluster leaves a failing shard and its new shard fails this soon, the cluster may be the
-# cause. It is then held there, so that it does not bring down a third.
-SUSPICION_SECONDS = 900
-QUARANTINE_SECONDS = 3600
 
 
 class Ownership(Struct, frozen=True):
@@ -296,7 +291,7 @@ def _without_valid_value(
     """Restore, place, repair or record a managed cluster whose Secrets name no usable shard."""
     cluster, owner = facts.cluster, facts.owner
     if record.shard is not None and record.shard < fleet.count:
-        if fleet.shards[record.shard].record.health is not Health.CRITICAL:
+        if fleet.shards[record.shard].health is not Health.CRITICAL:
             return _keep_on(facts, record, record.shard, Change.RESTORE, now)
         record = record.disowned()
     if _is_arriving(cluster, record, now):
@@ -329,7 +324,7 @@ def _why_not_released(afterwards: Owner | None, fleet: FleetFacts) -> str:
         )
     for number in [afterwards.shard] if certain else range(fleet.count):
         shard, would = fleet.shards[number], "would" if certain else "may"
-        if shard.draining or shard.record.health is Health.CRITICAL:
+        if shard.draining or shard.health is Health.CRITICAL:
             why = "is drained" if shard.draining else "is critical"
             return (
                 f"{would} put it on shard {number}, which {why}. Wait for that to end, opt it "
@@ -358,11 +353,8 @@ def _opt_out(
     return _keep_ours(facts, record, usable, now).restricted(restriction, withheld)
 
 
-def restrict(
-    cluster: Cluster, owned: Ownership, settings: Settings, fleet: FleetFacts, now: float
-) -> Ownership:
-    """Add the first that applies of a pin, a hold and a quarantine, unless a restriction holds."""
-    handover = owned.record.handover
+def restrict(owned: Ownership, settings: Settings, fleet: FleetFacts, now: float) -> Ownership:
+    """Add a pin or else a hold, unless the cluster already has a restriction."""
     if owned.restriction:
         return owned
     if settings.pin is not None and settings.pin < fleet.count:
@@ -371,37 +363,7 @@ def restrict(
         return owned
     if settings.hold_until and now < settings.hold_until:
         return owned.restricted(Restriction.HELD, wake_at(settings.hold_until))
-    if handover and handover.left_failing_shard and handover.to == owned.baseline:
-        return _quarantine(cluster, owned, handover, fleet.shards[handover.to], now)
     return owned
-
-
-def _failed_soon_after(handover: Handover, shard: ShardFacts) -> bool:
-    """Return whether the shard crashed or turned critical soon after it got the cluster."""
-    crashed = shard.record.symptom is PodSymptom.CRASHED
-    crashed_at = shard.crashed_at if crashed else None
-    failed_at = crashed_at or shard.record.unready_since or shard.record.since
-    failed = crashed or shard.record.health is Health.CRITICAL
-    return failed and handover.at - 1 <= failed_at <= handover.at + SUSPICION_SECONDS
-
-
-def _quarantine(
-    cluster: Cluster, owned: Ownership, handover: Handover, shard: ShardFacts, now: float
-) -> Ownership:
-    """Hold a cluster that may have brought down two shards, while the second is still unwell."""
-    if _failed_soon_after(handover, shard) and owned.record.quarantined_until <= handover.at:
-        record = replace(owned.record, quarantined_until=now + QUARANTINE_SECONDS)
-        owned = replace(owned, record=record)
-    until = owned.record.quarantined_until
-    if shard.record.health is Health.PASSING or now >= until:
-        return owned
-    message = (
-        f"{cluster.name} left failing shard {handover.source}, and then shard {handover.to} "
-        f"failed. It may be the cause, so it is held until {timestamp(until)}. Give the "
-        "controller more memory, or move it with a pin."
-    )
-    findings = cluster_problem(Cause.QUARANTINED, cluster, message) + wake_at(until)
-    return owned.restricted(Restriction.QUARANTINED, findings)
 
 
 def _local_advice(owner: Owner) -> str:

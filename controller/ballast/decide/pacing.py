@@ -27,11 +27,13 @@ from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import AssessedCluster, last_departure
 from ballast.decide.gates import BATCH_IS_FULL, BATCH_SIZE, Allowance, Delay, delay
 from ballast.decide.inputs import Inputs
+from ballast.decide.kills import KillCause
+from ballast.decide.suspects import trial_seconds
 from ballast.model.decision import NOTHING, Findings, Write, merged, problem, wake_at
 from ballast.model.messages import quoted
 from ballast.model.placement import Reason
 from ballast.model.problems import Cause
-from ballast.model.report import Wait, Waiting
+from ballast.model.report import Restriction, Wait, Waiting
 from ballast.model.state import Change, Health, Intent
 
 
@@ -122,7 +124,11 @@ def _sort_into_kinds(
             batch.delays[server] = wait
             continue
         if each.required_write:
-            if wait := gates.delay_for_pod(assessment.shards.each[_first_shard(assessment, each)]):
+            to = assessment.shards.each[_first_shard(assessment, each)]
+            # A suspect goes back to its failing shard, so that it brings down no other.
+            if each.restriction is not Restriction.QUARANTINED and (
+                wait := gates.delay_for_pod(to)
+            ):
                 batch.delays[server] = wait
             elif _is_urgent(each):
                 urgent.append(each)
@@ -163,14 +169,15 @@ def _intent(assessment: Assessment, assessed: AssessedCluster, change: Change, t
     source = assessed.applied
     if change is Change.REPAIR and reason is Reason.SHARD_GONE:
         source = next((each.shard for each in cluster.secrets if each.shard is not None), None)
-    health = None if baseline is None else assessment.shards.each[baseline].record.health
+    left = None if baseline is None or baseline == to else assessment.shards.each[baseline]
     return Intent(
         change=change,
         at=assessment.inputs.now,
         to=to,
         source=source,
         reason=None if change in (Change.RECORD, Change.ALIGN) else reason,
-        leaves_failing_shard=health in (Health.WARNING, Health.CRITICAL),
+        leaves_failing_shard=left is not None and left.record.health is not Health.PASSING,
+        trial_seconds=trial_seconds(assessment.inputs, left) if left else 0,
         reconciled_at=cluster.tally.reconciled_at,
         guessed=assessed.baseline_is_guessed,
     )
@@ -203,6 +210,8 @@ def _add_urgent_writes(
 
 def _describe_old_value(assessed: AssessedCluster, shard: int) -> str:
     """Return what a write of this shard replaces, for its Event, or "" if that is no news."""
+    if assessed.restriction is Restriction.QUARANTINED:
+        return "its last move is undone, since that shard failed too"
     secret = next((each for each in assessed.cluster.secrets if each.shard != shard), None)
     if secret and secret.shard_text is not None:
         return f"data.shard was {quoted(secret.shard_text, 32)}"
@@ -249,8 +258,11 @@ def _pass_gates(
 ) -> list[_Move]:
     """Return the move of each of these clusters, and give a Delay to those that a gate stops."""
     moves = []
-    for each in moving:
+    searched = {n for n, cause in assessment.kills.causes.items() if cause is KillCause.CLUSTER}
+    taken = set[int]()
+    for each in sorted(moving, key=lambda each: -assessment.loads.by_server[each.cluster.server]):
         server = each.cluster.server
+        to = assessment.targets.placement.shards[server]
         syncing = each.cluster.tally.busy > 0 and not gates.on_dead_shard(assessment, each)
         wait = gates.why_move_waits(assessment, each, departure_at)
         # The sync comes last, so that the time allowed for it starts once no other gate is shut.
@@ -258,9 +270,11 @@ def _pass_gates(
             if (since := each.record.syncing_since) is None:
                 since = batch.syncing_since[server] = assessment.inputs.now
             wait = gates.delay_for_sync(assessment.inputs, server, since)
+        if not wait and each.applied is not None and each.applied in searched:
+            wait = gates.delay_for_trial(assessment, to, to in taken)
+            taken.add(to)
         if wait:
             batch.delays[server] = wait
-        to = assessment.targets.placement.shards[server]
         load, mib = assessment.loads.by_server[server], assessment.memory.sizes[server]
         pressing = assessment.shards.frozen or gates.is_pressing(assessment, each)
         moves.append(_Move(server, each.applied, to, load, mib, pressing, syncing, ready=not wait))
@@ -390,7 +404,7 @@ class _Room:
             # A move with no answer may yet land. If it is among `moves`, `take` counts it.
             if (sent := each.record.intent) and sent.paced and sent.to != target_of.get(server):
                 mib[sent.to] += size
-        self._mib_left = {s.shard: s.room(mib[s.shard]) for s in assessment.memory.slots}
+        self._mib_left = {s.shard: s.room(mib[s.shard]) for s in assessment.targets.question.slots}
 
         final = self._load.copy()
         for move in moves:

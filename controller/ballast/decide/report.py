@@ -1,5 +1,6 @@
 """Sums a decision up as its report, from which every output for people and programs is made."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -41,6 +42,9 @@ from ballast.model.snapshot import Sample, Snapshot
 # list gives the Degraded condition its reason.
 _GRAVEST = (
     Cause.FROZEN,
+    Cause.MEMORY_BURST,
+    Cause.OUT_OF_MEMORY,
+    Cause.NODE_MEMORY,
     Cause.SHARD_DOWN,
     Cause.SHARD_CRASHED,
     Cause.NO_ROOM,
@@ -120,6 +124,9 @@ def _cluster_rows(
         message = f"no pod has the memory for it: {lack:,} MiB are missing"
         waiting[server] = Waiting(Wait.ROOM, message)
     waiting |= paced.waiting
+    unconfirmed = (
+        {n for n, pod in memory.pods.each.items() if not pod.confirmed} if memory.pods else ()
+    )
     unblended = dict[str, float]()
     for server, each in assessment.clusters.by_server.items():
         at_home = each.restriction is Restriction.PINNED and server in applications.parts
@@ -145,7 +152,7 @@ def _cluster_rows(
             problems=remarks.get(server, ()),
             guessed=each.owner.guessed,
             memory_mib=memory.sizes[server] if memory.pods else None,
-            memory_measured=server in memory.measured and each.applied not in memory.unconfirmed,
+            memory_measured=server in memory.measured and each.applied not in unconfirmed,
             parts=applications.parts.get(server, ()),
         )
 
@@ -216,7 +223,7 @@ def _vitals(inputs: Inputs, shards: Shards) -> Iterator[Vitals]:
         if pod := shard.pod:
             sample = scrapes[shard.number].sample if shard.number in scrapes else Sample()
             # A Pod's status shows its last crash for ever, so only a recent one counts.
-            looping = pod.looping and lately_crashed(inputs, pod)
+            looping = pod.crashes_often and lately_crashed(inputs, pod)
             yield Vitals(shard.number, pod.restarts, looping, sample.resident_mib, sample.queued)
 
 
@@ -244,6 +251,10 @@ def _balanced(
         detail = ", ".join(f"{number} on {wait}" for wait, number in sorted(waits.items()))
         waiting = f", waiting: {detail}" if waits else ""
         return condition(Balanced.MOVES_PENDING, f"{counted(len(pending), 'move')} to go{waiting}.")
+    if (question := assessment.targets.question).holds_still:
+        killed = [str(shard) for shard in question.killed]
+        message = f"Nothing is balanced for a while after a kill for memory: shard {some(killed)}."
+        return condition(Balanced.WAITING_FOR_SHARD, message)
     with_whole_clusters = {cluster.applied for cluster in clusters if len(cluster.parts) < 2}
     loads = ((row.shard, row.load, row.bound, row.memory) for row in rows)
     balance = judge_balance(loads, with_whole_clusters)
@@ -274,7 +285,15 @@ def _balanced(
         return condition(Balanced.WAITING_FOR_SHARD, message)
     if why := balance.conflict(assessment.memory.priority):
         return condition(Balanced.BOUNDS_CONFLICT, f"{where}. {why}")
-    if any(row.memory and row.memory.limit_mib for row in rows):
+    limits = {row.shard: mib for row in rows if row.memory and (mib := row.memory.limit_mib)}
+    most = max(limits.get(number, math.inf) for number in over)
+    if small := [f"{n} ({mib:,} MiB)" for n, mib in limits.items() if mib < most]:
+        message = (
+            f"{where}, and no move would help. The pods of shard {some(small)} have a lower memory "
+            "limit, and may lack the room. Give every pod the same limit."
+        )
+        return condition(Balanced.BOUND_OUT_OF_REACH, message)
+    if limits:
         where += ", within the pods' capacity"
     message = f"{where}, and no move would help. Raise spec.maxLoadPercent to accept that."
     return condition(Balanced.BOUND_OUT_OF_REACH, message)

@@ -38,6 +38,8 @@ def find_obstacle(assessment: Assessment, sizing: Sizing, goal: Scale) -> str:
     if (restarts or controller.resource) and (cause := _ceiling_obstacle(assessment)):
         return cause
     if sizing.asked and goal.shards < min(current, sizing.least):
+        if assessment.targets.question.killed:
+            return "a pod was lately killed for memory. The resize starts once it has been well"
         least = counted(sizing.least, "shard")
         return f"the clusters' memory takes {least}. Raise the pods' limit first"
     if goal.shards > current and not restarts:

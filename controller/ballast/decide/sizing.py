@@ -135,27 +135,37 @@ def _memory_need(assessment: Assessment) -> _Need:
     """Return what the memory needs, if every pod were as small as the smallest.
 
     Pods without a limit need nothing, and the basis is then empty. The need is the present count
-    where the limit leaves no room for any cluster, since more such pods would not help. It is at
-    least the present count after a kill for memory, whatever the sizes say.
+    where the limit leaves no room for any cluster, since more such pods would not help. More pods
+    do not mend a burst either, but fewer must still have room for one.
     """
-    memory, current = assessment.memory, assessment.topology.desired
-    capacity = min((s.capacity for s in memory.slots if s.capacity is not None), default=None)
+    memory, current, pods = assessment.memory, assessment.topology.desired, assessment.memory.pods
+    rooms = [
+        (room, pods.room_in_a_burst(pod, pods.assumed_burst))
+        for pod in (pods.each.values() if pods else ())
+        if pods and (room := pods.room_at_rest(pod)) is not None
+    ]
     need = _Need(0, 0, 0, "")
-    if memory.pods and capacity is not None and capacity > 0:
+    if pods and rooms:
+        at_rest, in_a_burst = map(min, zip(*rooms, strict=True))
         sizes = list(memory.sizes.values())
         for server, shared in assessment.shared.by_server.items():
             if shared.ready:
                 # Each guest holds the whole cache of a shared cluster, as its home does.
                 sizes += [memory.sizes[server]] * len(shared.guests)
-        why = (
-            f"{sum(sizes):,} MiB of clusters ({basis(memory.pods.measured)}), and room for "
-            f"{capacity:,} MiB in a pod"
+
+        def needed(room: float) -> list[int]:
+            factors = (1, MARGIN, 1 / MARGIN)
+            return [shards_to_hold(sizes, room * f) if room > 0 else current for f in factors]
+
+        by_rest = needed(at_rest)
+        by_burst = (
+            [min(n, current) for n in needed(in_a_burst)] if in_a_burst < at_rest else by_rest
         )
-        count, low, high = (shards_to_hold(sizes, capacity * f) for f in (1, MARGIN, 1 / MARGIN))
-        need = _Need(count, low, high, why)
-    elif capacity is not None:
-        need = _Need(current, current, current, "a memory limit that leaves no room for clusters")
-    if need.count < current and any(shard.killed for shard in assessment.shards.each):
+        count, low, high = map(max, by_rest, by_burst)
+        room = max(0, at_rest if count == by_rest[0] else int(in_a_burst))
+        why = f"{sum(sizes):,} MiB of clusters ({basis(pods.measured)}), and room for {room:,} MiB"
+        need = _Need(count, low, high, f"{why} in a pod")
+    if need.count < current and assessment.targets.question.killed:
         return _Need(current, current, current, "a pod that was lately killed for memory")
     return need
 

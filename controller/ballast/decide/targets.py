@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from ballast.decide.clusters import AssessedCluster, Clusters
 from ballast.decide.health import Shards
 from ballast.decide.inputs import Inputs
+from ballast.decide.kills import Kills
 from ballast.decide.load import Loads
 from ballast.decide.memory import Memory
 from ballast.decide.ownership import is_ours
@@ -31,7 +32,7 @@ from ballast.model.problems import Cause
 from ballast.model.report import Restriction
 from ballast.model.state import Change, Health, Target
 from ballast.placement import place
-from ballast.placement.capacity import fit_new_clusters, moves_without_room
+from ballast.placement.capacity import fit_new_clusters, mib_by_shard, moves_without_room
 
 # Moves for these reasons follow from a cluster's own settings or Secret. They are never stored
 # with a plan, since they must end as soon as those change.
@@ -42,6 +43,7 @@ _FROM_SETTINGS = (
     Reason.OPT_OUT,
     Reason.OWNER_UNKNOWN,
 )
+_FOR_BALANCE = (Reason.OVERLOAD, Reason.MEMORY, Reason.FILL, Reason.SPREAD)
 
 
 class Question(Struct, frozen=True):
@@ -55,6 +57,8 @@ class Question(Struct, frozen=True):
     priority: Priority
     # The shards whose pods are not ready.
     unready: frozenset[int]
+    # The shards whose pods were lately killed for memory.
+    killed: frozenset[int]
     # The moves that are left of a plan that has begun.
     under_way: Mapping[str, Target]
     # The clusters whose next write is a move even if the solver leaves them alone, and why.
@@ -63,6 +67,16 @@ class Question(Struct, frozen=True):
     opting_out: Mapping[str, int | None]
     # The items that are only a part of a shared cluster.
     parts: frozenset[str]
+
+    @property
+    def holds_still(self) -> bool:
+        """Whether a recent kill keeps the fleet from being balanced.
+
+        It does not once the search for its cause is over, and the pod has only what must stay.
+        """
+        searched = {slot.shard for slot in self.slots if slot.emptying is Reason.OUT_OF_MEMORY}
+        movable = (item.shard for item in self.items if item.fixed_shard is None)
+        return bool(self.killed - searched or (searched and searched.intersection(movable)))
 
 
 class Targets(Struct, frozen=True):
@@ -86,7 +100,7 @@ class Targets(Struct, frozen=True):
 def pose_question(
     inputs: Inputs,
     shards: Shards,
-    clusters: Clusters,
+    kills: Kills,
     shared: SharedClusters,
     loads: Loads,
     memory: Memory,
@@ -98,7 +112,7 @@ def pose_question(
         load_of[server] = split.part_of(load_of[server], split.sharing.home)
 
     items, stored, due, opting_out = [], {}, {}, {}
-    for server, each in clusters.by_server.items():
+    for server, each in kills.clusters.by_server.items():
         if each.baseline is None and each.restriction not in (None, Restriction.PINNED):
             continue
         items.append(_item(inputs, each, load_of[server], memory.sizes[server]))
@@ -109,19 +123,24 @@ def pose_question(
             if reason is Reason.OPT_OUT:
                 opting_out[server] = each.applied
 
-    still_valid = inputs.spec.writes and layout_of(inputs, memory) == inputs.previous.layout
+    items += guests
     homes = (server for server, split in shared.by_server.items() if split.ready)
-    return Question(
-        items=items + guests,
-        slots=memory.slots,
+    question = Question(
+        items=items,
+        slots=memory.pods.with_capacities(kills.slots, mib_by_shard(items))
+        if memory.pods
+        else kills.slots,
         max_load_percent=inputs.spec.max_load_percent,
         priority=memory.priority,
         unready=frozenset(shard.number for shard in shards.each if not shard.ready),
-        under_way=stored if still_valid else {},
+        killed=frozenset(shard.number for shard in shards.each if shard.killed),
+        under_way=stored,
         due=due,
         opting_out=opting_out,
         parts=frozenset([*homes, *(guest.key for guest in guests)]),
     )
+    still_valid = inputs.spec.writes and layout_of(question) == inputs.previous.layout
+    return question if still_valid else replace(question, under_way={})
 
 
 def _item(inputs: Inputs, assessed: AssessedCluster, load: int, mib: int) -> Item:
@@ -155,6 +174,9 @@ def _reason_of_required_write(inputs: Inputs, assessed: AssessedCluster) -> Reas
         return Reason.OPT_OUT if assessed.required_write is Change.RELEASE else Reason.OWNER_UNKNOWN
     if assessed.required_write is not Change.REPAIR:
         return None
+    if assessed.restriction is Restriction.QUARANTINED and (undone := assessed.record.handover):
+        killed = undone.reason is Reason.OUT_OF_MEMORY
+        return Reason.OUT_OF_MEMORY if killed else Reason.SHARD_CRITICAL
     written = [secret for secret in assessed.cluster.secrets if secret.shard is not None]
     if not written:
         # Argo CD's own algorithm has chosen a shard that has no pod.
@@ -166,16 +188,16 @@ def _reason_of_required_write(inputs: Inputs, assessed: AssessedCluster) -> Reas
     return Reason.SHARD_GONE if once_valid else Reason.INVALID_SHARD
 
 
-def layout_of(inputs: Inputs, memory: Memory) -> str:
+def layout_of(question: Question) -> str:
     """Return a digest of the shards and the bound. A stored plan holds while that is the same.
 
     The digest is stored too, so a release that computes it otherwise ends any plan under way.
     """
-    shape: list[object] = [(slot.weight, str(slot.emptying)) for slot in memory.slots]
-    if memory.priority is not Priority.LOAD_ALONE:
-        shape.append(str(memory.priority))
-    shape += [slot.shard for slot in memory.slots if slot.keeps_largest]
-    return mmh3.hash_bytes(repr((shape, inputs.spec.max_load_percent))).hex()[:16]
+    shape: list[object] = [(slot.weight, str(slot.emptying)) for slot in question.slots]
+    if question.priority is not Priority.LOAD_ALONE:
+        shape.append(str(question.priority))
+    shape += sorted(question.killed)
+    return mmh3.hash_bytes(repr((shape, question.max_load_percent))).hex()[:16]
 
 
 # From a Question to Targets
@@ -195,9 +217,9 @@ def solve(question: Question) -> Targets:
 
 def _attempt(question: Question, resume: bool) -> tuple[Targets, bool]:
     """Return targets from the plan under way or afresh, and whether some move can never be made."""
-    slots, percent, priority = question.slots, question.max_load_percent, question.priority
+    slots = question.slots
     items = _starting_points(question, resume)
-    placement = place(items, slots, percent, priority)
+    placement = _place(question, items)
     reasons = _reasons(question, placement, resume)
 
     stuck: Mapping[str, int] = {}
@@ -206,7 +228,7 @@ def _attempt(question: Question, resume: bool) -> tuple[Targets, bool]:
         running = _as_they_run(question, items)
         if seats := fit_new_clusters(running, slots, placement.shards):
             items = [replace(i, fixed_shard=seats[i.key]) if i.key in seats else i for i in items]
-            placement = place(items, slots, percent, priority)
+            placement = _place(question, items)
             reasons = _reasons(question, placement, resume)
         stuck = moves_without_room(running, slots, placement.shards)
 
@@ -214,6 +236,32 @@ def _attempt(question: Question, resume: bool) -> tuple[Targets, bool]:
     placement = replace(placement, giants=placement.giants - question.parts)
     stranded = {**placement.stranded, **stuck}
     return Targets(question, items, placement, reasons, resume, stranded), bool(stuck)
+
+
+def _place(question: Question, items: Sequence[Item]) -> Placement:
+    """Return the solver's placement. After a kill, that has only the moves that cannot wait.
+
+    Those take clusters off a shard that is to be emptied, or off a pod that is past its capacity.
+    """
+    slots, percent, priority = question.slots, question.max_load_percent, question.priority
+    if not question.holds_still:
+        return place(items, slots, percent, priority)
+    used = mib_by_shard(items)
+    keeping = {s.shard for s in slots if not s.emptying and s.room(used[s.shard]) >= 0}
+    held = [
+        replace(i, fixed_shard=i.shard) if i.shard in keeping and i.fixed_shard is None else i
+        for i in items
+    ]
+    placement = place(held, slots, percent, priority)
+    shards, reasons = dict(placement.shards), dict(placement.reasons)
+    for item in items:
+        reason = reasons.get(item.key)
+        if reason is Reason.OVER_CAPACITY and item.shard in question.killed:
+            reasons[item.key] = Reason.OUT_OF_MEMORY
+        elif reason in _FOR_BALANCE and item.shard is not None:
+            shards[item.key] = item.shard
+            del reasons[item.key]
+    return replace(placement, shards=shards, reasons=reasons)
 
 
 def _starting_points(question: Question, resume: bool) -> Sequence[Item]:

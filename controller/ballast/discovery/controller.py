@@ -11,9 +11,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from ballast.discovery.argo_settings import ConfigMaps, read_variable
 from ballast.discovery.configmaps import ABSENT, SHARD_MAP
 from ballast.discovery.wire import go_integer, go_true
-from ballast.discovery.workloads import DYNAMIC_FLAG, PROGRAM
+from ballast.discovery.workloads import DYNAMIC_FLAG, PROCESSORS_FLAG, PROCESSORS_VARIABLE, PROGRAM
 from ballast.model.messages import quoted, some
-from ballast.model.names import DYNAMIC_VARIABLE, NAME_VARIABLE, REPLICAS_VARIABLE, SHARD_VARIABLE
+from ballast.model.names import (
+    DYNAMIC_VARIABLE,
+    NAME_VARIABLE,
+    REPLICAS_VARIABLE,
+    REVISION_LABEL,
+    SHARD_VARIABLE,
+)
 from ballast.model.objects import ArgoResource, Container, Pod, Ref, Workload
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Controller, ControllerPod
@@ -54,13 +60,13 @@ def pods_of(workload: Workload, pods: Iterable[Pod]) -> list[Pod]:
         pod
         for pod in sorted(pods, key=lambda pod: pod.name)
         if workload.selector.items() <= pod.labels.items()
-        and (not stateful or _ordinal(workload, pod) is not None)
+        and (not stateful or _ordinal(workload, pod.name) is not None)
     ]
 
 
-def _ordinal(workload: Workload, pod: Pod) -> int | None:
+def _ordinal(workload: Workload, name: str) -> int | None:
     """Return a pod's number in the StatefulSet, or None if it is not named as a member."""
-    prefix, _, number = pod.name.rpartition("-")
+    prefix, _, number = name.rpartition("-")
     return go_integer(number) if prefix == workload.ref.name else None
 
 
@@ -126,8 +132,14 @@ def _literal_count(container: Container, configmaps: ConfigMaps) -> int | None:
 
 
 def _is_outdated(pod: Pod, workload: Workload) -> bool:
-    revision = pod.labels.get("controller-revision-hash")
+    revision = pod.labels.get(REVISION_LABEL)
     return bool(workload.update_revision) and revision not in (None, workload.update_revision)
+
+
+def _operation_processors(container: Container, configmaps: ConfigMaps) -> int | None:
+    """Return how many syncs a pod runs at once, or None if that is left to Argo CD's default."""
+    variable = read_variable(container, PROCESSORS_VARIABLE, configmaps).text
+    return go_integer(container.flags.get(PROCESSORS_FLAG, variable))
 
 
 def find_controller(
@@ -136,17 +148,24 @@ def find_controller(
     configmaps: ConfigMaps,
     multipliers: Mapping[str, float],
     resources: Mapping[str, ArgoResource],
+    evicted: Mapping[str, float],
 ) -> Controller:
-    """Return the controller that a workload runs, with its pods and the shard of each."""
+    """Return the controller that a workload runs, with its pods and the shard of each.
+
+    `evicted` says when pods were evicted for memory, by their names.
+    """
     container = workload.container
     stateful = workload.ref.kind == "StatefulSet"
     dynamic = not stateful and _asks_for_dynamic(container, configmaps)
     shard_of_pod = configmaps.get(SHARD_MAP, ABSENT).shard_of_pod if dynamic else None
 
+    def shard_of(name: str) -> int | None:
+        return _ordinal(workload, name) if stateful else (shard_of_pod or {}).get(name)
+
     members = tuple(
         ControllerPod(
             pod=pod,
-            shard=_ordinal(workload, pod) if stateful else (shard_of_pod or {}).get(pod.name),
+            shard=shard_of(pod.name),
             count=None if dynamic else _literal_count(pod.container, configmaps),
             outdated=_is_outdated(pod, workload),
             multiplier=multipliers.get(pod.node, 1) if pod.node else None,
@@ -167,4 +186,6 @@ def find_controller(
         mapped=stateful or (shard_of_pod is not None and workload.replicas > 1),
         one_identity=not dynamic and not numbered,
         resource=resources.get(workload.owner or ""),
+        evictions={n: at for name, at in evicted.items() if (n := shard_of(name)) is not None},
+        processors=_operation_processors(container, configmaps),
     )

@@ -219,6 +219,32 @@ class _Records(dict[str, T], Generic[T]):
             self[key] = record
 
 
+class _Pods(_Records[Pod]):
+    """The pods that may run, and when others were evicted for memory.
+
+    A StatefulSet replaces an evicted pod within moments, and the new one shows nothing of that. So
+    the eviction is noted as it passes, and does not depend on a snapshot being taken just then.
+    """
+
+    # A Deployment's pods have new names each time, so only this many evictions are kept.
+    _MOST_EVICTIONS = 1000
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        # By the pod's name: its UID and the time.
+        self.evictions: dict[str, tuple[str, float]] = {}
+
+    def put(self, key: str, record: Pod | None) -> None:
+        if record and record.evicted:
+            if self.evictions.get(key, ("", 0))[0] != record.uid:
+                self.evictions.pop(key, None)
+                self.evictions[key] = record.uid, record.unready_at or self._clock()
+            if len(self.evictions) > self._MOST_EVICTIONS:
+                del self.evictions[next(iter(self.evictions))]
+            record = None
+        super().put(key, record)
+
+
 class Inventory:
     """The latest record of every object that Ballast reads from one Argo CD.
 
@@ -231,7 +257,7 @@ class Inventory:
         self.policies = _Records[Policy]()
         self.secrets = _Records[ClusterSecret]()
         self.configmaps = _Records[ConfigMap]()
-        self.pods = _Records[Pod]()
+        self.pods = _Pods(clock)
         # Each Node's labels.
         self.nodes = _Records[Mapping[str, str]]()
         self.statefulsets = _Records[Workload]()
@@ -359,7 +385,10 @@ class Inventory:
         multipliers, problems = node_multipliers(nodes, spec.weights.node_label)
         if workload is None:
             return None, problems
-        found = find_controller(workload, pods, self.configmaps, multipliers, self.argo_resources)
+        evicted = {name: at for name, (_, at) in self.pods.evictions.items()}
+        found = find_controller(
+            workload, pods, self.configmaps, multipliers, self.argo_resources, evicted
+        )
         return found, problems
 
     def _blocking_flaw(self, workload: Workload | None) -> Problem | None:

@@ -4,13 +4,16 @@
 Scrape, with steady figures for its memory and for each of its clusters.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from operator import itemgetter
 
 from msgspec import Struct
 
 from ballast.discovery.wire import server_url
+from ballast.model.capacity import GoSettings
 from ballast.model.memory import MIB, Costs
 from ballast.model.snapshot import Sample, Scrape, Usage
 
@@ -18,8 +21,9 @@ from ballast.model.snapshot import Sample, Scrape, Usage
 
 # No count or total is this large, and sums of larger ones could overflow.
 _LARGEST = 1e15
+_GO_DEFAULTS = GoSettings()
 _NAME = (
-    rb"^argocd_(app_info|app_reconcile_sum|cluster_api_resource(?:_object)?s"
+    rb"^argocd_(app_info|app_reconcile_sum|app_sync_total|cluster_api_resource(?:_object)?s"
     rb"|cluster_cache_age_seconds|cluster_connection_status)\{"
 )
 # A page has a line for every Application. A general parser would build all their labels.
@@ -28,8 +32,9 @@ _SERIES = re.compile(
     _NAME + rb'(?:\w+="[^"\n]*",){0,100}?(?:dest_)?server="([^"\n]*)"[^\n]*\} (\S+)', re.MULTILINE
 )
 _PROCESS = re.compile(
-    rb"\n(process_resident_memory|go_memstats_(?:next_gc|heap_sys|heap_released))"
-    rb"_bytes ([0-9]+(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)(?!\S)"
+    rb"\n(?:process_|go_memstats_|go_gc_)"
+    rb"(resident_memory|next_gc|sys|heap_(?:sys|released|alloc|live)|gomemlimit|gogc)"
+    rb"_(?:bytes|percent) ([0-9]+(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)(?!\S)"
 )
 _QUEUE = re.compile(
     rb'\nworkqueue_depth\{[^\n]{0,200}?name="app_(?:reconciliation|operation_processing)_queue"'
@@ -64,23 +69,61 @@ def page_defect(page: bytes) -> str:
     return ""
 
 
-def _memory_mib(found: Mapping[str, float]) -> float | None:
-    """Return the memory that the process needs, in MiB, or None if the page does not tell.
+def _go_settings(found: Mapping[str, float], declared: GoSettings) -> GoSettings:
+    """Return the settings that the page shows. Older releases of Argo CD show none."""
+    if "gogc" not in found or "gomemlimit" not in found:
+        return declared
+    # GOGC=off is -1, which Go shows as an unsigned number.
+    percent = int(found["gogc"]) if found["gogc"] < _LARGEST else GoSettings.OFF
+    return GoSettings.of(percent, found["gomemlimit"])
 
-    That is its resident memory, less any heap above the next collection's goal: Go will give that
-    back.
+
+def _live_heap(found: Mapping[str, float], go: GoSettings) -> float | None:
+    """Return the bytes of heap that were in use at the last collection, or else a bound on them.
+
+    The next collection's goal is that figure times a factor that GOGC sets, unless GOMEMLIMIT
+    holds the goal down. What is allocated now is then the best that an older release shows, and
+    the least of several such readings comes close.
     """
-    if not 0 < (resident := found.get("process_resident_memory", 0)) < _LARGEST:
+    goal = found.get("next_gc", 0)
+    if not goal or go.holds_down(goal / MIB):
+        return found.get("heap_live") or found.get("heap_alloc")
+    return goal / (1 + go.gc_percent / 100)
+
+
+def _memory_mib(found: Mapping[str, float], go: GoSettings) -> float | None:
+    """Return what the process would hold under Go's defaults, or None if the page does not tell.
+
+    That is what is resident outside the heap, and twice the live heap. The resident size itself
+    would mislead: it includes garbage that Go will give back, and follows GOMEMLIMIT.
+    """
+    if not 0 < (resident := found.get("resident_memory", 0)) < _LARGEST:
         return None
-    goal = found.get("go_memstats_next_gc", 0)
-    held = found.get("go_memstats_heap_sys", 0) - found.get("go_memstats_heap_released", 0)
-    # What is resident outside the heap. Without the heap's figures, an idle pod stands in for it.
-    outside = resident - held if 0 < held < resident else Costs().base * MIB
-    return min(resident, outside + goal if goal else resident) / MIB
+    if not 0 < (live := _live_heap(found, go) or 0) < _LARGEST:
+        return resident / MIB if go == GoSettings() else None
+    held = found.get("heap_sys", 0) - found.get("heap_released", 0)
+    # Without the heap's figures, an idle pod stands in for what is outside it.
+    outside = resident - held if 0 < held < resident else min(resident, Costs().base * MIB)
+    return (outside + 2 * live) / MIB
 
 
-def read_page(page: bytes) -> Sample:
-    """Return what a page says of the pod and its clusters. Impossible values are skipped."""
+def _peak_mib(found: Mapping[str, float], go: GoSettings) -> float | None:
+    """Return the most that the process has held since it started, or None if that is not told.
+
+    Go never gives back address space, so what it has mapped is within a few percent of its peak.
+    Under GOMEMLIMIT it maps more than it ever holds, since it frees pages as it goes.
+    """
+    if not 0 < (mapped := found.get("sys", 0)) < _LARGEST:
+        return None
+    held = mapped - found.get("heap_released", 0)
+    return max(held / MIB, min(mapped / MIB, go.limit_mib or math.inf))
+
+
+def read_page(page: bytes, declared: GoSettings = _GO_DEFAULTS) -> Sample:
+    """Return what a page says of the pod and its clusters. Impossible values are skipped.
+
+    `declared` are the Go settings in the pod's spec.
+    """
     sums: dict[bytes, dict[bytes, float]] = defaultdict(lambda: defaultdict(float))
     for series in _SERIES.finditer(_masked(page)):
         name, server, text = series.groups()
@@ -104,7 +147,8 @@ def read_page(page: bytes) -> Sample:
     }
     ages = by_server(b"cluster_cache_age_seconds")
     process = {name.decode(): float(text) for name, text in _PROCESS.findall(b"\n" + page)}
-    memory = _memory_mib(process)
+    go = _go_settings(process, declared)
+    memory = _memory_mib(process, go)
     depths = _QUEUE.findall(page)
     return Sample(
         objects=by_server(b"cluster_api_resource_objects"),
@@ -115,7 +159,11 @@ def read_page(page: bytes) -> Sample:
         kinds=by_server(b"cluster_api_resources"),
         cache_ages=ages,
         memory_mib=memory,
-        resident_mib=memory and process["process_resident_memory"] / MIB,
+        resident_mib=memory and process["resident_memory"] / MIB,
+        peak_mib=memory and _peak_mib(process, go),
+        go=go,
+        applications=round(sum(sums[b"app_info"].values())),
+        syncs=round(sum(sums[b"app_sync_total"].values())),
         queued=sum(map(int, depths)) if depths else None,
     )
 
@@ -127,6 +175,8 @@ _WINDOW_SECONDS = 300
 _LEAST_MEMORY_READINGS = 2
 # When more than this part of a pod's caches are new, its earlier readings are of another load.
 _NEW_CACHES = 0.05
+# Syncs that end between two scrapes at most this far apart are taken to have run together.
+_CLOSE_SECONDS = 45
 
 
 def _usage(before: Usage | None, earlier: Sample, sample: Sample, now: float) -> Usage | None:
@@ -142,11 +192,16 @@ def _usage(before: Usage | None, earlier: Sample, sample: Sample, now: float) ->
     # The last reading always stays, so that a long interval still gives two.
     recent = [each for each in past if each[0] > now - _WINDOW_SECONDS] or past[-1:]
     readings = (*recent, (now, sample.memory_mib))
+    most_syncs = (before.most_syncs, before.most_syncs_at) if before else (0, 0.0)
+    if before and now - before.readings[-1][0] <= _CLOSE_SECONDS:
+        most_syncs = max(most_syncs, (sample.syncs - earlier.syncs, now), key=itemgetter(0))
     return Usage(
         mib=min(mib for _, mib in readings) if len(readings) >= _LEAST_MEMORY_READINGS else None,
         outlasts_a_burst=now - readings[0][0] >= _WINDOW_SECONDS / 2,
         since=min(before.since, now) if before else now,
         readings=readings,
+        most_syncs=most_syncs[0],
+        most_syncs_at=most_syncs[1],
     )
 
 

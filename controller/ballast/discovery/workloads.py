@@ -22,6 +22,7 @@ from ballast.discovery.wire import (
     seconds,
     server_url,
 )
+from ballast.model.capacity import GoSettings
 from ballast.model.memory import MIB
 from ballast.model.messages import BadInput
 from ballast.model.names import DYNAMIC_VARIABLE, NAME_VARIABLE, REPLICAS_VARIABLE, SHARD_VARIABLE
@@ -32,6 +33,8 @@ from ballast.model.sharing import Sidecar, parse_sharings
 # The controller's container
 
 PROGRAM = "argocd-application-controller"
+PROCESSORS_VARIABLE = "ARGOCD_APPLICATION_CONTROLLER_OPERATION_PROCESSORS"
+PROCESSORS_FLAG = "operation-processors"
 # Only these variables and flags are kept, since others may hold passwords.
 _KEPT_VARIABLES = frozenset(
     {
@@ -43,11 +46,18 @@ _KEPT_VARIABLES = frozenset(
         "ARGOCD_APPLICATION_NAMESPACES",
         "ARGOCD_RECONCILIATION_TIMEOUT",
         "ARGOCD_RECONCILIATION_JITTER",
-        "GOGC",
+        PROCESSORS_VARIABLE,
     }
 )
 _KEPT_FLAGS = frozenset(
-    {"sharding-method", "application-namespaces", "app-resync", "app-resync-jitter", "metrics-port"}
+    {
+        "sharding-method",
+        "application-namespaces",
+        "app-resync",
+        "app-resync-jitter",
+        "metrics-port",
+        PROCESSORS_FLAG,
+    }
 )
 DYNAMIC_FLAG = "dynamic-cluster-distribution-enabled"
 
@@ -77,12 +87,13 @@ class _Port(Wire):
     name: str = ""
 
 
-class _Limits(Wire):
+class _Amounts(Wire):
     memory: str | float = ""
 
 
 class _Resources(Wire):
-    limits: _Limits | None = None
+    limits: _Amounts | None = None
+    requests: _Amounts | None = None
 
 
 class _Container(Wire):
@@ -163,14 +174,32 @@ def _is_scripted(words: list[str]) -> bool:
 _QUANTITY = re.compile(r"\+?([0-9]{1,20}(?:\.[0-9]*)?(?:[eE]\+?[0-9]{1,2})?)(?:([mkKMGTPE])(i)?)?")
 
 
-def _limit_mib(resources: _Resources | None) -> int | None:
-    """Return the memory limit in MiB, from a Kubernetes quantity such as 2Gi or 1e9."""
-    limit = resources.limits.memory if resources and resources.limits else ""
-    if not (found := _QUANTITY.fullmatch(str(limit))):
+def _mib(amounts: _Amounts | None) -> int | None:
+    """Return the memory in MiB, from a Kubernetes quantity such as 2Gi or 1e9."""
+    if not (found := _QUANTITY.fullmatch(str(amounts.memory if amounts else ""))):
         return None
     number, prefix, binary = found.groups()
     power = -1 if prefix == "m" else " KMGTPE".index((prefix or " ").upper())
     return int(float(number) * (1024 if binary else 1000) ** power / MIB) or None
+
+
+def _limit_mib(resources: _Resources | None) -> int | None:
+    return _mib(resources.limits if resources else None)
+
+
+_GO_BYTES = re.compile(r"([0-9]{1,19})(?:([KMGT])iB|B)?")
+
+
+def _go_settings(env: list[_EnvVar]) -> GoSettings:
+    """Return GOGC and GOMEMLIMIT as Go reads them. One that is no literal counts as unset."""
+    values = {each.name: each.value for each in env}
+    percent = go_integer(values.get("GOGC"))
+    if values.get("GOGC") == "off" or (percent or 0) < 0:
+        percent = GoSettings.OFF
+    limit = None
+    if found := _GO_BYTES.fullmatch(values.get("GOMEMLIMIT", "")):
+        limit = int(found[1]) * 1024 ** " KMGT".index(found[2] or " ")
+    return GoSettings.of(percent, limit)
 
 
 def _flag_values(words: list[str], flag: str) -> list[str]:
@@ -222,6 +251,7 @@ def controller_container(spec: PodSpec) -> Container:
         if each.name in _KEPT_VARIABLES:
             env[each.name] = replace(_variable(at, each), earlier=env.get(each.name))
     return Container(
+        name=wire.name,
         position=position,
         flags=flags,
         env=env,
@@ -233,6 +263,8 @@ def controller_container(spec: PodSpec) -> Container:
         version=_version(wire.image),
         scripted=_is_scripted(wire.words),
         memory_limit_mib=_limit_mib(wire.resources) or _limit_mib(spec.resources),
+        memory_request_mib=_mib(wire.resources.requests if wire.resources else None),
+        go=_go_settings(wire.env),
         sidecar=_find_sidecar(spec, wire),
     )
 
@@ -261,6 +293,7 @@ class _WorkloadSpec(Wire):
     replicas: int = 1
     selector: _Selector = field(default_factory=_Selector)
     template: _Template = field(default_factory=_Template)
+    pod_management_policy: str = ""
     update_strategy: _Strategy = field(default_factory=_Strategy)
 
 
@@ -309,6 +342,7 @@ def decode_workload(kind: str, raw: bytes) -> tuple[Identity, Workload | None]:
         container=controller_container(spec.template.spec),
         rolling=rolling or unobserved_edit,
         rolls_itself=rolls_itself,
+        in_order=kind == "StatefulSet" and spec.pod_management_policy != "Parallel",
         update_revision=status.update_revision,
         owner=next((o.name for o in metadata.owner_references or () if o.kind == "ArgoCD"), None),
     )
@@ -318,6 +352,8 @@ def decode_workload(kind: str, raw: bytes) -> tuple[Identity, Workload | None]:
 
 # Two crashes within this time are a loop.
 _SHORT_RUN_SECONDS = 1800
+# The exit code after SIGKILL. containerd sometimes shows a kill for memory by this alone.
+_SIGKILLED = 137
 
 
 class _Run(Wire):
@@ -338,6 +374,7 @@ class _ContainerStatus(Wire):
     restart_count: int = 0
     state: _RunState = field(default_factory=_RunState)
     last_state: _RunState = field(default_factory=_RunState)
+    resources: _Resources | None = None
 
 
 class _PodCondition(Wire):
@@ -352,6 +389,8 @@ class _Address(Wire):
 
 class _PodStatus(Wire):
     phase: str = ""
+    reason: str = ""
+    message: str = ""
     addresses: list[_Address] = field(default_factory=list, name="podIPs")
     conditions: list[_PodCondition] = []
     container_statuses: list[_ContainerStatus] = []
@@ -363,24 +402,36 @@ class _Pod(Wire):
     status: _PodStatus = field(default_factory=_PodStatus)
 
 
-def _is_looping(runs: _ContainerStatus, crash: _Run) -> bool:
+def _describe(crash: _Run) -> str:
+    """Return why a run ended. The reason "Error" says less than the exit code does."""
+    return f"exit code {crash.exit_code}" if crash.reason in ("", "Error") else crash.reason
+
+
+def _lasted(run: _Run) -> float:
+    return max(0, seconds(run.finished_at) - seconds(run.started_at))
+
+
+def _crashes_often(runs: _ContainerStatus, crash: _Run) -> bool:
     """Return whether the kubelet backs off, or the run that crashed began with a recent restart."""
     if runs.state.waiting and runs.state.waiting.reason == "CrashLoopBackOff":
         return True
-    lasted = seconds(crash.finished_at) - seconds(crash.started_at)
-    return runs.restart_count > 1 and lasted < _SHORT_RUN_SECONDS
+    return runs.restart_count > 1 and _lasted(crash) < _SHORT_RUN_SECONDS
 
 
 def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
-    """Return a Pod's identity and record. One that will not run again has no record."""
+    """Return a Pod's identity and record. One that has ended has none, unless it was evicted."""
     wire = msgspec.json.decode(raw, type=_Pod)
     metadata = wire.metadata
     status = wire.status
-    if status.phase in ("Succeeded", "Failed") or not wire.spec.containers:
+    # The kubelet also evicts for lack of disk, and its message names the resource.
+    evicted = status.reason == "Evicted" and "memory" in status.message.lower()
+    if (status.phase in ("Succeeded", "Failed") and not evicted) or not wire.spec.containers:
         return metadata, None
     container = controller_container(wire.spec)
-    name = wire.spec.containers[container.position].name
-    runs = next((c for c in status.container_statuses if c.name == name), _ContainerStatus())
+    statuses = (each for each in status.container_statuses if each.name == container.name)
+    runs = next(statuses, _ContainerStatus())
+    limits = filter(None, (container.memory_limit_mib, _limit_mib(runs.resources)))
+    container = replace(container, memory_limit_mib=min(limits, default=None))
     ended = runs.state.terminated or runs.last_state.terminated
     crash = ended if ended and (ended.exit_code or ended.reason == "OOMKilled") else None
     ready = next((c for c in status.conditions if c.type == "Ready"), _PodCondition())
@@ -398,9 +449,12 @@ def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
         created_at=seconds(metadata.creation_timestamp),
         started_at=seconds(runs.state.running.started_at) if runs.state.running else 0,
         crashed_at=seconds(crash.finished_at) if crash and not deleting else None,
-        crash=(crash.reason or f"exit code {crash.exit_code}") if crash else "",
+        crash=_describe(crash) if crash else "",
+        killed=crash is not None and (crash.reason == "OOMKilled" or crash.exit_code == _SIGKILLED),
+        run_seconds=_lasted(crash) if crash and crash.started_at else 0,
         restarts=runs.restart_count,
-        looping=crash is not None and _is_looping(runs, crash),
+        crashes_often=crash is not None and _crashes_often(runs, crash),
+        evicted=evicted,
     )
 
 

@@ -4,7 +4,7 @@ Both are released formats, which docs/reference/formats.md describes. A new fiel
 """
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, field
 
@@ -23,6 +23,8 @@ ShardNumber = Annotated[int, Meta(ge=0, le=MAX_SHARDS - 1)]
 Weight = Annotated[int, Meta(ge=0, le=10**9)]
 MiB = Annotated[int, Meta(ge=0, le=10**9)]
 Limit = Annotated[int, Meta(ge=1, le=10**9)]
+# As in GOGC, -1 is off.
+Percent = Annotated[int, Meta(ge=-1, le=10**15)]
 
 
 class FleetPart(Record, frozen=True):
@@ -89,9 +91,20 @@ class FleetShard(Record, frozen=True, omit_defaults=True):
     intake: Weight | None = None
     drain: bool = False
     critical: bool = False
-    # Its pod was lately killed for memory.
+    # Its pod was lately killed for memory, and that has happened again and again.
     out_of_memory: bool = False
-    limit_mib: Limit | None = field(default=None, name="limitMiB")
+    crash_looping: bool = False
+    # Its clusters leave to be tried elsewhere, since one of them may be the cause.
+    isolating: bool = False
+    # These three are for a pod that differs from FleetMemory's. A limit of 0 is none.
+    limit_mib: MiB | None = field(default=None, name="limitMiB")
+    go_mem_limit_mib: MiB | None = field(default=None, name="goMemLimitMiB")
+    gogc: Percent | None = None
+    # The most that its pod has used, and what that holds beyond its clusters.
+    peak_mib: MiB | None = field(default=None, name="peakMiB")
+    stray_mib: MiB = field(default=0, name="strayMiB")
+    # Its pod is silent, or reports other than its clusters add up to.
+    unconfirmed: bool = False
     # Its pod is not ready, so it gets no cluster that is without an owner.
     unready: bool = False
 
@@ -101,6 +114,15 @@ class FleetMemory(Record, frozen=True, omit_defaults=True):
     limit_mib: Limit | None = field(default=None, name="limitMiB")
     limit_percent: Annotated[int, Meta(ge=1, le=100)] = MemoryPolicy().limit_percent
     enabled: bool = True
+    go_mem_limit_mib: Limit | None = field(default=None, name="goMemLimitMiB")
+    gogc: Percent = 100
+    # The burst that pods have shown, the one to expect, and the one that would explain a kill. By
+    # default an allowance is expected.
+    burst_mib: MiB = field(default=0, name="burstMiB")
+    expected_burst_mib: MiB | None = field(default=None, name="expectedBurstMiB")
+    fatal_burst_mib: MiB = field(default=0, name="fatalBurstMiB")
+    # No limit under this is named, since a pod was killed at one.
+    fatal_limit_mib: MiB = field(default=0, name="fatalLimitMiB")
 
 
 # msgspec leaves a default out of its output only if the value is this very object.
@@ -227,6 +249,8 @@ class Plan(Record, frozen=True, omit_defaults=True, kw_only=True):
     notes: tuple[str, ...]
     comparison: tuple[Contender, ...] = ()
     memory: MemoryForecast | None = None
+    # The shards and the memory that the plan needs, as values for the argo-cd chart.
+    helm_values: dict[str, Any] | None = None
 
     @property
     def count(self) -> int:

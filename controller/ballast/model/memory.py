@@ -3,17 +3,17 @@
 A pod uses a base, and each of its clusters adds the size of its cache. `Costs` estimates both for
 the whole fleet, and a `Footprint` holds what is known of one cluster. Both are stored in the state,
 and decide/calibration.py corrects them. `ShardMemory` and `MemoryForecast` are parts of the report,
-the status and a Plan. docs/internals/architecture.md says where the default costs come from.
+the status and a Plan. capacity.py says how much of this a pod can hold, and
+docs/internals/architecture.md where the default costs come from.
 """
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Annotated
 
-from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec import field
 
-from ballast.model.placement import Priority, Slot
+from ballast.model.messages import counted
+from ballast.model.placement import Priority
 from ballast.model.policy import Record, doc
 
 MIB = 2**20
@@ -58,21 +58,23 @@ class Footprint(Record, frozen=True, omit_defaults=True, gc=False):
     factor: float = 1
     # The cluster has been part of a pod's steady reading.
     measured: bool = False
-    # If it is blamed for a kill: the MiB that it must have taken, and until when that is believed.
-    least: int = 0
-    least_until: float = 0
 
     def size(self, costs: Costs, apps: int) -> float:
-        """Return the cluster's MiB by these costs, without regard to `least`."""
+        """Return the cluster's MiB by these costs."""
         return self.factor * costs.of_cluster(apps, self.added_kinds, self.objects)
 
 
 class ShardMemory(Record, frozen=True, omit_defaults=True, kw_only=True):
     """The memory of one shard's pod. Each figure is for the whole pod, and includes its base."""
 
-    mib: Annotated[int, doc("What it uses between bursts.")] = field(name="nowMiB")
-    target_mib: Annotated[int, doc("The same after the plan.")] = field(name="targetMiB")
-    measured: Annotated[bool, doc("False for an estimate.")]
+    mib: Annotated[int, doc("What it needs between bursts.")] = field(name="nowMiB")
+    peak_mib: Annotated[int | None, doc("The most that it is known to have used.")] = field(
+        default=None, name="peakMiB"
+    )
+    target_mib: Annotated[int, doc("What it needs between bursts after the plan.")] = field(
+        name="targetMiB"
+    )
+    measured: Annotated[bool, doc("False unless the pod reports the same.")]
     bound_mib: Annotated[int | None, doc("The most that it should use, if memory is balanced.")] = (
         field(default=None, name="boundMiB")
     )
@@ -88,6 +90,13 @@ class ShardMemory(Record, frozen=True, omit_defaults=True, kw_only=True):
         return self.capacity_mib is not None and mib > self.capacity_mib
 
 
+class GoMemLimit(Record, frozen=True):
+    """A memory limit, and the GOMEMLIMIT that makes it enough."""
+
+    limit_mib: Annotated[int, doc("The container's memory limit.")] = field(name="limitMiB")
+    go_mem_limit_mib: Annotated[int, doc("The variable GOMEMLIMIT.")] = field(name="goMemLimitMiB")
+
+
 class MemoryForecast(Record, frozen=True, kw_only=True):
     """The fleet's memory once a plan has been carried out."""
 
@@ -97,20 +106,31 @@ class MemoryForecast(Record, frozen=True, kw_only=True):
     limit_mib: Annotated[int | None, doc("The lowest of the pods' limits.")] = field(
         default=None, name="limitMiB"
     )
-    needed_limit_mib: Annotated[int, doc("The limit that keeps every pod within its capacity.")] = (
-        field(name="neededLimitMiB")
+    go_mem_limit_mib: Annotated[int | None, doc("The pods' GOMEMLIMIT, if it takes effect.")] = (
+        field(default=None, name="goMemLimitMiB")
     )
-    failover_limit_mib: Annotated[int | None, doc("The same with any one shard lost.")] = field(
-        default=None, name="failoverLimitMiB"
-    )
-    survives_shard_loss: Annotated[
-        bool | None, doc("The others can hold any one shard's clusters. Absent with no limit.")
+    needed_limit_mib: Annotated[
+        int, doc("The limit that survives a restart and a burst, with the present Go settings.")
+    ] = field(name="neededLimitMiB")
+    with_go_mem_limit: Annotated[
+        GoMemLimit | None, doc("The smaller limit that does with GOMEMLIMIT. Absent if none.")
     ] = None
+    lower_bound: Annotated[
+        bool, doc("The limits come from an estimate alone, and the pods may need far more.")
+    ] = False
+    failover_limit_mib: Annotated[
+        int | None, doc("The limit that is needed with any one shard lost.")
+    ] = field(default=None, name="failoverLimitMiB")
+    survives_shard_loss: Annotated[
+        bool | None, doc("The others can take any one shard's clusters. Absent with no limit.")
+    ] = None
+    confined_clusters: Annotated[int, doc("How many clusters cannot leave their shard.")] = 0
     missing_mib: Annotated[int, doc("What the pods lack to hold their clusters.")] = field(
         name="missingMiB"
     )
     shards_would_help: Annotated[
-        bool | None, doc("While memory is missing: no cluster alone is too large for a pod.")
+        bool | None,
+        doc("While memory is missing: no cluster alone is too large for a pod. Absent if unknown."),
     ] = None
 
     @property
@@ -120,28 +140,53 @@ class MemoryForecast(Record, frozen=True, kw_only=True):
     @property
     def remedy(self) -> str:
         """What to do about missing memory, in a sentence or two."""
-        higher = f"Raise the controller's memory limit to {self.needed_limit_mib:,} MiB"
-        if self.shards_would_help:
+        if (tight := self.with_go_mem_limit) and self.go_limit_is_too_low:
+            return f"Raise the controller's GOMEMLIMIT to {tight.go_mem_limit_mib}MiB or more."
+        higher = f"Raise the controller's memory limit to {self.size(self.needed_limit_mib)}"
+        if self.shards_would_help is not False:
             return f"{higher}, or add shards."
         return f"{higher}. More shards cannot help, since one cluster alone is too large for a pod."
 
     @property
+    def go_limit_is_too_low(self) -> bool:
+        """Whether memory is missing for GOMEMLIMIT alone, since the limit itself would do."""
+        enough = self.limit_mib is None or self.needed_limit_mib <= self.limit_mib
+        return bool(
+            self.missing_mib and self.with_go_mem_limit and enough and self.go_mem_limit_mib
+        )
+
+    def size(self, mib: int) -> str:
+        """Return a limit in words, which say so if it is only a lower bound."""
+        return f"{'at least ' if self.lower_bound else ''}{mib:,} MiB"
+
+    @property
     def verdict(self) -> str:
         """Which limit the pods need, and whether the fleet survives the loss of a shard."""
-        has = "none is known" if self.limit_mib is None else f"it is {self.limit_mib:,} MiB"
-        needs = f"The pods need a memory limit of {self.needed_limit_mib:,} MiB; {has}."
-        if self.failover_limit_mib is None:
-            return f"{needs} With one working shard, the fleet does not survive its loss."
-        takes = f"a limit of {self.failover_limit_mib:,} MiB"
-        if self.survives_shard_loss is None:
-            return f"{needs} To survive the loss of any one shard takes {takes}."
-        if self.survives_shard_loss:
-            return (
-                f"{needs} The fleet survives the loss of any one shard; for that it needs {takes}."
+        has = "no limit is known" if self.limit_mib is None else f"it is {self.limit_mib:,} MiB"
+        needs = f"The pods need a memory limit of {self.size(self.needed_limit_mib)}; {has}."
+        if tight := self.with_go_mem_limit:
+            needs += (
+                f" With GOMEMLIMIT={tight.go_mem_limit_mib}MiB, {tight.limit_mib:,} MiB will do."
             )
-        return (
-            f"{needs} The fleet would not survive the loss of a shard; for that it needs {takes}."
-        )
+        if self.lower_bound:
+            needs += " That is a lower bound: real pods can need several times an estimate."
+        return f"{needs} {self._after_a_loss}"
+
+    @property
+    def _after_a_loss(self) -> str:
+        if self.failover_limit_mib is None:
+            return "With one working shard, the fleet does not survive its loss."
+        limit = f"a limit of {self.size(self.failover_limit_mib)}"
+        if self.confined_clusters:
+            return (
+                f"{counted(self.confined_clusters, 'cluster')} cannot move, and would wait for a "
+                f"lost shard to return. For the rest to fail over takes {limit}."
+            )
+        if self.survives_shard_loss is None or (self.survives_shard_loss and self.lower_bound):
+            return f"To survive the loss of any one shard takes {limit}."
+        if self.survives_shard_loss:
+            return f"The fleet survives the loss of any one shard; for that it needs {limit}."
+        return f"The fleet may not survive the loss of a shard; for that it needs {limit}."
 
 
 def basis(measured: bool) -> str:
@@ -166,30 +211,3 @@ def priority_of(measured: bool, limited: bool) -> Priority:
     if measured:
         return Priority.LOAD_FIRST if limited else Priority.MEMORY_FIRST
     return Priority.MEMORY_FIRST if limited else Priority.LOAD_ALONE
-
-
-class PodLimits(Struct, frozen=True):
-    """What is known of the pods' memory before any plan."""
-
-    # Most of the clusters' memory is measured.
-    measured: bool
-    priority: Priority
-    # The MiB of a pod without clusters.
-    base: int
-    # The memory limit in MiB, by shard, of the pods that have one.
-    limits: Mapping[int, int]
-    # A pod's capacity is this part of its limit.
-    limit_percent: int
-
-    def capacity(self, shard: int) -> int | None:
-        """Return the MiB that a shard's pod may use, base included, or None if it has no limit."""
-        return self.limits[shard] * self.limit_percent // 100 if shard in self.limits else None
-
-    def with_capacity(self, slot: Slot) -> Slot:
-        """Return the slot with the MiB that its pod has for clusters."""
-        capacity = self.capacity(slot.shard)
-        return slot if capacity is None else replace(slot, capacity=capacity - self.base)
-
-    def limit_for(self, mib: float) -> int:
-        """Return the lowest limit that leaves a pod room for `mib` of clusters."""
-        return math.ceil((self.base + mib) * 100 / self.limit_percent)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from ballast.model.capacity import GoSettings
 from ballast.model.policy import PolicySpec
 from ballast.model.sharing import Sidecar
 from ballast.model.status import PolicyStatus
@@ -130,6 +131,7 @@ class Variable(Struct, frozen=True):
 class Container(Struct, frozen=True):
     """The application controller's container, with only the settings that concern sharding."""
 
+    name: str = ""
     position: int = 0
     flags: Mapping[str, str] = {}
     env: Mapping[str, Variable] = {}
@@ -141,7 +143,11 @@ class Container(Struct, frozen=True):
     version: tuple[int, int, int] | None = None
     # A script starts the controller, with flags and variables that Ballast cannot see.
     scripted: bool = False
+    # In a Pod, this is the limit in force, which a resize in place may have yet to raise.
     memory_limit_mib: int | None = None
+    memory_request_mib: int | None = None
+    # As far as `env` has them as literals. A running pod's metrics may know better.
+    go: GoSettings = GoSettings()
     sidecar: Sidecar | None = None
 
 
@@ -157,6 +163,8 @@ class Workload(Struct, frozen=True):
     rolling: bool = False
     # A change of the template restarts the pods, which OnDelete or a partition would prevent.
     rolls_itself: bool = True
+    # It makes no pod while an earlier one is unready, as a StatefulSet does by default.
+    in_order: bool = True
     update_revision: str = ""
     # The name of the ArgoCD resource, under argocd-operator.
     owner: str | None = None
@@ -176,9 +184,15 @@ class Pod(Struct, frozen=True):
     started_at: float = 0
     crashed_at: float | None = None
     crash: str = ""
+    # That crash was a kill for memory, as far as can be told.
+    killed: bool = False
+    # How long the container had run before it.
+    run_seconds: float = 0
     restarts: int = 0
-    # Its last crash came soon after another.
-    looping: bool = False
+    # Its last crash came within half an hour of another.
+    crashes_often: bool = False
+    # The kubelet has ended it because its Node ran out of memory. Such a pod never runs again.
+    evicted: bool = False
 
 
 class ArgoResource(Struct, frozen=True):

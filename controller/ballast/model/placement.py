@@ -88,9 +88,6 @@ class Slot(Struct, frozen=True):
     # The MiB that its pod has for clusters, or None if the pod has no memory limit. It is negative
     # if the limit is too low even for a pod without clusters.
     capacity: int | None = None
-    # Its pod was killed for memory. Its largest cluster is the likeliest cause, and stays here so
-    # that it kills no other pod.
-    keeps_largest: bool = False
 
     def room(self, used: float = 0) -> float:
         """Return the MiB that the pod has left while its clusters take `used` MiB.

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from ballast.model.capacity import GoSettings
 from ballast.model.objects import (
     App,
     ArgoResource,
@@ -38,9 +39,16 @@ class Sample(Struct, frozen=True):
     # The kinds that it watches in each cluster, and each cache's age in seconds.
     kinds: Mapping[str, float] = {}
     cache_ages: Mapping[str, float] = {}
-    # The process's resident memory, less what Go has freed and not yet given back.
+    # What the process would hold with its present live heap under Go's default settings. That is
+    # the unit of every size in the memory model.
     memory_mib: float | None = None
     resident_mib: float | None = None
+    # The most that it has held since it started, and the settings that it runs with.
+    peak_mib: float | None = None
+    go: GoSettings = GoSettings()
+    # The Applications that it runs, and the syncs that it has finished since it started.
+    applications: int = 0
+    syncs: int = 0
     # The Applications that wait for a refresh or a sync.
     queued: float | None = None
 
@@ -55,6 +63,9 @@ class Usage(Struct, frozen=True):
     # The time of the container's first reading, and the recent ones with their times.
     since: float
     readings: tuple[tuple[float, float], ...]
+    # The most syncs that it has finished between two close scrapes, and when that was.
+    most_syncs: int = 0
+    most_syncs_at: float = 0
 
 
 class Scrape(Struct, frozen=True):
@@ -115,6 +126,10 @@ class Controller(Struct, frozen=True):
     # Every pod takes itself for the same shard.
     one_identity: bool = False
     resource: ArgoResource | None = None
+    # When a shard's pod was last evicted for memory, if this process saw that.
+    evictions: Mapping[int, float] = {}
+    # How many syncs a pod runs at once, if that is set.
+    processors: int | None = None
 
 
 class ArgoSettings(Struct, frozen=True):

@@ -87,6 +87,8 @@ class Intent(Record, frozen=True, omit_defaults=True):
     reason: Reason | None = None
     detail: str = ""
     leaves_failing_shard: bool = field(default=False, name="flight")
+    # If it leaves a pod that crashed: how long the next must run with it to clear it.
+    trial_seconds: float = 0
     # The time of the cluster's newest reconciliation before the write.
     reconciled_at: float = 0
     # `source` or `to` is a guess, so the write may be a move even where the two are equal.
@@ -122,9 +124,11 @@ class Handover(Record, frozen=True, omit_defaults=True):
     reason: Reason
     source: int | None = None
     left_failing_shard: bool = field(default=False, name="flight")
+    trial_seconds: float = 0
     # A reconciliation later than this is the new owner's work. Argo CD records whole seconds.
     after: float = 0
     confirmed: bool = False
+    confirmed_at: float = 0
     nudged: bool = False
     # How often it was nudged again, for an error that the former owner left, and when last.
     renudges: int = 0
@@ -221,6 +225,7 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
                 reason=intent.reason,
                 source=intent.source,
                 left_failing_shard=intent.leaves_failing_shard,
+                trial_seconds=intent.trial_seconds,
                 # Whatever came before the write was seen may be the old owner's work.
                 after=max(intent.reconciled_at, tally.reconciled_at, math.ceil(now)),
                 confirmed=not tally.witnesses or intent.stays,
@@ -250,6 +255,11 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
     multiplier: float = 1
     # When its pod was killed for memory, for as long as that counts.
     killed_at: float = 0
+    # That was an eviction by the kubelet, and it was one of several kills in quick succession.
+    evicted: bool = False
+    looping: bool = False
+    # How long its pod had run when it was last killed.
+    run_seconds: float = 0
 
     def as_of(self, now: float) -> Self:
         return replace(
@@ -259,6 +269,32 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
             returned_at=past(self.returned_at, now),
             killed_at=past(self.killed_at, now),
         )
+
+
+class Peak(Record, frozen=True, omit_defaults=True):
+    """The most that a shard's pods have used, and what that says of their bursts."""
+
+    # When a pod last came near it, and its MiB.
+    at: float
+    mib: int = 0
+    # The peak of the present container alone, when that last changed, and the burst in it.
+    last_mib: int = 0
+    last_at: float = 0
+    last_burst: int = 0
+    # The largest of the earlier bursts, and the one that a kill is put down to.
+    burst: int = 0
+    blamed: int = 0
+    # When a pod was last seen to go through a release, and whether one has shown its burst in that.
+    released_at: float = 0
+    usual: bool = False
+
+
+class Stray(Record, frozen=True):
+    """Memory of a pod that its clusters do not explain, and when it began and last grew."""
+
+    mib: int
+    since: float
+    grew_at: float
 
 
 class Phase(StrEnum):
@@ -334,6 +370,9 @@ class State(Record, frozen=True, omit_defaults=True):
     # The pods' settings showed this algorithm, and their metrics showed that they run another.
     disproved: Algorithm | None = None
     memory_costs: Costs = Costs()
+    # By shard. A peak outlasts its shard, since the next pod may have the same burst.
+    peaks: dict[int, Peak] = {}
+    strays: dict[int, Stray] = {}
     # ARGOCD_CONTROLLER_REPLICAS is held at this ceiling, which the policy may no longer name.
     ceiling: int = 0
     # When Applications of shared clusters were moved, and how many.

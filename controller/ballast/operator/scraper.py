@@ -47,10 +47,10 @@ async def read_body(response: aiohttp.ClientResponse) -> bytes:
     return bytes(page)
 
 
-def read_sample(page: bytes) -> Sample:
-    """Return what a page says, or raise ScrapeFailed if it has no metrics that can be read."""
-    sample = read_page(page)
-    if sample == Sample() and (defect := page_defect(page)):
+def read_sample(page: bytes, pod: Pod) -> Sample:
+    """Return what a pod's page says, or raise ScrapeFailed if nothing in it can be read."""
+    sample = read_page(page, pod.container.go)
+    if sample == Sample(go=sample.go) and (defect := page_defect(page)):
         raise ScrapeFailed(defect)
     return sample
 
@@ -198,7 +198,7 @@ class Scraper:
                 async with self._pages:
                     async with asyncio.timeout(left):
                         page = await read_body(response)
-                    return await asyncio.wrap_future(_READER.submit(read_sample, page))
+                    return await asyncio.wrap_future(_READER.submit(read_sample, page, pod))
         except TimeoutError:
             raise ScrapeFailed(f"timed out after {probe.timeout_seconds} s") from None
         except OSError as error:

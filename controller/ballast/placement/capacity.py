@@ -47,6 +47,15 @@ def _next_to_go(assignment: Assignment, capacity: Capacity, shard: int) -> Step 
     return None
 
 
+def mib_by_shard(items: Iterable[Item]) -> Counter[int]:
+    """Return the memory of the items that each shard has now."""
+    used = Counter[int]()
+    for item in items:
+        if item.shard is not None:
+            used[item.shard] += item.memory
+    return used
+
+
 def past_capacity(slots: Iterable[Slot], used: Mapping[int, int]) -> dict[int, int]:
     """Return the excess in MiB of each pod that has clusters and is past its capacity."""
     return {
@@ -92,16 +101,21 @@ def fit_new_clusters(
     """Return a shard for every new cluster, or nothing if all can keep their `targets`.
 
     New clusters are placed at once, so they cannot count on the room that paced moves will make.
-    One that does not fit its target now gets the roomiest pod that it does fit, if there is one.
+    One that does not fit its target now gets the roomiest pod that it does fit, or else the
+    emptiest.
     """
-    room = _room_now(items, slots)
+    room, used = _room_now(items, slots), mib_by_shard(items)
     chosen = {}
     for item in _largest_first(item for item in items if item.shard is None):
         shard = targets[item.key]
         too_large = item.fixed_shard is None and item.memory > room.get(shard, math.inf)
         if too_large and (other := _roomiest(item, room)) is not None:
             shard = other
+        elif too_large:
+            allowed = (n for n in room if n in (item.allowed or room))
+            shard = min(allowed, key=used.__getitem__, default=shard)
         chosen[item.key] = shard
+        used[shard] += item.memory
         if shard in room:
             room[shard] -= item.memory
     return chosen if any(targets[key] != shard for key, shard in chosen.items()) else {}

@@ -61,11 +61,11 @@ def place(
     An item stays where it is unless a rule, a bound, a capacity or a nearly empty shard calls for
     a move. A shard's bound is `max_load_percent` of its fair share.
     """
-    items = _pin_largest(items, slots)
     if all(slot.capacity is None for slot in slots):
         return _by_priority(items, slots, max_load_percent, priority)
     placement = _within_capacity(items, slots, max_load_percent, priority)
-    if not (lack := missing_capacity(items, slots, placement)):
+    lack = missing_capacity(items, slots, placement)
+    if lack <= 2 * _lack_of_any_plan(items, slots):
         return placement
     # Balance gives way where it would strand a cluster, or leave a pod past its capacity.
     for other in _fallback_plans(items, slots, max_load_percent, priority):
@@ -99,19 +99,9 @@ def missing_capacity(items: Sequence[Item], slots: Sequence[Slot], placement: Pl
     return sum(past_capacity(slots, used).values()) + sum(placement.stranded.values())
 
 
-def _pin_largest(items: Sequence[Item], slots: Sequence[Slot]) -> Sequence[Item]:
-    """Return the items, with the largest pinned on each shard that has `keeps_largest`."""
-    if not (keeping := {slot.shard for slot in slots if slot.keeps_largest}):
-        return items
-    there = (item for item in items if item.shard in keeping)
-    smallest_first = sorted(there, key=attrgetter("memory", "load", "key"))
-    largest = set({item.shard: item.key for item in smallest_first}.values())
-    return [
-        replace(item, fixed_shard=item.shard)
-        if item.key in largest and item.fixed_shard is None
-        else item
-        for item in items
-    ]
+def _lack_of_any_plan(items: Sequence[Item], slots: Sequence[Slot]) -> float:
+    """Return the MiB by which the clusters outgrow all the pods together, which no plan mends."""
+    return max(0, sum(item.memory for item in items) - sum(max(0, s.room()) for s in slots))
 
 
 def _fallback_plans(

@@ -189,8 +189,17 @@ GAUGES = (
     _by_shard("shard_target_load", "A shard's load after the plan.", lambda s: s.target_load),
     _by_shard("shard_bound", "The most load that a shard should have.", lambda s: s.bound),
     _by_shard("shard_draining", "1 while a shard is drained.", lambda s: s.draining),
-    _pod_memory("shard_memory_bytes", "What a pod uses between bursts.", lambda m: m.mib),
-    _pod_memory("shard_target_memory_bytes", "The same after the plan.", lambda m: m.target_mib),
+    _pod_memory("shard_memory_bytes", "What a pod needs between bursts.", lambda m: m.mib),
+    _pod_memory(
+        "shard_memory_peak_bytes",
+        "The most that a pod is known to have used.",
+        lambda m: m.peak_mib,
+    ),
+    _pod_memory(
+        "shard_target_memory_bytes",
+        "What it needs between bursts after the plan.",
+        lambda m: m.target_mib,
+    ),
     _pod_memory(
         "shard_memory_bound_bytes", "The most that a pod should use.", lambda m: m.bound_mib
     ),
@@ -236,7 +245,7 @@ GAUGES = (
     ),
     _of_forecast(
         "memory_needed_limit_bytes",
-        "The limit that keeps every pod within its capacity.",
+        "The limit that survives a restart and a burst.",
         lambda m: m.needed_limit_mib,
     ),
     _of_forecast(
@@ -246,7 +255,7 @@ GAUGES = (
     ),
     _of_forecast(
         "survives_shard_loss",
-        "1 if the other pods can hold any one shard's clusters.",
+        "1 if the other pods can take any one shard's clusters.",
         lambda m: m.survives_shard_loss,
     ),
     Gauge("shard_health", "1 for the state that a shard is in.", ("shard", "state"), _health),

@@ -42,7 +42,7 @@ def memory_table(rows: Mapping[int, ShardMemory]) -> str:
     A full bar is the highest limit or the busiest pod, whichever is more.
     """
     full = max(max(row.mib, row.target_mib, row.limit_mib or 0) for row in rows.values())
-    header = ["SHARD", "MiB NOW", "", "AFTER", "", "BOUND", "CAPACITY", "LIMIT", ""]
+    header = ["SHARD", "MiB NOW", "", "AFTER", "", "BOUND", "CAPACITY", "PEAK", "LIMIT", ""]
     lines = (
         [
             shard,
@@ -52,6 +52,7 @@ def memory_table(rows: Mapping[int, ShardMemory]) -> str:
             bar(row.target_mib, full, 12),
             mib(row.bound_mib),
             mib(row.capacity_mib),
+            mib(row.peak_mib),
             mib(row.limit_mib),
             _remark(row),
         ]
@@ -66,11 +67,12 @@ def memory_verdict(forecast: MemoryForecast) -> str:
 
 
 def pod_line(row: ShardMemory, value: int) -> str:
-    """Describe `value` MiB of a pod's memory, beside that pod's capacity and limit."""
+    """Describe `value` MiB of a pod's memory, beside that pod's capacity, limit and peak."""
     limit = "with no limit"
     if row.limit_mib is not None:
         limit = f"of a capacity of {mib(row.capacity_mib)} and a limit of {mib(row.limit_mib)}"
-    return f"{value:,} MiB ({basis(row.measured)}), {limit}"
+    peak = f". Its peak is {row.peak_mib:,}" if row.peak_mib else ""
+    return f"{value:,} MiB ({basis(row.measured)}), {limit}{peak}"
 
 
 # How to read each signal, by its name in `spec.load`.

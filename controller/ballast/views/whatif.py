@@ -32,6 +32,9 @@ def plan_text(plan: Plan) -> str:
     if plan.memory:
         parts.append(memory_table({row.shard: row.memory for row in plan.shards if row.memory}))
         parts.append(textwrap.fill(memory_verdict(plan.memory), WIDTH))
+    if plan.helm_values:
+        title = "As values for the argo-cd chart. Keep any other entries of controller.env:"
+        parts.append(f"{title}\n{_as_yaml(plan.helm_values)}")
     if plan.comparison:
         unplaced = (each for each in plan.clusters if each.previous_shard is None)
         known = all(each.reason != Reason.OWNER_UNKNOWN for each in unplaced)

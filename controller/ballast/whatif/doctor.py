@@ -32,7 +32,9 @@ _WARNINGS = (
     Cause.INVALID_NODE_LABEL,
     Cause.INVALID_SECRET,
     Cause.INVALID_SETTING,
+    Cause.MEMORY_LEAK,
     Cause.MOVED_DURING_SYNC,
+    Cause.NODE_MEMORY,
     Cause.NO_SUCH_SHARD,
     Cause.NUDGE_REFUSED,
     Cause.OVERRIDE_IGNORED,
@@ -70,7 +72,8 @@ def diagnose(snapshot: Snapshot, live: LiveFacts, shell: Shell, now: float) -> D
 
     clusters = found.assessment.clusters
     secrets = {secret.name: (each, secret) for each in clusters for secret in each.cluster.secrets}
-    exam = Examination(snapshot, live, shell, clusters, report, secrets)
+    stages = found.assessment.shards, clusters, found.assessment.memory
+    exam = Examination(snapshot, live, shell, *stages, report, secrets)
     findings = [
         DiagnosedProblem(
             _severity(each, found.halt, exam),

@@ -12,6 +12,8 @@ from msgspec import Struct
 
 from ballast.decide.argocd import claimants
 from ballast.decide.clusters import AssessedCluster, Clusters
+from ballast.decide.health import Shards
+from ballast.decide.memory import Memory
 from ballast.decide.other_writers import Undoer, by_undoer
 from ballast.model.memory import basis
 from ballast.model.messages import counted, dotted, quoted, some
@@ -40,9 +42,9 @@ class Shell(Struct, frozen=True):
         """Return a kubectl command on one object. `verb` may be several words."""
         return self.command("kubectl", *verb.split(), f"{about.kind.lower()}/{about.name}", *words)
 
-    def patch(self, about: Ref, change: object, *words: str) -> str:
-        """Return a kubectl patch: a JSON patch for a list, and otherwise a merge patch."""
-        form = "json" if isinstance(change, list) else "merge"
+    def patch(self, about: Ref, change: object, *words: str, form: str = "merge") -> str:
+        """Return a kubectl patch: a JSON patch for a list, and otherwise one of this `form`."""
+        form = "json" if isinstance(change, list) else form
         body = json.dumps(change, separators=(",", ":"))
         return self.kubectl("patch", about, *words, f"--type={form}", "-p", body)
 
@@ -73,7 +75,9 @@ class Examination(Struct, frozen=True):
     snapshot: Snapshot
     live: LiveFacts
     shell: Shell
+    shards: Shards
     clusters: Clusters
+    memory: Memory
     # What the operator would report. After a halt it has no shards and no clusters.
     report: Report
     # Each cluster Secret by its name, with its cluster.
@@ -166,4 +170,5 @@ def _describe_shard(number: int, exam: Examination) -> Iterator[str]:
     yield f"shard {number} is {row.health}, and has {counted(row.clusters, 'cluster')}"
     if (memory := row.memory) and memory.limit_mib:
         uses = f"{memory.mib:,} MiB ({basis(memory.measured)})"
-        yield f"{row.pod or 'its pod'} uses {uses} of a limit of {memory.limit_mib:,}"
+        peak = f", and has used {memory.peak_mib:,}" if memory.peak_mib else ""
+        yield f"{row.pod or 'its pod'} needs {uses} of a limit of {memory.limit_mib:,}{peak}"

@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from ballast.decide.health import OOM_KILLED
+from ballast.decide.kills import request_for
 from ballast.decide.other_writers import Undoer
 from ballast.decide.topology import OLDEST_VERSION
 from ballast.model import names
+from ballast.model.capacity import go_mem_limit_for
 from ballast.model.messages import dotted
-from ballast.model.objects import ClusterSecret, Ref, Workload
+from ballast.model.objects import ClusterSecret, Pod, Ref, Workload
 from ballast.model.placement import Algorithm
 from ballast.model.policy import ScalingMode
 from ballast.model.problems import Cause, Problem
@@ -402,40 +403,85 @@ def _correct_false_pin(problem: Problem, exam: Examination) -> Iterator[str]:
 # Memory and load
 
 
-@_mends(Cause.OVER_CAPACITY, Cause.NO_ROOM)
+@_mends(Cause.OVER_CAPACITY, Cause.NO_ROOM, Cause.MEMORY_BURST, Cause.OUT_OF_MEMORY)
 def _raise_limit(problem: Problem, exam: Examination) -> Iterator[str]:
-    """Raise the controller's memory limit to what the forecast needs, if it has a lower one."""
-    controller, forecast = exam.snapshot.controller, exam.report.memory
-    if not (controller and forecast and forecast.limit_mib):
+    """Raise the memory limit to what the pods need, and replace those that keep being killed."""
+    controller, forecast, pods = exam.snapshot.controller, exam.report.memory, exam.memory.pods
+    if not (controller and forecast and pods) or forecast.lower_bound:
         return
-    if forecast.needed_limit_mib <= forecast.limit_mib:
-        return
-    workload, limit = controller.workload, f"{forecast.needed_limit_mib}Mi"
-    if workload.owner:
-        resources = {"controller": {"resources": {"limits": {"memory": limit}}}}
-        yield exam.shell.patch(Ref("argocds.argoproj.io", workload.owner), {"spec": resources})
-    elif workload.container.memory_limit_mib:
-        path = (
-            f"/spec/template/spec/containers/{workload.container.position}/resources/limits/memory"
-        )
-        yield exam.shell.patch(workload.ref, [{"op": "replace", "path": path, "value": limit}])
-        yield _IN_GIT
-    else:
-        return
+    needed = forecast.needed_limit_mib
+    if pods.any_killed:
+        # The pods will start with the clusters that they have now.
+        needed = max(needed, pods.limit_for(exam.memory.fullest))
+    limit = pods.usual.limit
+    if limit and (limit < needed or forecast.go_limit_is_too_low):
+        limit = max(limit, needed)
+        yield from _set_memory(controller.workload, "limits", limit, exam)
     # A StatefulSet's rollout waits for a pod that keeps being killed, and so never replaces it.
-    stuck = (each.pod for each in controller.pods if not each.pod.ready)
-    killed = (Ref("Pod", pod.name) for pod in stuck if pod.crash == OOM_KILLED)
-    yield from (exam.shell.kubectl("delete", pod) for pod in killed)
+    for shard in exam.shards.each:
+        failing = shard.record.looping or (shard.killed and not shard.ready)
+        if shard.pod and failing and (pods.of(shard.number).limit or 0) < (limit or 0):
+            yield _replace_pod(shard.pod, exam.shell)
+
+
+def _set_memory(workload: Workload, amounts: str, mib: int, exam: Examination) -> Iterator[str]:
+    """Yield the patch that sets the controller's "limits" or "requests" of memory.
+
+    A limit comes with its GOMEMLIMIT, in the same patch so that the pods restart only once.
+    """
+    change: dict[str, object] = {"resources": {amounts: {"memory": f"{mib}Mi"}}}
+    go_limit = f"{go_mem_limit_for(mib)}MiB" if amounts == "limits" else ""
+    if workload.owner:
+        owner = Ref("argocds.argoproj.io", workload.owner)
+        yield exam.shell.patch(owner, {"spec": {"controller": change}})
+        if go_limit:
+            yield f"# Also set GOMEMLIMIT={go_limit} in its spec.controller.env."
+        return
+    if go_limit:
+        change["env"] = [{"name": "GOMEMLIMIT", "value": go_limit, "valueFrom": None}]
+    containers = {"containers": [{"name": workload.container.name, **change}]}
+    patch = {"spec": {"template": {"spec": containers}}}
+    yield exam.shell.patch(workload.ref, patch, form="strategic")
+    yield _IN_GIT
+
+
+def _replace_pod(pod: Pod, shell: Shell) -> str:
+    """Return a command that deletes the pod, and that spares its successor if it is run again."""
+    if not (revision := pod.labels.get(names.REVISION_LABEL)):
+        return shell.kubectl("delete", Ref("Pod", pod.name))
+    selectors = f"--selector={names.REVISION_LABEL}={revision}"
+    named = f"--field-selector=metadata.name={pod.name}"
+    return shell.command("kubectl", "delete", "pod", named, selectors)
+
+
+@_mends(Cause.NODE_MEMORY)
+def _raise_request(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Raise the memory request to what the pods are measured to need, if it is lower."""
+    controller, pods = exam.snapshot.controller, exam.memory.pods
+    if controller and pods and pods.measured:
+        workload, needed = controller.workload, request_for(pods, exam.memory)
+        if (workload.container.memory_request_mib or 0) < needed:
+            yield from _set_memory(workload, "requests", needed, exam)
+
+
+@_mends(Cause.MEMORY_LEAK)
+def _restart_leaking_pod(problem: Problem, exam: Examination) -> Iterator[str]:
+    shard = exam.shards.each[int(problem.about.name)]
+    if shard.pod and not shard.killed:
+        yield exam.shell.kubectl("delete", Ref("Pod", shard.pod.name))
 
 
 @_mends(Cause.SHARD_CRASHED)
 def _inspect_crash(problem: Problem, exam: Examination) -> Iterator[str]:
-    """Raise the limit after a kill for memory, and show the log after any other crash."""
-    for each in exam.snapshot.pods:
-        if str(each.shard) == problem.about.name and each.pod.crash == OOM_KILLED:
-            yield from _raise_limit(problem, exam)
-        elif str(each.shard) == problem.about.name:
-            yield exam.shell.kubectl("logs", Ref("Pod", each.pod.name), "--previous")
+    if pod := exam.shards.each[int(problem.about.name)].pod:
+        yield exam.shell.kubectl("logs", Ref("Pod", pod.name), "--previous")
+
+
+@_mends(Cause.QUARANTINED)
+def _explain_suspect(problem: Problem, exam: Examination) -> Iterator[str]:
+    for each in (each.cluster for each in exam.clusters if each.cluster.ref == problem.about):
+        yield "# No command mends the cluster itself. This shows what Ballast knows of it:"
+        yield exam.shell.command("ballast", "explain", "--", each.server)
 
 
 @_mends(Cause.OVERSIZED)

@@ -6,7 +6,7 @@ as the cluster that it came from does. A what-if changes the Fleet between the t
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import AssessedCluster
 from ballast.decide.sharing import SharedCluster
 from ballast.decide.targets import Question
+from ballast.model.capacity import GoSettings, PodMemory, Pods, allowance
 from ballast.model.fleet import (
     NO_MEMORY_FACTS,
     Fleet,
@@ -26,15 +27,17 @@ from ballast.model.fleet import (
     Unlisted,
     new_fleet,
 )
-from ballast.model.memory import Costs, PodLimits, mostly_measured, priority_of
+from ballast.model.memory import Costs, mostly_measured, priority_of
 from ballast.model.messages import BadInput, counted, quoted
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.placement import Algorithm, Item, Priority, Reason, Registration, Slot
 from ballast.model.report import Part, Restriction
 from ballast.model.snapshot import Snapshot
 from ballast.model.state import Target
+from ballast.placement.capacity import mib_by_shard
 
 _COSTS = Costs()
+_ALLOWANCE = allowance(_COSTS.of_cluster(1), None)
 
 
 # From a Fleet to a Question
@@ -82,10 +85,11 @@ def question_of(fleet: Fleet, shards: int) -> Question:
     unready = {each.shard for each in fleet.shard_settings if each.unready or each.critical}
     return Question(
         items=items,
-        slots=list(map(pods.with_capacity, slots)) if pods else slots,
+        slots=pods.with_capacities(slots, mib_by_shard(items)) if pods else slots,
         max_load_percent=fleet.max_load_percent,
         priority=pods.priority if pods else Priority.LOAD_ALONE,
         unready=frozenset(shard for shard in unready if shard < shards),
+        killed=frozenset(n for n, pod in (pods.each if pods else {}).items() if pod.killed),
         under_way=under_way,
         due=due,
         opting_out=opting_out,
@@ -137,9 +141,8 @@ def _slots(fleet: Fleet, shards: int) -> list[Slot]:
         Slot(
             each.shard,
             fleet.default_weight if each.weight is None else each.weight,
-            each.intake,
+            0 if each.out_of_memory or each.crash_looping else each.intake,
             _emptying(each),
-            keeps_largest=each.out_of_memory,
         )
         for each in (given.get(shard) or FleetShard(shard) for shard in range(shards))
     ]
@@ -148,25 +151,56 @@ def _slots(fleet: Fleet, shards: int) -> list[Slot]:
 def _emptying(setting: FleetShard) -> Reason | None:
     if setting.critical or setting.drain:
         return Reason.SHARD_CRITICAL if setting.critical else Reason.DRAIN
-    # A killed shard has an intake only while so many pods fail that it is not emptied.
-    return Reason.OUT_OF_MEMORY if setting.out_of_memory and setting.intake is None else None
+    return Reason.OUT_OF_MEMORY if setting.isolating else None
 
 
-def pods_of(fleet: Fleet, shards: int) -> PodLimits | None:
+def pods_of(fleet: Fleet, shards: int) -> Pods | None:
     """Return what the fleet says of the pods' memory, or None if it turns memory off."""
     given = fleet.memory
     if not given.enabled:
         return None
-    own = {each.shard: each.limit_mib for each in fleet.shard_settings}
-    limits = {n: mib for n in range(shards) if (mib := own.get(n) or given.limit_mib)}
+    usual = PodMemory(given.limit_mib, GoSettings(given.gogc, given.go_mem_limit_mib))
+    own = {each.shard: _pod_of(each, usual) for each in fleet.shard_settings}
+    pods = {shard: own.get(shard, usual) for shard in range(shards)}
     # A shared cluster counts once, by the part that its home runs.
     once = (each for each in fleet.clusters if each.shared_by or not each.part)
     measured = mostly_measured((mib_of(each), each.memory_mib is not None) for each in once)
     base = given.base_mib
     if base is None:
         base = _COSTS.of_empty_pod(sum(cluster.apps for cluster in fleet.clusters))
-    priority = priority_of(measured, bool(limits))
-    return PodLimits(measured, priority, base, limits, given.limit_percent)
+    priority = priority_of(measured, limited=any(pod.limit for pod in pods.values()))
+    expected = _ALLOWANCE if given.expected_burst_mib is None else given.expected_burst_mib
+    expected = max(expected, given.burst_mib)
+    return Pods(
+        measured=measured,
+        priority=priority,
+        base=base,
+        each=pods,
+        usual=usual,
+        limit_percent=given.limit_percent,
+        shown_burst=given.burst_mib,
+        expected_burst=expected,
+        assumed_burst=max(expected, given.fatal_burst_mib),
+        fatal_limit=given.fatal_limit_mib,
+    )
+
+
+def _pod_of(setting: FleetShard, usual: PodMemory) -> PodMemory:
+    """Return a shard's pod, which is as the `usual` one in all that its setting leaves out."""
+
+    def own(mib: int | None, default: int | None) -> int | None:
+        return default if mib is None else mib or None
+
+    gc_percent = usual.go.gc_percent if setting.gogc is None else setting.gogc
+    return PodMemory(
+        limit=own(setting.limit_mib, usual.limit),
+        go=GoSettings(gc_percent, own(setting.go_mem_limit_mib, usual.go.limit_mib)),
+        stray=setting.stray_mib,
+        peak=setting.peak_mib,
+        confirmed=not setting.unconfirmed,
+        killed=setting.out_of_memory or setting.crash_looping,
+        looping=setting.crash_looping,
+    )
 
 
 def mib_of(cluster: FleetCluster) -> int:
@@ -229,9 +263,8 @@ def fleet_of(assessment: Assessment, snapshot: Snapshot) -> Fleet:
     """Return the Fleet that asks the same Question as the operator's assessment of the snapshot."""
     spec, question = assessment.inputs.spec, assessment.targets.question
     memory = _memory(assessment, snapshot)
-    own_limits = assessment.memory.pods.limits if assessment.memory.pods else {}
     settings = (
-        _setting(slot, question, spec.weights.passing, {} if memory.limit_mib else own_limits)
+        _with_pod(_setting(slot, question, spec.weights.passing), assessment.memory.pods)
         for slot in question.slots
     )
     fleet = replace(
@@ -253,35 +286,57 @@ def fleet_of(assessment: Assessment, snapshot: Snapshot) -> Fleet:
 
 
 def _memory(assessment: Assessment, snapshot: Snapshot) -> FleetMemory:
-    """Return only what the Applications do not tell. Limits that differ are left to each shard."""
+    """Return what the pods have in common, as far as the Applications do not tell it."""
     if (pods := assessment.memory.pods) is None:
         return FleetMemory(enabled=False)
-    limits = {pods.limits.get(shard.number) for shard in assessment.shards.each}
-    if not pods.limits and snapshot.controller and not assessment.inputs.snapshot.controller:
+    limit, go = pods.usual.limit, pods.usual.go
+    if snapshot.controller and not assessment.inputs.snapshot.controller:
         # The survey has set aside a controller whose shard count cannot be trusted.
-        limits = {snapshot.controller.workload.container.memory_limit_mib}
+        container = snapshot.controller.workload.container
+        limit, go = container.memory_limit_mib, container.go
     usual = _COSTS.of_empty_pod(sum(each.signals.applications for each in assessment.clusters))
     memory = FleetMemory(
         base_mib=pods.base if pods.measured or pods.base != usual else None,
-        limit_mib=limits.pop() if len(limits) == 1 else None,
+        limit_mib=limit,
         limit_percent=pods.limit_percent,
+        go_mem_limit_mib=go.limit_mib,
+        gogc=go.gc_percent,
+        burst_mib=pods.shown_burst,
+        expected_burst_mib=None if pods.expected_burst == _ALLOWANCE else pods.expected_burst,
+        fatal_burst_mib=pods.assumed_burst if pods.assumed_burst > pods.expected_burst else 0,
+        fatal_limit_mib=pods.fatal_limit,
     )
     return NO_MEMORY_FACTS if memory == NO_MEMORY_FACTS else memory
 
 
-def _setting(
-    slot: Slot, question: Question, default_weight: int, limits: Mapping[int, int]
-) -> FleetShard:
+def _setting(slot: Slot, question: Question, default_weight: int) -> FleetShard:
     critical = slot.emptying is Reason.SHARD_CRITICAL
     return FleetShard(
         slot.shard,
         weight=None if slot.weight == default_weight else slot.weight,
-        intake=None if slot.emptying is Reason.OUT_OF_MEMORY else slot.intake,
+        intake=None if slot.shard in question.killed else slot.intake,
         drain=slot.emptying is Reason.DRAIN,
         critical=critical,
-        out_of_memory=slot.keeps_largest,
-        limit_mib=limits.get(slot.shard),
+        isolating=slot.emptying is Reason.OUT_OF_MEMORY,
         unready=slot.shard in question.unready and not critical,
+    )
+
+
+def _with_pod(setting: FleetShard, pods: Pods | None) -> FleetShard:
+    """Return the setting with all that sets the shard's pod apart, as `_pod_of` reads it back."""
+    if pods is None:
+        return setting
+    pod, usual = pods.of(setting.shard), pods.usual
+    return replace(
+        setting,
+        out_of_memory=pod.killed,
+        crash_looping=pod.looping,
+        limit_mib=None if pod.limit == usual.limit else pod.limit or 0,
+        go_mem_limit_mib=None if pod.go.limit_mib == usual.go.limit_mib else pod.go.limit_mib or 0,
+        gogc=None if pod.go.gc_percent == usual.go.gc_percent else pod.go.gc_percent,
+        peak_mib=pod.peak,
+        stray_mib=pod.stray,
+        unconfirmed=not pod.confirmed and pods.measured,
     )
 
 

@@ -1,14 +1,16 @@
 """Makes a Plan for a fleet, by Ballast's planner or by one of Argo CD's algorithms."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from ballast.decide.forecast import describe_worsening, forecast_fleet, shard_memories
 from ballast.decide.targets import Targets, solve
 from ballast.model.balance import Balance, judge_balance, peak
+from ballast.model.capacity import Pods, go_mem_limit_for
 from ballast.model.fleet import (
     Carried,
     Contender,
@@ -21,7 +23,7 @@ from ballast.model.fleet import (
     Strategy,
     Summary,
 )
-from ballast.model.memory import MemoryForecast, PodLimits
+from ballast.model.memory import MemoryForecast
 from ballast.model.messages import counted, some
 from ballast.model.names import API_VERSION, LOCAL_SERVER
 from ballast.model.placement import MAX_SHARDS, Priority, Reason
@@ -30,6 +32,10 @@ from ballast.whatif.fleet import hashed, is_afloat, pods_of, question_of, shards
 # Reasons that only a Plan has, beside the planner's own.
 STAY, IMMOVABLE, HASH = "Stay", "Immovable", "Hash"
 _LEFT_OUT = "Left out, since no pod is known to own them and Ballast may not choose one: {}."
+# An assumed burst is called a guess if it is over this multiple of the one that was shown.
+_NOTICEABLY = 1.1
+# A shard in one of these states has a part in an even split.
+_SHARING = ("Active", "OutOfMemory")
 _STATES = {
     None: "Active",
     Reason.DRAIN: "Draining",
@@ -63,27 +69,35 @@ def make_plan(
     rows, forecast = _shard_rows(fleet, planned, targets), None
     if pods := pods_of(fleet, shards):
         rows = _with_memory(rows, fleet, planned, targets, pods)
-        forecast = forecast_fleet(targets.items, targets.question.slots, placed, stranded, pods)
+        forecast = forecast_fleet(
+            targets, placed, stranded, pods, (r.memory for r in rows if r.memory)
+        )
+    ours = strategy is Strategy.BALLAST
+    # No limit is known to hold a cluster that may exhaust any pod.
+    searching = any(slot.emptying is Reason.OUT_OF_MEMORY for slot in targets.question.slots)
+    prescribed = forecast if ours and not searching else None
     balance = _balance_after(fleet, rows, planned)
     caches, rebuilding = _rebuilt(fleet, strategy, shards, moves)
     notes = [
         *filter(None, [rebuilding]),
         *(_memory_notes(forecast, rows, planned, stranded) if forecast else ()),
+        *(_prescription_notes(prescribed, pods, planned) if pods and prescribed else ()),
         *_balance_notes(strategy, planned, targets, balance),
         *(stand_in_note(fleet) if strategy.algorithm else ()),
-        *_cluster_notes(fleet, planned, strategy is Strategy.BALLAST and targets.resumed),
+        *_cluster_notes(fleet, planned, ours and targets.resumed),
     ]
     return Plan(
         api_version=API_VERSION,
         kind="Plan",
         strategy=strategy,
-        summary=_summary(rows, moves, balance, caches),
+        summary=_summary(rows, moves, not (balance.over or targets.question.holds_still), caches),
         shards=rows,
         clusters=planned,
         moves=moves,
         oversized=tuple(sorted(targets.placement.giants)),
         notes=tuple(notes),
         memory=forecast,
+        helm_values=_helm_values(prescribed, shards) if prescribed else None,
     )
 
 
@@ -193,10 +207,11 @@ def _shard_rows(
     def carried(held: Sequence[PlannedCluster]) -> Carried:
         return Carried(len(held), sum(c.apps for c in held), sum(c.load for c in held))
 
+    killed = targets.question.killed
     rows = [
         PlannedShard(
             slot.shard,
-            _STATES[slot.emptying],
+            _STATES[slot.emptying or (Reason.OUT_OF_MEMORY if slot.shard in killed else None)],
             slot.weight,
             round(targets.placement.fair_share[slot.shard], 2),
             round(targets.placement.bound[slot.shard], 2),
@@ -214,11 +229,11 @@ def _with_memory(
     fleet: Fleet,
     planned: Sequence[PlannedCluster],
     targets: Targets,
-    pods: PodLimits,
+    pods: Pods,
 ) -> tuple[PlannedShard, ...]:
     measured = {each.server for each in fleet.clusters if each.memory_mib is not None}
     held = ((c.previous_shard, c.shard, c.memory_mib or 0, c.server in measured) for c in planned)
-    memories = shard_memories(held, (row.shard for row in rows), targets.placement.memory, pods)
+    memories = shard_memories(held, (row.shard for row in rows), targets, pods)
     for row in rows:
         if row.state == "Gone":
             memories[row.shard] = replace(memories[row.shard], target_mib=0)
@@ -238,14 +253,14 @@ def _balance_after(
 
 
 def _summary(
-    rows: Sequence[PlannedShard], moves: Sequence[PlannedMove], balance: Balance, caches: int
+    rows: Sequence[PlannedShard], moves: Sequence[PlannedMove], balanced: bool, caches: int
 ) -> Summary:
     return Summary(
-        balanced=not balance.over,
+        balanced=balanced,
         busiest_load=max(row.after.load for row in rows),
         peak_percent=round(
             100
-            * peak([(row.after.load, row.weight if row.state == "Active" else 0) for row in rows])
+            * peak([(row.after.load, row.weight if row.state in _SHARING else 0) for row in rows])
         ),
         moved_clusters=len(moves),
         moved_apps=sum(move.apps for move in moves),
@@ -298,11 +313,59 @@ def _memory_notes(
         )
 
 
+def _helm_values(forecast: MemoryForecast, shards: int) -> dict[str, Any] | None:
+    """Return the argo-cd chart's values for the smallest limit that will do, if one is known.
+
+    The request is the limit too, since a pod that uses more than its request is evicted first.
+    """
+    if forecast.lower_bound:
+        return None
+    tight = forecast.with_go_mem_limit
+    limit = tight.limit_mib if tight else forecast.needed_limit_mib
+    memory = {"memory": f"{limit}Mi"}
+    values = {"replicas": shards, "resources": {"requests": memory, "limits": memory}}
+    # The limit for the present Go settings relies on their GOMEMLIMIT, if they have one.
+    if tight or forecast.go_mem_limit_mib:
+        values["env"] = [{"name": "GOMEMLIMIT", "value": f"{go_mem_limit_for(limit)}MiB"}]
+    return {"controller": values}
+
+
+def _prescription_notes(
+    forecast: MemoryForecast, pods: Pods, planned: Sequence[PlannedCluster]
+) -> Iterator[str]:
+    """Yield what the limits rest on, when they may be set, and what GOMEMLIMIT costs."""
+    if forecast.lower_bound:
+        return
+    now, after = Counter[int | None](), Counter[int | None]()
+    for each in planned:
+        now[each.previous_shard] += each.memory_mib or 0
+        after[each.shard] += each.memory_mib or 0
+    fullest = max((mib for shard, mib in now.items() if shard is not None), default=0)
+    if (until_then := pods.limit_for(fullest)) > forecast.needed_limit_mib:
+        tight = pods.with_go_mem_limit(fullest)
+        less = (
+            f", or {tight.limit_mib:,} with GOMEMLIMIT={tight.go_mem_limit_mib}MiB" if tight else ""
+        )
+        yield f"These limits hold once the moves are made. Until then set {until_then:,} MiB{less}."
+    if pods.assumed_burst > _NOTICEABLY * pods.shown_burst:
+        yield f"The limits allow {pods.assumed_burst:,} MiB for a burst of syncs, which is a guess."
+    if tight := forecast.with_go_mem_limit:
+        times = pods.collections_at_rest(tight.go_mem_limit_mib, max(after.values(), default=0))
+        between = f"{times:.1f} times as often" if times >= 1.05 else "no more often"
+        yield (
+            "With that GOMEMLIMIT, expect a burst of syncs to take about a third more CPU. "
+            f"Between bursts, Go collects garbage {between}."
+        )
+
+
 def _balance_notes(
     strategy: Strategy, planned: Sequence[PlannedCluster], targets: Targets, balance: Balance
 ) -> Iterator[str]:
     """Yield a note on the clusters that no shard's bound fits, and on other shards over theirs."""
     placement = targets.placement
+    if strategy is Strategy.BALLAST and targets.question.holds_still:
+        yield "A pod was lately killed for memory, so nothing moves for balance until it is well."
+        return
     oversized = [each for each in planned if each.server in placement.giants]
     excused = placement.giants | targets.question.parts
     by_memory = placement.memory.giants - excused if placement.memory else set()

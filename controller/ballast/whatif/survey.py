@@ -43,7 +43,7 @@ def survey(snapshot: Snapshot, now: float, assumed_shards: int | None = None) ->
         topology = assumed_topology(inputs, count)
 
     found = assess(inputs, topology, Cache())
-    for stage in (topology, found.shards, found.clusters, found.shared, found.loads):
+    for stage in (topology, found.shards, found.clusters, found.shared, found.loads, found.kills):
         problems += stage.findings.problems
     if skipped := [each.name for each in snapshot.unlisted if each.server and each.secrets]:
         message = f"Argo CD skips {some(skipped)}, by the annotation {SKIP_RECONCILE}."

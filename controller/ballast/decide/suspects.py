@@ -1,0 +1,146 @@
+"""Keeps a cluster that brings its pod down from being carried to one pod after another.
+
+A cluster that leaves a failing shard is on trial at its new one for a while. If that fails too,
+the cluster may be the cause, and it is quarantined: it is held, and goes to no third pod.
+
+If it left a pod that crashed, its move is also undone at once. It is then where it would be without
+Ballast, and has cost one more pod one restart. A pod that was merely down, as on a lost Node, says
+little against its clusters, so those stay where they are.
+"""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from ballast.decide.clusters import AssessedCluster, Clusters
+from ballast.decide.health import Shard, Shards, lately_crashed
+from ballast.decide.inputs import Inputs
+from ballast.model.decision import Findings, cluster_problem, merged, wake_at
+from ballast.model.problems import Cause
+from ballast.model.report import Restriction
+from ballast.model.state import SKEW_SECONDS, Change, Handover, Health
+
+# How long a trial lasts where nothing tells how soon the cluster would bring a pod down.
+TRIAL_SECONDS = 900
+# Otherwise it lasts this multiple of the time that the killed pod ran, and at least this long.
+_TRIAL_RUNS = 1.5
+_LEAST_TRIAL_SECONDS = 60
+# A quarantine ends this long after its shard's last crash.
+QUARANTINE_SECONDS = 3600
+
+
+def proving_seconds(shard: Shard) -> float:
+    """Return how long a pod must run to show that it is free of what killed this shard's."""
+    return max(_LEAST_TRIAL_SECONDS, _TRIAL_RUNS * shard.record.run_seconds)
+
+
+def trial_seconds(inputs: Inputs, shard: Shard) -> float:
+    """Return how long a cluster that leaves this shard is on trial, or 0 if nothing crashed."""
+    if shard.record.looping:
+        return proving_seconds(shard)
+    crashed = shard.killed or (shard.pod and lately_crashed(inputs, shard.pod))
+    return TRIAL_SECONDS if crashed else 0
+
+
+def trial_ends(inputs: Inputs, move: Handover) -> float:
+    """Return when a cluster is cleared of what befell the shard that it has left, or else 0."""
+    if not move.left_failing_shard:
+        return 0
+    if not move.trial_seconds:
+        return move.at + TRIAL_SECONDS
+    # The new pod starts on a cluster only when one of its Applications is next due.
+    argo = inputs.snapshot.argo
+    started_at = move.confirmed_at or move.at + argo.reconcile_seconds + argo.jitter_seconds
+    return started_at + move.trial_seconds
+
+
+def trials(inputs: Inputs, clusters: Clusters) -> dict[int, float]:
+    """Return until when each shard has a cluster on trial, for those that have one."""
+    ends: dict[int, float] = {}
+    for each in clusters:
+        if (move := each.record.handover) and (end := trial_ends(inputs, move)) > inputs.now:
+            ends[move.to] = max(end, ends.get(move.to, 0))
+    return ends
+
+
+def quarantine(inputs: Inputs, shards: Shards, clusters: Clusters) -> Clusters:
+    """Return the clusters, with every suspect held on the shard that it came from."""
+    moved = [
+        (each, move)
+        for each in clusters
+        if (move := each.record.handover)
+        and (move.left_failing_shard or inputs.now < each.record.quarantined_until)
+        and not (each.restriction or each.required_write)
+        and each.applied == move.to
+    ]
+    # A shard that a suspect has gone back to has its cause, so its other clusters are cleared.
+    explained = {move.to for _, move in moved if not move.left_failing_shard}
+    changed = {}
+    for each, move in moved:
+        if move.source in explained:
+            move = replace(move, trial_seconds=0)
+        if (judged := _judge(inputs, shards, each, move)) is not each:
+            changed[each.cluster.server] = judged
+    return amended(clusters, changed)
+
+
+def amended(clusters: Clusters, changed: Mapping[str, AssessedCluster]) -> Clusters:
+    """Return the clusters with these assessments, whose findings are added to the earlier ones."""
+    if not changed:
+        return clusters
+    findings = merged([clusters.findings, *(each.findings for each in changed.values())])
+    return replace(clusters, by_server={**clusters.by_server, **changed}, findings=findings)
+
+
+def _failed_at(shard: Shard) -> float:
+    """Return when the shard's pod last crashed, or when it went down if it has stayed so."""
+    crashed_at = shard.pod.crashed_at if shard.pod else None
+    down_at = shard.record.unready_since if shard.record.health is Health.CRITICAL else None
+    return max(crashed_at or 0, down_at or 0, shard.record.killed_at)
+
+
+def _judge(
+    inputs: Inputs, shards: Shards, each: AssessedCluster, move: Handover
+) -> AssessedCluster:
+    """Return the assessment of a cluster that is on trial or in quarantine, after this `move`."""
+    now, until, here = inputs.now, each.record.quarantined_until, shards.each[move.to]
+    source = next((shard for shard in shards.each if shard.number == move.source), None)
+    if not move.left_failing_shard:
+        # This was the move back. If the other pod fails without the cluster too, it was not that.
+        innocent = source is not None and _failed_at(source) > move.at + SKEW_SECONDS
+        recovered = here.record.health is Health.PASSING and now >= move.at + TRIAL_SECONDS
+        if innocent or recovered:
+            return _with_quarantine(each, 0, Findings())
+        until = max(until, min(_failed_at(here), now) + QUARANTINE_SECONDS)
+        findings = _explain(each, move.to, move.source) + wake_at(until)
+        if now < move.at + TRIAL_SECONDS:
+            findings += wake_at(move.at + TRIAL_SECONDS)
+        return _with_quarantine(each, until, findings)
+
+    # One crash counts against a cluster that left a crash behind. For any other it takes more.
+    down = here.record.health is Health.CRITICAL or here.record.looping
+    failed = down or (move.trial_seconds > 0 and here.record.health is Health.WARNING)
+    if until <= move.at and failed and move.at - 1 <= _failed_at(here) <= trial_ends(inputs, move):
+        until = now + QUARANTINE_SECONDS
+    if until <= max(now, move.at):
+        return each
+    held = _with_quarantine(each, until, _explain(each, move.source, move.to) + wake_at(until))
+    allowed = source and source.number in (each.settings.allowed or [source.number])
+    if move.trial_seconds and source and allowed and not source.draining:
+        return replace(held, baseline=source.number, required_write=Change.REPAIR)
+    return each if here.record.health is Health.PASSING else held
+
+
+def _with_quarantine(each: AssessedCluster, until: float, findings: Findings) -> AssessedCluster:
+    restriction = Restriction.QUARANTINED if until else None
+    record = replace(each.record, quarantined_until=until)
+    return replace(each, record=record, restriction=restriction, findings=findings)
+
+
+def _explain(each: AssessedCluster, first: int | None, second: int | None) -> Findings:
+    message = (
+        f"{each.cluster.name} left failing shard {first}, and then shard {second} failed too. It "
+        "may be the cause, so it goes to no other pod. Check that the cluster can be reached, "
+        "and what has lately been added to it. A pin moves it all the same."
+    )
+    return cluster_problem(Cause.QUARANTINED, each.cluster, message)
