@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Without bytecode, each of the many processes that the tests start compiles Ballast again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint demo bench generate lock
+.PHONY: test lint demo bench drills generate lock
 
 test: lint ## Every check and test, end-to-end ones included
 	$(BIN)/pytest --numprocesses 4 --dist worksteal
@@ -20,6 +20,9 @@ demo: $(VENV)/.demo ## The operator at work on a local control plane; ARGS=--kee
 
 bench: $(VENV)/.dev ## The figures of docs/internals/benchmarks.md; ARGS picks some
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+drills: $(VENV)/.dev ## Incidents on a throwaway Kubernetes; ARGS=--help says what they need
+	$(BIN)/python -m tests.drills $(ARGS)
 
 generate: $(VENV)/.dev ## Rewrite the files that are rendered from the source
 	$(BIN)/python -m tests.generated
