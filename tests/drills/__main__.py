@@ -15,6 +15,7 @@ DRILLS = {
     "stuck-rollout": memory.stuck_rollout,
     "kill-loop": memory.kill_loop,
     "failover": memory.failover,
+    "bad-cluster": memory.bad_cluster,
 }
 
 

@@ -66,6 +66,12 @@ def crds(fleet):
         )
 
 
+def dead_weight(cluster):
+    """ConfigMaps that take a controller about a GiB to list. JSON spells "<" in six bytes."""
+    for number in range(100):
+        yield _object("v1", "ConfigMap", f"weight-{number}", cluster, data={"text": "<" * 480_000})
+
+
 def git_server(image):
     """A Git daemon, from Argo CD's own image, which has git."""
     labels = {"app": "git"}

@@ -1,11 +1,12 @@
 """Controller pods that run out of memory. Each drill starts from a fleet that is in sync."""
 
+import json
 import time
 
 from ballast.model.capacity import go_mem_limit_for
 from ballast.model.memory import MIB
 from tests.benchmarks.meters import show
-from tests.drills.fleets import SHARDS
+from tests.drills.fleets import SHARDS, dead_weight
 from tests.drills.stage import memory_values
 from tests.support.waiting import eventually
 
@@ -191,13 +192,19 @@ def kill_loop(stage):
     show("New pods that it took", len(seen), f"only {SHARDS}", len(seen) == SHARDS)
 
 
-def failover(stage):
-    """Pods under GOMEMLIMIT, at the limit that is named for one shard less, lose a shard."""
+def _start_with_a_shard_to_spare(stage):
+    """Give the pods the limit and GOMEMLIMIT that are named for one shard less, and return them."""
     stage.place(_in_turn(stage))
     _start_without_a_limit(stage)
     memory = _measured_plan(stage, "--shards", SHARDS - 1)["memory"]["withGoMemLimit"]
     limit, go_limit = memory["limitMiB"], memory["goMemLimitMiB"]
     assert stage.survives_a_restart(memory_values(limit, go_limit))
+    return limit, go_limit
+
+
+def failover(stage):
+    """Pods under GOMEMLIMIT, at the limit that is named for one shard less, lose a shard."""
+    limit, go_limit = _start_with_a_shard_to_spare(stage)
     # The default grace would only add five minutes of waiting.
     _install_ballast_at_rest(stage, "--set", "policy.spec.health.graceSeconds=30")
     assert stage.survives_a_release()
@@ -216,3 +223,52 @@ def failover(stage):
     eventually(lambda: stage.kills().keys() - {dead} or stage.synced(revision), 900, 2)
     kills = {shard: count for shard, count in stage.kills().items() if shard != dead}
     show("Kills in a release on the other two", kills or 0, "none", not kills)
+
+
+def bad_cluster(stage):
+    """One cluster has so much in it that any pod is killed while it fills that cache."""
+    _start_with_a_shard_to_spare(stage)
+    _install_ballast_at_rest(stage)
+    placed = stage.shards()
+    home = max(range(SHARDS), key=list(placed.values()).count)
+    # The largest is the first suspect, so the smallest must be found by a trial.
+    bad = min((name for name in placed if placed[name] == home), key=stage.fleet.clusters.get)
+    for each in dead_weight(bad):
+        stage.kubectl("create", "-n", bad, "-f", "-", stdin=json.dumps(each).encode())
+    try:
+        since = time.time()
+        stage.crash(home)
+        _watch_the_search(stage, bad, home, since)
+    finally:
+        stage.kubectl(
+            "delete",
+            "-n",
+            bad,
+            "configmaps",
+            *(each["metadata"]["name"] for each in dead_weight(bad)),
+        )
+
+
+def _watch_the_search(stage, bad, home, since):
+    def named():
+        problems = stage.ballast("status")["problems"]
+        return [each["about"]["name"] for each in problems if each["reason"] == "Quarantined"]
+
+    def left_at_home():
+        return [name for name, shard in stage.shards().items() if shard == home]
+
+    found = eventually(named, 1800, 5)
+    show("Named", f"{found} after {time.time() - since:.0f} s", f"only {bad}", found == [bad])
+    before = stage.shards()
+    eventually(lambda: left_at_home() == [bad], 1200, 2)
+    others = sum(count for shard, count in stage.kills().items() if shard != home)
+    result = f"after {time.time() - since:.0f} s; kills of other pods: {others}"
+    show("The others are free", result, "at most one kill", others <= 1)
+
+    # The pod that took a cluster last would have had it on trial.
+    placed = stage.shards()
+    takers = [shard for name, shard in placed.items() if shard != before[name] and shard != home]
+    stage.crash(takers[-1] if takers else (home + 1) % SHARDS)
+    time.sleep(45)
+    calm = stage.shards() == placed and named() == [bad]
+    show("Named after a crash of another pod", named(), "the same, and no move", calm)

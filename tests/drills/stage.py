@@ -176,6 +176,12 @@ class Stage:
         self.kubectl("delete", "pods", "-l", CONTROLLER, "--grace-period=1")
         return time.time()
 
+    def crash(self, shard):
+        """End the controller's process, so that the kubelet restarts its container."""
+        script = "kill -KILL $(cat /proc/1/task/1/children)"
+        pod = self.pods()[shard]["metadata"]["name"]
+        self._run(["kubectl"], "exec", pod, "--", "sh", "-c", script, codes=(0, 137))
+
     def survives_a_restart(self, values):
         """Whether new pods with these values reconcile every Application, with no kill."""
         since = self.restart(values)

@@ -104,7 +104,9 @@ def test_a_controller_pod_that_cannot_be_read_is_not_a_lost_shard(fleet, start_o
     eventually(lambda: fleet.condition("Ready")["reason"] == "UnreadableObject")
     assert f"Pod {pod}: it cannot be read" in fleet.condition("Ready")["message"]
     fleet.controller.set_pod(0)
-    eventually(lambda: fleet.holds("Ready") and not problems(fleet))
+    # The stand-in pods serve no metrics, so advice about that may come at any time.
+    eventually(lambda: fleet.holds("Ready") and fleet.condition("Degraded")["status"] == "False")
+    assert f"Pod {pod}: it cannot be read" not in problems(fleet)
 
 
 def test_an_exception_in_a_decision_makes_it_not_ready_and_it_lives_and_writes_nothing(

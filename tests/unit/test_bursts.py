@@ -184,10 +184,29 @@ def test_no_failover_fills_a_pod_so_that_its_usual_burst_would_kill_it():
     assert 0 < len(world.on(0)) < 6 and world.problems("NoRoom") and not world.kills
 
 
-def test_a_burst_that_is_only_assumed_stops_no_failover():
+def test_a_failover_leaves_room_for_a_burst_that_is_only_assumed():
     world = even_fleet(900)
     world.break_pod(0)
-    assert not world.play(900).on(0)
+    released(world.play(900))
+    assert 0 < len(world.on(0)) < 6 and world.problems("NoRoom") and not world.kills
+
+
+def test_nothing_is_balanced_into_the_room_that_a_failover_may_take():
+    world = even_fleet(2000)
+    world.break_pod(0)
+    world.play(900).set_apps(world.on(1)[0], 60)
+    assert {move.reason for move in world.play(1800).moves()} == {"ShardCritical"}
+    assert world.report.condition("Balanced").reason == "WaitingForShard"
+
+
+def test_pods_that_a_burst_kills_after_a_failover_give_back_what_they_took():
+    world = even_fleet(1100)
+    before, world.burst = world.shards(), 650
+    world.break_pod(0)
+    assert not world.play(1800).on(0)
+    released(world).play(1200)
+    assert world.shards() == before and world.killed() == {1: 2, 2: 2}
+    assert not any(world.unsynced[name] for name in world.on(1) + world.on(2))
 
 
 def test_plan_prints_one_prescription_with_its_cost():

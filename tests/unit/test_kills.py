@@ -184,6 +184,14 @@ def test_a_cluster_that_cannot_be_reached_is_suspected_first_and_costs_no_other_
     assert world.on(0) == ["c3"] and world.killed().keys() == {0}
 
 
+def test_a_cluster_that_cannot_be_reached_is_named_where_no_pod_has_room_for_a_trial():
+    world = even_fleet(900)
+    world.bad["c15"] = 20
+    world.edit_apps("c15", own_error=True)
+    (problem,) = world.play(600).problems("Quarantined")
+    assert "Secret c15:" in problem and "a guess" in problem and not world.moves()
+
+
 def small_fleet_with_a_bad_cluster():
     """Pod 0 has only c0, c3 and c6, so one round of trials leaves it with one cluster."""
     world = even_fleet(1500, each=3)

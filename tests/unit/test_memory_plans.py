@@ -99,9 +99,7 @@ def test_more_shards_are_not_advised_for_a_cluster_that_fits_no_pod(plan):
 def test_what_cannot_leave_a_dead_shard_is_named(plan):
     clusters = [{"apps": 5, "shard": n, "memoryMiB": 500} for n in range(2)]
     dead = [{"shard": 0, "critical": True}]
-    result = plan(
-        fleet(2, *clusters, memory={"baseMiB": 100, "limitMiB": 1000}, shardSettings=dead)
-    )
+    result = plan(fleet(2, *clusters, memory=NO_BURST | {"limitMiB": 1000}, shardSettings=dead))
     assert not result["moves"] and result["memory"]["missingMiB"] == 300
     assert "no pod has room for them: c0" in result["notes"][0]
 

@@ -71,6 +71,23 @@ def too_much(world, rng):
     yield SECONDS
 
 
+def rescue_and_release(world, rng):
+    """The limit is too low for the fullest pod, and may be too low for a burst on any."""
+    yield from too_much(world, rng)
+    world.release()
+    yield SECONDS
+
+
+def failover_and_release(world, rng):
+    """The limit holds every pod's own burst, but perhaps not with a dead shard's clusters too."""
+    limit = rng.uniform(1.02, 1.3) * in_a_release(world)
+    yield (round(0.6 * limit), round(0.5 * limit)) if rng.random() < 0.5 else (round(limit),)
+    world.break_pod(rng.randrange(world.workload.replicas))
+    yield SECONDS / 2
+    world.release()
+    yield SECONDS
+
+
 def play(incident, seed, placed=None):
     """Play with Ballast or, from the placement that it had when the incident began, without.
 
@@ -78,13 +95,14 @@ def play(incident, seed, placed=None):
     Unless it is `too_much`, Ballast has had time to bring the fleet to rest.
     """
     rng = random.Random(seed)
-    world = fleet(rng, lopsided=0.6 if incident is too_much else 0)
+    late = incident in (too_much, rescue_and_release)
+    world = fleet(rng, lopsided=0.6 if late else 0)
     steps = incident(world, rng)
     world.set_memory(*next(steps))
-    world.operating = not placed and incident is not too_much
+    world.operating = not (placed or late)
     for name, shard in (placed or {}).items():
         world.set_shard(name, shard, "ballast")
-    world.play(120 if incident is too_much else 3 * SECONDS)
+    world.play(120 if late else 3 * SECONDS)
     world.operating, world.kills, world.unreconciled = not placed, [], 0
     world.landed.clear()
     placed = world.shards()
@@ -110,3 +128,14 @@ def test_no_more_kills_and_no_more_unreconciled_time_than_without_ballast(incide
     assert total["kills"], "the incident no longer kills any pod"
     if incident in (bad_cluster, too_much):
         assert total["ours"] < total["theirs"] / 2
+
+
+@pytest.mark.parametrize("incident", [rescue_and_release, failover_and_release])
+@in_batches(HISTORIES_PER_BATCH)
+def test_a_pod_that_took_more_than_its_next_burst_allows_is_soon_well_again(incident, seeds):
+    """No burst has been seen, and the limit may be too low for one. Two kills make a loop."""
+    for seed in seeds:
+        ours, placed = play(incident, seed)
+        theirs, _ = play(incident, seed, placed)
+        assert all(ours.killed()[n] <= 2 for n in theirs.runs if not theirs.killed()[n]), seed
+        assert ours.unreconciled <= theirs.unreconciled, seed

@@ -6,7 +6,7 @@ is `shards_to_hold`, from which the recommended shard count is worked out.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from heapq import heapify, heapreplace
 from itertools import chain
@@ -31,8 +31,8 @@ from ballast.model.placement import Item, Priority, Slot
 from ballast.model.problems import Cause
 from ballast.placement import place
 from ballast.placement.assignment import SPARE_CAPACITY
-from ballast.placement.capacity import past_capacity
-from ballast.placement.shares import takes_work
+from ballast.placement.capacity import mib_as_placed, past_capacity
+from ballast.placement.shares import has_share, takes_work
 from ballast.placement.solver import missing_capacity
 
 
@@ -79,7 +79,7 @@ def _explain(
         )
         yield cluster_problem(Cause.NO_ROOM, each.cluster, message)
 
-    used = _used(targets.items, targets.placement.shards)
+    used = mib_as_placed(targets.items, targets.placement.shards)
     for number in past_capacity(targets.question.slots, used):
         row, killed = rows[number], assessment.shards.each[number].killed
         excess = max(1, row.target_mib - (row.capacity_mib or 0))
@@ -132,10 +132,11 @@ def shard_memories(
     def row(shard: int) -> ShardMemory:
         pod, bound, capacity = pods.of(shard), bounds.get(shard), capacities.get(shard)
         parts = [(measured[shard], True), (now[shard] - measured[shard], False)]
+        at_rest = pods.at_rest(pod, now[shard])
         return ShardMemory(
-            mib=pods.at_rest(pod, now[shard]),
+            mib=at_rest,
             # The figure at rest counts the binary's pages, and the peak that Go reports does not.
-            peak_mib=pod.peak and max(pod.peak, pods.at_rest(pod, now[shard]) * pod.confirmed),
+            peak_mib=max(pod.peak, at_rest) if pod.peak and pod.confirmed else pod.peak,
             target_mib=pods.at_rest(pod, after[shard]),
             bound_mib=None if bound is None else pods.at_rest(pod, int(bound + 1e-6)),
             capacity_mib=None if capacity is None else pods.at_rest(pod, capacity),
@@ -163,14 +164,6 @@ _TRIAL_STEP = 1.06
 _MOST_TRIALS = 8
 
 
-def _used(items: Iterable[Item], shards: Mapping[str, int]) -> Counter[int]:
-    """Return the MiB of clusters on each shard, with the items on these `shards`."""
-    used = Counter[int]()
-    for item in items:
-        used[shards[item.key]] += item.memory
-    return used
-
-
 def forecast_fleet(
     targets: Targets,
     shards: Mapping[str, int],
@@ -183,7 +176,7 @@ def forecast_fleet(
     `stranded` has the items that must move and fit nowhere, each with the MiB that it lacks.
     """
     items, slots = targets.items, targets.question.slots
-    used = _used(items, shards)
+    used = mib_as_placed(items, shards)
     movable, confined = defaultdict(list), 0
     for item in filter(attrgetter("memory"), items):
         if item.fixed_shard is None and item.allowed != frozenset([shards[item.key]]):
@@ -197,7 +190,7 @@ def forecast_fleet(
     working = {
         slot.shard: replace(slot, capacity=widest) if slot.capacity is None else slot
         for slot in slots
-        if slot.weight and not slot.emptying
+        if has_share(slot)
     }
     roomiest = sorted((-slot.room(used[shard]), shard) for shard, slot in working.items())
     losses = [_after_loss(n, movable[n], roomiest, working) for n in working if len(working) > 1]
@@ -299,7 +292,7 @@ def _enough(
         return math.ceil(max(mean + max(sizes), _most_confined(items)) / (1 - SPARE_CAPACITY))
     unlimited = [replace(slot, capacity=None) for slot in slots]
     level = place(items, unlimited, 100, Priority.MEMORY_FIRST).shards
-    capacity = max([least, *_used(items, level).values()])
+    capacity = max([least, *mib_as_placed(items, level).values()])
     priority = priority_of(pods.measured, limited=True)
     for _ in range(_MOST_TRIALS):
         trial = [replace(slot, capacity=capacity) for slot in slots]

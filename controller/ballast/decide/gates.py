@@ -21,7 +21,7 @@ from ballast.model.placement import Reason
 from ballast.model.policy import Mode
 from ballast.model.report import Wait, Waiting
 from ballast.model.snapshot import Refusal
-from ballast.model.state import Change, Health, PodSymptom
+from ballast.model.state import Change, PodSymptom
 
 
 class Delay(Struct, frozen=True):
@@ -196,11 +196,7 @@ def on_dead_shard(assessment: Assessment, assessed: AssessedCluster) -> bool:
     if assessed.applied is None or assessed.owner.guessed:
         return False
     shard = assessment.shards.each[assessed.applied]
-    return (
-        shard.record.health is Health.CRITICAL
-        or (shard.killed and not shard.ready)
-        or shard.record.looping
-    )
+    return shard.down or (shard.killed and not shard.ready)
 
 
 def delay_for_trial(assessment: Assessment, to: int, taken: bool) -> Delay | None:

@@ -56,7 +56,7 @@ class Shard(Struct, frozen=True):
     pod: Pod | None
     draining: bool
     # It has no pod, and gets none while an earlier shard's keeps being killed.
-    blocked: bool = False
+    blocked: bool
 
     @property
     def killed(self) -> bool:
@@ -66,6 +66,11 @@ class Shard(Struct, frozen=True):
     @property
     def ready(self) -> bool:
         return self.record.symptom not in (PodSymptom.UNREADY, PodSymptom.DOWN)
+
+    @property
+    def down(self) -> bool:
+        """Whether it does no work, and is not about to: it is critical, or keeps being killed."""
+        return self.record.health is CRITICAL or self.record.looping
 
     @property
     def usable(self) -> bool:
@@ -135,8 +140,9 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
         if record.killed_at:
             detail = detail or "its pod was lately killed for memory"
         pod = members[number].pod if number in members else None
-        shard = Shard(number, record, detail, weights[record.health], slot, pod, draining)
-        shards.append(replace(shard, blocked=number in blocked))
+        weight = weights[record.health]
+        shard = Shard(number, record, detail, weight, slot, pod, draining, number in blocked)
+        shards.append(shard)
         findings += [waiting, _explain_warning(inputs, shard, topology.rollout.active)]
     if drains.every.issuperset(range(topology.count)):
         message = "every shard is draining, so nothing has a place to go. Undo one drain."

@@ -75,8 +75,8 @@ class Kills(Struct, frozen=True):
     clusters: Clusters
     # The pods' memory, with the burst that a kill is put down to.
     memory: Memory
-    # By shard, for those whose pod was lately killed.
-    causes: Mapping[int, KillCause] = {}
+    # The shards whose clusters are being tried elsewhere, to find one that kills its pod.
+    searched: frozenset[int] = frozenset()
     # During a search: until when each shard has a cluster on trial, for those that have one.
     trials: Mapping[int, float] = {}
     findings: Findings = NOTHING
@@ -121,9 +121,10 @@ def judge_kills(inputs: Inputs, shards: Shards, clusters: Clusters, memory: Memo
             slots[shard.number] = replace(slot, emptying=None, intake=1)
         elif shard.record.health is not Health.PASSING:
             slots[shard.number] = replace(slot, intake=0)
-    searching = KillCause.CLUSTER in causes.values()
-    on_trial = trials(inputs, clusters) if searching else {}
-    return Kills(tuple(slots), amended(clusters, held), memory, causes, on_trial, merged(findings))
+    searched = frozenset(shard for shard, cause in causes.items() if cause is KillCause.CLUSTER)
+    on_trial = trials(inputs, clusters) if searched else {}
+    clusters = amended(clusters, held)
+    return Kills(tuple(slots), clusters, memory, searched, on_trial, merged(findings))
 
 
 def _victim_of(suspect: AssessedCluster) -> int | None:
@@ -199,6 +200,11 @@ def _leaks(shard: int, pods: Pods, memory: Memory) -> bool:
     return stray is not None and is_a_leak(stray, pods.base + memory.used[shard])
 
 
+def _out_of_reach(each: AssessedCluster) -> bool:
+    """Return whether every Application of the cluster has an error."""
+    return not each.cluster.tally.witnesses
+
+
 def _search(
     inputs: Inputs, shard: Shard, clusters: Clusters, memory: Memory
 ) -> tuple[Slot, dict[str, AssessedCluster], Findings]:
@@ -213,17 +219,22 @@ def _search(
     findings = wake_at(proven_at) if shard.ready else NOTHING
 
     def suspicion(each: AssessedCluster) -> tuple[bool, int, str]:
-        # Every Application of a cluster that cannot be reached has an error.
-        unreachable = not each.cluster.tally.witnesses
-        return unreachable, memory.sizes[each.cluster.server], each.cluster.server
+        return _out_of_reach(each), memory.sizes[each.cluster.server], each.cluster.server
 
     suspect = max(in_use, key=suspicion)
+    name, evidence = suspect.cluster.name, ""
     if len(in_use) == 1 and not any(_left_since_its_start(shard, clusters)):
+        evidence = f"is killed even with only {name}. That or the pod's Node is the likely cause"
+    elif [each for each in in_use if _out_of_reach(each)] == [suspect]:
+        # This takes no trial, so it names the cluster even where no pod has room for one.
+        evidence = (
+            f"keeps being killed, and of its clusters only {name} has an error on every "
+            "Application, as one that is out of reach does. That is a guess at the cause"
+        )
+    if evidence:
         message = (
-            f"shard {shard.number} is killed even with only {suspect.cluster.name}. That or the "
-            "pod's Node is the likely cause of its kills, so the cluster goes to no other pod. "
-            "Check that it can be reached, and what has lately been added to it. A pin moves it "
-            "all the same."
+            f"shard {shard.number} {evidence}, so the cluster goes to no other pod. Check that it "
+            "can be reached, and what has lately been added to it. A pin moves it all the same."
         )
         findings += cluster_problem(Cause.QUARANTINED, suspect.cluster, message)
     if suspect.restriction or shard.draining:

@@ -27,7 +27,6 @@ from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import AssessedCluster, last_departure
 from ballast.decide.gates import BATCH_IS_FULL, BATCH_SIZE, Allowance, Delay, delay
 from ballast.decide.inputs import Inputs
-from ballast.decide.kills import KillCause
 from ballast.decide.suspects import trial_seconds
 from ballast.model.decision import NOTHING, Findings, Write, merged, problem, wake_at
 from ballast.model.messages import quoted
@@ -258,7 +257,6 @@ def _pass_gates(
 ) -> list[_Move]:
     """Return the move of each of these clusters, and give a Delay to those that a gate stops."""
     moves = []
-    searched = {n for n, cause in assessment.kills.causes.items() if cause is KillCause.CLUSTER}
     taken = set[int]()
     for each in sorted(moving, key=lambda each: -assessment.loads.by_server[each.cluster.server]):
         server = each.cluster.server
@@ -270,7 +268,7 @@ def _pass_gates(
             if (since := each.record.syncing_since) is None:
                 since = batch.syncing_since[server] = assessment.inputs.now
             wait = gates.delay_for_sync(assessment.inputs, server, since)
-        if not wait and each.applied is not None and each.applied in searched:
+        if not wait and each.applied in assessment.kills.searched:
             wait = gates.delay_for_trial(assessment, to, to in taken)
             taken.add(to)
         if wait:

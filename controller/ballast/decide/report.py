@@ -251,9 +251,8 @@ def _balanced(
         detail = ", ".join(f"{number} on {wait}" for wait, number in sorted(waits.items()))
         waiting = f", waiting: {detail}" if waits else ""
         return condition(Balanced.MOVES_PENDING, f"{counted(len(pending), 'move')} to go{waiting}.")
-    if (question := assessment.targets.question).holds_still:
-        killed = [str(shard) for shard in question.killed]
-        message = f"Nothing is balanced for a while after a kill for memory: shard {some(killed)}."
+    if awaited := [str(shard) for shard in assessment.targets.question.awaited]:
+        message = f"Nothing is balanced while a pod is down or just killed: shard {some(awaited)}."
         return condition(Balanced.WAITING_FOR_SHARD, message)
     with_whole_clusters = {cluster.applied for cluster in clusters if len(cluster.parts) < 2}
     loads = ((row.shard, row.load, row.bound, row.memory) for row in rows)

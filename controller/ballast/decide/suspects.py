@@ -6,6 +6,10 @@ the cluster may be the cause, and it is quarantined: it is held, and goes to no 
 If it left a pod that crashed, its move is also undone at once. It is then where it would be without
 Ballast, and has cost one more pod one restart. A pod that was merely down, as on a lost Node, says
 little against its clusters, so those stay where they are.
+
+A rescue or a failover can also be more than the new pod survives, as the next release may show. So
+a pod that keeps being killed gives back, at any time, what it took from a shard that is still down.
+Those clusters are unreconciled in either place, and without them the pod may work again.
 """
 
 from collections.abc import Mapping
@@ -118,15 +122,16 @@ def _judge(
         return _with_quarantine(each, until, findings)
 
     # One crash counts against a cluster that left a crash behind. For any other it takes more.
-    down = here.record.health is Health.CRITICAL or here.record.looping
-    failed = down or (move.trial_seconds > 0 and here.record.health is Health.WARNING)
-    if until <= move.at and failed and move.at - 1 <= _failed_at(here) <= trial_ends(inputs, move):
+    failed = here.down or (move.trial_seconds > 0 and here.record.health is Health.WARNING)
+    failed &= move.at - 1 <= _failed_at(here) <= trial_ends(inputs, move)
+    gives_back = bool(source and source.down) and here.record.looping and _failed_at(here) > move.at
+    if gives_back or (failed and until <= move.at):
         until = now + QUARANTINE_SECONDS
     if until <= max(now, move.at):
         return each
     held = _with_quarantine(each, until, _explain(each, move.source, move.to) + wake_at(until))
     allowed = source and source.number in (each.settings.allowed or [source.number])
-    if move.trial_seconds and source and allowed and not source.draining:
+    if (move.trial_seconds or gives_back) and source and allowed and not source.draining:
         return replace(held, baseline=source.number, required_write=Change.REPAIR)
     return each if here.record.health is Health.PASSING else held
 
@@ -140,7 +145,7 @@ def _with_quarantine(each: AssessedCluster, until: float, findings: Findings) ->
 def _explain(each: AssessedCluster, first: int | None, second: int | None) -> Findings:
     message = (
         f"{each.cluster.name} left failing shard {first}, and then shard {second} failed too. It "
-        "may be the cause, so it goes to no other pod. Check that the cluster can be reached, "
-        "and what has lately been added to it. A pin moves it all the same."
+        "may be the cause, or too much for that pod, so it goes to no other. Check that the "
+        "cluster can be reached, and what has lately been added to it. A pin moves it all the same."
     )
     return cluster_problem(Cause.QUARANTINED, each.cluster, message)

@@ -69,14 +69,19 @@ class Question(Struct, frozen=True):
     parts: frozenset[str]
 
     @property
-    def holds_still(self) -> bool:
-        """Whether a recent kill keeps the fleet from being balanced.
+    def awaited(self) -> frozenset[int]:
+        """The shards that must be well again before anything moves for balance.
 
-        It does not once the search for its cause is over, and the pod has only what must stay.
+        Those are the lately killed, until the search for the cause is over and the pod has only
+        what must stay. Where pods have a limit they are also the dead, since the others may then
+        be using the room that is kept for a burst.
         """
         searched = {slot.shard for slot in self.slots if slot.emptying is Reason.OUT_OF_MEMORY}
-        movable = (item.shard for item in self.items if item.fixed_shard is None)
-        return bool(self.killed - searched or (searched and searched.intersection(movable)))
+        if searched:
+            searched -= {item.shard for item in self.items if item.fixed_shard is None}
+        limited = (slot for slot in self.slots if slot.capacity is not None)
+        dead = {slot.shard for slot in limited if slot.emptying is Reason.SHARD_CRITICAL}
+        return (self.killed - searched) | dead
 
 
 class Targets(Struct, frozen=True):
@@ -239,12 +244,12 @@ def _attempt(question: Question, resume: bool) -> tuple[Targets, bool]:
 
 
 def _place(question: Question, items: Sequence[Item]) -> Placement:
-    """Return the solver's placement. After a kill, that has only the moves that cannot wait.
+    """Return the solver's placement. While a shard is awaited, only moves that cannot wait.
 
     Those take clusters off a shard that is to be emptied, or off a pod that is past its capacity.
     """
     slots, percent, priority = question.slots, question.max_load_percent, question.priority
-    if not question.holds_still:
+    if not question.awaited:
         return place(items, slots, percent, priority)
     used = mib_by_shard(items)
     keeping = {s.shard for s in slots if not s.emptying and s.room(used[s.shard]) >= 0}

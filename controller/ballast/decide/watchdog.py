@@ -17,6 +17,7 @@ from ballast.decide.sharing import SharedCluster, misowned
 from ballast.model.decision import Findings, cluster_problem, merged, wake_at, watch
 from ballast.model.messages import counted, timestamp
 from ballast.model.problems import Cause
+from ballast.model.report import Restriction
 from ballast.model.snapshot import Cluster
 
 # Stalls
@@ -75,6 +76,8 @@ def _explain_stall(inputs: Inputs, shards: Shards, assessed: AssessedCluster) ->
         remedy = "Check its data.shard"
     elif not shards.each[shard].ready:
         remedy = f"Its shard, {shard}, is down: {shards.each[shard].detail}"
+    elif assessed.restriction is Restriction.QUARANTINED:
+        remedy = "It is quarantined, since it may be what brings its pod down"
     elif handover and handover.at > reconciled_at and inputs.now < handover.at + patience:
         former = "no shard" if handover.source is None else f"shard {handover.source}"
         remedy = f"That began on {former}. Wait for shard {shard}, which has just got it"

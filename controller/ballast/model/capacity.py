@@ -26,6 +26,8 @@ from ballast.model.placement import Priority, Reason, Slot
 _BURST_PART = 0.3
 # A burst may fill this part of the limit. The rest is for one that is larger than the last.
 _USABLE = 0.9
+# So many MiB of a pod's base are pages of its binary, which the kernel drops before it kills.
+_BINARY_MIB = 80
 # Clusters come in lumps, so they are taken to fit only if they fill at most this part of the room.
 _PACKED = 0.9
 # A pod with up to this multiple of the mean has its even part of the fleet.
@@ -170,21 +172,23 @@ class Pods(Struct, frozen=True):
         A pod that is past its capacity sheds, and no move takes a pod past it. `used` has the MiB
         that each pod's clusters take now.
 
-        Room is kept for the assumed burst. That guess gives way only if the clusters of a pod that
-        is down or overfull would not fit otherwise, since those are sure to go unreconciled.
+        Room is kept for the assumed burst. That guess gives way only to clusters that are sure to
+        go unreconciled, and that would not fit otherwise. Those of a dead pod may take the room of
+        the binary's pages. Those of a pod that is too full to start may take all of it, since that
+        pod holds up every rollout, and the limit is too low for the guess in any case.
         """
         if all(self.room_at_rest(self.of(slot.shard)) is None for slot in slots):
             return tuple(slots)
         rooms = self._rooms_at_rest(slots, used)
         capacities = self._capacities(slots, used, rooms, self.assumed_burst)
-        rescuing = any(
-            slot.emptying is Reason.SHARD_CRITICAL
-            or (self.of(slot.shard).looping and used[slot.shard] > rooms[slot.shard])
-            for slot in slots
-        )
         room = sum(max(0, capacities[slot.shard]) for slot in slots if not slot.emptying)
-        if rescuing and sum(used.values()) > _PACKED * room:
+        overfull = any(self.of(n).looping and used[n] > most for n, most in rooms.items())
+        dead = any(slot.emptying is Reason.SHARD_CRITICAL for slot in slots)
+        if (overfull or dead) and sum(used.values()) > _PACKED * room:
             capacities = self._capacities(slots, used, rooms, self.shown_burst)
+            if not overfull:
+                bare = replace(self, base=max(0, self.base - _BINARY_MIB))
+                capacities = bare._capacities(slots, used, capacities, self.assumed_burst)
         return tuple(
             slot
             if math.isinf(most := capacities[slot.shard])

@@ -56,6 +56,14 @@ def mib_by_shard(items: Iterable[Item]) -> Counter[int]:
     return used
 
 
+def mib_as_placed(items: Iterable[Item], shards: Mapping[str, int]) -> Counter[int]:
+    """Return the memory that each shard has with the items on these `shards`."""
+    used = Counter[int]()
+    for item in items:
+        used[shards[item.key]] += item.memory
+    return used
+
+
 def past_capacity(slots: Iterable[Slot], used: Mapping[int, int]) -> dict[int, int]:
     """Return the excess in MiB of each pod that has clusters and is past its capacity."""
     return {

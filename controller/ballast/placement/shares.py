@@ -54,13 +54,14 @@ def totals_at(sizes: Sequence[int], at: Positions) -> Counter[int | None]:
     return total
 
 
-def _has_share(slot: Slot) -> bool:
+def has_share(slot: Slot) -> bool:
+    """Return whether the shard is meant to carry a part of the fleet."""
     return slot.weight > 0 and slot.emptying is None
 
 
 def takes_work(slot: Slot) -> bool:
     """Return whether the shard takes on clusters that it does not have yet."""
-    return _has_share(slot) and slot.intake != 0
+    return has_share(slot) and slot.intake != 0
 
 
 class Shares(Struct, frozen=True):
@@ -87,7 +88,7 @@ def fair_shares(
     Without `reseat`, a giant that has a shard is given no other.
     """
     items = clusters.items
-    weight = {slot.shard: slot.weight for slot in slots if _has_share(slot)}
+    weight = {slot.shard: slot.weight for slot in slots if has_share(slot)}
     takers = {slot.shard for slot in slots if takes_work(slot)}
     shareless = {slot.shard for slot in slots} - weight.keys()
     # The clusters that cannot be spread: those on a shard without a share, and the pinned.

@@ -11,7 +11,6 @@ The file reads from the outside in. Each of these functions calls the next, ofte
     _balance           Places the clusters that have no shard, and repairs until nothing changes.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
@@ -21,7 +20,13 @@ from msgspec.structs import replace
 from ballast.model.placement import Bounds, Item, Placement, Priority, Reason, Slot
 from ballast.placement.arrivals import obey_rules, place_unplaced
 from ballast.placement.assignment import Assignment
-from ballast.placement.capacity import moves_without_room, pack_leavers, past_capacity, relieve_full
+from ballast.placement.capacity import (
+    mib_as_placed,
+    moves_without_room,
+    pack_leavers,
+    past_capacity,
+    relieve_full,
+)
 from ballast.placement.improve import (
     cut_peaks,
     fill_new,
@@ -93,9 +98,7 @@ def missing_capacity(items: Sequence[Item], slots: Sequence[Slot], placement: Pl
 
     The sum is of the pods' excess over their capacity, and of what stranded clusters lack.
     """
-    used = Counter[int]()
-    for item in items:
-        used[placement.shards[item.key]] += item.memory
+    used = mib_as_placed(items, placement.shards)
     return sum(past_capacity(slots, used).values()) + sum(placement.stranded.values())
 
 

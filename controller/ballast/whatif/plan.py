@@ -90,7 +90,7 @@ def make_plan(
         api_version=API_VERSION,
         kind="Plan",
         strategy=strategy,
-        summary=_summary(rows, moves, not (balance.over or targets.question.holds_still), caches),
+        summary=_summary(rows, moves, not (balance.over or targets.question.awaited), caches),
         shards=rows,
         clusters=planned,
         moves=moves,
@@ -363,8 +363,8 @@ def _balance_notes(
 ) -> Iterator[str]:
     """Yield a note on the clusters that no shard's bound fits, and on other shards over theirs."""
     placement = targets.placement
-    if strategy is Strategy.BALLAST and targets.question.holds_still:
-        yield "A pod was lately killed for memory, so nothing moves for balance until it is well."
+    if strategy is Strategy.BALLAST and targets.question.awaited:
+        yield "A pod is down or was lately killed, so nothing moves for balance until it is well."
         return
     oversized = [each for each in planned if each.server in placement.giants]
     excused = placement.giants | targets.question.parts
