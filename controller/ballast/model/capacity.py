@@ -39,7 +39,7 @@ _MOST_GO_LIMIT_PART = 0.95
 # The least multiple of its live heap that a pod can run in under GOMEMLIMIT. A tighter one costs
 # more CPU, which a burst can afford for its few minutes and a pod at rest cannot.
 _TIGHTEST_AT_REST = 1.4
-_TIGHTEST_IN_A_BURST = 1.1
+_TIGHTEST_IN_A_BURST = 1.05
 
 
 class GoSettings(Struct, frozen=True):
