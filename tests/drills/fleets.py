@@ -67,8 +67,8 @@ def crds(fleet):
 
 
 def dead_weight(cluster):
-    """ConfigMaps that take a controller about a GiB to list. JSON spells "<" in six bytes."""
-    for number in range(100):
+    """ConfigMaps that take a controller over a GiB to list. JSON spells "<" in six bytes."""
+    for number in range(250):
         yield _object("v1", "ConfigMap", f"weight-{number}", cluster, data={"text": "<" * 480_000})
 
 

@@ -125,10 +125,16 @@ def stuck_rollout(stage):
     placed |= dict.fromkeys(names[-2 * few : -few], 2)
     stage.place(placed)
     _start_without_a_limit(stage)
-    limit = round(0.8 * stage.figure(1, "go_memstats_sys_bytes") / MIB)
-    stage.restart(memory_values(limit))
-    stage.refresh()
-    eventually(lambda: stage.kills()[1] >= 3, 600, 2)
+    peak = stage.figure(1, "go_memstats_sys_bytes") / MIB
+    # No two starts peak alike, so a pod may get through at the first limit.
+    for limit in (round(part * peak) for part in (0.75, 0.65, 0.55)):
+        since = stage.restart(memory_values(limit))
+        stage.refresh()
+        eventually(lambda at=since: stage.kills().get(1, 0) >= 3 or time.time() > at + 150, 200, 2)
+        if stage.kills().get(1, 0) >= 3:
+            break
+    else:
+        raise AssertionError(f"pod 1 is not killed at each start even at {limit} MiB")
     show("Stuck", f"at {limit} MiB, with pods {sorted(stage.pods())}, of which {stage.ready()} run")
 
     since = time.time()
@@ -233,10 +239,10 @@ def bad_cluster(stage):
     home = max(range(SHARDS), key=list(placed.values()).count)
     # The largest is the first suspect, so the smallest must be found by a trial.
     bad = min((name for name in placed if placed[name] == home), key=stage.fleet.clusters.get)
-    for each in dead_weight(bad):
-        stage.kubectl("create", "-n", bad, "-f", "-", stdin=json.dumps(each).encode())
+    since, objects = time.time(), "".join(map(json.dumps, dead_weight(bad)))
+    stage.kubectl("create", "-n", bad, "--validate=false", "-f", "-", stdin=objects.encode())
     try:
-        since = time.time()
+        # A pod that has got through the changes one by one must list them all at its next start.
         stage.crash(home)
         _watch_the_search(stage, bad, home, since)
     finally:
@@ -268,7 +274,9 @@ def _watch_the_search(stage, bad, home, since):
     # The pod that took a cluster last would have had it on trial.
     placed = stage.shards()
     takers = [shard for name, shard in placed.items() if shard != before[name] and shard != home]
-    stage.crash(takers[-1] if takers else (home + 1) % SHARDS)
+    taker, kills = takers[-1] if takers else (home + 1) % SHARDS, stage.kills()
+    stage.crash(taker)
+    eventually(lambda: stage.kills().get(taker, 0) > kills.get(taker, 0), 60, 2)
     time.sleep(45)
     calm = stage.shards() == placed and named() == [bad]
     show("Named after a crash of another pod", named(), "the same, and no move", calm)

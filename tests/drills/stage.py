@@ -177,10 +177,13 @@ class Stage:
         return time.time()
 
     def crash(self, shard):
-        """End the controller's process, so that the kubelet restarts its container."""
+        """End the controller's process, so that the kubelet restarts its container.
+
+        The command fails if the container has just ended by itself, which is as good.
+        """
         script = "kill -KILL $(cat /proc/1/task/1/children)"
         pod = self.pods()[shard]["metadata"]["name"]
-        self._run(["kubectl"], "exec", pod, "--", "sh", "-c", script, codes=(0, 137))
+        self._run(["kubectl"], "exec", pod, "--", "sh", "-c", script, codes=(0, 1, 137))
 
     def survives_a_restart(self, values):
         """Whether new pods with these values reconcile every Application, with no kill."""
