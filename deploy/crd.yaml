@@ -135,14 +135,15 @@ spec:
                     default: 600
                   settleSeconds:
                     description: Wait before rebalancing, after a new count, a shard's
-                      return or a departure.
+                      return or a departure. 0 also lifts the wait for an imbalance
+                      to last.
                     type: integer
                     minimum: 0
                     maximum: 31536000
                     default: 60
                   syncWaitSeconds:
-                    description: Longest that a move or a resize waits for running
-                      syncs.
+                    description: Longest that a resize, or a move that is due, waits
+                      for running syncs.
                     type: integer
                     minimum: 0
                     maximum: 31536000
@@ -677,12 +678,11 @@ spec:
                     description: False while most of it is an estimate.
                     type: boolean
                   priority:
-                    description: Which bound holds where both cannot.
+                    description: 'What is balanced: load and memory, or the load alone.'
                     type: string
                     enum:
+                    - Both
                     - LoadAlone
-                    - LoadFirst
-                    - MemoryFirst
                   baseMiB:
                     description: What a pod with no cluster uses.
                     type: integer
@@ -827,3 +827,21 @@ spec:
                     targetApplications:
                       description: What it is to have.
                       type: integer
+              plan:
+                description: The plan. Absent while nothing is to move.
+                type: object
+                required:
+                - moves
+                - applications
+                - provisional
+                properties:
+                  moves:
+                    description: The clusters that are still to move.
+                    type: integer
+                  applications:
+                    description: Their Applications.
+                    type: integer
+                  provisional:
+                    description: 'It may still change or go: figures are missing,
+                      or its gain has not lasted.'
+                    type: boolean

@@ -20,7 +20,9 @@ from tests.support.waiting import eventually
 SETTLE_SECONDS = 240
 # One whole period of collection.
 READINGS, APART_SECONDS = 24, 5
-MOST_ABOVE_BEST, MOST_ERROR = 0.10, 0.15
+MOST_ABOVE_BEST, MOST_ERROR = 0.05, 0.15
+# Argo CD's algorithms go by the Secrets' UIDs, which are new in each draw.
+DRAWS, REFRESHES = 3, 5
 
 
 class Pods(NamedTuple):
@@ -47,16 +49,27 @@ def _cpu_for_a_refresh(real):
     return [end - start for start, end in zip(before, after, strict=True)]
 
 
+def _median_cpu(real):
+    refreshes = [_cpu_for_a_refresh(real) for _ in range(REFRESHES)]
+    return [statistics.median(each) for each in zip(*refreshes, strict=True)]
+
+
+def _worse_ratios(placements):
+    """For each placement, the worse of its busiest pods' memory and CPU over the best seen."""
+    mib, cpu = (min(max(pods[n]) for pods in placements.values()) for n in range(2))
+    return {name: max(max(p.mib) / mib, max(p.cpu) / cpu) for name, p in placements.items()}
+
+
 def _listed(values, digits=0):
     return " / ".join(f"{value:.{digits}f}" for value in values)
 
 
 def _measure(real, name):
-    pods = Pods(_resident(real), _cpu_for_a_refresh(real))
+    pods = Pods(_resident(real), _median_cpu(real))
     owners = real.owners()
     assert all(len(shards) == 1 for shards in owners.values()), owners
     clusters = [sum(shard in each for each in owners.values()) for shard in range(SHARDS)]
-    figures = f"{_listed(pods.mib)} MiB, {_listed(pods.cpu, 1)} s, {_listed(clusters)} clusters"
+    figures = f"{_listed(pods.mib)} MiB, {_listed(pods.cpu, 2)} s, {_listed(clusters)} clusters"
     show(name, figures)
     return pods
 
@@ -84,13 +97,19 @@ def _under_ballast(real):
     argocd.set_policy(mode="Observe")
     with Operator(argocd.namespace, kubeconfig, real.folder / "ballast.log"):
         eventually(lambda: all(row["memory"]["measured"] for row in _shards(argocd)), 600, 1)
+        eventually(lambda: not argocd.status().get("plan", {}).get("provisional"), 600, 1)
         foretold = [row["memory"]["targetMiB"] for row in _shards(argocd)]
         planned = argocd.status()["pendingMoves"]
         argocd.set_policy(mode="Apply")
         _until_at_rest(argocd)
         pods = _measure(real, "Ballast")
         moved = sum(before[name] != shards for name, shards in real.owners().items())
-        show("Clusters that it planned to move, and moved", f"{planned}, {moved}")
+        show(
+            "Clusters that it planned to move, and moved",
+            f"{planned}, {moved}",
+            "the same",
+            planned == moved,
+        )
     return pods, foretold
 
 
@@ -103,13 +122,12 @@ def measure(shape):
     with real_fleets.running(shape) as real:
         # Ballast starts from the default algorithm, so that one comes last.
         algorithms = sorted(Algorithm, key=lambda each: each is Algorithm.LEGACY)
-        best = min(max(_under(real, algorithm).mib) for algorithm in algorithms)
+        placements = {algorithm.value: _under(real, algorithm) for algorithm in algorithms}
         pods, foretold = _under_ballast(real)
-    above = max(pods.mib) / best - 1
-    goal = f"at most {MOST_ABOVE_BEST:+.0%}"
-    show(
-        "Its busiest pod beside the best of theirs", f"{above:+.0%}", goal, above <= MOST_ABOVE_BEST
-    )
+    ratios = _worse_ratios(placements | {"Ballast": pods})
+    near = ratios["Ballast"] <= (1 + MOST_ABOVE_BEST) * min(ratios.values())
+    figures = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
+    show("The worse ratio to the best seen", figures, f"within {MOST_ABOVE_BEST:.0%}", near)
     error = max(abs(guess / mib - 1) for guess, mib in zip(foretold, pods.mib, strict=True))
     figures = f"{_listed(foretold)} MiB, at worst {error:.0%} off"
     show("Foretold before any move", figures, f"within {MOST_ERROR:.0%}", error <= MOST_ERROR)
@@ -121,14 +139,15 @@ def main():
         print("\nreal-memory is left out: ARGOCD_BIN does not name the argocd binary")
         return
     command = in_namespace(sys.executable, "-m", __name__)
-    runs = {
-        shape: subprocess.Popen([*command, shape], stdout=subprocess.PIPE, text=True)
-        for shape in SHAPES
-    }
-    for shape, run in runs.items():
-        print(run.communicate()[0], end="", flush=True)
-        if run.returncode:
-            missed.append(f"real-memory on {shape}")
+    for draw in range(1, DRAWS + 1):
+        runs = {
+            shape: subprocess.Popen([*command, shape], stdout=subprocess.PIPE, text=True)
+            for shape in SHAPES
+        }
+        for shape, run in runs.items():
+            print(run.communicate()[0], end="", flush=True)
+            if run.returncode:
+                missed.append(f"real-memory on {shape}, draw {draw}")
 
 
 if __name__ == "__main__":

@@ -62,7 +62,8 @@ def test_a_lopsided_fleet_is_balanced_and_nothing_else_is_touched(
     assert operator.metric("ballast_reassigned_applications_total") == sum(map(SIZES.get, moved))
     assert operator.metric("ballast_shard_applications", shard=0) == argocd.loads()[0]
     eventually(lambda: len(argocd.events("Moved")) == len(moved))
-    assert all(e["message"].endswith((": Overload", ": Fill")) for e in argocd.events("Moved"))
+    reasons = {each["message"].rpartition(": ")[2] for each in argocd.events("Moved")}
+    assert reasons <= {"Overload", "Memory", "Fill"}
     row = kubectl("get", "shardpolicy").splitlines()[1].split()
     assert row[:8] == ["default", "Apply", "True", "True", "True", "3", "14", "90"]
 

@@ -83,8 +83,8 @@ def test_the_budget_and_the_cooldown_survive_a_restart(plane, argocd, start_oper
     assert len(audit.check(plane)) == 2
 
     moved = {name: shard for name, shard in argocd.shards().items() if shard}
-    drained = [{"shard": max(moved.values()), "drain": True}]
-    argocd.set_policy(moves={"maxPerInterval": 100}, shardSettings=drained)
+    argocd.edit_cluster(min(moved), annotations={"ballast.dev/allowed-shards": "0"})
+    argocd.set_policy(moves={"maxPerInterval": 100})
     eventually(lambda: operator.metric("ballast_moves_waiting", reason="Cooldown"))
     eventually(lambda: argocd.versions() != versions)
     assert moved.items() <= argocd.shards().items()

@@ -43,7 +43,7 @@ def test_the_log_has_one_line_for_each_decision(argocd, start_operator, log_form
 def test_kubectl_shows_the_state(argocd, start_operator, kubectl, kubeconfig, tmp_path):
     argocd.install(shards=2)
     argocd.add_clusters({"a": 3, "b": 2, "c": 1}, shard=0)
-    argocd.set_policy(adoptExisting=True, moves={"maxPerInterval": 0})
+    argocd.set_policy(adoptExisting=True, moves={"maxPerInterval": 0}, memory={"enabled": False})
     start_operator()
     eventually(lambda: argocd.condition("Balanced")["reason"] == "MovesPending")
 

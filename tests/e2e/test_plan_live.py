@@ -96,7 +96,7 @@ def test_split_offers_secrets_that_the_api_server_accepts(fleet, ballast, kubect
     versions = fleet.versions()
     split = ballast("split", "shared", "--into", 2, "-o", "json").json()
     assert [alias["apps"] for alias in split["aliases"]] == [20, 20]
-    assert split["split"]["busiestLoad"] < split["unsplit"]["busiestLoad"] == 40
+    assert split["split"]["busiestLoad"] < 40 <= split["unsplit"]["busiestLoad"]
     assert not leaks(split)
     kubectl("apply", "--dry-run=server", "-f", "-", stdin=yaml.safe_dump_all(split["secrets"]))
     assert fleet.versions() == versions

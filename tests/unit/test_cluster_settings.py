@@ -48,7 +48,7 @@ def test_opting_in_goes_one_cluster_at_a_time():
 
 
 def test_an_unmanaged_cluster_weighs_where_argo_cd_runs_it():
-    world = World(2, moves=UNPACED)
+    world = World(2, moves=UNPACED, memory={"enabled": False})
     world.add("theirs", apps=40, labels={ENABLED: "false"})
     world.run(0)
     there = world.cluster("theirs").applied

@@ -246,6 +246,7 @@ def test_the_search_fills_no_pod_so_that_a_release_would_kill_it():
 
 def test_the_well_pods_are_balanced_again_once_the_search_is_over():
     world = with_a_bad_cluster()
+    world.set_policy(moves={"settleSeconds": 0})
     start = world.now
     for name in world.on(1)[:4]:
         world.set_apps(name, 30)
@@ -311,7 +312,7 @@ def test_a_restart_ends_the_word_of_a_leak():
 
 
 def test_growth_that_stops_goes_to_the_clusters():
-    world = even_fleet(1500)
+    world = even_fleet(1500, moves={"settleSeconds": 0})
     world.sizes["c1"] += 200
     assert not world.play(1500).moves()
     assert world.play(600).moves() and not world.state.strays

@@ -36,7 +36,8 @@ def test_the_cooldown_counts_from_when_a_write_lands():
     world.write_delay = 25
     world.run()
     world.write_delay = 0
-    world.set_policy(shardSettings=[{"shard": 0, "drain": True}])
+    world.set_policy(shardSettings=[])
+    world.annotate("c0", {"allowed-shards": "1"})
     world.run(700)
     (there, *_), (back, *_) = world.writes
     assert back - there == 600

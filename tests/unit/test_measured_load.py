@@ -65,6 +65,7 @@ def test_no_data_is_needed_where_every_cluster_has_a_load_setting():
 
 def test_nothing_is_rebalanced_until_there_is_data():
     world = fleet()
+    world.set_policy(memory={"enabled": False})
     world.set_apps("a", 40)
     world.scrape(WARM - 1)
     assert loads(world) == [40, 4, 4, 4] and world.cluster("b").waiting.reason is Wait.NO_DATA

@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from ballast.model.fleet import FleetCluster, FleetMemory, FleetShard, Strategy, new_fleet
-from ballast.model.placement import Priority
 from ballast.placement import place
 from ballast.whatif.plan import make_plan
 from tests.support.memory import BASE, MemoryWorld
@@ -237,7 +236,7 @@ def with_memory(seed):
     share = sum(item.memory for item in items) / len(slots)
     capacity = rng.choice([None, round(share * rng.uniform(0.8, 2))])
     slots = [replace(slot, capacity=capacity) for slot in slots]
-    return items, slots, percent, rng.choice([Priority.LOAD_FIRST, Priority.MEMORY_FIRST])
+    return items, slots, percent
 
 
 SEEDS = range(300)
@@ -245,8 +244,8 @@ SEEDS = range(300)
 
 def test_a_shard_that_ends_past_its_capacity_takes_only_clusters_that_had_no_shard():
     for seed in SEEDS:
-        items, slots, percent, priority = with_memory(seed)
-        target = place(items, slots, percent, priority).shards
+        items, slots, percent = with_memory(seed)
+        target = place(items, slots, percent).shards
         for slot in (slot for slot in slots if slot.capacity is not None):
             there = [item for item in items if target[item.key] == slot.shard]
             moved_in = [i for i in there if i.shard != slot.shard and i.shard in range(len(slots))]
@@ -255,14 +254,14 @@ def test_a_shard_that_ends_past_its_capacity_takes_only_clusters_that_had_no_sha
 
 def test_a_plan_of_a_plan_is_empty_under_both_bounds():
     for seed in SEEDS:
-        items, slots, percent, priority = with_memory(seed)
-        target = place(items, slots, percent, priority).shards
+        items, slots, percent = with_memory(seed)
+        target = place(items, slots, percent).shards
         there = [replace(item, shard=target[item.key]) for item in items]
-        assert place(there, slots, percent, priority).shards == target, seed
+        assert place(there, slots, percent).shards == target, seed
 
 
 def test_the_order_of_the_input_does_not_matter_under_both_bounds():
     for seed in SEEDS[::3]:
-        items, slots, percent, priority = with_memory(seed)
-        expected = place(items, slots, percent, priority)
-        assert place(items[::-1], slots[::-1], percent, priority) == expected, seed
+        items, slots, percent = with_memory(seed)
+        expected = place(items, slots, percent)
+        assert place(items[::-1], slots[::-1], percent) == expected, seed

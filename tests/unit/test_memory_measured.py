@@ -90,7 +90,7 @@ def test_pods_that_cannot_be_scraped_leave_an_estimate_and_no_fault():
     world.unscrapable = {0, 1}
     world.scrape(5)
     assert not world.report.memory.measured and not world.cluster("a").memory_measured
-    assert world.report.memory.priority is Priority.LOAD_ALONE
+    assert world.report.memory.priority is Priority.BOTH
     assert [(p.reason, p.advice) for p in world.report.problems] == [("MetricsUnreachable", True)]
     assert world.report.holds("Balanced") and not world.moves()
 
@@ -222,36 +222,23 @@ def test_wandering_readings_move_nothing_once_the_fleet_is_at_rest(seed):
     assert world.busiest() <= 1.15 * (BASE + sum(world.sizes.values()) / 3)
 
 
-@pytest.mark.parametrize(
-    ("limit", "scraped", "priority"),
-    [
-        (4096, True, Priority.LOAD_FIRST),
-        (None, True, Priority.MEMORY_FIRST),
-        (4096, False, Priority.MEMORY_FIRST),
-        (None, False, Priority.LOAD_ALONE),
-    ],
-)
-def test_which_bound_comes_first(limit, scraped, priority):
+@pytest.mark.parametrize("limit", [4096, None])
+@pytest.mark.parametrize("scraped", [True, False])
+def test_one_rule_holds_with_or_without_a_limit_and_a_measurement(limit, scraped):
     world = hubs_and_edges(limit)
     world.unscrapable = set() if scraped else {0, 1, 2}
-    before = world.busiest()
     world.scrape(5)
-    assert world.report.memory.priority is priority
-    assert (world.busiest() <= 1.1 * before) == (priority is Priority.MEMORY_FIRST)
+    assert world.report.memory.priority is Priority.BOTH
+    rows = world.report.shards
+    by_load = max(row.load for row in rows) / 60
+    held = [sum(world.sizes[name] for name in world.on(row.shard)) for row in rows]
+    assert max(by_load, 3 * max(held) / sum(held)) < 1.25
 
 
 def test_conflicting_bounds_are_not_called_balanced():
     world = hubs_and_edges()
     world.scrape(5)
     assert not world.report.holds("Balanced")
-
-
-def test_a_plan_that_worsens_the_estimate_has_a_warning():
-    world = hubs_and_edges(**OBSERVE)
-    world.unscrapable = {0, 1, 2}
-    world.scrape(1)
-    (warning,) = world.problems("MemoryWorsens")
-    assert f"to {world.memory(2).target_mib} MiB" in warning and not world.report.holds("Degraded")
 
 
 def test_with_memory_off_the_load_alone_counts():
@@ -287,7 +274,9 @@ def test_every_output_has_the_same_figures():
     assert gauges["shard_memory_measured"][0,] == 1
     shard = next(iter(published(report)))[2]["data"]
     assert json.loads(shard["memory.json"])["nowMiB"] == pod.mib
-    assert {"name": "a", "memoryMiB": size}.items() <= json.loads(shard["clusters.json"])[0].items()
+    planned = world.cluster("a").target
+    listed = json.loads(list(published(report))[planned][2]["data"]["clusters.json"])
+    assert any({"name": "a", "memoryMiB": size}.items() <= each.items() for each in listed)
     assert f"Memory {pod.target_mib} MiB (measured), of a capacity of 800" in shard["summary"]
     assert f"adds {size} MiB to its pod (measured)" in explanation(world.cluster("a"))
     assert f" {pod.mib} " in overview(report, None)

@@ -23,26 +23,21 @@ def plan(ballast):
     return lambda text, *flags: ballast("plan", "-", "-o", "json", *flags, stdin=text).json()
 
 
-def test_a_fleet_that_says_nothing_of_memory_is_planned_by_load_with_a_warning(plan):
+def test_a_fleet_that_says_nothing_of_memory_is_balanced_by_its_estimate_too(plan):
     silent, off = (
         plan(fleet(3, *HUBS, *EDGES, **more)) for more in ({}, {"memory": {"enabled": False}})
     )
-    assert silent["moves"] == off["moves"] != []
     assert not silent["memory"]["measured"] and "memory" not in off
-    assert f"to {silent['summary']['busiestMiB']} MiB" in silent["notes"][0]
+    most = [max(row["after"]["clusters"] for row in each["shards"]) for each in (silent, off)]
+    assert most[0] <= 12 and most[1] >= 16
 
 
-def test_measured_memory_comes_first_without_a_limit(plan):
-    result = plan(fleet(3, *MEASURED, memory={"baseMiB": 100}))
-    assert result["memory"]["priority"] == "MemoryFirst"
-    assert [row["memory"]["nowMiB"] for row in result["shards"]] == [360, 360, 300]
-    assert result["summary"]["busiestMiB"] <= 100 + 1.1 * 240
-
-
-def test_load_comes_first_up_to_the_capacity(plan):
-    result = plan(fleet(3, *MEASURED, memory=NO_BURST | {"limitMiB": 750}))
-    assert result["memory"]["priority"] == "LoadFirst"
-    assert 500 < result["summary"]["busiestMiB"] <= 600
+@pytest.mark.parametrize("limit", [{}, {"limitMiB": 750}])
+def test_neither_measure_gives_way_alone_with_or_without_a_limit(plan, limit):
+    result = plan(fleet(3, *MEASURED, memory=NO_BURST | limit))
+    assert result["memory"]["priority"] == "Both"
+    assert result["summary"]["busiestMiB"] <= 100 + 1.2 * 240
+    assert max(row["after"]["load"] for row in result["shards"]) <= 1.2 * 60
 
 
 def test_it_says_what_limit_the_pods_need_and_whether_a_shard_can_be_lost(plan, ballast):

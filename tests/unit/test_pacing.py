@@ -69,7 +69,8 @@ def test_a_moved_cluster_waits_out_its_cooldown():
     world = World(2, shardSettings=[{"shard": 0, "drain": True}])
     world.add("a", apps=1, shard=0, ours=True)
     world.run()
-    world.set_policy(shardSettings=[{"shard": 1, "drain": True}])
+    world.set_policy(shardSettings=[])
+    world.annotate("a", {"allowed-shards": "0"})
     world.run(599)
     assert world.shards() == {"a": 1} and waits(world) == {"Cooldown": 1}
     world.run(1)

@@ -158,21 +158,8 @@ def pressure(fleet, slot):
     return Fraction(sum(item.load for item in fleet if item.shard == slot.shard), slot.weight)
 
 
-def test_no_move_or_swap_is_left_that_takes_a_tenth_off_a_shard_over_its_bound(cases):
-    tried = 0
-    for seed, items, slots, _, placement in cases:
-        fleet, load = applied(items, placement), totals(items, placement)
-        for slot in slots:
-            if slot.weight and not slot.emptying and load[slot.shard] > placement.bound[slot.shard]:
-                for to, after in moves_and_swaps(fleet, slots, slot.shard):
-                    tried += 1
-                    peak = max(pressure(after, slot), pressure(after, slots[to]))
-                    assert peak > Fraction(9, 10) * pressure(fleet, slot), seed
-    assert tried > 1000
-
-
 def test_no_move_or_swap_is_left_that_lowers_the_peak_by_a_tenth(cases):
-    """This one does not take the planner's word for the bounds."""
+    """This does not take the planner's word for the bounds."""
     tried = 0
     for seed, items, slots, percent, placement in cases:
         if not seed.startswith("awkward") and percent <= 110:
@@ -185,30 +172,19 @@ def test_no_move_or_swap_is_left_that_lowers_the_peak_by_a_tenth(cases):
     assert tried > 1000
 
 
-def test_syncs_never_leave_a_higher_peak_over_the_bound(cases):
+def test_syncs_spare_their_clusters_and_cost_little_balance(cases):
     def peak(items, slots, placement):
         load = totals(items, placement)
-        over = [s for s in slots if load[s.shard] > placement.bound[s.shard]]
-        return max((load[slot.shard] / slot.weight for slot in over), default=0)
+        return max(load[slot.shard] / slot.weight for slot in slots)
 
+    moved = Counter()
     for seed, items, slots, percent, placement in cases:
         if not seed.startswith("awkward") and any(item.reluctant for item in items):
             idle = place([replace(item, reluctant=False) for item in items], slots, percent)
-            assert peak(items, slots, placement) <= peak(items, slots, idle), seed
-
-
-def test_syncs_add_at_most_half_of_the_load_that_they_keep_in_place(cases):
-    steered = 0
-    for seed, items, slots, percent, placement in cases:
-        if any(item.reluctant for item in items):
-            idle = place([replace(item, reluctant=False) for item in items], slots, percent)
-            extra = sum(
-                i.load * ((i.key in placement.reasons) - (i.key in idle.reasons)) for i in items
-            )
-            spared = idle.reasons.keys() - placement.reasons.keys()
-            assert extra <= sum(i.load for i in items if i.reluctant and i.key in spared) / 2, seed
-            steered += placement != idle
-    assert steered > 10
+            assert peak(items, slots, placement) <= percent / 95 * peak(items, slots, idle), seed
+            for name, plan in (("syncing", placement), ("idle", idle)):
+                moved[name] += sum(item.reluctant and item.key in plan.reasons for item in items)
+    assert moved["syncing"] < moved["idle"]
 
 
 def test_the_order_of_the_input_changes_nothing(cases):

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from ballast.model.placement import Item, Priority, Reason, Slot
+from ballast.model.placement import Item, Reason, Slot
 from ballast.placement import place
 from ballast.placement.arrivals import Ring, point
 
@@ -97,7 +97,7 @@ def test_a_new_shard_is_filled_although_the_others_are_within_the_bound():
 
 def test_an_overloaded_shard_sheds_little():
     placement = place(running([60, 40, 9, 5], [93], [93]), slots(3))
-    assert placement.reasons == {"0.3": Reason.OVERLOAD}
+    assert placement.reasons == {"0.2": Reason.OVERLOAD}
 
 
 def test_clusters_are_swapped_where_no_single_move_fits():
@@ -171,20 +171,9 @@ def test_a_reluctant_cluster_goes_only_if_no_other_will_do():
     assert set(place([busy, *running([105], [85])], slots(2)).reasons) == {"busy"}
 
 
-def test_holding_the_reluctant_clusters_leaves_the_second_measures_shares_as_they_are():
-    # Load, memory and shard. All but c and d are reluctant.
-    rows = [(2, 60, 2), (1, 70, 0), (3, 20, 2), (6, 80, 2), (9, 40, 0), (8, 80, 0)]
-    items = [
-        Item(key, load, shard, reluctant=key not in "cd", memory=mib)
-        for key, (load, mib, shard) in zip("abcdef", rows, strict=True)
-    ]
-    placement = place(items, slots(3), 110, Priority.MEMORY_FIRST)
-    assert placement.shards == {"a": 2, "b": 2, "c": 1, "d": 0, "e": 0, "f": 1}
-
-
-def test_clusters_without_load_or_memory_do_not_stop_the_second_measure():
+def test_clusters_without_load_or_memory_do_not_stop_the_balance_of_memory():
     items = [Item(f"c{n}", 0, 0, memory=mib) for n, mib in enumerate([0, 0, 50, 50])]
-    placement = place([*items, Item("other", 0, 1)], slots(2), 110, Priority.LOAD_FIRST)
+    placement = place([*items, Item("other", 0, 1)], slots(2))
     assert {placement.shards["c2"], placement.shards["c3"]} == {0, 1}
 
 
@@ -237,6 +226,6 @@ def test_a_reluctant_cluster_goes_rather_than_twenty_times_its_load():
 
 def test_a_swap_is_found_among_the_allowed_shards_however_roomy_the_others_are():
     two = frozenset({0, 1})
-    items = [replace(i, allowed=two) for i in running([60, 55], [50, 45])]
+    items = [replace(i, allowed=two) for i in running([65, 55], [50, 40])]
     items += [Item(f"other-{shard}", 94, shard, fixed_shard=shard) for shard in range(2, 14)]
     assert sorted(totals(items, place(items, slots(14)))[:2]) == [105, 105]

@@ -46,7 +46,7 @@ def test_an_empty_fleet_has_an_empty_plan(plan, ballast):
 def test_the_table_has_bars_moves_and_the_way_out_for_a_giant(ballast):
     lines = [" ".join(line.split()) for line in ballast("plan", FLEET).out.splitlines()]
     assert lines[1] == f"0 1,540 {'█' * 20} 1,200 {'█' * 16}{'░' * 4} 464 1 oversized cluster"
-    assert "prod-us 340 0 2 Fill" in lines
+    assert "prod-us 340 0 2 Overload" in lines
     assert any("More shards cannot" in line and "ballast split prod-eu" in line for line in lines)
 
 

@@ -103,7 +103,7 @@ def test_the_rest_of_a_fill_is_planned_though_a_fresh_plan_would_stop():
     fleet, plan = world.fleet_and_plan()
     remaining = {each.name: each.target for each in world.report.clusters if each.reason}
     assert remaining and {move.name: move.to for move in plan.moves} == remaining
-    assert "middle of a plan" in " ".join(plan.notes)
+    assert "settled on a plan" in " ".join(plan.notes)
     assert make_plan(through_a_file(fleet), Strategy.BALLAST).moves == plan.moves
 
 

@@ -30,14 +30,6 @@ def test_a_fill_ends_where_it_was_first_planned_to():
     assert not any(record.target for record in world.state.clusters.values())
 
 
-def test_a_plan_is_stored_only_once_it_has_begun():
-    world = World(2, moves={"maxPerInterval": 0})
-    world.add_all({f"c{n}": 1 for n in range(8)}, shard=0)
-    world.run()
-    assert any(each.reason for each in world.report.clusters)
-    assert not any(record.target for record in world.state.clusters.values())
-
-
 def test_a_failover_under_way_keeps_its_targets():
     world = World(4, moves={"maxPerInterval": 1})
     world.add_all({f"c{n}": 1 + n % 3 for n in range(24)}, {f"c{n}": n % 4 for n in range(24)})

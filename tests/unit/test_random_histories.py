@@ -120,6 +120,7 @@ class History:
         world.scale(world.workload.replicas)
         for name in world.inventory.secrets:
             world.annotate(name, {})
+            world.edit_apps(name, busy=False)
         world.run(3000, reconciling=False, each=self.judge_writes)
         writes = len(world.writes)
         world.run(3000, reconciling=False)

@@ -24,7 +24,7 @@ def test_nothing_goes_to_a_new_shard_until_the_last_pod_knows_it():
         assert 3 not in world.shards().values() or world.pod(0) is None
     world.roll_one()
     world.run()
-    assert {move.to for move in world.moves()} == {3}
+    assert sum(move.to == 3 for move in world.moves()) >= 5
 
 
 def test_a_rolling_restart_moves_nothing_even_in_a_lopsided_fleet():

@@ -7,7 +7,7 @@ from tests.support.world import UNPACED, World, server_of
 
 def making_room(**moves):
     """A pin takes `big` off shard 0, and the small clusters of shard 1 are to take its place."""
-    world = World(2, moves=UNPACED | moves)
+    world = World(2, moves=UNPACED | moves, memory={"enabled": False})
     world.add("big", apps=25, shard=0, ours=True, settings={"pin": 1})
     world.add_all(dict.fromkeys("abcde", 5), 1)
     return world

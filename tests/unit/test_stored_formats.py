@@ -66,7 +66,8 @@ def contained(old, new):
         return all(key in new and contained(value, new[key]) for key, value in old.items())
     if isinstance(old, list):
         return len(old) == len(new) and all(map(contained, old, new))
-    return old == new
+    # Both of these values now read as the one rule that took their place.
+    return old == new or (old in ("LoadFirst", "MemoryFirst") and new == "Both")
 
 
 @pytest.mark.parametrize(

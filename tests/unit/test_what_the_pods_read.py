@@ -168,7 +168,7 @@ def test_without_uids_the_plan_invents_no_move(plan):
     assert {(c["previousShard"], c["reason"]) for c in found["clusters"]} == {
         (None, "OwnerUnknown")
     }
-    assert not found["moves"] and "unknown" in found["notes"][0]
+    assert not found["moves"] and "unknown" in str(found["notes"])
 
 
 def test_an_orphan_is_no_new_cluster(plan):

@@ -58,7 +58,11 @@ def _next_records(assessment: Assessment, paced: Paced) -> dict[str, ClusterReco
         records[server] = replace(records[server], syncing_since=since)
     for server, intent in paced.intents.items():
         records[server] = replace(records[server], intent=intent)
-    for server, target in targets_to_store(clusters, assessment.targets, paced.moved).items():
+    balances = any(reason.only_balances for reason in assessment.targets.kinds)
+    # A suspended policy stores no plan, so suspending it is a way to have one made afresh.
+    tentative = assessment.lasting.provisional or assessment.inputs.spec.suspend
+    settled = paced.moved or (balances and not tentative)
+    for server, target in targets_to_store(clusters, assessment.targets, settled).items():
         records[server] = replace(records[server], target=target)
     return records | departed_records(assessment.inputs, clusters.absent)
 
@@ -82,6 +86,8 @@ def _next_state(
         rollout=topology.rollout.progress,
         rollout_since=topology.rollout.since,
         layout=layout_of(assessment.targets.question),
+        watched_since=assessment.lasting.watched_since,
+        uneven_since=assessment.lasting.uneven_since,
         pending_resize=resize.pending,
         resize=resize.resize,
         ceiling=topology.ceiling,

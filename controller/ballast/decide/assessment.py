@@ -12,6 +12,7 @@ from ballast.decide.handover import Handovers, follow_handovers
 from ballast.decide.health import Shards, assess_shards
 from ballast.decide.inputs import Inputs
 from ballast.decide.kills import Kills, judge_kills
+from ballast.decide.lasting import Lasting, judge_lasting
 from ballast.decide.load import Loads, weigh_clusters
 from ballast.decide.memory import Memory, size_memory
 from ballast.decide.sharing import SharedClusters, find_shared
@@ -51,6 +52,8 @@ class Assessment(Struct, frozen=True):
     claims: Claims
     # Where should each cluster be?
     targets: Targets
+    # Has the gain of a plan that only balances lasted for long enough?
+    lasting: Lasting
     # Those of all the stages, after the problems that came with the snapshot.
     findings: Findings
 
@@ -84,6 +87,7 @@ def assess(inputs: Inputs, topology: Topology, cache: Cache) -> Assessment:
     stalls = find_stalls(inputs, shards, clusters)
     claims = check_claims(inputs, shards, clusters)
     targets = solve(pose_question(inputs, shards, kills, shared, loads, memory))
+    lasting = judge_lasting(inputs, targets, has_figures=loads.measured and not memory.measuring)
 
     stages = (topology, shards, clusters, shared, loads, memory, kills, handovers, stalls, claims)
     findings = merged(
@@ -91,6 +95,7 @@ def assess(inputs: Inputs, topology: Topology, cache: Cache) -> Assessment:
             Findings(inputs.snapshot.problems),
             *(stage.findings for stage in stages),
             *explain_targets(shards, clusters, shared, targets),
+            lasting.findings,
         ]
     )
-    return Assessment(inputs, *stages, targets, findings)
+    return Assessment(inputs, *stages, targets, lasting, findings)

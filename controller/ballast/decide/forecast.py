@@ -24,7 +24,6 @@ from ballast.model.memory import (
     ShardMemory,
     basis,
     mostly_measured,
-    priority_of,
 )
 from ballast.model.objects import Ref
 from ballast.model.placement import Item, Priority, Slot
@@ -33,7 +32,7 @@ from ballast.placement import place
 from ballast.placement.assignment import SPARE_CAPACITY
 from ballast.placement.capacity import mib_as_placed, past_capacity
 from ballast.placement.shares import has_share, takes_work
-from ballast.placement.solver import missing_capacity
+from ballast.placement.solver import level_memory, missing_capacity
 
 
 class Forecasts(Struct, frozen=True):
@@ -68,7 +67,7 @@ def forecast_memory(assessment: Assessment) -> Forecasts:
 def _explain(
     assessment: Assessment, forecast: MemoryForecast, rows: Mapping[int, ShardMemory]
 ) -> Iterator[Findings]:
-    """Yield the problems: clusters that fit nowhere, pods that stay too full, and a worse peak."""
+    """Yield the problems: clusters that fit nowhere, and pods that stay too full."""
     memory, targets = assessment.memory, assessment.targets
     for server, lack in sorted(targets.stranded.items()):
         each, size = assessment.clusters.by_server[server], memory.sizes[server]
@@ -92,20 +91,8 @@ def _explain(
             advice = not (row.measured or killed)
             yield problem(Cause.OVER_CAPACITY, Ref("Shard", str(number)), message, advice)
 
-    unguarded = memory.priority is Priority.LOAD_ALONE and not memory.measuring
-    rebalances = any(reason.rebalances for reason in targets.reasons.values())
-    if unguarded and rebalances and (worse := describe_worsening(rows.values())):
-        message = (
-            f"by an estimate, {worse}. To have memory balanced too, let Ballast reach the pods' "
-            "metrics, or give them a memory limit."
-        )
-        yield problem(Cause.MEMORY_WORSENS, assessment.inputs.policy, message, advice=True)
-
 
 # Each pod
-
-# A plan that raises the busiest pod's memory by less than this part is no worse.
-_NOTICEABLE = 0.05
 
 
 def shard_memories(
@@ -145,14 +132,6 @@ def shard_memories(
         )
 
     return {shard: row(shard) for shard in shards}
-
-
-def describe_worsening(rows: Iterable[ShardMemory]) -> str:
-    """Return a clause that says how the plan raises the busiest pod's memory, or "" if not."""
-    before, after = map(max, zip(*((row.mib, row.target_mib) for row in rows), strict=True))
-    if after <= (1 + _NOTICEABLE) * before:
-        return ""
-    return f"the plan takes the busiest pod from {before:,} to {after:,} MiB"
 
 
 # The fleet
@@ -220,13 +199,13 @@ def forecast_fleet(
         mean = (sum(used.values()) - largest) / (len(working) - 1)
         after_loss = max(after_loss, math.ceil(mean + largest))
     # The plan keeps to the last measurement when pods fall silent, but the figures are estimates.
-    confirmed = mostly_measured((row.mib - pods.base, row.measured) for row in rows)
+    confirmed = not mostly_measured((row.mib - pods.base, not row.measured) for row in rows)
     # A kill is evidence too, and whoever has pods dying needs a figure to act on.
     guessed = not (pods.measured or (pods.any_killed and limited))
     too_large = any(item.memory > widest for item in items)
     return MemoryForecast(
         measured=pods.measured and confirmed,
-        priority=pods.priority,
+        priority=Priority.BOTH,
         base_mib=pods.base,
         limit_mib=min(pods.limits.values(), default=None),
         go_mem_limit_mib=pods.usual.go_limit,
@@ -290,13 +269,11 @@ def _enough(
         sizes = [item.memory for item in items]
         mean = sum(sizes) / len(takers)
         return math.ceil(max(mean + max(sizes), _most_confined(items)) / (1 - SPARE_CAPACITY))
-    unlimited = [replace(slot, capacity=None) for slot in slots]
-    level = place(items, unlimited, 100, Priority.MEMORY_FIRST).shards
+    level = level_memory(items, slots).shards
     capacity = max([least, *mib_as_placed(items, level).values()])
-    priority = priority_of(pods.measured, limited=True)
     for _ in range(_MOST_TRIALS):
         trial = [replace(slot, capacity=capacity) for slot in slots]
-        if not missing_capacity(items, trial, place(items, trial, priority=priority)):
+        if not missing_capacity(items, trial, place(items, trial)):
             return capacity
         capacity = math.ceil(capacity * _TRIAL_STEP)
     return max(capacity, peak)

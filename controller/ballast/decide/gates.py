@@ -180,7 +180,11 @@ def why_move_waits(
         return delay(Wait.NO_DATA, "a signal of spec.load has no data")
     if assessment.memory.measuring and (reason.rebalances or reason is Reason.SPREAD):
         return delay(Wait.NO_DATA, "the pods' memory is being measured")
-    if assessment.inputs.now < (cool_at := cooldown_ends(assessment.inputs, assessed)):
+    if (due_at := assessment.lasting.due_at) and reason.only_balances:
+        return delay(Wait.SETTLING, f"it moves if the imbalance lasts until {timestamp(due_at)}")
+    # Someone waits for a drain, and the other moves of its plan may be what makes room for it.
+    cool_at = 0 if Reason.DRAIN in targets.kinds else cooldown_ends(assessment.inputs, assessed)
+    if assessment.inputs.now < cool_at:
         return delay(Wait.COOLDOWN, f"it may move again at {timestamp(cool_at)}", wake_at(cool_at))
     return None
 
@@ -210,10 +214,15 @@ def delay_for_trial(assessment: Assessment, to: int, taken: bool) -> Delay | Non
     return delay(Wait.SETTLING, message, wake_at(ends_at) if ends_at else NOTHING)
 
 
-def delay_for_sync(inputs: Inputs, server: str, since: float) -> Delay | None:
-    """Return a Delay for a cluster that is syncing, unless its move has waited long enough."""
+def delay_for_sync(inputs: Inputs, server: str, since: float, can_wait: bool) -> Delay | None:
+    """Return a Delay for a cluster that is syncing, unless its move is due and has waited enough.
+
+    A move that `can_wait` never interrupts a sync.
+    """
     limit = since + inputs.spec.moves.sync_wait_seconds
+    findings = watch(server) + (wake_at(limit) if inputs.now < limit else NOTHING)
+    if can_wait:
+        return delay(Wait.SYNCING, "a sync is running", findings)
     if inputs.now >= limit:
         return None
-    message = f"a sync is running; waits until {timestamp(limit)}"
-    return delay(Wait.SYNCING, message, wake_at(limit) + watch(server))
+    return delay(Wait.SYNCING, f"a sync is running; waits until {timestamp(limit)}", findings)

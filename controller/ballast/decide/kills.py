@@ -121,7 +121,13 @@ def judge_kills(inputs: Inputs, shards: Shards, clusters: Clusters, memory: Memo
             slots[shard.number] = replace(slot, emptying=None, intake=1)
         elif shard.record.health is not Health.PASSING:
             slots[shard.number] = replace(slot, intake=0)
-    searched = frozenset(shard for shard, cause in causes.items() if cause is KillCause.CLUSTER)
+    # Once a trial has failed the cause is known, and the others need not leave one by one.
+    searched = frozenset(
+        shard
+        for shard, cause in causes.items()
+        if cause is KillCause.CLUSTER
+        and not any(each.restriction is Restriction.QUARANTINED for each in on[shard])
+    )
     on_trial = trials(inputs, clusters) if searched else {}
     clusters = amended(clusters, held)
     return Kills(tuple(slots), clusters, memory, searched, on_trial, merged(findings))

@@ -20,9 +20,8 @@ from ballast.decide.peaks import fatal_limit, read_peaks, with_peaks
 from ballast.decide.sharing import SharedClusters
 from ballast.model.capacity import PodMemory, Pods, allowance
 from ballast.model.decision import NOTHING, Findings, wake_at
-from ballast.model.memory import Costs, Footprint, mostly_measured, priority_of
+from ballast.model.memory import Costs, Footprint, mostly_measured
 from ballast.model.objects import Container
-from ballast.model.placement import Priority
 from ballast.model.snapshot import Scrape
 from ballast.model.state import Peak, Stray
 
@@ -52,10 +51,6 @@ class Memory(Struct, frozen=True):
     peaks: Mapping[int, Peak] = {}
     strays: Mapping[int, Stray] = {}
     findings: Findings = NOTHING
-
-    @property
-    def priority(self) -> Priority:
-        return self.pods.priority if self.pods else Priority.LOAD_ALONE
 
     @property
     def fullest(self) -> int:
@@ -90,9 +85,8 @@ def size_memory(
         confirmed = _is_confirmed(inputs, shard, scrape, estimates.base + used[number] + pod.stray)
         each[number] = replace(pod, confirmed=confirmed)
         held[number] = used[number] + left[number] + stray
-    priority = priority_of(known, limited=any(pod.limit for pod in each.values()))
     usual = _next_pod(template, shards, each)
-    pods = Pods(known, priority, estimates.base, each, usual, policy.limit_percent)
+    pods = Pods(known, estimates.base, each, usual, policy.limit_percent)
 
     syncing = {each.applied for each in clusters if each.cluster.tally.busy}
     peaks, doubtful = read_peaks(inputs.previous.peaks, scrapes, pods, held, syncing, inputs.now)

@@ -245,7 +245,7 @@ class _Move(Struct, frozen=True, gc=False):
     to: int
     load: int
     mib: int
-    # It may take its target past the bound of load, though never past the pod's capacity.
+    # It may take its target past its bounds, though never past the pod's capacity.
     pressing: bool
     during_sync: bool
     # It has passed every gate, and now needs only room and a place in the budget.
@@ -267,7 +267,8 @@ def _pass_gates(
         if syncing and not wait:
             if (since := each.record.syncing_since) is None:
                 since = batch.syncing_since[server] = assessment.inputs.now
-            wait = gates.delay_for_sync(assessment.inputs, server, since)
+            can_wait = assessment.lasting.can_wait
+            wait = gates.delay_for_sync(assessment.inputs, server, since, can_wait)
         if not wait and each.applied in assessment.kills.searched:
             wait = gates.delay_for_trial(assessment, to, to in taken)
             taken.add(to)
@@ -404,19 +405,25 @@ class _Room:
                 mib[sent.to] += size
         self._mib_left = {s.shard: s.room(mib[s.shard]) for s in assessment.targets.question.slots}
 
-        final = self._load.copy()
+        final, final_mib = self._load.copy(), mib.copy()
         for move in moves:
             self._load[move.source] += move.load
             final[move.to] += move.load
+            final_mib[move.source] -= move.mib
+            final_mib[move.to] += move.mib
         # Where the plan itself ends over the bound, its end is the limit.
-        bounds = assessment.targets.placement.bound
-        self._limit = {shard: max(bound, final[shard], 1) for shard, bound in bounds.items()}
+        placement = assessment.targets.placement
+        self._limit = {s: max(bound, final[s], 1) for s, bound in placement.bound.items()}
+        bounds = placement.memory.bound if placement.memory else dict.fromkeys(self._limit, 0)
+        self._mib_limit = {s: max(bound, final_mib[s], 1) for s, bound in bounds.items()}
+        self._mib = mib
         # A move that a gate has stopped will make room on these shards.
         self._awaiting = {m.source for m in moves if not m.ready and m.source != m.to}
 
     def _strain(self, move: _Move) -> float:
-        """Return the load that the move would give its target, as a fraction of the limit."""
-        return (self._load[move.to] + move.load) / self._limit[move.to]
+        """Return what the move would bring its target to, as a part of the tighter limit."""
+        by_load = (self._load[move.to] + move.load) / self._limit[move.to]
+        return max(by_load, (self._mib[move.to] + move.mib) / self._mib_limit[move.to])
 
     def _has_memory(self, move: _Move) -> bool:
         return not move.mib or move.mib <= self._mib_left[move.to]
@@ -432,6 +439,8 @@ class _Room:
         if move.source != move.to:
             self._load[move.source] -= move.load
             self._load[move.to] += move.load
+            self._mib[move.source] -= move.mib
+            self._mib[move.to] += move.mib
             self._mib_left[move.to] -= move.mib
 
     def find_exchange(self, blocked: Sequence[_Move]) -> list[_Move]:

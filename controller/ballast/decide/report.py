@@ -16,7 +16,7 @@ from ballast.decide.resize import ResizeStep
 from ballast.decide.sizing import Sizing
 from ballast.model.balance import judge_balance
 from ballast.model.decision import Findings
-from ballast.model.messages import counted, some
+from ballast.model.messages import counted, some, timestamp
 from ballast.model.objects import Container
 from ballast.model.policy import Mode, PolicySpec
 from ballast.model.problems import Cause, Problem
@@ -90,6 +90,7 @@ def build_report(
         memory=forecast.fleet,
         recommendation_basis=sizing.basis,
         selector=",".join(f"{key}={value}" for key, value in sorted(labels.items())),
+        provisional=assessment.lasting.provisional,
         admission=offer_shards(assessment),
         vitals=tuple(_vitals(inputs, assessment.shards)),
     )
@@ -247,6 +248,10 @@ def _balanced(
     if shards.frozen:
         return condition(Balanced.FROZEN, "Half or more of the shards look critical.")
     if pending := [cluster for cluster in clusters if cluster.pending]:
+        if due_at := assessment.lasting.due_at:
+            moves = counted(len(pending), "move")
+            message = f"{moves} to go, if the imbalance lasts until {timestamp(due_at)}."
+            return condition(Balanced.MOVES_PROVISIONAL, message)
         waits = Counter(cluster.waiting.reason for cluster in pending if cluster.waiting)
         detail = ", ".join(f"{number} on {wait}" for wait, number in sorted(waits.items()))
         waiting = f", waiting: {detail}" if waits else ""
@@ -282,8 +287,6 @@ def _balanced(
     if any(shards.each[number].slot.emptying for number in over):
         message = f"{where}, which is to be emptied, but no other shard can take its clusters."
         return condition(Balanced.WAITING_FOR_SHARD, message)
-    if why := balance.conflict(assessment.memory.priority):
-        return condition(Balanced.BOUNDS_CONFLICT, f"{where}. {why}")
     limits = {row.shard: mib for row in rows if row.memory and (mib := row.memory.limit_mib)}
     most = max(limits.get(number, math.inf) for number in over)
     if small := [f"{n} ({mib:,} MiB)" for n, mib in limits.items() if mib < most]:
@@ -292,9 +295,11 @@ def _balanced(
             "limit, and may lack the room. Give every pod the same limit."
         )
         return condition(Balanced.BOUND_OUT_OF_REACH, message)
+    if why := balance.conflict:
+        return condition(Balanced.BOUNDS_CONFLICT, f"{where}. {why}")
     if limits:
         where += ", within the pods' capacity"
-    message = f"{where}, and no move would help. Raise spec.maxLoadPercent to accept that."
+    message = f"{where}, and no move is worth its cost. Raise spec.maxLoadPercent to accept that."
     return condition(Balanced.BOUND_OUT_OF_REACH, message)
 
 

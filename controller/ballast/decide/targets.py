@@ -5,12 +5,14 @@ Question, by asking the solver in `ballast.placement`. `ballast plan` makes a Qu
 file too, and gives it to the same `solve`.
 
 The budget spreads a plan's moves over many decisions. Planning afresh from a half-done plan could
-stop the filling of a new shard early, or undo half of a swap. So from a plan's first move on, its
+stop the filling of a new shard early, or undo half of a swap. And a plan that someone has seen in
+Observe mode must be the one that Apply carries out. So once a plan is no longer provisional, its
 remaining targets are stored, and the solver starts from those and not from where the clusters are.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 
 import mmh3
 from msgspec import Struct
@@ -27,7 +29,7 @@ from ballast.decide.sharing import SharedClusters
 from ballast.model.decision import Findings, cluster_problem, problem
 from ballast.model.messages import some
 from ballast.model.objects import Ref
-from ballast.model.placement import Item, Placement, Priority, Reason, Slot
+from ballast.model.placement import Bounds, Item, Placement, Reason, Slot
 from ballast.model.problems import Cause
 from ballast.model.report import Restriction
 from ballast.model.state import Change, Health, Target
@@ -43,7 +45,6 @@ _FROM_SETTINGS = (
     Reason.OPT_OUT,
     Reason.OWNER_UNKNOWN,
 )
-_FOR_BALANCE = (Reason.OVERLOAD, Reason.MEMORY, Reason.FILL, Reason.SPREAD)
 
 
 class Question(Struct, frozen=True):
@@ -54,7 +55,6 @@ class Question(Struct, frozen=True):
     items: Sequence[Item]
     slots: Sequence[Slot]
     max_load_percent: int
-    priority: Priority
     # The shards whose pods are not ready.
     unready: frozenset[int]
     # The shards whose pods were lately killed for memory.
@@ -97,6 +97,8 @@ class Targets(Struct, frozen=True):
     resumed: bool
     # The clusters that are to move and fit nowhere, each with the MiB that are missing.
     stranded: Mapping[str, int]
+    # The reasons that occur among `reasons`.
+    kinds: frozenset[Reason]
 
 
 # From the fleet to a Question
@@ -121,7 +123,10 @@ def pose_question(
         if each.baseline is None and each.restriction not in (None, Restriction.PINNED):
             continue
         items.append(_item(inputs, each, load_of[server], memory.sizes[server]))
-        if each.record.target:
+        # Another cluster may move in place of one whose syncs never end.
+        since = each.record.syncing_since
+        given_up = since is not None and inputs.now >= since + inputs.spec.moves.sync_wait_seconds
+        if each.record.target and not (given_up and each.record.target.reason.only_balances):
             stored[server] = each.record.target
         if each.required_write and (reason := _reason_of_required_write(inputs, each)):
             due[server] = reason
@@ -136,7 +141,6 @@ def pose_question(
         if memory.pods
         else kills.slots,
         max_load_percent=inputs.spec.max_load_percent,
-        priority=memory.priority,
         unready=frozenset(shard.number for shard in shards.each if not shard.ready),
         killed=frozenset(shard.number for shard in shards.each if shard.killed),
         under_way=stored,
@@ -144,7 +148,7 @@ def pose_question(
         opting_out=opting_out,
         parts=frozenset([*homes, *(guest.key for guest in guests)]),
     )
-    still_valid = inputs.spec.writes and layout_of(question) == inputs.previous.layout
+    still_valid = not inputs.spec.suspend and layout_of(question) == inputs.previous.layout
     return question if still_valid else replace(question, under_way={})
 
 
@@ -199,8 +203,6 @@ def layout_of(question: Question) -> str:
     The digest is stored too, so a release that computes it otherwise ends any plan under way.
     """
     shape: list[object] = [(slot.weight, str(slot.emptying)) for slot in question.slots]
-    if question.priority is not Priority.LOAD_ALONE:
-        shape.append(str(question.priority))
     shape += sorted(question.killed)
     return mmh3.hash_bytes(repr((shape, question.max_load_percent))).hex()[:16]
 
@@ -211,13 +213,17 @@ def layout_of(question: Question) -> str:
 def solve(question: Question) -> Targets:
     """Return where each item should be.
 
-    A plan that is under way goes on, unless its moves no longer fit or are no longer needed.
+    A stored plan goes on, unless its moves no longer fit or are no longer needed, or it would have
+    to be amended and a new one has fewer moves.
     """
-    if question.under_way:
-        targets, stuck = _attempt(question, resume=True)
-        if not stuck and not _overload_is_gone(targets):
-            return targets
-    return _attempt(question, resume=False)[0]
+    if not question.under_way:
+        return _attempt(question, resume=False)[0]
+    targets, stuck = _attempt(question, resume=True)
+    usable = not stuck and not _is_needless(targets)
+    if usable and not any(why.only_balances for why in targets.placement.reasons.values()):
+        return targets
+    fresh = _attempt(question, resume=False)[0]
+    return targets if usable and len(targets.reasons) <= len(fresh.reasons) else fresh
 
 
 def _attempt(question: Question, resume: bool) -> tuple[Targets, bool]:
@@ -240,7 +246,8 @@ def _attempt(question: Question, resume: bool) -> tuple[Targets, bool]:
     # A cluster that is shared already is not told to be divided.
     placement = replace(placement, giants=placement.giants - question.parts)
     stranded = {**placement.stranded, **stuck}
-    return Targets(question, items, placement, reasons, resume, stranded), bool(stuck)
+    kinds = frozenset(reasons.values())
+    return Targets(question, items, placement, reasons, resume, stranded, kinds), bool(stuck)
 
 
 def _place(question: Question, items: Sequence[Item]) -> Placement:
@@ -248,22 +255,24 @@ def _place(question: Question, items: Sequence[Item]) -> Placement:
 
     Those take clusters off a shard that is to be emptied, or off a pod that is past its capacity.
     """
-    slots, percent, priority = question.slots, question.max_load_percent, question.priority
+    slots, percent = question.slots, question.max_load_percent
     if not question.awaited:
-        return place(items, slots, percent, priority)
+        return place(items, slots, percent)
     used = mib_by_shard(items)
     keeping = {s.shard for s in slots if not s.emptying and s.room(used[s.shard]) >= 0}
     held = [
         replace(i, fixed_shard=i.shard) if i.shard in keeping and i.fixed_shard is None else i
         for i in items
     ]
-    placement = place(held, slots, percent, priority)
+    placement = place(held, slots, percent)
     shards, reasons = dict(placement.shards), dict(placement.reasons)
     for item in items:
         reason = reasons.get(item.key)
         if reason is Reason.OVER_CAPACITY and item.shard in question.killed:
             reasons[item.key] = Reason.OUT_OF_MEMORY
-        elif reason in _FOR_BALANCE and item.shard is not None:
+        elif (
+            reason and (reason.only_balances or reason is Reason.SPREAD) and item.shard is not None
+        ):
             shards[item.key] = item.shard
             del reasons[item.key]
     return replace(placement, shards=shards, reasons=reasons)
@@ -320,19 +329,38 @@ def _as_they_run(question: Question, items: Sequence[Item]) -> list[Item]:
     ]
 
 
-def _overload_is_gone(targets: Targets) -> bool:
-    """Return whether the moves that are left would only relieve shards that are within bounds."""
-    if any(reason not in (Reason.OVERLOAD, Reason.MEMORY) for reason in targets.reasons.values()):
-        return False
-    load, mib = Counter[int | None](), Counter[int | None]()
-    for item in _as_they_run(targets.question, targets.items):
-        load[item.shard] += item.load
-        mib[item.shard] += item.memory
+def totals_by_measure(targets: Targets) -> Iterator[tuple[Bounds, Counter[int], Counter[int]]]:
+    """Yield the bounds of load and of memory, each with the shards' totals now and after the plan.
+
+    A new cluster counts where it is to go, since it is placed at once.
+    """
     placement = targets.placement
-    memory_bound = placement.memory.bound if placement.memory else {}
-    return all(load[shard] <= most for shard, most in placement.bound.items()) and all(
-        mib[shard] <= most for shard, most in memory_bound.items()
-    )
+    running = _as_they_run(targets.question, targets.items)
+    load = Bounds(placement.fair_share, placement.bound, placement.giants)
+    for bounds, size in ((load, attrgetter("load")), (placement.memory, attrgetter("memory"))):
+        now, after = Counter[int](), Counter[int]()
+        if bounds:
+            for item in running:
+                to = placement.shards[item.key]
+                now[to if item.shard is None else item.shard] += size(item)
+                after[to] += size(item)
+            yield bounds, now, after
+
+
+def _is_needless(targets: Targets) -> bool:
+    """Return whether the moves that are left of a plan for balance are no longer worth making.
+
+    They are not if they would leave the fleet no more even, or only relieve shards that are within
+    their bounds. The sum of the squared totals is the least in an even fleet.
+    """
+    if not all(reason.only_balances for reason in targets.kinds):
+        return False
+    wanted, change = Reason.FILL in targets.kinds, 0.0
+    for bounds, now, after in totals_by_measure(targets):
+        for shard, share in bounds.fair_share.items():
+            wanted |= now[shard] > bounds.bound[shard]
+            change += (after[shard] ** 2 - now[shard] ** 2) / share**2 if share else 0
+    return not wanted or change >= 0
 
 
 # From Targets to what is told and stored
@@ -380,15 +408,17 @@ def explain_targets(
         yield problem(Cause.SHARD_DOWN, Ref("Shard", str(shard.number)), message)
 
 
-def targets_to_store(clusters: Clusters, targets: Targets, moved: bool) -> dict[str, Target | None]:
+def targets_to_store(
+    clusters: Clusters, targets: Targets, settled: bool
+) -> dict[str, Target | None]:
     """Return the target to store for each cluster that has one stored, or needs one.
 
-    A plan is stored from the decision that makes its first move, which is what `moved` says.
+    A plan is stored once it is `settled`: it has begun, or it balances and is not provisional.
     """
     stored: dict[str, Target | None] = {
         server: None for server, each in clusters.by_server.items() if each.record.target
     }
-    if targets.resumed or moved:
+    if targets.resumed or settled:
         for server, reason in targets.reasons.items():
             if clusters.by_server[server].baseline is not None and reason not in _FROM_SETTINGS:
                 stored[server] = Target(targets.placement.shards[server], reason)

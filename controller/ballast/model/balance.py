@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from ballast.model.memory import ShardMemory
 from ballast.model.messages import some
-from ballast.model.placement import Priority
 
 
 class Balance(Struct, frozen=True):
@@ -22,13 +21,12 @@ class Balance(Struct, frozen=True):
     def without(self, shards: Set[int]) -> "Balance":
         return Balance(self.by_load - shards, self.by_memory - shards)
 
-    def conflict(self, priority: Priority) -> str:
-        """Return a sentence if only the bound that comes second is exceeded, and else ""."""
-        memory_first = priority is Priority.MEMORY_FIRST
-        if priority is Priority.LOAD_ALONE or (self.by_memory if memory_first else self.by_load):
+    @property
+    def conflict(self) -> str:
+        """A sentence if a bound of memory is exceeded, and else ""."""
+        if not self.by_memory:
             return ""
-        first = "memory" if memory_first else "load"
-        return f"No move meets both bounds, and that of {first} comes first."
+        return "No move meets both bounds, so the worse excess is kept as small as it can be."
 
     def __str__(self) -> str:
         """Name the bound and the shards that are over it, as in "the bound of memory: shard 2"."""

@@ -20,7 +20,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.model.memory import MIB, GoMemLimit
-from ballast.model.placement import Priority, Reason, Slot
+from ballast.model.placement import Reason, Slot
 
 # A burst also adds this part of the pod's clusters.
 _BURST_PART = 0.3
@@ -111,7 +111,6 @@ class Pods(Struct, frozen=True):
 
     # Most of the clusters' memory is measured.
     measured: bool
-    priority: Priority
     # The MiB of a pod without clusters.
     base: int
     # By shard. `usual` is a pod as it would be made now, and stands for those of other shards.

@@ -101,7 +101,7 @@ class MemoryForecast(Record, frozen=True, kw_only=True):
     """The fleet's memory once a plan has been carried out."""
 
     measured: Annotated[bool, doc("False while most of it is an estimate.")]
-    priority: Annotated[Priority, doc("Which bound holds where both cannot.")]
+    priority: Annotated[Priority, doc("What is balanced: load and memory, or the load alone.")]
     base_mib: Annotated[int, doc("What a pod with no cluster uses.")] = field(name="baseMiB")
     limit_mib: Annotated[int | None, doc("The lowest of the pods' limits.")] = field(
         default=None, name="limitMiB"
@@ -197,17 +197,6 @@ def basis(measured: bool) -> str:
 def mostly_measured(sizes: Iterable[tuple[int, bool]]) -> bool:
     """Return whether over half of the MiB are measured, given each size and whether it is.
 
-    Counting MiB keeps a new cluster, or one silent pod, from changing which bound comes first.
+    Counting MiB keeps a new cluster, or one silent pod, from changing the answer.
     """
     return sum(size if measured else -size for size, measured in sizes) > 0
-
-
-def priority_of(measured: bool, limited: bool) -> Priority:
-    """Return which bound comes first, by whether memory is measured and the pods have a limit.
-
-    Load comes before memory only where a measured capacity already protects the pods. With neither
-    a measurement nor a limit, memory has no bound.
-    """
-    if measured:
-        return Priority.LOAD_FIRST if limited else Priority.MEMORY_FIRST
-    return Priority.MEMORY_FIRST if limited else Priority.LOAD_ALONE

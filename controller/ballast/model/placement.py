@@ -39,16 +39,24 @@ class Reason(StrEnum):
 
         Such a move waits until the figures are known and have settled.
         """
-        return self in (Reason.OVERLOAD, Reason.FILL, Reason.MEMORY, Reason.OVER_CAPACITY)
+        return self.only_balances or self is Reason.OVER_CAPACITY
+
+    @property
+    def only_balances(self) -> bool:
+        """Whether nobody has asked for the move, and nothing is at risk without it."""
+        return self in (Reason.OVERLOAD, Reason.FILL, Reason.MEMORY)
 
 
 class Priority(StrEnum):
-    """Which of a shard's two bounds holds where both cannot."""
+    """What is balanced."""
 
-    # Memory has no bound, though the pods' capacities still hold.
+    BOTH = "Both"
     LOAD_ALONE = "LoadAlone"
-    LOAD_FIRST = "LoadFirst"
-    MEMORY_FIRST = "MemoryFirst"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Priority | None":
+        """Read the two values that earlier releases stored where both were balanced."""
+        return cls.BOTH if value in ("LoadFirst", "MemoryFirst") else None
 
 
 class Item(Struct, frozen=True, gc=False):

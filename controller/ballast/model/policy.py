@@ -54,10 +54,13 @@ class Moves(Record, frozen=True):
     cooldown_seconds: Annotated[int, _seconds("Time before the same cluster may move again.")] = 600
     settle_seconds: Annotated[
         int,
-        _seconds("Wait before rebalancing, after a new count, a shard's return or a departure."),
+        _seconds(
+            "Wait before rebalancing, after a new count, a shard's return or a departure. "
+            "0 also lifts the wait for an imbalance to last."
+        ),
     ] = 60
     sync_wait_seconds: Annotated[
-        int, _seconds("Longest that a move or a resize waits for running syncs.")
+        int, _seconds("Longest that a resize, or a move that is due, waits for running syncs.")
     ] = 600
     rollout_wait_seconds: Annotated[
         int, _seconds("A controller rollout with no progress for this long counts as stuck.", 1)

@@ -95,6 +95,7 @@ class Cause(StrEnum):
     SCALE_IGNORED = "ScaleIgnored"
     HAND_SET_PINS = "HandSetPins"
     INCOMPLETE_FILE = "IncompleteFile"
+    # No release reports this any more, but a stored report may have it.
     MEMORY_WORSENS = "MemoryWorsens"
     NO_LOAD_DATA = "NoLoadData"
     NOT_RUNNING = "NotRunning"

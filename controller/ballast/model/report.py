@@ -31,6 +31,7 @@ class Ready(StrEnum):
 class Balanced(StrEnum):
     WITHIN_BOUND = "WithinBound"
     MOVES_PENDING = "MovesPending"
+    MOVES_PROVISIONAL = "MovesProvisional"
     OVERSIZED_CLUSTER = "OversizedCluster"
     IMMOVABLE_LOAD = "ImmovableLoad"
     BOUND_OUT_OF_REACH = "BoundOutOfReach"
@@ -298,6 +299,8 @@ class Report(Record, frozen=True):
     recommendation_basis: str = ""
     # The label selector of the controller's pods.
     selector: str = ""
+    # The moves for balance may still change or go.
+    provisional: bool = False
     # For the policy's status alone, and left out when the report is stored.
     admission: Admission | None = None
     # For the metrics alone. They change with every scrape, so they are left out too.

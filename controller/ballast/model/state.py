@@ -365,6 +365,9 @@ class State(Record, frozen=True, omit_defaults=True):
     rollout_since: float = 0
     # A digest of the shards and the bound that the plan under way was made for.
     layout: str = ""
+    # Since when Ballast has had the fleet's figures, and since when a shard has wanted balancing.
+    watched_since: float = 0
+    uneven_since: dict[int, float] = {}
     pending_resize: PendingResize | None = field(default=None, name="wish")
     resize: Resize | None = None
     # The pods' settings showed this algorithm, and their metrics showed that they run another.

@@ -69,6 +69,14 @@ class PartStatus(Record, frozen=True):
     target_applications: Annotated[int, doc("What it is to have.")]
 
 
+class PlanStatus(Record, frozen=True):
+    moves: Annotated[int, doc("The clusters that are still to move.")]
+    applications: Annotated[int, doc("Their Applications.")]
+    provisional: Annotated[
+        bool, doc("It may still change or go: figures are missing, or its gain has not lasted.")
+    ]
+
+
 class PolicyStatus(Record, frozen=True):
     observed_generation: Annotated[int | None, doc("The generation last acted on.")] = None
     conditions: Annotated[tuple[ConditionStatus, ...], doc("The state at a glance.")] = ()
@@ -99,3 +107,4 @@ class PolicyStatus(Record, frozen=True):
         Admission | None, doc("For the admission policy, while it is installed.")
     ] = None
     parts: Annotated[tuple[PartStatus, ...], doc("Each member's part of each shared cluster.")] = ()
+    plan: Annotated[PlanStatus | None, doc("The plan. Absent while nothing is to move.")] = None

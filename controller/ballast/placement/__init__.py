@@ -4,17 +4,13 @@ Start with solver.py. docs/internals/algorithm.md has the reasoning and the guar
 
 These words are used throughout:
 
-    first measure   What is balanced above all. The solver calls it "load", though it is memory
-                    when memory comes first. The second measure is the other of the two.
-    index           A cluster's position among all of them, sorted by load. A sorted list of
-                    indexes therefore runs from light to heavy.
-    slack           The gap between a shard's fair share and its bound.
-    pressure        A shard's load for each unit of its weight.
-    giant           A cluster too large for any shard's bound. Its seat is the shard that it gets
-                    to itself.
-    pinned          Of a cluster: `Item.fixed_shard` is set, for whatever cause.
-    movable         Of a cluster: neither pinned nor a giant with a seat.
-    confined        Of a cluster: it is allowed on only some shards.
+    measure    What is balanced: the load and, if any cluster has some, the memory.
+    fullness   A shard's total as a multiple of its share, in the measure where that is highest.
+    bulk       A cluster's size in all measures together, which is also the price of moving it.
+    index      A cluster's position among all of them, sorted by bulk. A sorted list of indexes
+               therefore runs from light to heavy.
+    giant      A cluster too large for any shard's bound.
+    pinned     Of a cluster: `Item.fixed_shard` is set, for whatever cause. Any other is movable.
 """
 
 from ballast.placement.solver import place

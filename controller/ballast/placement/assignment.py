@@ -2,253 +2,202 @@
 
 Every step of the solver reads and changes one Assignment. It keeps its sums up to date with each
 move, and a journal of the moves, so that a search can try some and take them back.
-
-Three levels of load matter to a shard, besides its fair share:
-
-    bound        The most that it should carry. Its `room` is measured up to this.
-    limit        The most that it may keep: the bound, or what cannot leave it if that is more.
-    shed target  What it sheds down to, once it is over its limit.
 """
 
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 
-from ballast.model.placement import Item, Slot
-from ballast.placement.shares import Positions, Shares, SortedItems, fair_shares, takes_work
+from msgspec import Struct
+
+from ballast.model.placement import Item, Reason, Slot
+from ballast.placement.shares import (
+    bound_of,
+    fair_level,
+    floor_level,
+    has_share,
+    takes_work,
+    target_of,
+)
 
 # A move that could wait leaves this part of a pod's capacity free, or noise would undo the move.
 SPARE_CAPACITY = 0.05
-# The shed target lies this far from the fair share towards the bound, so that a little growth
-# does not overload the shard again.
-SHED_TARGET = 0.75
-# A shard with less than this part of its fair share is nearly empty.
-NEARLY_EMPTY = 0.5
+# The bulk of an average shard's fair share. Bulks are whole numbers, so that their sums are exact.
+SHARE = 10**12
+# A shard with less than this part of its share of the bulk is nearly empty.
+_NEARLY_EMPTY = 0.5
 
 # A cluster's index, and the shard that it goes to.
 Step = tuple[int, int]
-# The indexes of the clusters on each shard.
-_ByShard = Mapping[int, Sequence[int]]
+# Whether some clusters move anyway, and the shards that they are allowed on.
+Kind = tuple[bool, frozenset[int] | None]
 
 
-def _totals(sizes: Sequence[int], on: _ByShard) -> dict[int, int]:
-    return {shard: sum(map(sizes.__getitem__, there)) for shard, there in on.items()}
+class Measure(Struct, frozen=True):
+    """Each cluster's size by index, each shard's total, and what the shards should carry."""
 
+    sizes: Sequence[int]
+    total: dict[int, int]
+    # These three cover only the shards that have a share.
+    share: Mapping[int, float]
+    bound: Mapping[int, float]
+    target: Mapping[int, float]
+    # The reason for a move that relieves a shard of this.
+    reason: Reason
 
-class _Ledger:
-    """Each cluster's size and each shard's total, in something other than the first measure."""
-
-    def __init__(self, sizes: Sequence[int], on: _ByShard) -> None:
-        self.sizes = sizes
-        self.total = _totals(sizes, on)
-
-
-class Capacity(_Ledger):
-    """The pods' memory against their capacities, in MiB."""
-
-    def __init__(self, items: Sequence[Item], on: _ByShard, slots: Sequence[Slot]) -> None:
-        super().__init__([item.memory for item in items], on)
-        # Each empty pod's room is looked up once, since the searches ask for it all the time.
-        self.most = {slot.shard: slot.room() for slot in slots}
-
-    def room(self, shard: int) -> float:
-        return self.most[shard] - self.total[shard]
-
-    def holds(self, shard: int, extra: int) -> bool:
-        """Return whether `extra` more MiB fit. A change that adds nothing always does."""
-        return extra <= 0 or extra <= self.room(shard)
-
-    def holds_with_spare(self, shard: int, extra: int) -> bool:
-        """Return whether `extra` more MiB fit, and leave SPARE of the capacity free."""
-        return extra <= 0 or self.total[shard] + extra <= (1 - SPARE_CAPACITY) * self.most[shard]
-
-
-class SecondMeasure(_Ledger):
-    """The shards' totals in the second measure, against their shares and bounds of it."""
-
-    def __init__(self, sizes: Sequence[int], on: _ByShard, shares: Shares, percent: int) -> None:
-        super().__init__(sizes, on)
-        self.shares = shares
-        self.fair = shares.fair
-        self.bound = shares.bound
-        self.percent = percent
-
-    def holds(self, shard: int, extra: int) -> bool:
-        """Return whether `extra` more is within the bound. A change that adds nothing always is."""
-        return extra <= 0 or self.total[shard] + extra <= self.bound[shard]
-
-    def fullness(self, shard: int, extra: float = 0) -> float:
-        """Return the shard's total, with `extra`, as a multiple of its fair share."""
-        return (self.total[shard] + extra) / (self.fair[shard] or 1)
+    def fullness(self, shard: int) -> float:
+        return self.total[shard] / (self.share[shard] or 1)
 
 
 class Assignment:
-    """Clusters on shards, under one fixed set of shares."""
+    """Clusters on shards. `at` gives each of the `items` its shard, or None if it needs one."""
 
     def __init__(
-        self,
-        clusters: SortedItems,
-        at: Positions,
-        slots: Sequence[Slot],
-        shares: Shares,
-        percent: int,
-        held: Set[int] = frozenset(),
+        self, items: Sequence[Item], at: Sequence[int | None], slots: Sequence[Slot], percent: int
     ) -> None:
-        """Start from `at`, with the giants on their seats. The `held` clusters count as pinned."""
-        self.items = clusters.items
-        self.loads = clusters.loads
-        self.shares = shares
-        self.fair = shares.fair
-        self.bound = shares.bound
-        self.weight = {slot.shard: slot.weight for slot in slots}
-        self.top_weight = max(self.weight.values())
-
-        # The shard of each cluster that has one, and the load on each shard.
-        self.at = {index: shard for index, shard in enumerate(at) if shard is not None}
-        self.at.update(shares.seats)
-        on: dict[int, list[int]] = {shard: [] for shard in self.weight}
-        for index, shard in self.at.items():
-            on[shard].append(index)
-        self.total = _totals(self.loads, on)
-
-        self.second: SecondMeasure | None = None
-        if (sizes := clusters.second) is not None:
-            second_shares = fair_shares(clusters, sizes, at, slots, percent, reseat=False)
-            self.second = SecondMeasure(sizes, on, second_shares, percent)
-        # While this is set, no move may take a shard over its second bound.
-        self.enforces_second = False
-        limited = any(slot.capacity is not None for slot in slots)
-        self.capacity = Capacity(self.items, on, slots) if limited else None
-        self._ledgers = [each for each in (self.second, self.capacity) if each]
-
-        # The clusters on each shard that has a share, lightest first. The pinned are in neither.
-        self.movable = {shard: on[shard] for shard in self.fair}
-        self.giants: dict[int, list[int]] = {shard: [] for shard in self.fair}
-        # For each group, how many of its members each shard has.
-        self.members: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        # For each shard, the load of its confined movable clusters, by their allowed shards.
-        self._confined: defaultdict[int, Counter[frozenset[int]]] = defaultdict(Counter)
-        self._pinned_load = dict.fromkeys(self.fair, 0)
-        special = self.at.keys() & {*clusters.with_rules, *shares.seats, *held}
-        self._classify(sorted(special), held)
-
-        self.limit: dict[int, float] = {}
-        self.shed_target: dict[int, float] = {}
-        for shard in self.fair:
-            self._set_limits(shard)
-        # The part of its weight that each shard offers to new work. A shard that takes no new
-        # work is absent.
+        self.weight = {slot.shard: slot.weight for slot in slots if has_share(slot)}
+        # The part of its weight that each shard offers to new work, for those that offer any.
         self.intake = {
             slot.shard: min(1.0, (slot.intake or slot.weight) / slot.weight)
             for slot in slots
             if takes_work(slot)
         }
-        self._by_room = sorted((-self.room(shard), shard) for shard in self.intake)
+        self.capacity = {slot.shard: slot.room() for slot in slots}
+        self._percent = percent
+
+        # Most clusters have no rule and stay where they are, and the loops below pass those by.
+        special = [
+            n
+            for n, (item, shard) in enumerate(zip(items, at, strict=True))
+            if item.fixed_shard is not None
+            or item.allowed is not None
+            or item.group is not None
+            or item.shard != shard
+            or shard not in self.weight
+        ]
+        sizes = {Reason.OVERLOAD: [item.load for item in items]}
+        if any(mib := [item.memory for item in items]):
+            sizes[Reason.MEMORY] = mib
+        levels = {why: self._levels(each, items, at, special) for why, each in sizes.items()}
+        mean_weight = sum(self.weight.values()) / len(self.weight) if self.weight else 1
+        self.bulk_share = {shard: SHARE * w / mean_weight for shard, w in self.weight.items()}
+        bulk = [1] * len(items)
+        for why, (fair, _) in levels.items():
+            rate = round(SHARE / len(sizes) / mean_weight / (fair or 1))
+            bulk = [so_far + rate * size for so_far, size in zip(bulk, sizes[why], strict=True)]
+        order = sorted(range(len(items)), key=bulk.__getitem__)
+
+        self.items = [items[n] for n in order]
+        # Where each cluster was when this round began.
+        self.origin = [item.shard for item in self.items]
+        self.at = {index: shard for index, n in enumerate(order) if (shard := at[n]) is not None}
+        on: dict[int, list[int]] = {shard: [] for shard in self.capacity}
+        for index, shard in self.at.items():
+            on[shard].append(index)
+
+        # Each kind of size by index, with its total by shard.
+        self._ledgers: list[tuple[list[int], dict[int, int]]] = []
+        for unsorted in (bulk, *sizes.values()):
+            each = [unsorted[n] for n in order]
+            totals = {shard: sum([each[index] for index in there]) for shard, there in on.items()}
+            self._ledgers.append((each, totals))
+        self.bulk, self.bulk_total = self._ledgers[0]
+        self.mib, self.used = self._ledgers[-1] if any(mib) else (mib, dict.fromkeys(on, 0))
+        # The measures with their fair shares, and the same with the shares of their floors.
+        self.measures, self.floors = list[Measure](), list[Measure]()
+        for ledger, (why, (fair, floor)) in zip(self._ledgers[1:], levels.items(), strict=True):
+            self.measures.append(self._measure(*ledger, fair, why))
+            self.floors.append(self._measure(*ledger, floor, why))
+
+        # The movable clusters on each shard that has a share, by their kind and lightest first.
+        self.movable = {shard: defaultdict[Kind, list[int]](list) for shard in self.weight}
+        # For each group, how many of its members each shard has.
+        self.members: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        mixed = {at[n] for n in special}
+        for shard, there in on.items():
+            if shard in mixed:
+                self._sort_into_kinds(shard, there)
+            elif there:
+                self.movable[shard][False, None] = there
         # Each move, as a cluster's index, the shard that it left and the shard that it went to.
         self._journal: list[tuple[int, int, int]] = []
 
-    def _classify(self, indexes: Iterable[int], held: Set[int]) -> None:
-        """Count these clusters' groups and rules, and take pins and giants out of `movable`."""
-        fixed = defaultdict(set)
-        for index in indexes:
-            item, shard = self.items[index], self.at[index]
+    def _levels(
+        self,
+        sizes: Sequence[int],
+        items: Sequence[Item],
+        at: Sequence[int | None],
+        special: Iterable[int],
+    ) -> tuple[float, float]:
+        """Return the fair level and the floor of one measure."""
+        if not (weights := self.weight):
+            return 0, 0
+        movable, pinned = list(sizes), dict.fromkeys(weights, 0)
+        confined = defaultdict[frozenset[int], int](int)
+        for n in special:
+            item, shard = items[n], at[n]
+            if shard is not None and (item.fixed_shard is not None or shard not in weights):
+                movable[n] = 0
+                if shard in weights:
+                    pinned[shard] += sizes[n]
+            elif item.allowed:
+                confined[item.allowed] += sizes[n]
+        movable.sort(reverse=True)
+        floor = floor_level(movable, pinned, confined, weights)
+        return min(floor, fair_level(movable, pinned, weights, self._percent)), floor
+
+    def _measure(
+        self, sizes: Sequence[int], total: dict[int, int], level: float, reason: Reason
+    ) -> Measure:
+        share = {shard: level * weight for shard, weight in self.weight.items()}
+        bound = {shard: bound_of(each, self._percent) for shard, each in share.items()}
+        target = {shard: target_of(each, self._percent) for shard, each in share.items()}
+        return Measure(sizes, total, share, bound, target, reason)
+
+    def _sort_into_kinds(self, shard: int, there: Iterable[int]) -> None:
+        """Enter the shard's clusters in `members` and `movable`."""
+        for index in there:
+            item = self.items[index]
             if item.group is not None:
                 self.members[item.group][shard] += 1
-            if shard not in self.fair:
-                continue
-            if item.fixed_shard is not None or index in held:
-                self._pinned_load[shard] += self.loads[index]
-                fixed[shard].add(index)
-            elif index in self.shares.seats:
-                self.giants[shard].append(index)
-                fixed[shard].add(index)
-            elif item.allowed is not None:
-                self._confined[shard][item.allowed] += self.loads[index]
-        for shard, there in fixed.items():
-            self.movable[shard] = [index for index in self.movable[shard] if index not in there]
-
-    def _set_limits(self, shard: int) -> None:
-        """Set the shard's limit and shed target. Neither is under the load that must stay."""
-        fixed = self._fixed_load(shard)
-        share, bound = self.fair[shard], self.bound[shard]
-        self.limit[shard] = max(bound, fixed)
-        self.shed_target[shard] = max(share + SHED_TARGET * (bound - share), fixed)
+            if item.fixed_shard is None and shard in self.weight:
+                self.movable[shard][item.shard != shard, item.allowed].append(index)
 
     # How full the shards are.
 
     def room(self, shard: int) -> float:
-        """Return the load that the shard can still take: up to its bound, scaled by its intake."""
-        return self.bound[shard] * self.intake[shard] - self.total[shard]
+        """Return the MiB that the shard's pod has left."""
+        return self.capacity[shard] - self.used[shard]
 
-    def roomiest(self) -> Iterator[int]:
-        """Yield the shards that take work, most room first. Move nothing while iterating."""
-        return (shard for _, shard in self._by_room)
+    def holds(self, shard: int, mib: int, spare: float = 0) -> bool:
+        """Return whether so many more MiB fit, and leave the part `spare` of the capacity free."""
+        return mib <= 0 or self.used[shard] + mib <= (1 - spare) * self.capacity[shard]
 
-    def pressure(self, shard: int, extra: float = 0) -> float:
-        """Return the shard's load, with `extra`, for each unit of its weight."""
-        return (self.total[shard] + extra) / self.weight[shard]
-
-    def peak_over_bound(self) -> float:
-        """Return the highest pressure on a shard that is over its bound, or 0 if none is."""
-        over = (shard for shard, bound in self.bound.items() if self.total[shard] > bound)
-        return max(map(self.pressure, over), default=0)
-
-    def _fixed_load(self, shard: int) -> int:
-        return self._pinned_load[shard] + sum(self.loads[index] for index in self.giants[shard])
-
-    def movable_load(self, shard: int) -> int:
-        return self.total[shard] - self._fixed_load(shard)
-
-    def confined_load(self, shard: int) -> int:
-        return self._confined[shard].total()
-
-    def overloaded(self, shard: int) -> bool:
-        """Return whether the shard is over its bound, and has movable load."""
-        return self.total[shard] > self.limit[shard]
-
-    def confined_overload(self, shard: int) -> bool:
-        """Return whether the shard's confined clusters overload it by themselves."""
-        return self.confined_load(shard) > self.limit[shard]
+    def offered(self, shard: int) -> float:
+        """Return the shard's share of the bulk, less what a lowered intake takes off that."""
+        return self.bulk_share[shard] * self.intake.get(shard, 0)
 
     def nearly_empty(self, shard: int) -> bool:
-        return self.total[shard] < NEARLY_EMPTY * self.fair[shard] * self.intake.get(shard, 0)
+        return self.bulk_total[shard] < _NEARLY_EMPTY * self.offered(shard)
 
-    # Where the clusters are.
+    def fullness_with(self, index: int, shards: Sequence[int]) -> list[float]:
+        """Return how full each of these shards would be with the cluster."""
+        parts = (
+            [(each.total[shard] + each.sizes[index]) / (each.share[shard] or 1) for shard in shards]
+            for each in self.measures
+        )
+        return reduce(lambda one, other: list(map(max, one, other)), parts)
 
-    def positions(self) -> list[int | None]:
-        """Return each cluster's shard, by index. Every cluster must have been placed."""
-        return list(map(self.at.__getitem__, range(len(self.items))))
+    # Where the clusters are, and where they may go.
 
     def has_moved(self, index: int) -> bool:
         """Return whether the plan already moves this cluster, so that another move is free."""
-        return self.at[index] != self.items[index].shard
+        return self.at[index] != self.origin[index]
 
-    def disruption(self, steps: Sequence[Step]) -> int:
-        """Return how much more load the plan would move after these steps.
-
-        A cluster that moves anyway adds nothing, and one that goes back counts negative.
-        """
-        return sum(
-            self.loads[index] * ((to != self.items[index].shard) - self.has_moved(index))
-            for index, to in dict(steps).items()
-        )
-
-    def unpinned(self, shard: int) -> list[int]:
-        """Return the shard's movable clusters and its giants, lightest first."""
-        giants = self.giants[shard]
-        return sorted(self.movable[shard] + giants) if giants else self.movable[shard]
-
-    def up_from(self, clusters: Sequence[int], load: float) -> Iterator[int]:
-        """Yield those of the sorted clusters that have at least this load, lightest first."""
-        start = bisect_left(clusters, bisect_left(self.loads, load))
-        return (clusters[position] for position in range(start, len(clusters)))
-
-    def down_from(self, clusters: Sequence[int], load: float) -> Iterator[int]:
-        """Yield those of the sorted clusters that have at most this load, heaviest first."""
-        end = bisect_left(clusters, bisect_right(self.loads, load))
-        return (clusters[position] for position in reversed(range(end)))
-
-    # Where a cluster may go. Room under the first bound is left to the caller.
+    def movable_on(self, shard: int) -> list[int]:
+        """Return all of the shard's movable clusters, lightest first."""
+        return sorted(index for each in self.movable[shard].values() for index in each)
 
     def peers(self, index: int, shard: int) -> int:
         """Return how many members of the cluster's group the shard has, counting the cluster."""
@@ -260,15 +209,6 @@ class Assignment:
         allowed = self.items[index].allowed
         return allowed is None or shard in allowed
 
-    def is_unconfined(self, index: int) -> bool:
-        return self.items[index].allowed is None
-
-    def allowed_sets(self, shard: int) -> Iterator[frozenset[int] | None]:
-        """Yield each value of `allowed` among the shard's movable clusters."""
-        if self.confined_load(shard) < self.movable_load(shard):
-            yield None
-        yield from (allowed for allowed, load in self._confined[shard].items() if load)
-
     def rules_allow(self, index: int, shard: int) -> bool:
         """Return whether a placed cluster is allowed there, and would crowd its group no more."""
         item, here = self.items[index], self.at[index]
@@ -276,89 +216,33 @@ class Assignment:
             return False
         return item.group is None or self.peers(index, shard) < self.peers(index, here)
 
-    def affords(self, index: int, shard: int) -> bool:
-        """Return whether the cluster fits the pod, and the second bound while that is enforced."""
-        capacity = self.capacity
-        if capacity and not capacity.holds_with_spare(shard, capacity.sizes[index]):
-            return False
-        second = self.second if self.enforces_second else None
-        return not second or second.holds(shard, second.sizes[index])
-
-    def affords_swap(self, one: int, other: int) -> bool:
-        """Return whether both shards can afford these two clusters' trading places."""
-        here, there = self.at[one], self.at[other]
-        if self.enforces_second and (second := self.second):
-            shift = second.sizes[one] - second.sizes[other]
-            if not (second.holds(there, shift) and second.holds(here, -shift)):
-                return False
-        if not (capacity := self.capacity):
-            return True
-        mib = capacity.sizes
-        return (
-            capacity.holds_with_spare(there, mib[one] - mib[other])
-            and capacity.holds_with_spare(here, mib[other] - mib[one])
-            # One of the two moves first, so one of the pods must hold both for a while.
-            and (capacity.holds(there, mib[one]) or capacity.holds(here, mib[other]))
-        )
-
-    def may_go(self, index: int, shard: int) -> bool:
-        """Return whether the rules allow this move, and the shard can afford it."""
-        return self.rules_allow(index, shard) and (not self._ledgers or self.affords(index, shard))
-
-    def may_swap(self, one: int, other: int) -> bool:
-        """Return whether the rules allow this swap, and the shards can afford it.
-
-        Two members of one group may trade places even where neither could move alone.
-        """
-        group = self.items[one].group
-        same_group = group is not None and group == self.items[other].group
-        may = self.allows if same_group else self.rules_allow
-        allowed = may(one, self.at[other]) and may(other, self.at[one])
-        return allowed and (not self._ledgers or self.affords_swap(one, other))
-
-    def least_bad(self, index: int, shards: Iterable[int]) -> int:
+    def least_bad(self, index: int, shards: Sequence[int]) -> int:
         """Return the best of these shards for a cluster that has to go to one of them.
 
-        Fitting the pod comes first, then the group's spread, the bounds, and the pressure.
+        Fitting the pod comes first, then the group's spread, the bounds, and the fullness.
         """
-        load = self.loads[index]
-        second = self.second
-        if capacity := self.capacity:
-            size = capacity.sizes[index]
-            choices = list(shards)
-            fitting = [shard for shard in choices if capacity.holds(shard, size)]
-            shards = fitting or [max(choices, key=capacity.room)]
-
-        def drawback(shard: int) -> tuple[int, bool, bool, bool, float]:
-            after = self.total[shard] + load
-            return (
-                self.peers(index, shard),
-                after > self.bound[shard],
-                load > self.room(shard),
-                second is not None and not second.holds(shard, second.sizes[index]),
-                after / self.weight[shard] / self.intake[shard],
-            )
-
-        return min(shards, key=drawback)
+        if mib := self.mib[index]:
+            fitting = [shard for shard in shards if self.used[shard] + mib <= self.capacity[shard]]
+            shards = fitting or [max(shards, key=self.room)]
+        if (group := self.items[index].group) is not None:
+            count = self.members[group]
+            fewest = min([count[shard] for shard in shards])
+            shards = [shard for shard in shards if count[shard] == fewest]
+        most, intake = self._percent / 100, self.intake
+        each = zip(self.fullness_with(index, shards), shards, strict=True)
+        return min([(full > most, full / intake[shard], shard) for full, shard in each])[-1]
 
     # Making moves, and taking them back.
 
     def put(self, index: int, shard: int) -> None:
         """Place a cluster that is on no shard. The journal does not record this."""
         self.at[index] = shard
-        insort(self._lists_for(index)[shard], index)
-        self._update_sums(index, shard, 1)
+        insort(self._count(index, shard, 1), index)
 
     def move(self, index: int, shard: int) -> None:
         """Move a placed cluster, and record that in the journal. No rule is checked."""
         self._journal.append((index, self.at[index], shard))
-        self._remove(index)
-        self.put(index, shard)
-
-    def play(self, steps: Sequence[Step]) -> None:
-        """Make these moves, in order."""
-        for index, shard in steps:
-            self.move(index, shard)
+        self._relocate(index, shard)
 
     def mark(self) -> int:
         """Return the present position in the journal, for `since` and `rewind`."""
@@ -368,37 +252,43 @@ class Assignment:
         """Return the moves made since the mark."""
         return [(index, shard) for index, _, shard in self._journal[mark:]]
 
+    def sources(self, mark: int) -> dict[int, int]:
+        """Return the shard that each cluster had at the mark, for those that have moved since."""
+        return {index: source for index, source, _ in reversed(self._journal[mark:])}
+
+    def touched(self, mark: int) -> list[int]:
+        """Return the shards that a move since the mark has left or reached."""
+        return sorted({shard for _, *ends in self._journal[mark:] for shard in ends})
+
     def rewind(self, mark: int) -> list[Step]:
         """Take back the moves made since the mark, and return them."""
         steps = self.since(mark)
         while len(self._journal) > mark:
             index, source, _ = self._journal.pop()
-            self._remove(index)
-            self.put(index, source)
+            self._relocate(index, source)
         return steps
 
-    def _remove(self, index: int) -> None:
-        shard = self.at[index]
-        there = self._lists_for(index)[shard]
+    def start_afresh(self) -> bool:
+        """Take where the clusters are for where they began. Return whether any had moved."""
+        now: list[int | None] = list(map(self.at.__getitem__, range(len(self.items))))
+        if now == self.origin:
+            return False
+        self.origin = now
+        for kinds in self.movable.values():
+            for moved, allowed in [kind for kind in kinds if kind[0]]:
+                kinds[False, allowed] = sorted(kinds[False, allowed] + kinds.pop((moved, allowed)))
+        return True
+
+    def _relocate(self, index: int, shard: int) -> None:
+        there = self._count(index, self.at[index], -1)
         del there[bisect_left(there, index)]
-        self._update_sums(index, shard, -1)
+        self.put(index, shard)
 
-    def _lists_for(self, index: int) -> dict[int, list[int]]:
-        return self.giants if index in self.shares.seats else self.movable
-
-    def _update_sums(self, index: int, shard: int, sign: int) -> None:
-        """Add the cluster to all of the shard's sums, or with a `sign` of -1 subtract it."""
-        item, load = self.items[index], self.loads[index]
-        if shard in self.intake:
-            del self._by_room[bisect_left(self._by_room, (-self.room(shard), shard))]
-        self.total[shard] += sign * load
-        if shard in self.intake:
-            insort(self._by_room, (-self.room(shard), shard))
-        for ledger in self._ledgers:
-            ledger.total[shard] += sign * ledger.sizes[index]
+    def _count(self, index: int, shard: int, sign: int) -> list[int]:
+        """Add the cluster to the shard's sums, or subtract it. Return the list of its kind."""
+        item = self.items[index]
+        for sizes, total in self._ledgers:
+            total[shard] += sign * sizes[index]
         if item.group is not None:
             self.members[item.group][shard] += sign
-        if index in self.shares.seats:
-            self._set_limits(shard)
-        elif item.allowed is not None:
-            self._confined[shard][item.allowed] += sign * load
+        return self.movable[shard][self.origin[index] != shard, item.allowed]

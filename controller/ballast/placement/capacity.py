@@ -10,41 +10,41 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from ballast.model.placement import Item, Slot
-from ballast.placement.assignment import SPARE_CAPACITY, Assignment, Capacity, Step
+from ballast.placement.assignment import SPARE_CAPACITY, Assignment
 from ballast.placement.shares import takes_work
 
 
 def relieve_full(assignment: Assignment) -> None:
     """Move clusters off each pod that is past its capacity, until it is not or none can leave."""
-    if capacity := assignment.capacity:
-        for shard in sorted(assignment.fair, key=capacity.room):
-            while capacity.room(shard) < 0 and (step := _next_to_go(assignment, capacity, shard)):
-                assignment.move(*step)
+    for shard in sorted(assignment.weight, key=assignment.room):
+        while assignment.room(shard) < 0 and _shed_memory(assignment, shard):
+            pass
 
 
-def _next_to_go(assignment: Assignment, capacity: Capacity, shard: int) -> Step | None:
-    """Return the best move off a pod that is past its capacity, or None if there is none.
+def _shed_memory(assignment: Assignment, shard: int) -> bool:
+    """Move the best cluster off a pod that is past its capacity, and return whether any could go.
 
     Clusters that move anyway are preferred, and then those that are not reluctant. Among equals,
-    the choice is one that frees enough with a little to spare, or else the largest.
+    the choice is one that frees enough with a little to spare, or else the largest. The next ones
+    follow for as long as each frees too little.
     """
-    takers = sorted(assignment.intake, key=capacity.room, reverse=True)
-    most = capacity.room(takers[0]) if takers else 0
-    excess = -capacity.room(shard)
-    wanted = excess + SPARE_CAPACITY * capacity.most[shard] / 2
+    start, sizes = assignment.mark(), assignment.mib
+    most = max(map(assignment.room, assignment.intake), default=0)
+    excess = -assignment.room(shard)
+    wanted = excess + SPARE_CAPACITY * assignment.capacity[shard] / 2
 
     def drawback(index: int) -> tuple[bool, bool, bool, float]:
-        size = capacity.sizes[index]
-        reluctant = assignment.items[index].reluctant
+        size, reluctant = sizes[index], assignment.items[index].reluctant
         return not assignment.has_moved(index), reluctant, size < excess, abs(size - wanted)
 
-    fitting = (index for index in assignment.unpinned(shard) if 0 < capacity.sizes[index] <= most)
+    fitting = (index for index in assignment.movable_on(shard) if 0 < sizes[index] <= most)
     for index in sorted(fitting, key=drawback):
-        size = capacity.sizes[index]
-        to = [s for s in takers if capacity.holds(s, size) and assignment.rules_allow(index, s)]
-        if to:
-            return index, assignment.least_bad(index, to)
-    return None
+        if assignment.mark() > start and sizes[index] >= -assignment.room(shard):
+            break
+        roomy = (each for each in assignment.intake if assignment.holds(each, sizes[index]))
+        if to := [each for each in roomy if assignment.rules_allow(index, each)]:
+            assignment.move(index, assignment.least_bad(index, to))
+    return assignment.mark() > start
 
 
 def mib_by_shard(items: Iterable[Item]) -> Counter[int]:

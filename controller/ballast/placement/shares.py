@@ -1,57 +1,24 @@
-"""Each shard's fair share and bound, once the load that cannot be spread is set aside.
+"""How much of one measure each shard should carry. No share depends on where movable clusters are.
 
-The method is water-filling. The level is the load to be spread, divided by the sum of the weights,
-and a shard's fair share is the level times its weight. A shard that pins or a giant fill past its
-bound leaves the sum, with that load. This lowers the level for the other shards, which may put
-another one past its bound, so the step is repeated.
+A level is an amount for each unit of weight, and a shard's share is the level times its weight.
+There are two levels, which are the same unless some clusters are large, pinned or confined:
+
+- The *floor* is one that the busiest shard must reach, however the clusters are placed.
+- The *fair* level is what is left for the other shards. It is found by water-filling. A shard that
+  pins or a giant fill past its bound leaves the sum, with that amount. This lowers the level, which
+  may put another shard past its bound, so the step is repeated.
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
-from operator import attrgetter
+from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
+from ballast.model.placement import Slot
 
-from ballast.model.placement import Item, Slot
-
-Measure = Callable[[Item], int]
-# The shard of each cluster, by index. None stands for a cluster that needs one.
-Positions = Sequence[int | None]
-
-
-class SortedItems(Struct, frozen=True):
-    """The clusters from light to heavy. The solver knows a cluster by its index in these lists."""
-
-    items: Sequence[Item]
-    # By the first measure, which need not be the items' own `load`.
-    loads: Sequence[int]
-    # By the second measure, if there is one.
-    second: Sequence[int] | None
-    # The indexes of the clusters that have a pin, allowed shards or a group.
-    with_rules: Sequence[int]
-
-
-def sort_items(items: Iterable[Item], first: Measure, second: Measure | None) -> SortedItems:
-    """Sort by the first measure and then by key, so that the input's order does not matter."""
-    ordered = sorted(items, key=attrgetter("key"))
-    ordered.sort(key=first)
-    sizes = list(map(second, ordered)) if second else None
-    with_rules = [
-        index
-        for index, item in enumerate(ordered)
-        if item.fixed_shard is not None or item.allowed is not None or item.group is not None
-    ]
-    return SortedItems(ordered, list(map(first, ordered)), sizes, with_rules)
-
-
-def totals_at(sizes: Sequence[int], at: Positions) -> Counter[int | None]:
-    """Return the sum of the clusters' sizes on each shard."""
-    total: Counter[int | None] = Counter()
-    for size, shard in zip(sizes, at, strict=True):
-        total[shard] += size
-    return total
+# A shard that sheds aims this far from its share towards its bound, so that a little growth does
+# not overload it again.
+_TARGET = 0.75
+# With more clusters than this on each shard, their lumps hardly raise the floor above the mean.
+_MOST_CROWDED = 16
 
 
 def has_share(slot: Slot) -> bool:
@@ -64,121 +31,61 @@ def takes_work(slot: Slot) -> bool:
     return has_share(slot) and slot.intake != 0
 
 
-class Shares(Struct, frozen=True):
-    """What each shard should carry in one measure."""
-
-    # These two cover only the shards that have a weight and are not being emptied.
-    fair: Mapping[int, float]
-    bound: Mapping[int, float]
-    # The shard that each unpinned giant gets to itself, by the giant's index.
-    seats: Mapping[int, int]
+def bound_of(share: float, percent: int) -> float:
+    """Return the bound for a share. Sizes are whole, so it is at least the share rounded up."""
+    return max(round(share * percent / 100, 6), math.ceil(round(share, 6)))
 
 
-def fair_shares(
-    clusters: SortedItems,
-    sizes: Sequence[int],
-    at: Positions,
-    slots: Sequence[Slot],
-    percent: int,
-    reseat: bool = True,
-) -> Shares:
-    """Return the shards' fair shares and bounds of `sizes`, and a seat for each giant.
+def target_of(share: float, percent: int) -> float:
+    """Return what a shard with this share sheds down to, once it is over its bound."""
+    return max(share + _TARGET * (bound_of(share, percent) - share), bound_of(share, 100))
 
-    `sizes` may be in either measure, and a bound is `percent` of a fair share.
-    Without `reseat`, a giant that has a shard is given no other.
+
+def floor_level(
+    movable: Sequence[int],
+    pinned: Mapping[int, int],
+    confined: Mapping[frozenset[int], int],
+    weights: Mapping[int, int],
+) -> float:
+    """Return a level that some shard must reach.
+
+    `movable` has the movable clusters' sizes, the largest first, and `pinned` the sum of the others
+    on each shard that has a weight. `confined` has the sum that is allowed on each set of shards.
     """
-    items = clusters.items
-    weight = {slot.shard: slot.weight for slot in slots if has_share(slot)}
-    takers = {slot.shard for slot in slots if takes_work(slot)}
-    shareless = {slot.shard for slot in slots} - weight.keys()
-    # The clusters that cannot be spread: those on a shard without a share, and the pinned.
-    aside = {index for index, shard in enumerate(at) if shard in shareless} if shareless else set()
-    # The shards that are still in the sum, with their weights, and the load that they share.
-    pool = dict(weight)
-    pool_load = sum(sizes) - sum(sizes[index] for index in aside)
-    pinned = dict.fromkeys(weight, 0)
-    confined: Counter[frozenset[int]] = Counter()
-    for index in [index for index in clusters.with_rules if index not in aside]:
-        item, shard = items[index], at[index]
-        if shard is not None and item.fixed_shard is not None:
-            pinned[shard] += sizes[index]
-            aside.add(index)
-        elif item.allowed:
-            confined[item.allowed] += sizes[index]
+    count = len(weights)
+    # Of the k * count + 1 largest clusters, some shard gets k + 1.
+    rounds = min(len(movable) // count, _MOST_CROWDED)
+    crowded = (sum(movable[k * count - k : k * count + 1]) for k in range(rounds + 1))
+    return max(
+        (sum(movable) + sum(pinned.values())) / sum(weights.values()),
+        max(crowded) / max(weights.values()),
+        *(pinned[shard] / weight for shard, weight in weights.items()),
+        *(
+            size / weight
+            for allowed, size in confined.items()
+            if (weight := sum(weights[shard] for shard in allowed & weights.keys()))
+        ),
+    )
 
-    # These two are computed on demand, since only a fleet with a giant needs them.
-    @cache
-    def movable() -> list[int]:
-        return sorted((i for i in range(len(sizes)) if i not in aside), key=sizes.__getitem__)
 
-    @cache
-    def present() -> Counter[int | None]:
-        return totals_at(sizes, at)
-
-    def bound_of(share: float) -> float:
-        # Loads are whole numbers, so a bound under the share rounded up could not be met.
-        return max(round(share * percent / 100, 6), math.ceil(round(share, 6)))
-
-    def seat_for(index: int) -> int | None:
-        """Return the shard where a giant would bring the least pressure, or None if none will do.
-
-        A giant keeps its own shard if the pressure there is within `percent` of the least.
-        """
-        item, here = items[index], at[index]
-        if here is not None and not reseat:
-            return here if here in pool else None
-        trapped = _trapped_load(confined, {s: level * each for s, each in pool.items()})
-        choices = [s for s in pool if s in takers and (item.allowed is None or s in item.allowed)]
-
-        def pressure(shard: int) -> float:
-            return (pinned[shard] + trapped[shard] + sizes[index]) / weight[shard]
-
-        best = min(choices, key=lambda s: (pressure(s), present()[s], s), default=None)
-        if here in pool and (best is None or pressure(here) <= pressure(best) * percent / 100):
-            return here
-        return best
-
-    heaviest = max(sizes, default=0)
-    seats = {}
-    level = 0.0
-    while pool:
-        level = pool_load / sum(pool.values())
-        shard = max(pool, key=lambda s: pinned[s] / weight[s])
-        load = pinned[shard]
-        if load <= bound_of(level * weight[shard]):
-            # Pins fill no shard past its bound, so look for a giant.
-            widest = bound_of(level * max(pool.values()))
-            if heaviest <= widest or not movable() or sizes[movable()[-1]] <= widest:
-                break
-            giant = movable().pop()
-            if allowed := items[giant].allowed:
-                confined[allowed] -= sizes[giant]
-            if (shard := seat_for(giant)) is None:
-                continue
-            seats[giant] = shard
-            load = pinned[shard] + sizes[giant]
-        if load == pool_load:
+def fair_level(
+    movable: Sequence[int], pinned: Mapping[int, int], weights: Mapping[int, int], percent: int
+) -> float:
+    """Return the level once giants and full pins are set aside. See `floor_level` for the input."""
+    pool = dict(weights)
+    left = sum(movable) + sum(pinned.values())
+    giants = iter(movable)
+    while True:
+        level = left / sum(pool.values())
+        shard = max(pool, key=lambda each: pinned[each] / pool[each])
+        giant = 0
+        if pinned[shard] <= bound_of(level * pool[shard], percent):
+            shard = max(pool, key=lambda each: (pool[each], -pinned[each]))
+            if (giant := next(giants, 0)) <= bound_of(level * pool[shard], percent):
+                return level
+        left -= pinned[shard] + giant
+        if not left:
             # There are more shards than there is work for, so the last giant sets the level. Pins
             # that leave the other shards idle do not set it, or they would pass for balance.
-            level = level if load == pinned[shard] else load / weight[shard]
-            break
-        pool_load -= load
+            return (pinned[shard] + giant) / pool[shard] if giant else level
         del pool[shard]
-    fair = {shard: level * each for shard, each in weight.items()}
-    return Shares(fair, {shard: bound_of(share) for shard, share in fair.items()}, seats)
-
-
-def _trapped_load(
-    confined: Mapping[frozenset[int], int], share: Mapping[int, float]
-) -> dict[int, float]:
-    """Return the confined load that each shard must carry, since the others have no room for it.
-
-    `confined` has the load that is confined to each set of shards.
-    """
-    trapped = dict.fromkeys(share, 0.0)
-    for allowed, load in confined.items():
-        shards = sorted(allowed & share.keys())
-        beyond = load - sum(share[shard] for shard in shards)
-        for shard in shards:
-            trapped[shard] += max(0, beyond + share[shard])
-    return trapped

@@ -26,6 +26,7 @@ _NAME_WIDTH = 48
 _MAX_CLUSTER_ROWS = 40
 _MAX_PENDING_ROWS = 20
 _MAX_SHARD_PROBLEMS = 10
+_PROVISIONAL = "These moves are provisional: figures are missing, or the imbalance has yet to last."
 
 # Why Ballast may not move a cluster, as a clause about that cluster.
 HOLD_EXPLANATIONS = {
@@ -240,6 +241,7 @@ def overview(report: Report, leader: str | None) -> str:
             lines += ["", memory_table({s.shard: s.memory for s in report.shards if s.memory})]
             lines += ["", textwrap.fill(memory_verdict(report.memory), WIDTH)]
         lines += [*_parts_table(report.clusters), *_pending_table(report.clusters)]
+        lines += [_PROVISIONAL] if report.provisional else []
     if unconfirmed := [_name(cluster) for cluster in report.clusters if cluster.unconfirmed]:
         lines += ["", printable(f"Not yet confirmed by the new owner: {some(unconfirmed, 5)}.")]
     if unrecorded := [c for c in report.clusters if c.waiting and not c.reason and not c.explicit]:

@@ -7,16 +7,9 @@ helps a user to choose the blend of signals in `spec.load`.
 from collections.abc import Callable, Iterable, Mapping
 
 from ballast.model.memory import MemoryForecast, ShardMemory, basis
-from ballast.model.placement import Priority
 from ballast.model.policy import Record
 from ballast.model.report import Signals
 from ballast.views.text import bar, table
-
-_PRIORITIES = {
-    Priority.LOAD_ALONE: "the load alone is balanced",
-    Priority.LOAD_FIRST: "load comes first, up to the capacity",
-    Priority.MEMORY_FIRST: "memory comes first",
-}
 
 
 def mib(value: int | None) -> str:
@@ -62,8 +55,8 @@ def memory_table(rows: Mapping[int, ShardMemory]) -> str:
 
 
 def memory_verdict(forecast: MemoryForecast) -> str:
-    """Say whether memory is measured, which bound comes first, and what limit the pods need."""
-    return f"Memory is {forecast.basis}, and {_PRIORITIES[forecast.priority]}. {forecast.verdict}"
+    """Say whether memory is measured, and what limit the pods need."""
+    return f"Memory is {forecast.basis}. {forecast.verdict}"
 
 
 def pod_line(row: ShardMemory, value: int) -> str:

@@ -27,10 +27,10 @@ from ballast.model.fleet import (
     Unlisted,
     new_fleet,
 )
-from ballast.model.memory import Costs, mostly_measured, priority_of
+from ballast.model.memory import Costs, mostly_measured
 from ballast.model.messages import BadInput, counted, quoted
 from ballast.model.names import LOCAL_SERVER
-from ballast.model.placement import Algorithm, Item, Priority, Reason, Registration, Slot
+from ballast.model.placement import Algorithm, Item, Reason, Registration, Slot
 from ballast.model.report import Part, Restriction
 from ballast.model.snapshot import Snapshot
 from ballast.model.state import Target
@@ -87,7 +87,6 @@ def question_of(fleet: Fleet, shards: int) -> Question:
         items=items,
         slots=pods.with_capacities(slots, mib_by_shard(items)) if pods else slots,
         max_load_percent=fleet.max_load_percent,
-        priority=pods.priority if pods else Priority.LOAD_ALONE,
         unready=frozenset(shard for shard in unready if shard < shards),
         killed=frozenset(n for n, pod in (pods.each if pods else {}).items() if pod.killed),
         under_way=under_way,
@@ -168,12 +167,10 @@ def pods_of(fleet: Fleet, shards: int) -> Pods | None:
     base = given.base_mib
     if base is None:
         base = _COSTS.of_empty_pod(sum(cluster.apps for cluster in fleet.clusters))
-    priority = priority_of(measured, limited=any(pod.limit for pod in pods.values()))
     expected = _ALLOWANCE if given.expected_burst_mib is None else given.expected_burst_mib
     expected = max(expected, given.burst_mib)
     return Pods(
         measured=measured,
-        priority=priority,
         base=base,
         each=pods,
         usual=usual,

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ballast.decide.forecast import describe_worsening, forecast_fleet, shard_memories
+from ballast.decide.forecast import forecast_fleet, shard_memories
 from ballast.decide.targets import Targets, solve
 from ballast.model.balance import Balance, judge_balance, peak
 from ballast.model.capacity import Pods, go_mem_limit_for
@@ -26,7 +26,8 @@ from ballast.model.fleet import (
 from ballast.model.memory import MemoryForecast
 from ballast.model.messages import counted, some
 from ballast.model.names import API_VERSION, LOCAL_SERVER
-from ballast.model.placement import MAX_SHARDS, Priority, Reason
+from ballast.model.placement import MAX_SHARDS, Reason
+from ballast.placement.shares import has_share
 from ballast.whatif.fleet import hashed, is_afloat, pods_of, question_of, shards_now
 
 # Reasons that only a Plan has, beside the planner's own.
@@ -80,7 +81,7 @@ def make_plan(
     caches, rebuilding = _rebuilt(fleet, strategy, shards, moves)
     notes = [
         *filter(None, [rebuilding]),
-        *(_memory_notes(forecast, rows, planned, stranded) if forecast else ()),
+        *(_memory_notes(forecast, planned, stranded) if forecast else ()),
         *(_prescription_notes(prescribed, pods, planned) if pods and prescribed else ()),
         *_balance_notes(strategy, planned, targets, balance),
         *(stand_in_note(fleet) if strategy.algorithm else ()),
@@ -294,7 +295,6 @@ def _rebuilt(
 
 def _memory_notes(
     forecast: MemoryForecast,
-    rows: Sequence[PlannedShard],
     planned: Sequence[PlannedCluster],
     stranded: Mapping[str, int],
 ) -> Iterator[str]:
@@ -303,14 +303,6 @@ def _memory_notes(
         yield f"These should move, and stay because no pod has room for them: {names}."
     if forecast.missing_mib:
         yield f"The pods lack {forecast.missing_mib:,} MiB of capacity. {forecast.remedy}"
-    # A first placement adds memory wherever it goes.
-    only_moves = all(each.previous_shard is not None or not each.memory_mib for each in planned)
-    worse = only_moves and describe_worsening(row.memory for row in rows if row.memory)
-    if worse and forecast.priority is Priority.LOAD_ALONE:
-        yield (
-            f"Warning: by an estimate, {worse}. Memory is balanced too once it is measured, or "
-            "the pods have a memory limit."
-        )
 
 
 def _helm_values(forecast: MemoryForecast, shards: int) -> dict[str, Any] | None:
@@ -366,6 +358,12 @@ def _balance_notes(
     if strategy is Strategy.BALLAST and targets.question.awaited:
         yield "A pod is down or was lately killed, so nothing moves for balance until it is well."
         return
+    shards = sum(map(has_share, targets.question.slots))
+    if 0 < len(planned) < shards:
+        yield (
+            f"{shards - len(planned)} of {shards} shards must idle, since a cluster runs on one "
+            f"shard and there are only {len(planned)}. Use fewer shards, or divide a cluster."
+        )
     oversized = [each for each in planned if each.server in placement.giants]
     excused = placement.giants | targets.question.parts
     by_memory = placement.memory.giants - excused if placement.memory else set()
@@ -381,7 +379,7 @@ def _balance_notes(
         yield f"Too large for any shard's bound of memory: {some([c.name for c in heavy])}."
     others = balance.without({each.shard for each in (*oversized, *heavy)})
     if strategy is Strategy.BALLAST and others.over:
-        why = others.conflict(targets.question.priority) or (
+        why = others.conflict or (
             "Pins, placement rules, the pods' capacity or the sizes of the clusters leave no move "
             "that is worth its cost."
         )
@@ -403,7 +401,7 @@ def _cluster_notes(fleet: Fleet, planned: Sequence[PlannedCluster], resumed: boo
         if each.pin is not None:
             notes["Pinned: {}. --ignore-pins shows the plan without pins."].append(each.name)
     if resumed and any(each.target and not each.immovable for each in fleet.clusters):
-        yield "The operator is in the middle of a plan, and these are its remaining moves."
+        yield "The operator has settled on a plan, and these are its remaining moves."
     yield from (note.format(some(names)) for note, names in sorted(notes.items()))
 
 

@@ -20,7 +20,7 @@ from ballast.model.fleet import Fleet, FleetCluster, Plan, Strategy, new_fleet
 from ballast.model.memory import basis
 from ballast.model.messages import BadInput, counted
 from ballast.model.names import API_VERSION
-from ballast.model.placement import MAX_SHARDS, Priority
+from ballast.model.placement import MAX_SHARDS
 from ballast.model.policy import Record
 from ballast.whatif.fleet import pods_of, resized
 from ballast.whatif.plan import carried_out, make_plan, stand_in_note
@@ -221,9 +221,7 @@ def _notes(fleet: Fleet) -> list[str]:
     notes = stand_in_note(fleet)
     if pods := pods_of(fleet, fleet.shards):
         limit = f" The pods' limit is {min(pods.limits.values()):,} MiB." if pods.limits else ""
-        alone = pods.priority is Priority.LOAD_ALONE
-        unbounded = " With no limit either, Ballast balances the load alone." if alone else ""
-        notes.append(f"Memory is {basis(pods.measured)}.{limit}{unbounded}")
+        notes.append(f"Memory is {basis(pods.measured)}.{limit}")
     caches = counted(sum(cluster.apps > 0 for cluster in fleet.clusters), "cache")
     notes.append(
         f"Adding or removing a shard also restarts every pod, which rebuilds all {caches}. Only "
