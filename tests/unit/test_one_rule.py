@@ -108,3 +108,8 @@ def test_the_move_that_relieves_a_full_pod_never_passes_for_one_that_only_balanc
                 relieved += 1
                 assert "OverCapacity" in placement.reasons.values(), seed
     assert relieved > 50
+
+
+def test_equal_clusters_that_do_not_divide_evenly_are_within_the_bound_of_memory():
+    items = [Item(f"c{n}", 1, n % 3, memory=19) for n in range(7)]
+    assert place(items, [Slot(shard, 10) for shard in range(3)]).memory.bound[0] == 57

@@ -216,6 +216,11 @@ def _bounds(
     kept = {slot.shard: 0.0 if slot.emptying else float(total[slot.shard]) for slot in slots}
     bound = kept | dict(measure.bound)
     widest = max(measure.bound.values(), default=float("inf"))
+    if measure.reason is Reason.MEMORY and (largest := max(sizes)) <= widest:
+        # A bound of load is rounded up to a whole Application. Memory comes in whole clusters, so
+        # its bound is raised to what some shard must have, by at most one of those.
+        for shard, floor in assignment.floors[-1].share.items():
+            bound[shard] = max(bound[shard], round(min(floor, measure.share[shard] + largest), 6))
     # A giant shrinks the others' shares. A shard that is over its bound only for that reason, has
     # nothing to shed and would be within the bound of an even split is given that bound.
     level = sum(total[shard] for shard in weight) / (sum(weight.values()) or 1)
