@@ -42,7 +42,10 @@ class Lasting(Struct, frozen=True):
     provisional: bool = False
     # When the plan may begin, if that is still to come.
     due_at: float = 0
-    findings: Findings = NOTHING
+
+    @property
+    def findings(self) -> Findings:
+        return wake_at(self.due_at) if self.due_at else NOTHING
 
 
 def judge_lasting(inputs: Inputs, targets: Targets, has_figures: bool) -> Lasting:
@@ -67,7 +70,7 @@ def judge_lasting(inputs: Inputs, targets: Targets, has_figures: bool) -> Lastin
     due_at = min(ends, default=now)
     if now >= due_at or targets.resumed or not (can_wait and inputs.spec.moves.settle_seconds):
         return Lasting(watched_since, clocks, can_wait)
-    return Lasting(watched_since, clocks, can_wait, True, due_at, wake_at(due_at))
+    return Lasting(watched_since, clocks, can_wait, provisional=True, due_at=due_at)
 
 
 def _wait(gain: float) -> float:

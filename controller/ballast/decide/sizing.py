@@ -139,13 +139,15 @@ def _memory_need(assessment: Assessment) -> _Need:
     do not mend a burst either, but fewer must still have room for one.
     """
     memory, current, pods = assessment.memory, assessment.topology.desired, assessment.memory.pods
+    need = _Need(0, 0, 0, "")
+    if not pods:
+        return need
     rooms = [
         (room, pods.room_in_a_burst(pod, pods.assumed_burst))
-        for pod in (pods.each.values() if pods else ())
-        if pods and (room := pods.room_at_rest(pod)) is not None
+        for pod in pods.each.values()
+        if (room := pods.room_at_rest(pod)) is not None
     ]
-    need = _Need(0, 0, 0, "")
-    if pods and rooms:
+    if rooms:
         at_rest, in_a_burst = map(min, zip(*rooms, strict=True))
         sizes = list(memory.sizes.values())
         for server, shared in assessment.shared.by_server.items():

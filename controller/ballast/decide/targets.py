@@ -59,7 +59,7 @@ class Question(Struct, frozen=True):
     unready: frozenset[int]
     # The shards whose pods were lately killed for memory.
     killed: frozenset[int]
-    # The moves that are left of a plan that has begun.
+    # The moves that are left of the stored plan, which may have yet to begin.
     under_way: Mapping[str, Target]
     # The clusters whose next write is a move even if the solver leaves them alone, and why.
     due: Mapping[str, Reason]

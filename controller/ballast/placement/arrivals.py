@@ -78,11 +78,11 @@ def place_unplaced(assignment: Assignment) -> None:
     within their fair shares. While any shard is nearly empty, only such shards count. If none of
     the few will do, the cluster goes to the least bad of all shards.
     """
-    if len(assignment.at) == len(assignment.items):
+    if not assignment.arrivals:
         return
     ring, intake = _cached_ring(tuple(assignment.capacity)), assignment.intake
     nearly_empty = set(filter(assignment.nearly_empty, intake))
-    for index in reversed([n for n in range(len(assignment.items)) if n not in assignment.at]):
+    for index in reversed(assignment.arrivals):
         near = [
             (assignment.bulk_total[shard] / assignment.weight[shard], turn, shard)
             for turn, shard in enumerate(ring.nearest(assignment.items[index].key, _RING_CHOICES))

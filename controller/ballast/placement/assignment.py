@@ -27,6 +27,8 @@ SPARE_CAPACITY = 0.05
 SHARE = 10**12
 # A shard with less than this part of its share of the bulk is nearly empty.
 _NEARLY_EMPTY = 0.5
+# The shard of a cluster that has yet to be placed.
+_NOWHERE = -1
 
 # A cluster's index, and the shard that it goes to.
 Step = tuple[int, int]
@@ -90,11 +92,13 @@ class Assignment:
 
         self.items = [items[n] for n in order]
         # Where each cluster was when this round began.
-        self.origin = [item.shard for item in self.items]
-        self.at = {index: shard for index, n in enumerate(order) if (shard := at[n]) is not None}
-        on: dict[int, list[int]] = {shard: [] for shard in self.capacity}
-        for index, shard in self.at.items():
+        self.origin: Sequence[int | None] = [item.shard for item in self.items]
+        self.at = [_NOWHERE if (shard := at[n]) is None else shard for n in order]
+        on: dict[int, list[int]] = {shard: [] for shard in (_NOWHERE, *self.capacity)}
+        for index, shard in enumerate(self.at):
             on[shard].append(index)
+        # The clusters that needed a shard at the start, lightest first.
+        self.arrivals = on.pop(_NOWHERE)
 
         # Each kind of size by index, with its total by shard.
         self._ledgers: list[tuple[list[int], dict[int, int]]] = []
@@ -270,10 +274,9 @@ class Assignment:
 
     def start_afresh(self) -> bool:
         """Take where the clusters are for where they began. Return whether any had moved."""
-        now: list[int | None] = list(map(self.at.__getitem__, range(len(self.items))))
-        if now == self.origin:
+        if self.at == self.origin:
             return False
-        self.origin = now
+        self.origin = self.at.copy()
         for kinds in self.movable.values():
             for moved, allowed in [kind for kind in kinds if kind[0]]:
                 kinds[False, allowed] = sorted(kinds[False, allowed] + kinds.pop((moved, allowed)))

@@ -24,10 +24,9 @@ _MOVES_ANYWAY = 0.02
 Trade = tuple[int, int | None]
 
 
-def shift(sizes: Sequence[int], trade: Trade) -> int:
-    """Return how much a trade takes from its giver to its taker."""
-    index, back = trade
-    return sizes[index] - (0 if back is None else sizes[back])
+def shifts_of(sizes: Sequence[int], trades: Iterable[Trade]) -> list[int]:
+    """Return how much each trade takes from its giver to its taker."""
+    return [sizes[index] - (0 if back is None else sizes[back]) for index, back in trades]
 
 
 def fare(assignment: Assignment, index: int, source: int, to: int) -> float:
@@ -40,12 +39,14 @@ def fare(assignment: Assignment, index: int, source: int, to: int) -> float:
 
 
 class Costs:
-    """Each shard's cost and fullness in these measures. Call `update` for a shard that changes."""
+    """Each shard's cost and fullness in these measures. Call `update` for a shard that changes.
+
+    With `least`, it also costs a shard to have less than that part of the bulk that it offers.
+    """
 
     def __init__(
         self, assignment: Assignment, measures: Sequence[Measure], least: float = 0
     ) -> None:
-        """A shard has too little if it has under the part `least` of the bulk that it offers."""
         self._assignment = assignment
         self._least = least
         self.measures = measures
@@ -64,7 +65,7 @@ class Costs:
             self.over.discard(shard)
             for measure in self.measures:
                 total = measure.total[shard]
-                fullness = max(fullness, total / (measure.share[shard] or 1))
+                fullness = max(fullness, measure.fullness(shard))
                 if total > measure.target[shard]:
                     cost += self._too_much(measure, shard, (0,))[0]
                     if total > measure.bound[shard]:
@@ -77,19 +78,21 @@ class Costs:
         """Return what each of these trades between two shards would gain."""
         parts = []
         for measure in self.measures:
-            sizes = measure.sizes
-            shifts = [sizes[i] if back is None else sizes[i] - sizes[back] for i, back in trades]
+            shifts = shifts_of(measure.sizes, trades)
             parts.append(self._too_much(measure, taker, shifts))
             parts.append(self._too_much(measure, giver, [-each for each in shifts]))
         if self._least:
-            shifts = [shift(self._assignment.bulk, trade) for trade in trades]
+            shifts = shifts_of(self._assignment.bulk, trades)
             parts.append(self._too_little(taker, shifts))
             parts.append(self._too_little(giver, [-each for each in shifts]))
         before = root(self.of, (giver, taker))
         return [before - after for after in map(math.sqrt, map(sum, zip(*parts, strict=True)))]
 
     def beyond(self, shard: int, share: bool = False) -> float:
-        """Return about how much bulk the shard has beyond its targets, or else its `share`."""
+        """Return about how much bulk the shard has beyond its targets, or with `share` its shares.
+
+        The result is negative if the shard is under them in every measure.
+        """
         assignment = self._assignment
         parts = [
             (each.total[shard] - (each.share if share else each.target)[shard])

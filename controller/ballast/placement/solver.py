@@ -9,7 +9,8 @@ The file reads from the outside in. Each of these functions calls the next, ofte
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 
 from msgspec.structs import replace
 
@@ -161,6 +162,7 @@ def _run_rounds(items: Sequence[Item], slots: Sequence[Slot], percent: int) -> P
     """
     at, reasons = obey_rules(items, slots)
     assignment = Assignment(items, at, slots, percent)
+    began = assignment.origin
     place_unplaced(assignment)
 
     def run(step: Callable[[Assignment], None], reason: Reason) -> None:
@@ -176,10 +178,9 @@ def _run_rounds(items: Sequence[Item], slots: Sequence[Slot], percent: int) -> P
             reasons.setdefault(assignment.items[index].key, reason)
         if not assignment.start_afresh():
             break
-    shards = {item.key: assignment.at[index] for index, item in enumerate(assignment.items)}
-    moved = (
-        [i.key for i in items if i.key in reasons and shards[i.key] != i.shard] if reasons else ()
-    )
+    keys = [item.key for item in assignment.items]
+    shards = dict(zip(keys, assignment.at, strict=True))
+    moved = sorted(compress(keys, map(ne, assignment.at, began)))
     if Reason.OVER_CAPACITY in reasons.values():
         _credit_stand_ins(items, shards, reasons)
     load, *memory = (_bounds(assignment, slots, percent, each) for each in assignment.measures)

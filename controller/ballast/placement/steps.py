@@ -2,12 +2,12 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from ballast.placement.assignment import SPARE_CAPACITY, Assignment, Measure, Step
-from ballast.placement.cost import Costs, Trade, fare, shift
+from ballast.placement.cost import Costs, Trade, fare, shifts_of
 
 # What one step must gain for each share of bulk that it moves. A reluctant cluster counts twice.
 STEP_PRICE = 0.05
@@ -17,6 +17,8 @@ _LEAST_FARE = 0.005
 # A step is looked for with this many other shards, and among about this many clusters of each.
 PARTNERS = 8
 _SAMPLE = 12
+# While this many more such clusters must go, the next best of a sample need not be weighed anew.
+_MANY_MORE = 8
 
 ROUNDING = 1e-9
 
@@ -84,7 +86,7 @@ class Stepper:
         for swapping in (False, True):
             for giver, taker, out in open_offers:
                 trades = self._trades(out, giver, taker, surplus(giver), swapping)
-                found = self._best(trades, giver, taker, frozen)
+                found = next(self._ranked(trades, giver, taker, frozen), None)
                 if found and (not best or found.score > best.score):
                     best = found
             if best and not swapping and self.fits(best.trade[0], best.taker):
@@ -105,11 +107,19 @@ class Stepper:
         least = min(surplus, max([bulk[each[-1]] for each in out])) / 2
         most = min(surplus, -self._costs.beyond(taker))
         near = (index for each in out for index in self._near(each, most, _SAMPLE // 3, 0))
-        found = self._best([(i, None) for i in near if bulk[i] >= least], giver, taker, frozen)
-        if found and self.fits(found.trade[0], taker):
-            self.play([(found.trade[0], taker)])
-            return True
-        return False
+        moves: list[Trade] = [(index, None) for index in near if bulk[index] >= least]
+        start, least_score = self._assignment.mark(), 0.0
+        for score, (index, _), _, _ in self._ranked(moves, giver, taker, frozen):
+            if score < least_score or not self.fits(index, taker):
+                break
+            self._assignment.move(index, taker)
+            most -= bulk[index]
+            if most < _MANY_MORE * bulk[index]:
+                break
+            least_score = least_score or score / _RELUCTANCE
+        if touched := self._assignment.touched(start):
+            self._costs.update(touched)
+        return bool(touched)
 
     def fits(self, index: int, shard: int) -> bool:
         """Return whether the shard would stay under all its targets with this cluster."""
@@ -152,10 +162,10 @@ class Stepper:
         at = bisect_right(clusters, bulk, key=self._assignment.bulk.__getitem__)
         return clusters[max(0, at - below) : at + above]
 
-    def _best(
+    def _ranked(
         self, trades: Sequence[Trade], giver: int, taker: int, frozen: int | None
-    ) -> _Choice | None:
-        """Return the best allowed trade that is worth its price, if there is one.
+    ) -> Iterator[_Choice]:
+        """Yield the allowed trades that are worth their price, the best first.
 
         The score is the gain, times the gain for each share that is moved. The gain alone would
         swap giants for a little more, and the second figure alone would move only the smallest.
@@ -169,8 +179,7 @@ class Stepper:
                     scored.append((gain * gain / max(moved, _LEAST_FARE), trade))
         for score, trade in sorted(scored, key=lambda each: (-each[0], each[1][0])):
             if self.may(trade, giver, taker):
-                return _Choice(score, trade, giver, taker)
-        return None
+                yield _Choice(score, trade, giver, taker)
 
     def _fare(self, index: int | None, source: int, to: int) -> float:
         if index is None:
@@ -192,11 +201,11 @@ class Stepper:
             # One of the two moves first, so one of the pods must hold both for a while.
             allowed &= assignment.holds(taker, mib[index]) or assignment.holds(giver, mib[back])
         for measure, most in self._ceilings:
-            extra = shift(measure.sizes, trade)
+            (extra,) = shifts_of(measure.sizes, [trade])
             shard = taker if extra > 0 else giver
             if extra and measure.total[shard] + abs(extra) > most.get(shard, math.inf):
                 return False
-        extra = shift(mib, trade)
+        (extra,) = shifts_of(mib, [trade])
         return allowed and assignment.holds(
             taker if extra > 0 else giver, abs(extra), SPARE_CAPACITY
         )
