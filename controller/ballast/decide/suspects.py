@@ -8,7 +8,7 @@ Ballast, and has cost one more pod one restart. A pod that was merely down, as o
 little against its clusters, so those stay where they are.
 
 A rescue or a failover can also be more than the new pod survives, as the next release may show. So
-a pod that keeps being killed gives back, at any time, what it took from a shard that is still down.
+a pod that is killed gives back, at any time, what it took from a shard that is still down.
 Those clusters are unreconciled in either place, and without them the pod may work again.
 """
 
@@ -124,7 +124,7 @@ def _judge(
     # One crash counts against a cluster that left a crash behind. For any other it takes more.
     failed = here.down or (move.trial_seconds > 0 and here.record.health is Health.WARNING)
     failed &= move.at - 1 <= _failed_at(here) <= trial_ends(inputs, move)
-    gives_back = bool(source and source.down) and here.record.looping and _failed_at(here) > move.at
+    gives_back = bool(source and source.down) and here.killed and _failed_at(here) > move.at
     if gives_back or (failed and until <= move.at):
         until = now + QUARANTINE_SECONDS
     if until <= max(now, move.at):
