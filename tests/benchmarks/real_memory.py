@@ -43,7 +43,7 @@ class Pods(NamedTuple):
 @contextmanager
 def _alone():
     """Draws run side by side, since they mostly wait for Go's collector. They work in turn."""
-    with open(__file__) as lock:
+    with Path(__file__).open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

@@ -191,6 +191,15 @@ def test_a_failover_leaves_room_for_a_burst_that_is_only_assumed():
     assert 0 < len(world.on(0)) < 6 and world.problems("NoRoom") and not world.kills
 
 
+def test_a_failover_does_not_fill_a_pod_that_the_guessed_burst_would_kill_anyway():
+    """The guess may be too high, and here it is."""
+    world = even_fleet(680)
+    world.burst = 250
+    world.break_pod(0)
+    released(world.play(900))
+    assert len(world.on(0)) == 6 and world.problems("NoRoom") and not world.kills
+
+
 def test_nothing_is_balanced_into_the_room_that_a_failover_may_take():
     world = even_fleet(2000)
     world.break_pod(0)
@@ -205,7 +214,7 @@ def test_pods_that_a_burst_kills_after_a_failover_give_back_what_they_took():
     world.break_pod(0)
     assert not world.play(1800).on(0)
     released(world).play(1200)
-    assert world.shards() == before and world.killed() == {1: 2, 2: 2}
+    assert world.shards() == before and world.killed() == {1: 1, 2: 1}
     assert not any(world.unsynced[name] for name in world.on(1) + world.on(2))
 
 

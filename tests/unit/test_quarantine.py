@@ -30,7 +30,7 @@ def held(world):
 
 
 @pytest.mark.parametrize(("later", "suspected"), [(0, True), (900, True), (1200, False)])
-@pytest.mark.parametrize("failure", [{"ready": False}, {"crash": "OOMKilled"}])
+@pytest.mark.parametrize("failure", [{"ready": False}, {"crash": "Error"}])
 def test_a_shard_that_fails_soon_after_a_failover_casts_suspicion(failure, later, suspected):
     world, refuge = moved()
     world.run(later)

@@ -226,13 +226,18 @@ class Pods(Struct, frozen=True):
 
         working = (slot.shard for slot in slots if not slot.emptying)
         all_can_survive = sum(used.values()) <= sum(max(0, safe(n, burst)) for n in working)
-        bursts = (burst, min(burst, self.expected_burst), self.shown_burst, 0)
+        guess = min(burst, self.expected_burst)
+        bursts = (burst, guess, self.shown_burst, 0)
+        failover = any(slot.emptying is Reason.SHARD_CRITICAL for slot in slots)
         capacities = {}
         for shard, room in rooms.items():
             pod, mib = self.of(shard), used[shard]
             # A pod stays able to survive the largest burst that it survives now.
             largest = next(each for each in bursts if survives(shard, each))
             most = min(room, max(mib, safe(shard, largest)))
+            if failover and self.shown_burst <= largest < guess and survives(shard, guess // 2):
+                # The guess may be too high, so the pod may survive as long as it takes no more.
+                most = min(room, mib)
             # It sheds for a burst only on evidence, and moves cannot mend one that kills every pod.
             evident = burst if pod.killed else self.shown_burst
             if all_can_survive and not survives(shard, evident):
