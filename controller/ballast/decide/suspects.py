@@ -20,6 +20,7 @@ from ballast.decide.clusters import AssessedCluster, Clusters
 from ballast.decide.health import Shard, Shards, lately_crashed
 from ballast.decide.inputs import Inputs
 from ballast.model.decision import Findings, cluster_problem, merged, wake_at
+from ballast.model.placement import Reason
 from ballast.model.problems import Cause
 from ballast.model.report import Restriction
 from ballast.model.state import SKEW_SECONDS, Change, Handover, Health
@@ -124,7 +125,9 @@ def _judge(
     # One crash counts against a cluster that left a crash behind. For any other it takes more.
     failed = here.down or (move.trial_seconds > 0 and here.record.health is Health.WARNING)
     failed &= move.at - 1 <= _failed_at(here) <= trial_ends(inputs, move)
-    gives_back = bool(source and source.down) and here.killed and _failed_at(here) > move.at
+    # During a search one kill is put down to the cluster on trial, and the others may stay.
+    overloaded = here.killed if move.reason is Reason.SHARD_CRITICAL else here.record.looping
+    gives_back = bool(source and source.down) and overloaded and _failed_at(here) > move.at
     if gives_back or (failed and until <= move.at):
         until = now + QUARANTINE_SECONDS
     if until <= max(now, move.at):
