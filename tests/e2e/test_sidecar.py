@@ -1,17 +1,21 @@
 """The real sidecar in front of a real API server."""
 
 import json
+import shutil
 from base64 import b64decode
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain
 
 import pytest
 import urllib3
+import yaml
 
 from ballast.demo.api import RequestFailed
 from ballast.demo.argocd import server_of
 from ballast.model.names import SKIP_RECONCILE
 from ballast.model.sharing import MASKED, OWNER
+from tests.benchmarks.meters import peak_mb
 from tests.support.control_plane import ControlPlane
 from tests.support.leaks import leaks
 from tests.support.rbac import token_of, token_with
@@ -134,3 +138,48 @@ def test_it_outlasts_its_own_restart_an_api_server_restart_and_an_expired_watch(
     assert [is_masked(each) for each in pod.items("applications")] == [True, False]
     (event,) = watch(sidecar, argocd, plane.token, 1, "ERROR")
     assert (event["type"], event["object"]["code"]) == ("ERROR", 410)
+
+
+def test_a_mask_is_refused_in_yaml_too(plane, argocd, start):
+    sidecar = start()
+    home = sidecar.seen_by(plane.token, argocd.namespace).items("applications")[0]
+    del home["metadata"]["managedFields"]
+    path = argocd.path("applications", "home") + "?fieldManager=tool"
+    form = {"Content-Type": "application/apply-patch+yaml"}
+    assert sidecar.request("PATCH", path, plane.token, form, body=yaml.dump(home)).status == 403
+    del home["metadata"]["annotations"]
+    assert sidecar.request("PATCH", path, plane.token, form, body=yaml.dump(home)).status == 200
+
+
+def test_a_secret_in_protobuf_is_passed_on_unless_its_shard_is_masked(plane, argocd, start):
+    sidecar, form = start(), "application/vnd.kubernetes.protobuf"
+    argocd.add_cluster("other", shard=0, server=server_of("big") + "2")
+    direct = urllib3.PoolManager(ca_certs=str(plane.certificate))
+    headers = {"Authorization": f"Bearer {plane.token}", "Accept": form}
+    for name, status in (("other", 200), ("big", 403)):
+        path = argocd.path("secrets", name)
+        body = direct.request("GET", plane.url + path, headers=headers).data
+        assert body.startswith(b"k8s\0")
+        answer = sidecar.request("PUT", path, plane.token, {"Content-Type": form}, body=body)
+        assert answer.status == status
+
+
+def test_many_reads_of_a_large_application_fit_the_printed_limit(plane, argocd, start):
+    sidecar = start()
+    argocd.patch("applications", "mine", {"status": {"note": "key: value " * 90_000}})
+    path = argocd.path("applications", "mine")
+    with ThreadPoolExecutor(75) as pool:
+        answers = pool.map(lambda _: sidecar.request("GET", path, plane.token).status, range(150))
+        assert set(answers) == {200}
+    assert peak_mb(sidecar) < 256
+
+
+def test_it_follows_a_new_ca(tmp_path):
+    with ControlPlane(tmp_path / "plane") as own:
+        upstream, path = own.kubeconfig("default"), "/api/v1/namespaces/default/secrets"
+        with Sidecar(tmp_path / "pod", upstream, SHARING, 1) as sidecar:
+            own.stop_apiserver()
+            shutil.rmtree(own.certificate.parent)
+            own.start_apiserver()
+            assert sidecar.request("GET", path, own.token).status == 502
+            eventually(lambda: sidecar.request("GET", path, own.token).status == 200)

@@ -7,6 +7,7 @@ was refused or never answered.
 
 import asyncio
 import contextlib
+import ssl
 import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
@@ -166,6 +167,8 @@ class Api:
                     raise BadInput(
                         "cannot load the kubeconfig's certificates. Check that kubectl works."
                     ) from None
+                # Like kubectl, trust a CA that is itself signed by another.
+                self._rest.ssl_context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
             return self._rest
 
     async def reset(self) -> None:

@@ -4,7 +4,9 @@ import base64
 import ipaddress
 import os
 import ssl
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,10 +28,19 @@ class Upstream(NamedTuple):
     """The real API server, and what the controller needs in order to use it."""
 
     url: str
-    tls: ssl.SSLContext
+    # Reads its CA afresh, since that may be rotated.
+    tls: Callable[[], ssl.SSLContext]
     namespace: str
     # The kubeconfig `user` with which the controller logs in. The sidecar itself never does.
     user: dict[str, str]
+
+
+def _trusting(file: Path | None, data: str | None = None) -> ssl.SSLContext:
+    """Return a context that trusts this CA as kubectl does, even if it is signed by another."""
+    context = ssl.create_default_context(cafile=file, cadata=data)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 def upstream_of_pod() -> Upstream:
@@ -40,7 +51,7 @@ def upstream_of_pod() -> Upstream:
         raise BadInput("this is no pod with a service account's token. Give --kubeconfig.")
     return Upstream(
         str(URL.build(scheme="https", host=host, port=int(port or 443))),
-        ssl.create_default_context(cafile=_ACCOUNT / "ca.crt"),
+        partial(_trusting, _ACCOUNT / "ca.crt"),
         (_ACCOUNT / "namespace").read_text().strip(),
         {"tokenFile": str(_ACCOUNT / "token")},
     )
@@ -62,9 +73,10 @@ def upstream_of_kubeconfig(path: Path) -> Upstream:
         user = named("user", context["user"]) or {}
         file = cluster.get("certificate-authority")
         data = cluster.get("certificate-authority-data")
-        tls = ssl.create_default_context(
-            cafile=file and path.parent / file, cadata=data and base64.b64decode(data).decode()
+        tls = partial(
+            _trusting, file and path.parent / file, data and base64.b64decode(data).decode()
         )
+        tls()
         url = cluster["server"]
         login = {key: user[key] for key in ("token", "tokenFile") if user.get(key)}
     except OSError as error:

@@ -121,6 +121,8 @@ def _with_entries(raw: bytes | Raw, path: Sequence[str], entries: dict[str, str]
 _MASKED_NAME = MASKED.rpartition("/")[2].encode()
 # Matches MASKED as a key with a string for its value, or as the end of a JSON Patch's path.
 _SETS_MASKED = re.compile(rb'"%b"\s*:\s*"|~1%b"' % (re.escape(MASKED.encode()), _MASKED_NAME))
+# In protobuf: a map's entry with the key "server", up to and including the length of its value.
+_PROTOBUF_SERVER = re.compile(rb"\n\x06server\x12([\x80-\xff]{0,4}[\x00-\x7f])")
 
 
 def carries_mask(body: bytes) -> bool:
@@ -192,6 +194,16 @@ class Masks:
         raw = bytes(event.object)
         shown = self.shown(plural, raw)
         return line if shown is raw else msgspec.json.encode(_Event(event.type, Raw(shown)))
+
+    def names_our_cluster(self, protobuf: bytes) -> bool:
+        """Return whether a Secret in protobuf has the server of a cluster that this pod shares."""
+        for found in _PROTOBUF_SERVER.finditer(protobuf):
+            length = sum((byte & 0x7F) << 7 * n for n, byte in enumerate(found[1]))
+            server = protobuf[found.end() : found.end() + length].decode(errors="replace")
+            sharing = self._by_server.get(server.rstrip("/"))
+            if sharing and self._shard in sharing.shards:
+                return True
+        return False
 
     def would_store_our_shard(self, body: bytes) -> bool:
         """Return whether this write is of a whole Secret whose shard is masked for this pod.

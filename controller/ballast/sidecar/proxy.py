@@ -9,7 +9,7 @@ import asyncio
 import logging
 import signal
 import socket
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from ssl import SSLContext
@@ -29,6 +29,7 @@ from prometheus_client import (
 from yarl import URL
 
 from ballast.model.messages import BallastError
+from ballast.model.sharing import MASKED
 from ballast.sidecar import framing
 from ballast.sidecar.framing import MAX_OBJECT_BYTES
 from ballast.sidecar.identity import LOOPBACK, Folder, Upstream
@@ -37,11 +38,14 @@ from ballast.sidecar.masks import Masks, Plural, Subject, carries_mask, subject_
 log = logging.getLogger("ballast")
 
 _JSON = "application/json"
+_PROTOBUF = "application/vnd.kubernetes.protobuf"
 # These headers concern one connection, and are not passed on.
 _HOP_BY_HOP = ("connection", "keep-alive", "transfer-encoding", "te", "upgrade", "host", "expect")
 # The API server takes any other value of a boolean parameter as true.
 _FALSE_VALUES = ("0", "false")
 
+# A single object is held whole, and several times over, so only this many are in hand at once.
+_MOST_OBJECTS_HELD = 12
 _CONNECT_SECONDS = 10
 # Open requests get little time at shutdown, since watches never end by themselves.
 _SHUTDOWN_SECONDS = 1
@@ -65,9 +69,11 @@ def _failure(code: int, reason: str, message: str) -> web.Response:
 class _Proxy:
     """Handles the controller's requests, and counts them in `registry`."""
 
-    def __init__(self, session: aiohttp.ClientSession, upstream: str, masks: Masks) -> None:
+    def __init__(self, session: aiohttp.ClientSession, upstream: Upstream, masks: Masks) -> None:
         self._session = session
-        self._upstream = upstream.rstrip("/")
+        self._upstream = upstream
+        self._tls = upstream.tls()
+        self._turns = asyncio.Semaphore(_MOST_OBJECTS_HELD)
         self._masks = masks
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -92,10 +98,12 @@ class _Proxy:
 
         Only an error's class is logged, since its text can quote a header or a body.
         """
-        response = web.StreamResponse()
+        response, subject = web.StreamResponse(), subject_of(request.path)
+        single = subject and subject.name and not subject.watch
         try:
             with self._open.track_inprogress():
-                return await self._pass_on(request, response)
+                async with self._turns if single else nullcontext():
+                    return await self._pass_on(request, subject, response)
         except msgspec.DecodeError:
             result = "unreadable"
             cause = "the API server's answer cannot be read"
@@ -104,6 +112,9 @@ class _Proxy:
             if request.transport is None or request.transport.is_closing():
                 # It was the controller that hung up.
                 return self._counted("passed", response)
+            if isinstance(error, aiohttp.ClientConnectorCertificateError):
+                with suppress(OSError):
+                    self._tls = self._upstream.tls()
             result = "unreachable"
             cause = f"the API server does not answer ({type(error).__name__})"
             if self._reachable:
@@ -118,17 +129,21 @@ class _Proxy:
 
     def _refusal(self, request: web.Request, subject: Subject, body: bytes) -> str:
         """Return why this request must not reach the API server, or "" if it may."""
-        if body and not request.content_type.endswith(("json", "+yaml")):
-            return "a write of an Application or a Secret must be JSON"
-        if carries_mask(body):
-            return "this write would store a mask"
         is_secret = subject.plural is Plural.SECRETS and request.method != "DELETE"
         try:
-            if is_secret and body and self._masks.would_store_our_shard(body):
-                return "this write would store the shard that only this pod is shown"
-        except msgspec.DecodeError:
-            return "a write of a Secret must be JSON"
-        return ""
+            if request.content_type == _PROTOBUF:
+                masked = MASKED.encode() in body
+                our_shard = is_secret and self._masks.names_our_cluster(body)
+            else:
+                if body and not request.content_type.endswith("json"):
+                    body = msgspec.json.encode(msgspec.yaml.decode(body))
+                masked = carries_mask(body)
+                our_shard = is_secret and bool(body) and self._masks.would_store_our_shard(body)
+        except (msgspec.DecodeError, TypeError):
+            return "a write of an Application or a Secret must be JSON, YAML or protobuf"
+        if masked:
+            return "this write would store a mask"
+        return "this write would store the shard that only this pod is shown" if our_shard else ""
 
     def _framer(self, request: web.Request, subject: Subject) -> framing.Framer | None:
         """Return the framer that masks the answer: a watch, a single object or a list."""
@@ -141,12 +156,11 @@ class _Proxy:
         return framing.Items(edit)
 
     async def _pass_on(
-        self, request: web.Request, response: web.StreamResponse
+        self, request: web.Request, subject: Subject | None, response: web.StreamResponse
     ) -> web.StreamResponse:
         """Forward the request, and stream its answer into `response` or return another response."""
-        subject = subject_of(request.path)
         headers = _end_to_end(request.headers)
-        url = URL(self._upstream + request.rel_url.raw_path_qs, encoded=True)
+        url = URL(self._upstream.url.rstrip("/") + request.rel_url.raw_path_qs, encoded=True)
         body = await request.read()
         if subject:
             if refusal := self._refusal(request, subject, body):
@@ -154,7 +168,12 @@ class _Proxy:
                 return self._counted("refused", _failure(403, "Forbidden", refusal))
             headers.update({"Accept": _JSON, "Accept-Encoding": "identity"})
         async with self._session.request(
-            request.method, url, headers=headers, data=body or None, allow_redirects=False
+            request.method,
+            url,
+            headers=headers,
+            data=body or None,
+            allow_redirects=False,
+            ssl=self._tls,
         ) as answer:
             self._reachable = True
             framer = self._framer(request, subject) if subject and answer.status < 300 else None
@@ -190,9 +209,11 @@ class _Proxy:
         if is_read and self._masks.is_foreign(shown):
             return self._counted("fenced", _failure(404, "NotFound", "another shard owns it"))
         headers = _end_to_end(answer.headers, "content-length")
-        return self._counted(
-            "passed", web.Response(status=answer.status, headers=headers, body=shown)
-        )
+        response = web.Response(status=answer.status, headers=headers, body=shown)
+        # It is sent here, so that it counts as held until the controller has read it.
+        await response.prepare(request)
+        await response.write_eof()
+        return self._counted("passed", response)
 
 
 def keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -249,14 +270,14 @@ async def serve(
     for each in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(each, stop.set)
     session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=upstream.tls, limit=0, socket_factory=keepalive_socket),
+        connector=aiohttp.TCPConnector(limit=0, socket_factory=keepalive_socket),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         auto_decompress=False,
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
     )
     async with session, AsyncExitStack() as stack:
-        proxy = _Proxy(session, upstream.url, masks)
+        proxy = _Proxy(session, upstream, masks)
         app = web.Application(client_max_size=MAX_OBJECT_BYTES)
         app.router.add_route("*", "/{path:.*}", proxy.handle)
         try:
