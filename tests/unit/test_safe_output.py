@@ -16,6 +16,9 @@ LEAKY = [
     "https://me@corp.invalid:/{0}@{0}/x@a.invalid",
     "admin:{0}/x@a.invalid",
     "https://a.invalid/?token={}",
+    "https://a.invalid/?subscription-key={0}&code={0}",
+    "https://alice:2024/{}@a.invalid",
+    "https://alice:{0};x={0}@a.invalid?code={0}",
     "https://a.invalid?part=1&access_token={0}@{0}&X-Amz-Signature={0}",
     "https://admin:{0}@a.invalid/k8s?apiKey={0}#id_token={0}",
 ]
@@ -40,7 +43,7 @@ def test_thousands_of_tokens_for_one_gateway_are_as_many_clusters():
         "https://a.invalid:6443/?cluster=a&shard-key=b&author=c&design=d&token=",
         "https://a.invalid/users/me@corp.invalid",
         "https://a.invalid:6443/clusters/root:team@eu",
-        "https://a.invalid:6443?path=/a@b",
+        "https://a.invalid:6443?alias=/a@b",
         "https://[fd00::1]:6443/a@b",
         "https://a.invalid/token=a",
     ],

@@ -139,15 +139,14 @@ def at_any_depth(decode: Callable[[bytes], T], raw: bytes) -> T:
 _REDACTED = re.compile(r"redacted-(?:[0-9a-f]{4}|[0-9a-f]{12})")
 _SCHEME = re.compile(r"(?:[^/@]*://)?")
 _USERINFO = re.compile(r"^[^/]*(?=@)")
-# After a host's colon comes a port. Anything else starts a password, which may hold a slash.
-_SLASHED_USERINFO = re.compile(r"^[^:/?#\[]*:(?![0-9]+[/?#])[^/]*/.*(?=@)", re.DOTALL)
-_NAMED_LOGIN = re.compile(r"[^:/@\s]+:[^:\s]+@")
-_SECRET_PARAMETER = re.compile(
-    r"([?&#;](?:key|(?:[\w.-]*[_.-])?(?:auth|sig|pass|pwd)|[\w.-]*(?:token|secret|passw(?:or)?d"
-    r"|credentials?|signature|authorization|jwt|bearer|(?:api|access|auth|secret|private)[_-]?key"
-    r"))=)([^&#]+)",
-    re.IGNORECASE,
+# A password may hold a slash. What follows a colon starts one, unless it is a domain's port.
+_SLASHED_USERINFO = re.compile(
+    r"^(?![^:/?#@]*\.[^:/?#@]*:[0-9]+[/?#])[^:/?#\[]*:[^/]*/.*(?=@)", re.DOTALL
 )
+_LOGIN = re.compile(r"(?:[^/@]*://)?[^:/?#\[]*:(?!//|[0-9]+[/?#])[^@\s]*@")
+_NAMED_LOGIN = re.compile(r"[^:/@\s]+:[^:\s]+@")
+# Any parameter may be a credential, but for those that name an alias, and the very short.
+_SECRET_PARAMETER = re.compile(r"([?&#;](?!(?:part|alias|cluster|shard)=)[^?&#;=]*=)([^&#]{3,})")
 
 
 def _digest(credential: str, digits: int = 12) -> str:
@@ -159,7 +158,9 @@ def _digest(credential: str, digits: int = 12) -> str:
 
 
 def _without_secret_parameters(text: str) -> str:
-    return _SECRET_PARAMETER.sub(lambda found: found[1] + _digest(found[2]), text)
+    # A password may look like parameters, and is left for `_without_userinfo` to mask whole.
+    at = login.end() if (login := _LOGIN.match(text)) else 0
+    return text[:at] + _SECRET_PARAMETER.sub(lambda found: found[1] + _digest(found[2]), text[at:])
 
 
 def _without_userinfo(address: str) -> str:
