@@ -1,6 +1,7 @@
 """`ballast plan` on what the argocd CLI prints."""
 
 import json
+from pathlib import Path
 
 import pytest
 import yaml
@@ -79,3 +80,12 @@ def test_no_credential_of_a_listing_is_shown(ballast):
     entry = {"server": "https://me:hunter2@a", "shard": 0, "config": {"password": "hunter2"}}
     result = ballast("snapshot", "-", stdin=json.dumps([entry]))
     assert "redacted" in result.out and "hunter2" not in result.out + result.err
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [("stats-masked-servers", "5 rows have the server"), ("stats-all-zero", "counts are missing")],
+)
+def test_a_table_that_cannot_be_the_fleet_gets_no_plan(ballast, case, cause):
+    result = ballast("plan", Path(__file__).parents[1] / f"data/cases/{case}.txt", code=2)
+    assert cause in result.err and not result.out

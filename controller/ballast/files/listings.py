@@ -5,6 +5,7 @@ and can state them.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from msgspec import Meta, Struct, field
 from ballast.discovery.wire import Wire, cluster_name, server_url
 from ballast.model.fleet import MAX_CLUSTERS, Fleet, FleetCluster, new_fleet
 from ballast.model.memory import BUILT_IN_KINDS, Costs
-from ballast.model.messages import BadInput, counted, some
+from ballast.model.messages import BadInput, counted, quoted, some
 from ballast.model.names import LOCAL_SERVER
 from ballast.model.placement import MAX_SHARDS, Reason
 
@@ -52,6 +53,19 @@ class Listing(Struct, frozen=True):
     def fleet(self, assumed_shards: int | None) -> Fleet:
         """Return the listing as a Fleet. `assumed_shards` is used if no cluster shows a shard."""
         by_server = {server_url(each.server): each for each in self.entries}
+        rows = Counter(server_url(each.server) for each in self.entries)
+        # Several Secrets of one server give rows that agree.
+        if differing := [e for e in self.entries if e.info != by_server[server_url(e.server)].info]:
+            server = server_url(differing[0].server)
+            raise BadInput(
+                f"{rows[server]} rows have the server {quoted(server, 200)}, and their counts "
+                "differ. If the servers were masked, give each row one of its own"
+            )
+        if self.computed and not any(each.info.applications_count for each in self.entries):
+            raise BadInput(
+                "no cluster shows any Application, so the counts are missing. The argocd CLI takes "
+                "them from Redis: check that it reaches that, or use kubectl's output"
+            )
         clusters = [self._cluster(server, each) for server, each in sorted(by_server.items())]
         shown = [each.shard for each in clusters if each.shard is not None]
         count = max(shown) + 1 if shown else assumed_shards
