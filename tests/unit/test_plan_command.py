@@ -1,6 +1,7 @@
 """`ballast plan` and `ballast snapshot` on files, run as a user runs them."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -156,3 +157,13 @@ def test_a_dump_without_the_controller_needs_a_shard_count(ballast, plan):
     assert assumed["shards"] == plan(DUMP.read_text())["shards"]
     # Without the controller its algorithm is unknown, and so is where an unrecorded cluster runs.
     assert "OwnerUnknown" in {each["reason"] for each in assumed["clusters"]}
+
+
+@pytest.mark.parametrize("twin", [{"apps": 1}, {"name": "big", "apps": 1}])
+def test_the_command_that_plan_suggests_works_on_the_same_input(ballast, twin):
+    text = fleet(2, {"name": "big", "apps": 90}, twin)
+    (note,) = (
+        n for n in ballast("plan", "-", "-o", "json", stdin=text).json()["notes"] if "split" in n
+    )
+    words = shlex.split(note.partition(": ballast ")[2])
+    assert ballast(*words, "-", "-o", "json", stdin=text).json()["members"] in ([0, 1], [1, 0])

@@ -10,7 +10,8 @@ from ballast.files.contents import read
 from ballast.model.fleet import Strategy
 from ballast.model.messages import BadInput
 from ballast.whatif.plan import make_plan
-from ballast.whatif.split import divide_cluster
+from ballast.whatif.split import divide_cluster, share_cluster
+from tests.support.world import even
 
 PATH = Path(__file__).parents[1] / "data/fleet.yaml"
 FLEET = read(PATH.read_bytes())
@@ -76,3 +77,11 @@ def test_a_secret_name_is_valid_whatever_the_cluster_is_called():
 def test_a_split_that_cannot_be_made_says_why(fleet, cluster, into, message):
     with pytest.raises(BadInput, match=message):
         divided(fleet, cluster, into)
+
+
+def test_a_shard_that_is_being_drained_is_no_member():
+    world = even(4, shardSettings=[{"shard": 3, "drain": True}], moves={"maxPerInterval": 0})
+    fleet, plan = world.fleet_and_plan()
+    assert sorted(share_cluster(fleet, plan, "c3", None, "image").members) == [0, 1, 2]
+    with pytest.raises(BadInput, match="neither drained nor down"):
+        share_cluster(fleet, plan, "c0", [0, 3], "image")

@@ -315,7 +315,9 @@ def split(
     namespace: Namespace = None,
     members: Annotated[
         str | None,
-        typer.Option(metavar="0,1,2", help="The shards that share it, home first. Default: all."),
+        typer.Option(
+            metavar="0,1,2", help="The shards that share it, home first. Default: all usable."
+        ),
     ] = None,
     image: Annotated[
         str, typer.Option(metavar="NAME", help="Ballast's image, for the sidecar.")

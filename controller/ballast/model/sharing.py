@@ -6,6 +6,7 @@ part by annotating them, and a sidecar in each pod hides the others' from its co
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -37,6 +38,13 @@ class Sharing(Struct, frozen=True, order=True):
     @property
     def home(self) -> int:
         return self.shards[0]
+
+    @property
+    def fits_the_flag(self) -> bool:
+        """Whether the sidecar's --split flag can say this. A masked credential it cannot."""
+        with suppress(BadInput):
+            return "redacted-" not in str(self) and parse_sharings([str(self)]) == (self,)
+        return False
 
     def owner(self, annotation: str | None) -> int:
         """Return the shard of an Application with this OWNER: the member named, or else home."""

@@ -25,8 +25,9 @@ from ballast.model.fleet import (
 )
 from ballast.model.memory import MemoryForecast
 from ballast.model.messages import counted, some
-from ballast.model.names import API_VERSION, LOCAL_SERVER
+from ballast.model.names import API_VERSION, LOCAL_SERVER, named
 from ballast.model.placement import MAX_SHARDS, Reason
+from ballast.model.sharing import Sharing
 from ballast.placement.shares import has_share
 from ballast.whatif.fleet import hashed, is_afloat, pods_of, question_of, shards_now
 
@@ -83,7 +84,7 @@ def make_plan(
         *filter(None, [rebuilding]),
         *(_memory_notes(forecast, planned, stranded) if forecast else ()),
         *(_prescription_notes(prescribed, pods, planned) if pods and prescribed else ()),
-        *_balance_notes(strategy, planned, targets, balance),
+        *_balance_notes(fleet, strategy, planned, targets, balance),
         *(stand_in_note(fleet) if strategy.algorithm else ()),
         *_cluster_notes(fleet, planned, ours and targets.resumed),
     ]
@@ -351,7 +352,11 @@ def _prescription_notes(
 
 
 def _balance_notes(
-    strategy: Strategy, planned: Sequence[PlannedCluster], targets: Targets, balance: Balance
+    fleet: Fleet,
+    strategy: Strategy,
+    planned: Sequence[PlannedCluster],
+    targets: Targets,
+    balance: Balance,
 ) -> Iterator[str]:
     """Yield a note on the clusters that no shard's bound fits, and on other shards over theirs."""
     placement = targets.placement
@@ -370,11 +375,19 @@ def _balance_notes(
     heavy = [each for each in planned if each.server in by_memory and each.shard in balance.over]
     if oversized:
         largest = max(oversized, key=lambda each: each.load)
-        yield (
+        note = (
             f"Too large for any shard's bound: {some([each.name for each in oversized])}. More "
-            f"shards cannot bring the busiest under {largest.load:,}. To divide a cluster, see: "
-            f"ballast split {shlex.quote(largest.name)} --into 2"
+            f"shards cannot bring the busiest under {largest.load:,}."
         )
+        (cluster,) = named(fleet.clusters, largest.server)
+        if Sharing(cluster.server, cluster.name_in_argocd, (0, 1)).fits_the_flag:
+            word = (
+                cluster.name if named(fleet.clusters, cluster.name) == [cluster] else cluster.server
+            )
+            note += (
+                f" To share a cluster, give the same input to: ballast split {shlex.quote(word)}"
+            )
+        yield note
     if heavy:
         yield f"Too large for any shard's bound of memory: {some([c.name for c in heavy])}."
     others = balance.without({each.shard for each in (*oversized, *heavy)})

@@ -35,7 +35,7 @@ from ballast.model.names import (
 )
 from ballast.model.placement import Item, Slot
 from ballast.model.policy import Record
-from ballast.model.sharing import OWNER, PRESERVED, Sharing, parse_sharings
+from ballast.model.sharing import OWNER, PRESERVED, Sharing
 from ballast.placement import place
 from ballast.whatif.fleet import (
     load_of_part,
@@ -259,11 +259,9 @@ class SharingProposal(Record, frozen=True):
 
 
 def _sharing(cluster: FleetCluster, members: tuple[int, ...]) -> Sharing:
-    """Return the value of the sidecar's --split flag, or raise BadInput if none can name the
-    cluster.
-    """
+    """Return the value of the sidecar's --split flag, or raise BadInput if there is none."""
     sharing = Sharing(cluster.server, cluster.name_in_argocd, members)
-    if "redacted-" in str(sharing) or parse_sharings([str(sharing)]) != (sharing,):
+    if not sharing.fits_the_flag:
         raise BadInput(
             f"the sidecar's --split flag cannot name cluster {quoted(cluster.name)}. Give it a "
             "plain name, and a server URL that holds no credential."
@@ -353,11 +351,13 @@ def share_cluster(
     count = unsplit.count
     planned = next(each for each in unsplit.clusters if each.server == cluster.server)
     home = planned.previous_shard if planned.previous_shard in range(count) else planned.shard
-    members = tuple(members or sorted(range(count), key=lambda shard: shard != home))
-    if len(members) < 2 or len(set(members)) < len(members) or max(members) >= count:
+    usable = [row.shard for row in unsplit.shards if row.state == "Active"]
+    home = home if home in usable else planned.shard
+    members = tuple(members or sorted(usable, key=lambda shard: shard != home))
+    if len(members) < 2 or len(set(members)) < len(members) or set(members) - set(usable):
         raise BadInput(
-            f"sharing takes two or more different shards, and the fleet has {count}, "
-            "numbered from 0. Change --members, or give --shards."
+            "sharing takes two or more different shards that are neither drained nor down, and the "
+            f"fleet has {len(usable)}, numbered from 0. Change --members, or give --shards."
         )
     shared, parts = replace(cluster, shared_by=members), []
     for position, shard in enumerate(members):
