@@ -1,4 +1,5 @@
-# Teaches Argo CD the health of a ShardPolicy. It is a patch for argocd-cm:
+# Teaches Argo CD the health of a ShardPolicy. It is a patch for argocd-cm. Applying it makes every
+# controller pod drop and rebuild all its caches, so choose a quiet time:
 #   kubectl patch configmap argocd-cm -n argocd --patch-file deploy/argocd-health.yaml
 data:
   resource.customizations.health.ballast.dev_ShardPolicy: |

@@ -79,6 +79,7 @@ rules:
   verbs:
   - list
   - watch
+  - patch
 - apiGroups:
   - ''
   resources:
@@ -303,9 +304,7 @@ spec:
       automountServiceAccountToken: true
       enableServiceLinks: false
       securityContext:
-        runAsGroup: 65532
         runAsNonRoot: true
-        runAsUser: 65532
         seccompProfile:
           type: RuntimeDefault
       containers:

@@ -163,10 +163,10 @@ spec:
                     maximum: 31536000
                     default: 600
                   nudge:
-                    description: After a move, ask Argo CD to refresh one Application,
-                      so the new shard starts work.
+                    description: When a cluster changes pods, refresh its Applications,
+                      so that the new pod starts.
                     type: boolean
-                    default: false
+                    default: true
                   pinsPerSecond:
                     description: Most clusters whose present shard is recorded in
                       their Secrets each second.
@@ -410,11 +410,11 @@ spec:
                     - Auto
                     default: Recommend
                   minShards:
-                    description: Fewest shards.
+                    description: Fewest shards. Without it, Auto keeps at least the
+                      count that a person last set.
                     type: integer
                     minimum: 1
                     maximum: 1000
-                    default: 1
                   maxShards:
                     description: Most shards.
                     type: integer

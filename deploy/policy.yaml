@@ -8,4 +8,6 @@ metadata:
     app.kubernetes.io/component: operator
     app.kubernetes.io/name: ballast
     app.kubernetes.io/version: 0.1.0
-spec: {}
+spec:
+  moves:
+    nudge: true

@@ -22,7 +22,7 @@ policy:
   spec: {}
   # spec:
   #   mode: Observe
-  #   moves: {maxPerInterval: 2, nudge: true}
+  #   moves: {maxPerInterval: 2}
   #   scaling: {mode: Auto, minShards: 2, maxShards: 8}
 
 admission:
@@ -162,11 +162,9 @@ affinity: {}
 topologySpreadConstraints: []
 
 # With securityContext, it meets the restricted Pod Security Standard.
-# On OpenShift, set runAsUser and runAsGroup to null.
+# It names no user, since the image has one, and OpenShift chooses its own.
 podSecurityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
   seccompProfile:
     type: RuntimeDefault
 # The container's.

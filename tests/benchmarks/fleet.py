@@ -126,7 +126,7 @@ class Fleet:
     def settle(self):
         """Let Ballast write its state and ConfigMaps, so that later starts find them."""
         with self.operator() as operator:
-            operator.wait_until(lambda: self.argocd.holds("Balanced"), "Balanced", 900)
+            operator.wait_until(self.argocd.within_bounds, "Balanced", 900)
 
 
 @contextlib.contextmanager

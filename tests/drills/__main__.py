@@ -5,7 +5,7 @@ import sys
 import time
 
 from tests.benchmarks.meters import missed
-from tests.drills import memory
+from tests.drills import handovers, memory
 from tests.drills.fleets import FLEETS
 from tests.drills.stage import Stage
 
@@ -16,6 +16,8 @@ DRILLS = {
     "kill-loop": memory.kill_loop,
     "failover": memory.failover,
     "bad-cluster": memory.bad_cluster,
+    "new-clusters": handovers.new_clusters,
+    "drift": handovers.drift,
 }
 
 

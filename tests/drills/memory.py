@@ -17,10 +17,6 @@ MOST_ABOVE_SMALLEST = 1.5
 PRECISION = 0.1
 
 
-def _in_turn(stage):
-    return {name: number % SHARDS for number, name in enumerate(stage.fleet.clusters)}
-
-
 def _measured_plan(stage, *flags):
     def measured():
         plan = stage.ballast("plan", *flags)
@@ -152,24 +148,13 @@ def stuck_rollout(stage):
     )
 
 
-def _install_ballast_at_rest(stage, *flags):
-    """Install Ballast, and return once it has measured the pods and has nothing left to move."""
-    stage.install_ballast(*flags)
-
-    def at_rest():
-        status = stage.get("shardpolicies")["items"][0]["status"]
-        return status["memory"]["measured"] and not status["pendingMoves"]
-
-    eventually(at_rest, 900, 3)
-
-
 def kill_loop(stage):
     """A release kills every pod, again at each start, since the limit only holds them at rest."""
-    stage.place(_in_turn(stage))
+    stage.place_in_turn()
     _start_without_a_limit(stage)
     limit = round(1.25 * _highest(stage, "go_memstats_sys_bytes") / MIB)
     assert stage.survives_a_restart(memory_values(limit))
-    _install_ballast_at_rest(stage)
+    stage.install_ballast_at_rest()
     placed, revision = stage.shards(), stage.release()
     eventually(lambda: all(stage.kills()[shard] >= 2 for shard in range(SHARDS)), 600, 2)
     time.sleep(60)
@@ -200,7 +185,7 @@ def kill_loop(stage):
 
 def _start_with_a_shard_to_spare(stage):
     """Give the pods the limit and GOMEMLIMIT that are named for one shard less, and return them."""
-    stage.place(_in_turn(stage))
+    stage.place_in_turn()
     _start_without_a_limit(stage)
     memory = _measured_plan(stage, "--shards", SHARDS - 1)["memory"]["withGoMemLimit"]
     limit, go_limit = memory["limitMiB"], memory["goMemLimitMiB"]
@@ -212,7 +197,7 @@ def failover(stage):
     """Pods under GOMEMLIMIT, at the limit that is named for one shard less, lose a shard."""
     limit, go_limit = _start_with_a_shard_to_spare(stage)
     # The default grace would only add five minutes of waiting.
-    _install_ballast_at_rest(stage, "--set", "policy.spec.health.graceSeconds=30")
+    stage.install_ballast_at_rest("--set", "policy.spec.health.graceSeconds=30")
     assert stage.survives_a_release()
     time.sleep(40)
     problems = [each["reason"] for each in stage.ballast("status")["problems"]]
@@ -234,7 +219,7 @@ def failover(stage):
 def bad_cluster(stage):
     """One cluster has so much in it that any pod is killed while it fills that cache."""
     _start_with_a_shard_to_spare(stage)
-    _install_ballast_at_rest(stage)
+    stage.install_ballast_at_rest()
     placed = stage.shards()
     home = max(range(SHARDS), key=list(placed.values()).count)
     # The largest is the first suspect, so the smallest must be found by a trial.

@@ -94,12 +94,16 @@ class Stage:
         self.apply(fleets.git_server(image))
         self.kubectl("wait", "pod/git", "--for=condition=Ready", "--timeout=300s")
         self.kubectl("wait", "deployments", "--all", "--for=condition=Available", "--timeout=300s")
-        token = self.kubectl("create", "token", "deployer", "--duration=24h").strip()
-        authority = self.get("configmap", "kube-root-ca.crt")["data"]["ca.crt"]
-        self.apply(fleets.secrets(self.fleet, token, base64.b64encode(authority.encode()).decode()))
+        self.apply(fleets.secrets(self.fleet, *self.login()))
         revision = self.commit()
         self.apply(fleets.applications(self.fleet))
         eventually(lambda: self.synced(revision), 600, 2)
+
+    def login(self):
+        """A token and a CA for a cluster's Secret."""
+        token = self.kubectl("create", "token", "deployer", "--duration=24h").strip()
+        authority = self.get("configmap", "kube-root-ca.crt")["data"]["ca.crt"]
+        return token, base64.b64encode(authority.encode()).decode()
 
     def clear_away(self):
         self.uninstall_ballast()
@@ -122,6 +126,16 @@ class Stage:
         image = f"image.repository={repository},image.tag={tag}"
         self.helm("install", "ballast", CHART, "--set-string", image, *flags)
 
+    def install_ballast_at_rest(self, *flags):
+        """Return once it has measured the pods and has nothing left to move."""
+        self.install_ballast(*flags)
+
+        def at_rest():
+            status = self.get("shardpolicies")["items"][0]["status"]
+            return status["memory"]["measured"] and not status["pendingMoves"]
+
+        eventually(at_rest, 900, 3)
+
     def uninstall_ballast(self):
         """With all that it has stored, so that the next drill meets a Ballast that is new."""
         self.helm("uninstall", "ballast", "--ignore-not-found", "--wait")
@@ -137,6 +151,9 @@ class Stage:
             value = None if shard is None else base64.b64encode(str(shard).encode()).decode()
             patch = json.dumps({"data": {"shard": value}})
             self.kubectl("patch", "secret", name, f"--field-manager={FIELD_MANAGER}", "-p", patch)
+
+    def place_in_turn(self):
+        self.place({name: number % SHARDS for number, name in enumerate(self.fleet.clusters)})
 
     def commit(self):
         """Change every object of every Application in one commit, and return its revision."""
@@ -229,8 +246,11 @@ class Stage:
     def all_ready(self):
         return len(self.ready()) == SHARDS
 
+    def applications(self):
+        return self.get("applications")["items"]
+
     def _statuses(self):
-        return [each.get("status", {}) for each in self.get("applications")["items"]]
+        return [each.get("status", {}) for each in self.applications()]
 
     def idle(self):
         """Whether every Application is in sync, and no sync is running."""
@@ -243,7 +263,7 @@ class Stage:
         """Whether every Application is in sync with this revision. Any that lags is told again."""
         behind = [
             each["metadata"]["name"]
-            for each in self.get("applications")["items"]
+            for each in self.applications()
             if (each["status"]["sync"].get("revision"), each["status"]["sync"]["status"])
             != (revision, "Synced")
         ]
@@ -254,7 +274,7 @@ class Stage:
         """The Applications that have not been compared since then, or are out of sync."""
         return [
             each["metadata"]["name"]
-            for each in self.get("applications")["items"]
+            for each in self.applications()
             if datetime.fromisoformat(each["status"]["reconciledAt"]).timestamp() < since // 1
             or each["status"]["sync"]["status"] != "Synced"
         ]

@@ -41,7 +41,7 @@ def operator(plane, argocd, start_operator):
     argocd.set_policy(moves=UNPACED, adoptExisting=True)
     install_admission(plane, argocd)
     running = start_operator("--identity", "only")
-    eventually(lambda: argocd.holds("Balanced") and listed(argocd) == 6)
+    eventually(lambda: argocd.within_bounds() and listed(argocd) == 6)
     until_admitting(argocd)
     return running
 

@@ -25,7 +25,7 @@ def where_argo_cd_runs(argocd, shards):
 
 
 def at_rest(argocd):
-    return argocd.holds("Balanced") and argocd.published() == argocd.shards()
+    return argocd.within_bounds() and argocd.published() == argocd.shards()
 
 
 def all_but_the_shard(secret):
@@ -44,14 +44,14 @@ def test_a_lopsided_fleet_is_balanced_and_nothing_else_is_touched(
     argocd.add_cluster("broken", data={"config": f"{{{MARKER}"})
     argocd.create("secrets", {"metadata": {"name": "repo"}, "stringData": {"password": MARKER}})
     secrets, apps = argocd.secrets(), argocd.apps()
-    argocd.set_policy(moves=UNPACED)
+    argocd.set_policy(moves=UNPACED | {"nudge": False})
     operator = start_operator("--log-level", "debug", kubeconfig=proxy.kubeconfig)
 
     eventually(lambda: argocd.status()["handSetPins"] == len(SIZES))
     assert any("adoptExisting" in line for line in argocd.status()["problems"])
     assert not proxy.seen(WRITES, "/secrets")
     argocd.set_policy(adoptExisting=True)
-    eventually(lambda: argocd.holds("Balanced"))
+    eventually(argocd.within_bounds)
 
     shards = {name: shard for name, shard in argocd.shards().items() if name != "broken"}
     moved = [name for name, shard in shards.items() if shard]
@@ -65,7 +65,7 @@ def test_a_lopsided_fleet_is_balanced_and_nothing_else_is_touched(
     reasons = {each["message"].rpartition(": ")[2] for each in argocd.events("Moved")}
     assert reasons <= {"Overload", "Memory", "Fill"}
     row = kubectl("get", "shardpolicy").splitlines()[1].split()
-    assert row[:8] == ["default", "Apply", "True", "True", "True", "3", "14", "90"]
+    assert row[:8] == ["default", "Apply", "True", "False", "True", "3", "14", "90"]
 
     patches = [request.json() for request in proxy.seen(WRITES, "/secrets")]
     assert len(patches) == len(moved)

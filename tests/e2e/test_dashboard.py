@@ -137,7 +137,7 @@ def test_every_query_gives_the_expected_data(argocd, start_operator, start_prome
     argocd.add_clusters({f"c{n}": 2 for n in range(6)}, shard={f"c{n}": n % 2 for n in range(6)})
     argocd.mark_reconciled(seconds_ago=5)
     moves = {"maxPerInterval": 1, "intervalSeconds": 3600, "settleSeconds": 0}
-    argocd.set_policy(adoptExisting=True, moves=moves, scaling={"mode": "Auto"})
+    argocd.set_policy(adoptExisting=True, moves=moves, scaling={"mode": "Auto", "minShards": 1})
     leader = start_operator()
     eventually(lambda: argocd.holds("Balanced"))
     standby = start_operator(wait="/readyz")
@@ -172,7 +172,7 @@ def test_every_query_gives_the_expected_data(argocd, start_operator, start_prome
     expect({"Latest moves": {f"{moved} {source} 2 Fill": when}, "marks": marks})
 
     argocd.set_policy(moves={"maxPerInterval": 2})
-    eventually(lambda: argocd.holds("Balanced"))
+    eventually(argocd.within_bounds)
     argocd.mark_reconciled(seconds_ago=-5)
     eventually(lambda: argocd.status()["unconfirmedMoves"] == 0)
     on_first = next(name for name, shard in argocd.shards().items() if shard == 0)

@@ -10,6 +10,7 @@ import yaml
 from ballast.demo.api import RequestFailed, path_of
 from ballast.demo.control_plane import definitions
 from ballast.demo.processes import BALLAST, LOOPBACK, free_port
+from ballast.model.names import REFRESH, SKIP_RECONCILE
 from ballast.views.crd import manifest
 from tests.generated.chart import CHART, ROOT, rendered
 from tests.support.api import Client
@@ -59,7 +60,8 @@ def start_pod(argocd, new_proxy, start_operator):
 
     def start():
         pod = argocd.get("deployments", "ballast")["spec"]["template"]["spec"]
-        (container,), user = pod["containers"], pod["securityContext"]["runAsUser"]
+        (container,) = pod["containers"]
+        user = re.search(r"USER (\d+)", (ROOT / "deploy/Dockerfile").read_text())[1]
         fields = {"metadata.namespace": argocd.namespace, "metadata.name": f"pod-{len(proxies)}"}
         env = {e["name"]: fields[e["valueFrom"]["fieldRef"]["fieldPath"]] for e in container["env"]}
         command, *args = (re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], a) for a in container["args"])
@@ -119,6 +121,17 @@ def assert_the_documented_admission_policy_allows_only_the_shard(plane, argocd, 
     eventually(lambda: denied("c0", config="e30="))
     assert denied("c0", config=None) and denied("repository", shard="MA==")
     assert not denied("c0", shard="OQ==") and not denied("c0", shard=None)
+
+    path = argocd.path("applications", argocd.apps()[0]["metadata"]["name"])
+    as_ballast.patch(path, {"metadata": {"annotations": {REFRESH: "hard"}}}, dryRun="All")
+    for change in (
+        {"spec": {"project": "other"}},
+        {"operation": {"sync": {}}},
+        {"metadata": {"annotations": {SKIP_RECONCILE: "true"}}},
+        {"metadata": {"finalizers": ["resources-finalizer.argocd.argoproj.io"]}},
+    ):
+        with pytest.raises(RequestFailed, match="Ballast may change"):
+            as_ballast.patch(path, change, dryRun="All")
 
 
 def test_a_release_from_install_to_uninstall(plane, argocd, helm, kubectl, ballast, start_pod):
@@ -212,22 +225,48 @@ def test_every_feature_has_its_rights_and_two_releases_keep_apart(
     assert not may("list", "secrets", other.namespace)
 
 
-def test_an_outdated_crd_is_reported_until_the_documented_step(
+def test_an_older_crd_costs_the_policy_nothing_and_is_reported_until_the_documented_step(
     argocd, plane, helm, kubectl, start_pod
 ):
     old = manifest()
     schema = old["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
-    del schema["properties"]["spec"]["properties"]["moves"]["properties"]["nudge"]
+    del schema["properties"]["spec"]["properties"]["moves"]["properties"]["pinsPerSecond"]
     argocd.install(shards=2)
-    helm("install", "ballast", CHART)
-    plane.api.patch(CRD, {"spec": old["spec"]}, fieldManager="helm")
-    helm("upgrade", "ballast", CHART)
+    helm("install", "ballast", CHART, "--set", "policy.spec.moves.pinsPerSecond=7")
     start_pod()
-    eventually(lambda: argocd.condition("Degraded")["reason"] == "OutdatedCRD")
-    assert "spec.moves.nudge" in argocd.condition("Degraded")["message"] and argocd.holds("Ready")
+    eventually(lambda: argocd.holds("Ready"))
+    plane.api.patch(CRD, {"spec": old["spec"]}, fieldManager="helm")
+    eventually(lambda: "pinsPerSecond" not in argocd.items("shardpolicies")[0]["spec"]["moves"])
+    argocd.add_cluster("new")
+    assert (
+        "spec.moves.pinsPerSecond" in eventually(lambda: argocd.events("OutdatedCRD"))[0]["message"]
+    )
+    eventually(lambda: argocd.shards()["new"] is not None)
 
     kubectl("apply", "--server-side", "--force-conflicts", "-f-", stdin=helm("show", "crds", CHART))
-    eventually(lambda: argocd.condition("Degraded")["reason"] == "NoProblems")
+    eventually(lambda: argocd.status().get("clusters") == 1)
+    assert argocd.items("shardpolicies")[0]["spec"]["moves"]["pinsPerSecond"] == 7
+
+
+def test_an_upgrade_turns_on_the_nudge_that_an_earlier_crd_stored_as_off(argocd, helm, tmp_path):
+    def nudge():
+        return argocd.items("shardpolicies")[0]["spec"]["moves"]["nudge"]
+
+    earlier = shutil.copytree(CHART, tmp_path / "earlier")
+    for name, old, new in (
+        ("crds/shardpolicies.yaml", r"(nudge:.*?default:) true", r"\1 false"),
+        ("templates/shardpolicy.yaml", r"\nspec: [^\n]*", r"\nspec: {}"),
+    ):
+        text = (earlier / name).read_text()
+        (earlier / name).write_text(re.sub(old, new, text, count=1, flags=re.DOTALL))
+    helm("install", "ballast", earlier)
+    assert not nudge()
+    upgrade = ("upgrade", "ballast", CHART, "--reset-then-reuse-values")
+    helm(*upgrade)
+    assert nudge()
+    # The runbook's way to suspend leaves nothing for a later upgrade to conflict with.
+    for suspend in ("true", "false"):
+        helm(*upgrade, "--set", f"policy.spec.suspend={suspend}")
 
 
 def test_the_plain_manifests_work_in_another_namespace(argocd, kubectl, start_pod, tmp_path):

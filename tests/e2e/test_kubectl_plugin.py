@@ -63,7 +63,7 @@ def test_kubectl_shows_the_state(argocd, start_operator, kubectl, kubeconfig, tm
     with Process(command, tmp_path / "watch.log", env) as watch:
         eventually(lambda: "MovesPending" in watch.log())
         argocd.set_policy(moves={"maxPerInterval": 5})
-        eventually(lambda: "WithinBound" in watch.log())
+        eventually(lambda: "MovesUnconfirmed" in watch.log())
     assert "\x1b" not in watch.log()
 
 

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from ballast.model.names import NUDGED, REFRESH
 from tests.support.leaks import leaks
 from tests.support.waiting import eventually
 
@@ -90,3 +91,28 @@ def test_uninstalling_moves_nothing_and_release_works_afterwards(argocd, start_o
     ballast("release", "--interval", 0)
     assert argocd.shards() == dict.fromkeys(OURS) | {"by-hand": 2}
     assert not argocd.find("configmaps", "ballast-state")
+
+
+def test_release_waits_for_a_sync_nudges_what_moves_and_gives_the_count_back(
+    argocd, proxy, start_operator, ballast
+):
+    operator, _, _ = pinned_fleet(argocd, start_operator)
+    assert operator.stop() == 0
+    argocd.mark_reconciled(seconds_ago=5)
+    argocd.patch_apps("c2", {"metadata": {"annotations": {REFRESH: "hard"}}})
+    argocd.mark_syncing("c1")
+    name = argocd.controller.name
+    argocd.patch("statefulsets", name, {"spec": {"minReadySeconds": 1}}, fieldManager="ballast")
+    proxy.before(lambda _: argocd.mark_syncing("c1", False), "PATCH", "/applications/c5")
+
+    assert (
+        "Gave up the shard count"
+        in ballast("release", "--interval", 0, kubeconfig=proxy.kubeconfig).err
+    )
+    assert proxy.seen("PATCH", "/secrets/")[-1].path.partition("?")[0].endswith("/c1")
+    marks = {n: argocd.apps(n)[0]["metadata"].get("annotations", {}) for n in OURS}
+    asked = {name: each.get(REFRESH) for name, each in marks.items()}
+    assert asked == dict.fromkeys(OURS, "normal") | {"c0": None, "c2": "hard"}
+    assert NUDGED in marks["c2"]
+    managers = argocd.controller.workload()["metadata"]["managedFields"]
+    assert "ballast" not in {each["manager"] for each in managers}

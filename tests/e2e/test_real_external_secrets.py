@@ -86,7 +86,7 @@ def test_the_fleet_is_balanced_with_no_write_loop_and_tokens_still_rotate(
         install_admission(plane, argocd)
         start_operator()
         until_admitting(argocd)
-        eventually(lambda: argocd.holds("Balanced") and None not in argocd.shards().values(), 60)
+        eventually(lambda: argocd.within_bounds() and None not in argocd.shards().values(), 60)
         eventually(lambda: max(row["load"] for row in argocd.status()["shardLoads"]) in (6, 7))
         shards = argocd.shards()
 
@@ -94,7 +94,7 @@ def test_the_fleet_is_balanced_with_no_write_loop_and_tokens_still_rotate(
         eventually(lambda: tokens() == {"second": 9})
         kubectl("apply", "-f-", stdin=external_secret("late"))
         eventually(lambda: argocd.shards()["late"] in range(3))
-        eventually(lambda: argocd.status()["clusters"] == 10 and argocd.holds("Balanced"))
+        eventually(lambda: argocd.status()["clusters"] == 10 and argocd.within_bounds())
 
         def at_rest():
             versions = argocd.versions()

@@ -19,7 +19,7 @@ def install(argocd, shape="plain", **scaling):
     """Two shards and ten clusters with no shard. With n Applications each, they need n shards."""
     argocd.install(2, shape, pods=False)
     argocd.add_clusters(dict.fromkeys(NAMES, 2))
-    scaling = {"mode": "Auto", "targetLoadPerShard": 10, **scaling}
+    scaling = {"mode": "Auto", "minShards": 1, "targetLoadPerShard": 10, **scaling}
     argocd.set_policy(moves=UNPACED, scaling=scaling)
     eventually(lambda: argocd.controller.workload()["status"]["readyReplicas"] == 2, 90)
 
@@ -131,7 +131,9 @@ def test_under_argocd_operator_only_the_resource_is_patched(argocd, proxy, start
     argocd.install(2, "operator")
     shard_by(dynamicScalingEnabled=True)
     argocd.add_clusters(dict.fromkeys(NAMES, 4))
-    argocd.set_policy(moves=UNPACED, scaling={"mode": "Auto", "targetLoadPerShard": 10, **AT_ONCE})
+    argocd.set_policy(
+        moves=UNPACED, scaling={"mode": "Auto", "minShards": 1, "targetLoadPerShard": 10, **AT_ONCE}
+    )
     start_operator(kubeconfig=proxy.kubeconfig)
     eventually(lambda: "dynamicScalingEnabled" in resizing(argocd)["message"])
 

@@ -1,5 +1,6 @@
 """Moves wait for every pod to know the new shard, and count once the new owner has worked."""
 
+from ballast.decide.handover import NUDGE_DELAY_SECONDS
 from ballast.model.names import REFRESH, REPLICAS_VARIABLE
 from tests.support.invariants import Audit, lopsided
 from tests.support.waiting import consistently, eventually
@@ -47,9 +48,8 @@ def test_a_move_is_nudged_and_confirmed_and_a_stall_is_noticed(argocd, proxy, st
     eventually(lambda: argocd.status()["unconfirmedMoves"] == 1)
     (moved,) = (name for name, shard in argocd.shards().items() if shard)
     other = next(name for name in argocd.shards() if name != moved)
-    (nudged,) = eventually(lambda: refreshed(argocd))
-    assert lost.hits and nudged["metadata"]["name"].startswith(moved)
-    assert nudged["metadata"]["annotations"] == {REFRESH: "normal"}
+    eventually(lambda: refreshed(argocd) == argocd.apps(moved))
+    assert lost.hits and refreshed(argocd)[0]["metadata"]["annotations"] == {REFRESH: "normal"}
 
     # Another cluster's reconciliation says nothing about this one.
     argocd.mark_reconciled(other)
@@ -59,9 +59,8 @@ def test_a_move_is_nudged_and_confirmed_and_a_stall_is_noticed(argocd, proxy, st
     argocd.mark_reconciled(moved)
     eventually(lambda: argocd.status()["unconfirmedMoves"] == 0)
     assert operator.metric("ballast_handover_duration_seconds_count") == 1
-    # The nudge alone waits three seconds.
-    assert operator.metric("ballast_handover_duration_seconds_bucket", le="2.5") == 0
-    assert len(proxy.seen("PATCH", "/applications/")) == 2
+    assert operator.metric("ballast_handover_duration_seconds_sum") >= NUDGE_DELAY_SECONDS
+    assert len(proxy.seen("PATCH", "/applications/")) == 1 + 3
 
     # Nothing wakes the operator here but its own clock.
     timing = {"timeout.reconciliation": "1s", "timeout.reconciliation.jitter": "0s"}

@@ -40,7 +40,8 @@ def test_it_is_shared_with_the_charts_rights_and_released_with_no_operator(
     plane, argocd, start_operator, ballast
 ):
     def grant(spec):
-        values = {"policy": {"spec": {"moves": UNPACED, **spec}}, "dashboard": {"enabled": False}}
+        moves = UNPACED | {"nudge": False}
+        values = {"policy": {"spec": {"moves": moves, **spec}}, "dashboard": {"enabled": False}}
         command = ("upgrade", "--install", "ballast", CHART, "--skip-crds", "--values=-")
         done = plane.run("helm", *command, namespace=argocd.namespace, stdin=json.dumps(values))
         assert done.returncode == 0, done.stderr

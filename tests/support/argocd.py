@@ -148,6 +148,10 @@ class ArgoCD(demo.ArgoCD, Namespace):
         absent = {"type": kind, "status": "", "reason": "", "message": ""}
         return next((each for each in conditions if each["type"] == kind), absent)
 
+    def within_bounds(self):
+        """Return whether the policy is Balanced, or would be if stand-in pods confirmed moves."""
+        return self.condition("Balanced")["reason"] in ("WithinBound", "MovesUnconfirmed")
+
     def events(self, reason="", about=""):
         """Return the Events, oldest first: all, or those with a reason or about a named object."""
         wanted = {"reason": reason, "involvedObject.name": about}

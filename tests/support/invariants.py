@@ -22,7 +22,7 @@ def lopsided(argocd, clusters, budget, interval, copies=True, **moves):
     for name in names if copies else ():
         argocd.add_cluster(f"{name}-copy", shard=0, server=server_of(name))
     pace = {"maxPerInterval": budget, "intervalSeconds": interval, "cooldownSeconds": 0}
-    argocd.set_policy(adoptExisting=True, moves=pace | {"settleSeconds": 0} | moves)
+    argocd.set_policy(adoptExisting=True, moves=pace | {"settleSeconds": 0, "nudge": False} | moves)
     return Audit(argocd, budget, interval)
 
 
@@ -106,7 +106,7 @@ class Audit:
         def finished():
             status, loads = self.argocd.status(), self.argocd.loads()
             assert status["shards"] == shards
-            assert self.argocd.holds("Balanced")
+            assert self.argocd.within_bounds()
             assert {each["shard"]: each["load"] for each in status["shardLoads"]} == loads
 
         eventually(finished, 90, interval=0.3)

@@ -27,7 +27,8 @@ class AutoWorld(World):
 
     def __init__(self, shards=2, apps=2, scaling=AT_ONCE, **spec):
         super().__init__(shards, moves=UNPACED)
-        self.set_policy(scaling={"mode": "Auto", "targetLoadPerShard": 10, **scaling}, **spec)
+        auto = {"mode": "Auto", "minShards": 1, "targetLoadPerShard": 10}
+        self.set_policy(scaling=auto | scaling, **spec)
         self.names, self.scales = [f"c{n}" for n in range(10)], []
         self.add_all(dict.fromkeys(self.names, apps))
 

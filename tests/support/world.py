@@ -280,6 +280,8 @@ class World:
         if crash_after is None:
             self.written = {w.server: decided_at for w in decision.writes if w.server not in failed}
             self.nudges += decision.nudges
+            for key in decision.nudges:
+                self.inventory.apps.put(key, replace(self.inventory.apps.get(key), refreshing=True))
             for each in decision.application_moves:
                 app = self.inventory.apps.get(each.application)
                 self.inventory.apps.put(

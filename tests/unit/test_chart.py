@@ -7,7 +7,7 @@ import pytest
 from tests.generated.chart import CHART, rendered, template
 
 AUTO = {"scaling": {"mode": "Auto"}}
-NUDGE = {"moves": {"nudge": True}}
+NO_NUDGE = {"moves": {"nudge": False}}
 
 
 def policy(**spec):
@@ -46,13 +46,13 @@ def test_observing_writes_only_ballasts_own_objects(observing):
 @pytest.mark.parametrize(
     ("values", "gained"),
     [
-        ({}, {"patch secrets"}),
-        (policy(**NUDGE), {"patch secrets", "patch applications"}),
+        ({}, {"patch secrets", "patch applications"}),
+        (policy(**NO_NUDGE), {"patch secrets"}),
         (
-            policy(**AUTO),
+            policy(**AUTO, **NO_NUDGE),
             {"patch secrets", "patch statefulsets", "patch argocds", *reading("argocds")},
         ),
-        (policy(mode="Observe", **AUTO, **NUDGE), reading("argocds")),
+        (policy(mode="Observe", **AUTO), reading("argocds")),
         (policy(mode="Observe", weights={"nodeLabel": "size"}), reading("nodes everywhere")),
         (
             policy(mode="Observe") | {"rbac": {"applicationsInAnyNamespace": True}},
@@ -139,5 +139,17 @@ def test_monitoring_objects_fit_the_service_and_the_namespace():
 def test_no_template_needs_a_cluster_so_argo_cd_can_render_it():
     """Capabilities are fine, since Argo CD passes on the API versions of the destination."""
     for path in (CHART / "templates").iterdir():
-        for word in ("lookup", "helm.sh/hook", "randAlpha"):
+        for word in ("lookup", "pre-install", "pre-upgrade", "post-", "randAlpha"):
             assert word not in path.read_text(), path
+
+
+def test_an_uninstall_is_checked_only_under_a_ceiling():
+    assert "Job" not in rendered(policy(**AUTO))
+    job = rendered(policy(scaling={"ceiling": 32}))["Job"]
+    assert job["metadata"]["annotations"]["helm.sh/hook"] == "pre-delete"
+    assert job["spec"]["template"]["spec"]["containers"][0]["args"] == ["release", "--dry-run"]
+
+
+def test_the_pod_names_no_user_so_that_openshift_may_choose_one():
+    context = rendered({})["Deployment"]["spec"]["template"]["spec"]["securityContext"]
+    assert context["runAsNonRoot"] and not context.keys() & {"runAsUser", "runAsGroup"}

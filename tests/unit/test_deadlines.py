@@ -142,15 +142,6 @@ def test_a_handover_turns_overdue_at_its_deadline():
     assert first_time(world, lambda: world.cluster("c0").overdue) == 77
 
 
-def test_a_contested_shard_is_restored_when_the_back_off_ends():
-    world = World(1)
-    world.add("a", shard=0, ours=True)
-    for _ in range(4):
-        world.run()
-        world.set_shard("a", None)
-    assert quietly(world) == [1800]
-
-
 def test_a_resize_goes_when_its_need_has_held_and_the_wait_for_syncs_is_over():
     world = AutoWorld(2, apps=3, scaling={"upStabilizationSeconds": 77})
     world.set_policy(moves={"syncWaitSeconds": 33})

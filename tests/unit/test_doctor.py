@@ -119,7 +119,7 @@ def test_admission_is_offered_only_where_the_api_server_has_it():
     assert "has no MutatingAdmissionPolicy" in texts[1]
 
 
-def test_observe_mode_reports_what_doctor_does_and_apply_waits_for_a_real_fight():
+def test_observe_mode_reports_what_doctor_does_and_so_does_apply():
     world = World(3, mode="Observe")
     for name in ("a", "b"):
         world.add(name, apps=1, made_from=Ref("ExternalSecret", name))
@@ -128,7 +128,7 @@ def test_observe_mode_reports_what_doctor_does_and_apply_waits_for_a_real_fight(
     assert world.problems("WillBeUndone") == [f"{told.about}: {told.message}"]
     assert "owns a, b" in told.message and world.report.holds("Degraded")
     world.set_policy(mode="Apply")
-    assert not world.run().holds("Degraded") and world.problems("WillBeUndone")
+    assert world.run().holds("Degraded") and world.problems("WillBeUndone")
     assert finding(examined(world.snapshot()), "WillBeUndone").severity == "error"
 
 
@@ -318,3 +318,76 @@ def test_a_long_diagnosis_stays_short_as_text():
     secrets = [made_by("ExternalSecret", name=name, shard="x") for name in names]
     diagnosis = examined(read(workload(), *secrets))
     assert len(diagnosis.findings) > 300 and len(diagnosis_text(diagnosis).splitlines()) < 100
+
+
+@pytest.mark.parametrize("label", ["app.kubernetes.io/instance", "example.com/tracked-by"])
+def test_merge_is_never_advised_for_a_secret_that_argo_cd_would_then_prune(label):
+    tracked = made_by("ExternalSecret")
+    tracked["metadata"]["labels"][label] = "clusters"
+    settings = configmap("argocd-cm", {"application.instanceLabelKey": "example.com/tracked-by"})
+    found = finding(examined(read(workload(), tracked, settings)), "WillBeUndone")
+    assert all(line.startswith("#") for line in found.fix) and "prune" in found.fix[0]
+    assert "Merge" not in found.message
+
+
+def test_the_cluster_external_secret_is_patched_where_there_is_one():
+    live = LiveFacts(external_owners={"source": "all"})
+    found = finding(examined(read(workload(), made_by("ExternalSecret")), live), "WillBeUndone")
+    assert "patch clusterexternalsecret/all" in found.fix[1] and "SecretSpec" in found.fix[1]
+
+
+def test_a_pod_is_restarted_only_if_all_its_clusters_are_stalled():
+    world = even(2)
+    world.edit_apps("c1", reconciled_at=START - 3600)
+    assert not fix_of(world, "Stalled")
+    world.edit_apps("c3", reconciled_at=START - 3600)
+    fixes = {each.fix for each in examined(world.snapshot()).findings if each.reason == "Stalled"}
+    assert fixes == {(f"kubectl -n argocd delete pod/{world.pod(1).name}",)}
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_the_fix_for_a_wrong_owner_leaves_the_shard_with_whoever_set_it(ours):
+    world = World(2)
+    world.add("a", apps=1, shard=1, ours=ours, settings={"enabled": str(ours).lower()})
+    world.run()
+    world.scrape({0: ["a"], 1: []})
+    last = fix_of(world, "WrongOwner").splitlines()[-1]
+    assert ("--field-manager=ballast" in last) is ours
+    assert ('{"shard":null}' if ours else '{"shard":"1"}') in last
+
+
+def test_a_pod_that_has_just_got_a_stalled_cluster_is_not_restarted():
+    world = World(2, shardSettings=[{"shard": 0, "drain": True}])
+    world.add("a", apps=1, shard=0, ours=True)
+    world.edit_apps("a", reconciled_at=START - 3600)
+    world.run()
+    assert world.shards() == {"a": 1} and not fix_of(world, "Stalled")
+
+
+def test_a_healthy_rollout_is_waited_for():
+    world = even(2)
+    world.edit_workload(2, 2)
+    assert "rollout status statefulset/" in fix_of(world, "RollingOut")
+
+
+def test_no_command_changes_a_workload_that_argocd_operator_would_change_back():
+    owned = workload("operator", env={"ARGOCD_CONTROLLER_SHARD": "0"})
+    owned["metadata"]["ownerReferences"] = [{"kind": "ArgoCD", "name": "example"}]
+    (line,) = finding(examined(read(owned)), "ShardingNotInEffect").fix
+    assert line.startswith("# Remove ARGOCD_CONTROLLER_SHARD") and "spec.controller.env" in line
+
+
+def test_a_file_of_one_namespace_gets_a_note_if_argo_cd_reads_others(ballast):
+    assert (
+        "also takes Applications from team-*"
+        in ballast("plan", CASES / "one-namespace-dump.yaml").err
+    )
+
+
+def test_a_quoted_number_in_a_pods_status_is_read():
+    template = workload()["spec"]["template"]
+    name = "argocd-application-controller"
+    status = {"containerStatuses": [{"name": name, "restartCount": "14"}]}
+    metadata = template["metadata"] | {"name": f"{name}-0"}
+    pod = {"kind": "Pod", "metadata": metadata, "spec": template["spec"], "status": status}
+    assert read(workload(), pod).pods[0].pod.restarts == 14

@@ -62,20 +62,22 @@ def test_an_error_from_the_old_owner_is_nudged_away_a_bounded_number_of_times(co
     if confirmed_first:
         world.reconcile("a")
         world.run()
+    world.nudges.clear()
     world.edit_apps("a", 1, **DISOWNED)
     world.run(3600, reconciling=False)
-    assert world.nudges == [world.nudges[0]] * 4
+    assert world.nudges == [world.nudges[0]] * 6
     assert world.nudges[0] in world.problems("StaleError")[0]
 
 
 def test_nudging_stops_once_the_error_is_gone():
     world = draining(nudge=True)
     world.run(5, reconciling=False)
+    world.nudges.clear()
     world.edit_apps("a", 1, **DISOWNED)
-    world.run(10, reconciling=False)
+    world.run(5, reconciling=False)
     world.edit_apps("a", 1, comparison_failed=False, disowned=False, reconciled_at=world.now)
     world.run(300)
-    assert len(world.nudges) == 2 and not world.report.problems
+    assert len(world.nudges) == 1 and not world.report.problems
 
 
 def test_the_nudge_passes_over_applications_with_errors_of_their_own():
@@ -208,11 +210,3 @@ def test_a_drain_that_blocks_a_failover_is_named():
     assert "undo the drain of shard 0" in world.problems("ShardDown")[0]
     assert world.report.condition("Balanced").reason == "WaitingForShard"
     assert "shard 1 is critical" in explanation(world.cluster("a"))
-
-
-def test_the_first_nudge_goes_to_the_applications_that_a_former_owner_spoilt():
-    world = draining(nudge=True)
-    world.run(1, reconciling=False)
-    world.edit_apps("a", 2, **DISOWNED)
-    world.run(3, reconciling=False)
-    assert sorted(world.nudges) == sorted(world.snapshot().clusters[0].tally.disowned)

@@ -42,8 +42,8 @@ def test_past_the_deadline_a_handover_is_overdue():
     assert world.cluster("a").overdue and world.problems("HandoverOverdue")
 
 
-@pytest.mark.parametrize(("nudge", "expected"), [(False, 0), (True, 1)])
-def test_the_nudge_is_opt_in_and_goes_to_one_application_once(nudge, expected):
+@pytest.mark.parametrize(("nudge", "expected"), [(False, 0), (True, 3)])
+def test_the_nudge_goes_to_each_application_once_unless_it_is_off(nudge, expected):
     world = moved(nudge=nudge)
     assert not world.nudges
     world.run(300, reconciling=False)

@@ -35,7 +35,9 @@ def churn(shape, seed):
         world.objects[name], world.rates[name] = 50 * count, count / 2
     # The hardest place: the true load is exactly what the shards are meant to carry.
     target = math.ceil(10 * sum(apps.values()) / fleet.shards)
-    world.set_policy(scaling={"mode": "Auto", "targetLoadPerShard": target, **AT_ONCE})
+    world.set_policy(
+        scaling={"mode": "Auto", "minShards": 1, "targetLoadPerShard": target, **AT_ONCE}
+    )
     world.scrape(ENOUGH_READINGS + 1)
     assert all(cluster.load_parts for cluster in world.report.clusters)
 

@@ -45,7 +45,7 @@ def check(world, report, seen):
     balanced = report.condition("Balanced")
     at_rest = all(cluster.applied == cluster.target for cluster in report.clusters)
     if at_rest and balanced.reason not in ("MovesPending", "Frozen"):
-        assert plan.summary.balanced == balanced.status
+        assert plan.summary.balanced == (balanced.status or balanced.reason == "MovesUnconfirmed")
         seen[balanced.reason] += 1
     assert make_plan(through_a_file(fleet), Strategy.BALLAST) == plan
     seen.update("under way" for cluster in fleet.clusters if cluster.target)

@@ -51,7 +51,7 @@ def test_more_load_never_needs_fewer_shards_nor_more_than_one_a_cluster():
 )
 def test_a_scraped_load_must_clear_a_boundary(load, counted, scraped):
     def resizes(blend):
-        world = World(3, load=blend, scaling={"mode": "Auto"})
+        world = World(3, load=blend, scaling={"mode": "Auto", "minShards": 1})
         for number in range(10):
             world.add(f"c{number}", 1, number % 3, ours=True, settings={"load": load})
         return world.run().condition("Resizing").reason != "RightSize"

@@ -74,7 +74,8 @@ def test_alerts_select_only_reasons_that_exist():
 
 def test_the_example_policy_passes_the_charts_closed_schema():
     spec = yaml.safe_load(page("policy").split("```yaml")[1].split("```")[0])["spec"]
-    assert rendered({"policy": {"spec": spec}})["ShardPolicy"]["spec"] == spec
+    nudging = spec | {"moves": spec["moves"] | {"nudge": True}}
+    assert rendered({"policy": {"spec": spec}})["ShardPolicy"]["spec"] == nudging
 
 
 def test_the_chart_and_the_manual_name_this_release():

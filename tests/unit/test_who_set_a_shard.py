@@ -162,7 +162,10 @@ def test_a_writer_that_always_removes_it_gets_three_restores_and_is_named(manage
     (problem,) = world.problems("Contested")
     assert len(world.writes) == 3 and manager in problem and remedy in problem
     assert world.cluster("c1").applied == where_argo_cd_runs(world, "c1")
-    world.run(1200)
+    world.run(24 * 3600, reconciling=False)
+    assert len(world.writes) == 3
+    world.edit("c1", retry="1")
+    world.run()
     assert world.shards()["c1"] == 1 and not world.problems("Contested")
 
 

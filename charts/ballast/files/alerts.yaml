@@ -86,7 +86,7 @@ groups:
             {{ $value }}.
 
       - alert: BallastClusterContested
-        # Ballast tries again after each back-off, and the gauge drops to 0 while it does.
+        # Ballast tries again for a cluster with no owner, and the gauge drops to 0 while it does.
         expr: >-
           max by (namespace) (max_over_time(ballast_clusters_contested{namespace="argocd"}[15m])) > 0
         for: 5m

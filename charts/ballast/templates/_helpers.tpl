@@ -44,6 +44,9 @@ labels: {{- include "ballast.labels" . | nindent 2 }}
 {{- range $name, $value := $spec.load }}
 {{- if kindIs "string" $value }}{{ $_ := set $spec.load $name (float64 $value) }}{{ end }}
 {{- end }}
+{{- /* It is spelt out, since an earlier CRD has stored its default of false in existing policies. */}}
+{{- $moves := $spec.moves | default dict }}
+{{- if not (hasKey $moves "nudge") }}{{ $_ := set $spec "moves" (set $moves "nudge" true) }}{{ end }}
 {{- toYaml $spec }}
 {{- end }}
 
@@ -52,7 +55,7 @@ labels: {{- include "ballast.labels" . | nindent 2 }}
 {{- $spec := include "ballast.spec" . | fromYaml }}
 {{- $writes := ne (dig "mode" "Apply" $spec) "Observe" }}
 writes: {{ $writes }}
-patchesApplications: {{ and $writes (or (dig "moves" "nudge" false $spec) (not (empty $spec.split))) }}
+patchesApplications: {{ and $writes (or $spec.moves.nudge (not (empty $spec.split))) }}
 auto: {{ eq (dig "scaling" "mode" "Recommend" $spec) "Auto" }}
 readsNodes: {{ not (empty (dig "weights" "nodeLabel" "" $spec)) }}
 shards: {{ max .Values.rbac.maxShards (dig "shards" 0 $spec) (dig "scaling" "maxShards" 0 $spec) }}

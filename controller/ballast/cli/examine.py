@@ -11,7 +11,8 @@ import msgspec
 
 from ballast.cli.live import PROXY_FORBIDDEN, read_report, with_metrics
 from ballast.decide.load import unreachable
-from ballast.kube.api import Api, ApiError
+from ballast.discovery.wire import Metadata
+from ballast.kube.api import Api, ApiError, resource_path
 from ballast.kube.crd_check import outdated_crd
 from ballast.kube.reflector import Source
 from ballast.kube.watches import read_what_can_be
@@ -43,6 +44,7 @@ async def examine(api: Api) -> tuple[Snapshot, LiveFacts]:
         tuple(problems),
         proxy_refusal=proxy_refusal,
         admission_api=await _admission_api(api),
+        external_owners=await _external_owners(api),
         leader=leader,
         connected=True,
     )
@@ -57,6 +59,28 @@ async def _admission_api(api: Api) -> str | None:
                 return version
         return ""
     return None
+
+
+class _Owned(msgspec.Struct):
+    metadata: Metadata
+
+
+class _OwnedList(msgspec.Struct):
+    items: list[_Owned]
+
+
+async def _external_owners(api: Api) -> dict[str, str]:
+    """Return the ClusterExternalSecret that makes each ExternalSecret, as far as can be read."""
+    for version in ("v1", "v1beta1"):
+        path = resource_path(f"external-secrets.io/{version}", "externalsecrets", api.namespace)
+        with contextlib.suppress(ApiError):
+            return {
+                each.metadata.name: owner.name
+                for each in msgspec.json.decode(await api.get(path), type=_OwnedList).items
+                for owner in each.metadata.owner_references or ()
+                if owner.kind == "ClusterExternalSecret"
+            }
+    return {}
 
 
 async def _ask_operator(api: Api, policy: Policy) -> tuple[list[Problem], str | None]:

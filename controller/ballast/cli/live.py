@@ -290,6 +290,9 @@ async def _scrape(api: Api, pod: Pod, spec: PolicySpec) -> Scrape:
 
 # The error of a pod whose metrics the user has no right to read.
 PROXY_FORBIDDEN = "that takes get on pods/proxy"
+_PROXY_CLOSED = (
+    "a NetworkPolicy, such as Argo CD's own, or a mesh that wants mTLS may keep the API server out"
+)
 
 
 async def _scrape_all(api: Api, snapshot: Snapshot) -> tuple[dict[str, Scrape], dict[str, str]]:
@@ -297,7 +300,7 @@ async def _scrape_all(api: Api, snapshot: Snapshot) -> tuple[dict[str, Scrape], 
     spec = snapshot.spec
     ready = [each.pod for each in snapshot.pods if each.pod.ready and spec.memory.enabled]
     scrapes = {}
-    errors = {pod.name: "it did not answer in time" for pod in ready}
+    errors = {pod.name: f"it did not answer in time; {_PROXY_CLOSED}" for pod in ready}
     slots = asyncio.Semaphore(MAX_PAGES)
 
     async def scrape(pod: Pod) -> None:
@@ -307,7 +310,7 @@ async def _scrape_all(api: Api, snapshot: Snapshot) -> tuple[dict[str, Scrape], 
             del errors[pod.name]
         except (ApiError, ScrapeFailed) as error:
             forbidden = isinstance(error, ApiError) and error.code == 403
-            errors[pod.name] = PROXY_FORBIDDEN if forbidden else str(error)
+            errors[pod.name] = PROXY_FORBIDDEN if forbidden else f"{error}; {_PROXY_CLOSED}"
 
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_SCRAPE_SECONDS):

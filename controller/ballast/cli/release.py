@@ -1,7 +1,8 @@
 """`ballast release`, which hands the clusters back to Argo CD's own algorithm.
 
 It first brings the Applications of shared clusters home, and then removes each `data.shard` that
-Ballast wrote, pacing the removals that move a cluster. It makes these writes itself, since the
+Ballast wrote. A removal that moves a cluster is paced, waits for running syncs, and is followed by
+nudges. Last, it gives up its claim on the shard count. It makes these writes itself, since the
 operator may be uninstalled by now. A run that was interrupted can simply be repeated.
 """
 
@@ -12,10 +13,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
 from ballast.model.messages import BadInput, BallastError, counted, some
-from ballast.model.names import API_VERSION, REPLICAS_VARIABLE
+from ballast.model.names import API_VERSION, FIELD_MANAGER, REPLICAS_VARIABLE
 from ballast.model.policy import Mode, Moves
 from ballast.model.problems import Cause
 from ballast.model.state import State
@@ -25,6 +27,7 @@ from ballast.views.text import table
 if TYPE_CHECKING:
     from ballast.discovery.inventory import Inventory
     from ballast.kube.api import Api
+    from ballast.model.objects import Workload
     from ballast.whatif.release import Release
 
 # Each Application that comes home makes the home pod compare it.
@@ -32,6 +35,7 @@ _SECONDS_BETWEEN_APPLICATIONS = 0.05
 # Each write to a cluster's Secret wakes every ApplicationSet.
 _SECONDS_BETWEEN_CLUSTERS = 0.1
 _SYNC_POLL_SECONDS = 2
+_SYNC_WAIT_STEP_SECONDS = 10
 
 
 def release(
@@ -80,15 +84,19 @@ def release(
     document = {"apiVersion": API_VERSION, "kind": "Release", "algorithm": algorithm}
     show(output, {**document, "releases": releases}, lambda: _table(releases, algorithm))
     sys.stdout.flush()
-    if dry_run or not releases:
+    if dry_run:
         return
     with_api(_refuse_while_in_force)
     _check_destinations(releases)
-    _confirm("Remove these values?", yes)
-    moves = inventory.spec().moves
-    budget = max_moves or moves.max_per_interval or Moves().max_per_interval
-    pause = moves.interval_seconds if interval is None else interval
-    with_api(lambda api: _carry_out(api, releases, budget, pause))
+    if releases:
+        _confirm("Remove these values?", yes)
+        moves = inventory.spec().moves
+        budget = max_moves or moves.max_per_interval or Moves().max_per_interval
+        pause = moves.interval_seconds if interval is None else interval
+        paced = replace(moves, max_per_interval=budget, interval_seconds=pause)
+        with_api(lambda api: _carry_out(api, releases, paced))
+    if snapshot.controller and snapshot.controller.workload.ref.kind == "StatefulSet":
+        with_api(partial(_give_back_count, snapshot.controller.workload))
 
 
 def _confirm(question: str, yes: bool) -> None:
@@ -213,29 +221,40 @@ async def _refuse_while_in_force(api: "Api") -> None:
         )
 
 
-async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, interval: int) -> None:
-    """Release the clusters in order, waiting `interval` seconds after every `budget` moves."""
+async def _carry_out(api: "Api", releases: Sequence["Release"], moves: Moves) -> None:
+    """Release the clusters in batches, each with as many moves as the budget allows."""
     import asyncio
 
     from ballast.cli import live
+    from ballast.kube.watches import read_once
 
     done: set[str] = set()
+    left, moved_at = list(releases), time.monotonic()
     try:
-        await _refuse_while_in_force(api)
-        moved = 0
-        for each in releases:
-            if each.moves and moved == budget:
-                tell(f"Released {len(done)} of {len(releases)}; waiting {interval} s.")
-                await asyncio.sleep(interval)
-                await live.retrying(lambda: _refuse_while_in_force(api))
-                moved = 0
-            removed = [await _remove_shard(api, name, each.values) for name in each.secrets]
-            if any(removed):
-                done.add(each.server)
-                moved += each.moves
-            else:
-                tell(f"Left {each.name} alone: its shard has changed meanwhile.")
-            await asyncio.sleep(_SECONDS_BETWEEN_CLUSTERS)
+        while left:
+            await live.retrying(lambda: _refuse_while_in_force(api))
+            clusters = (await live.retrying(lambda: read_once(api))).snapshot().clusters
+            patient = time.monotonic() < moved_at + moves.sync_wait_seconds
+            syncing = {each.server for each in clusters if each.tally.busy and patient}
+            movable = [each for each in left if each.moves and each.server not in syncing]
+            batch = [each for each in left if not each.moves] + movable[: moves.max_per_interval]
+            for each in batch:
+                left.remove(each)
+                if any([await _remove_shard(api, name, each.values) for name in each.secrets]):
+                    done.add(each.server)
+                else:
+                    tell(f"Left {each.name} alone: its shard has changed meanwhile.")
+                await asyncio.sleep(_SECONDS_BETWEEN_CLUSTERS)
+            if moved := [each.server for each in batch if each.moves and each.server in done]:
+                moved_at = time.monotonic()
+                await _nudge(api, moved if moves.nudge else [])
+            if left:
+                pause = moves.interval_seconds if moved else _SYNC_WAIT_STEP_SECONDS
+                waiting = (
+                    f"{pause} s" if moved else f"for the syncs of {some([e.name for e in left])}"
+                )
+                tell(f"Released {len(done)} of {len(releases)}; waiting {waiting}.")
+                await asyncio.sleep(pause)
     finally:
         # The state must forget the released values, or a later install would put them back. If
         # there is no state, none is created: an empty one would make that install take the whole
@@ -243,6 +262,53 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], budget: int, int
         if done and (await live.read_stored(api, STATE))[0] is not None:
             await live.update_stored(api, STATE, lambda state: (state or State()).releasing(done))
         tell(f"Released {counted(len(done), 'cluster')}.")
+
+
+async def _nudge(api: "Api", servers: Sequence[str]) -> None:
+    """Refresh these clusters' Applications, and again any that their former pods then spoil."""
+    import asyncio
+
+    from ballast.cli import live
+    from ballast.decide.handover import MAX_RENUDGES, NUDGE_DELAY_SECONDS, to_nudge
+    from ballast.kube.api import ApiError
+    from ballast.kube.watches import read_once
+    from ballast.kube.writes import Writer
+
+    since = api.last_answered_at() + 1
+    for turn in range(1 + MAX_RENUDGES if servers else 0):
+        await asyncio.sleep(NUDGE_DELAY_SECONDS)
+        inventory = await live.retrying(lambda: read_once(api))
+        inventory.snapshot()
+        apps = {key: app for server in servers for key, app in inventory.apps_of(server).items()}
+        # A nudge that met a conflict is made up for in the next turn.
+        if not (due := to_nudge(apps, since, again=turn > 0)):
+            return
+        for key in due:
+            try:
+                await live.retrying(partial(Writer(api).nudge, key))
+            except ApiError as error:
+                if error.refusal:
+                    tell(f"warning: {key} cannot be nudged ({error}), so Argo CD's timer must do.")
+                    return
+
+
+async def _give_back_count(workload: "Workload", api: "Api") -> None:
+    """Remove Ballast from the controller's field managers, so that Helm may set the count again."""
+    import msgspec
+
+    from ballast.discovery.inventory import ARGO_RESOURCE, STATEFULSET
+    from ballast.kube.api import JSON_PATCH
+
+    kind, name = (
+        (ARGO_RESOURCE, workload.owner) if workload.owner else (STATEFULSET, workload.ref.name)
+    )
+    document = msgspec.json.decode(await api.find(path := api.path(kind, name)) or b"{}")
+    managers = [each["manager"] for each in document.get("metadata", {}).get("managedFields", ())]
+    if FIELD_MANAGER in managers:
+        entry = f"/metadata/managedFields/{managers.index(FIELD_MANAGER)}"
+        test = {"op": "test", "path": f"{entry}/manager", "value": FIELD_MANAGER}
+        await api.send("PATCH", path, [test, {"op": "remove", "path": entry}], JSON_PATCH)
+        tell(f"Gave up the shard count of {kind.name} {name}, so an upgrade may set it again.")
 
 
 async def _remove_shard(api: "Api", name: str, values: Sequence[int | None]) -> bool:

@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from ballast.decide.applications import ApplicationPlan, plan_applications
+from ballast.decide.applications import ApplicationPlan, after_sidecar_restarts, plan_applications
 from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import departed_records
 from ballast.decide.forecast import forecast_memory
 from ballast.decide.pacing import Paced, pace, unpaced
 from ballast.decide.report import build_report
 from ballast.decide.resize import ResizeStep, advance_resize
-from ballast.decide.sizing import asked_by, recommend_shards
+from ballast.decide.sizing import asked_by, chosen_count, recommend_shards
 from ballast.decide.targets import layout_of, targets_to_store
 from ballast.model.decision import Decision, merged
 from ballast.model.state import ClusterRecord, State
@@ -34,7 +34,7 @@ def act(assessment: Assessment) -> Decision:
         writes=paced.writes,
         application_moves=applications.application_moves,
         scale=resize.scale,
-        nudges=assessment.handovers.nudges,
+        nudges=(*assessment.handovers.nudges, *after_sidecar_restarts(assessment)),
         notices=findings.notices,
         landed=assessment.clusters.landed,
         handover_seconds=assessment.handovers.seconds,
@@ -93,6 +93,8 @@ def _next_state(
         ceiling=topology.ceiling,
         app_moves=applications.spent,
         asked_by=asked_by(inputs),
+        desired=topology.desired,
+        chosen=chosen_count(assessment),
         memory_costs=assessment.memory.costs,
         peaks=dict(assessment.memory.peaks),
         strays=dict(assessment.memory.strays),

@@ -46,8 +46,8 @@ def _with_room(assessment: Assessment) -> set[int]:
     """Return the shards that are to take new clusters.
 
     Best is a usable shard that has the memory for an average cluster, whose intake no warning has
-    lowered, and that is not above its fair share. While no shard is all that, the last of these
-    demands is dropped.
+    lowered, and that is not over its bound. While no shard is all that, the last of these demands
+    is dropped. A narrower choice would put a burst of new clusters on too few shards.
     """
     items, placement = assessment.targets.items, assessment.targets.placement
     load, mib = Counter[int](), Counter[int]()
@@ -63,7 +63,7 @@ def _with_room(assessment: Assessment) -> set[int]:
     ]
     fitting = [slot for slot in usable if average_mib <= slot.room(mib[slot.shard])]
     well = [slot for slot in fitting if slot.intake is None]
-    light = [slot for slot in well if load[slot.shard] <= placement.fair_share[slot.shard] + 1]
+    light = [slot for slot in well if load[slot.shard] <= placement.bound[slot.shard] + 1]
     return {slot.shard for slot in light or well or fitting or usable}
 
 

@@ -86,6 +86,20 @@ def plan_applications(assessment: Assessment) -> ApplicationPlan:
     return ApplicationPlan(parts, waiting, tuple(moves), spent, merged(findings))
 
 
+def after_sidecar_restarts(assessment: Assessment) -> Iterator[str]:
+    """Yield the shared Applications of each member whose sidecar has just come back.
+
+    A pod could write nothing while its sidecar was away, and does not try all of that again.
+    """
+    inputs = assessment.inputs
+    for shard in assessment.shards.each if inputs.spec.moves.nudge and inputs.spec.writes else ():
+        before, at = inputs.previous.shards.get(shard.number), shard.record.sidecar_restarted_at
+        for shared in assessment.shared.by_server.values():
+            if before and at > before.sidecar_restarted_at:
+                apps = shared.apps.items()
+                yield from (k for k, app in apps if shared.sharing.owner(app.owner) == shard.number)
+
+
 # Where each Application should be
 
 

@@ -1,9 +1,9 @@
-"""Follows each move until the cluster's new shard is seen to work on it, which confirms the move.
+"""Follows each change of owner until the new pod works on the cluster, which confirms it.
 
-The new pod starts only when one of the cluster's Applications changes or is next due. With
-`moves.nudge`, Ballast hurries that along with a nudge, which asks an Application to refresh. The
-former pod may answer the nudge from what is left in its queue, and then stores an error, since it
-no longer has the cluster. Such a "disowned" Application is nudged again, a few times at most.
+The new pod starts only when one of the cluster's Applications changes or is next due, and it does
+not notice what has drifted since the old pod let go. So Ballast nudges every Application, which
+asks it to refresh. The former pod may still work on what is left in its queue, and then stores an
+error, since it no longer has the cluster. Such a "disowned" Application is nudged again.
 """
 
 from collections.abc import Mapping
@@ -16,20 +16,19 @@ from ballast.decide.clusters import Clusters
 from ballast.decide.inputs import Inputs
 from ballast.model.decision import NOTHING, Findings, cluster_problem, merged, wake_at, watch
 from ballast.model.messages import some, timestamp
+from ballast.model.objects import App
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Cluster, Sample, Scrape
 from ballast.model.state import Handover
 
-# The first nudge waits this long. The new pod sees the Secret and the Application through separate
-# watches, and must see the Secret first.
-_NUDGE_DELAY_SECONDS = 3
-# The wait before the second nudge, which doubles for each later one.
-_RENUDGE_SECONDS = 10
-_MAX_RENUDGES = 3
+# A nudge waits this long, and each further one twice as long as the last. The new pod sees the
+# Secret and the Application through separate watches, and must see the Secret first.
+NUDGE_DELAY_SECONDS = 2
+MAX_RENUDGES = 6
 
 
 class Handovers(Struct, frozen=True):
-    """How far the clusters' last moves have got."""
+    """How far the clusters' last changes of owner have got."""
 
     # By server: the handovers that this decision confirms or nudges, and those still unconfirmed.
     advanced: Mapping[str, Handover]
@@ -43,8 +42,22 @@ class Handovers(Struct, frozen=True):
     findings: Findings
 
 
+def to_nudge(apps: Mapping[str, App], since: float, again: bool) -> list[str]:
+    """Return the Applications that are disowned, or that no pod has reconciled after `since`.
+
+    One with an error of its own is left out, since a refresh would only fail. One that has a
+    refresh pending is not nudged `again`.
+    """
+    return sorted(
+        key
+        for key, app in apps.items()
+        if app.disowned
+        or (app.reconciled_at <= since and not app.own_error and not (again and app.refreshing))
+    )
+
+
 def follow_handovers(inputs: Inputs, clusters: Clusters) -> Handovers:
-    """Return which moves are now confirmed or overdue, and which Applications to nudge."""
+    """Return which handovers are now confirmed or overdue, and which Applications to nudge."""
     now = inputs.now
     scrapes = heard(inputs.snapshot)
     advanced, unconfirmed = {}, {}
@@ -57,21 +70,28 @@ def follow_handovers(inputs: Inputs, clusters: Clusters) -> Handovers:
         # A confirmed move still matters if it cut a sync short, or left an error behind.
         if handover.confirmed and not handover.during_sync and not cluster.tally.disowned:
             continue
-        if not handover.confirmed and _taken_over(cluster, handover, scrapes):
-            handover = advanced[server] = replace(handover, confirmed=True, confirmed_at=now)
-            seconds.append(max(0, now - handover.at))
-
-        due, nudging = _due_nudges(inputs, cluster, handover)
-        if due:
+        apps = inputs.snapshot.handed_over.get(server, {})
+        # The second round also makes up for nudges that were lost, as with a change of leader.
+        since = -1 if handover.confirmed or handover.renudges else handover.after
+        lagging = to_nudge(apps, since, again=handover.nudged)
+        due_at = _nudge_due_at(inputs, handover, bool(lagging))
+        if due_at is not None and now >= due_at:
+            nudges += lagging
             renudges = handover.renudges + (1 if handover.nudged else 0)
             handover = replace(handover, nudged=True, nudged_at=now, renudges=renudges)
             advanced[server] = handover
-            nudges += due
-            if cluster.tally.disowned:
-                findings.append(wake_at(now + _RENUDGE_SECONDS))
+            due_at = _nudge_due_at(inputs, handover, bool(lagging))
+        if due_at is not None:
+            findings.append(wake_at(due_at))
+        elif cluster.tally.disowned:
+            findings.append(_explain_stale_error(cluster))
+        elif not handover.confirmed and _taken_over(cluster, handover, scrapes):
+            first_at = handover.confirmed_at or now
+            handover = advanced[server] = replace(handover, confirmed=True, confirmed_at=first_at)
+            seconds.append(max(0, now - handover.began_at))
 
-        deadline = handover.at + inputs.spec.moves.confirm_seconds
-        findings += [nudging, _explain(cluster, handover, late=now >= deadline)]
+        deadline = handover.began_at + inputs.spec.moves.confirm_seconds
+        findings.append(_explain(cluster, handover, late=now >= deadline))
         if now < deadline and (handover.during_sync or not handover.confirmed):
             findings.append(wake_at(deadline))
         if not handover.confirmed:
@@ -90,40 +110,35 @@ def _taken_over(cluster: Cluster, handover: Handover, scrapes: Mapping[int, Scra
     if not tally.apps or tally.compared_at > handover.after:
         return True
     # A pod claims a cluster the moment that the Secret changes. Only its cache shows work.
-    samples = {number: s.sample for number, s in scrapes.items() if s.at > handover.at}
+    samples = {number: s.sample for number, s in scrapes.items() if s.at > handover.began_at}
     new = samples.pop(handover.to, Sample())
     still_claimed = any(server in sample.claimed for sample in samples.values())
     return server in new.claimed and server in new.cached and not still_claimed
 
 
-def _due_nudges(
-    inputs: Inputs, cluster: Cluster, handover: Handover
-) -> tuple[tuple[str, ...], Findings]:
-    """Return the Applications to refresh now, or else when to do so, or advice to do it by hand."""
-    tally = cluster.tally
-    may_nudge = inputs.spec.moves.nudge and inputs.spec.writes
-    if may_nudge and not handover.nudged and (tally.disowned or not handover.confirmed):
-        due_at = handover.at + _NUDGE_DELAY_SECONDS
-    elif may_nudge and tally.disowned and handover.renudges < _MAX_RENUDGES:
-        due_at = handover.nudged_at + _RENUDGE_SECONDS * 2**handover.renudges
-    elif tally.disowned:
-        message = (
-            f"its former shard left a ComparisonError on {some(tally.disowned)}. The next "
-            "refresh clears it, which `argocd app get --refresh` brings about now."
-        )
-        return (), cluster_problem(Cause.STALE_ERROR, cluster, message, advice=True)
-    else:
-        return (), NOTHING
-    if inputs.now < due_at:
-        return (), wake_at(due_at)
-    cheapest_witness = tally.examples[:1] if tally.witnesses else ()
-    return tally.disowned or cheapest_witness, NOTHING
+def _nudge_due_at(inputs: Inputs, handover: Handover, lagging: bool) -> float | None:
+    """Return when the next nudges are due, if any are. `lagging` says that some are needed now."""
+    if not (inputs.spec.moves.nudge and inputs.spec.writes):
+        return None
+    if not handover.nudged and (lagging or not handover.confirmed):
+        return handover.began_at + NUDGE_DELAY_SECONDS
+    if lagging and handover.renudges < MAX_RENUDGES:
+        return handover.nudged_at + NUDGE_DELAY_SECONDS * 2.0 ** (1 + handover.renudges)
+    return None
+
+
+def _explain_stale_error(cluster: Cluster) -> Findings:
+    message = (
+        f"its former shard left a ComparisonError on {some(cluster.tally.disowned)}. The next "
+        "refresh clears it, which `argocd app get --refresh` brings about now."
+    )
+    return cluster_problem(Cause.STALE_ERROR, cluster, message, advice=True)
 
 
 def _explain(cluster: Cluster, handover: Handover, late: bool) -> Findings:
     """Return the problem of an overdue handover or, until it is `late`, of a move during a sync."""
     move = f"moved to shard {handover.to} at {timestamp(handover.at)}"
-    if late and not handover.confirmed:
+    if late and not handover.confirmed and not cluster.tally.disowned:
         message = (
             f"no Application of {cluster.name} has been reconciled since it {move}. Check that "
             "pod's log, and that it can reach the cluster."

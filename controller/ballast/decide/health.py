@@ -104,7 +104,8 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
     members = {member.shard: member for member in inputs.snapshot.pods}
     settings = {each.shard: each for each in inputs.spec.shard_settings}
     drains = _read_drains(inputs, topology)
-    judged = [_judge(inputs, number, members.get(number)) for number in range(topology.count)]
+    rolling = topology.rollout.advancing
+    judged = [_judge(inputs, n, members.get(n), rolling) for n in range(topology.count)]
     findings = [each for _, _, each in judged]
 
     # A StatefulSet makes no pod while an earlier one is unready. So one pod that keeps being killed
@@ -186,7 +187,7 @@ class _Observation(Struct, frozen=True):
 
 
 def _judge(
-    inputs: Inputs, number: int, member: ControllerPod | None
+    inputs: Inputs, number: int, member: ControllerPod | None, rolling: bool
 ) -> tuple[ShardRecord, str, Findings]:
     """Return the shard's next record, what is wrong with its pod in words, and the findings."""
     before, policy = inputs.previous.shards.get(number, ShardRecord()), inputs.spec.health
@@ -202,6 +203,8 @@ def _judge(
         unready_since=seen.unready_since,
         multiplier=multiplier if inputs.spec.weights.node_label else 1,
     )
+    if pod and pod.ready and pod.container.sidecar:
+        record = replace(record, sidecar_restarted_at=pod.sidecar_restarted_at)
     health, findings = record.health, seen.findings
     if inputs.now < (forgotten_at := record.killed_at + policy.crash_memory_seconds):
         findings += wake_at(forgotten_at)
@@ -214,7 +217,9 @@ def _judge(
         if before.health is CRITICAL or (health is PASSING and has_shed):
             record = replace(record, returned_at=inputs.now)
         message = f"Shard {number} is {health}" + (f": {seen.detail}" if seen.detail else "")
-        findings += notice(f"Shard{health.title()}", message, warning=health != PASSING)
+        planned = rolling and seen.symptom is PodSymptom.UNREADY and not (pod and pod.crashed_at)
+        warning = health is not PASSING and not planned
+        findings += notice(f"Shard{health.title()}", message, warning=warning)
     return record, seen.detail, findings
 
 

@@ -1,8 +1,8 @@
 """Deals with other tools that write a cluster's Secret, and undo data.shard when they do.
 
 Ballast puts its value back, but each round of that moves the cluster twice. So after a few restores
-in a short time it calls the cluster *contested*, and backs off. It also predicts such a fight from
-a Secret's metadata, so that `ballast doctor` can warn before an install.
+in a short time it calls the cluster *contested*, and leaves it alone until its writer changes. It
+also predicts such a fight from a Secret's metadata, and starts none that it is sure to lose.
 """
 
 import re
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ballast.decide.inputs import ClusterFacts
 from ballast.model.decision import Findings, cluster_problem
-from ballast.model.messages import some, timestamp
+from ballast.model.messages import some
 from ballast.model.names import FIELD_MANAGER, RETRY
 from ballast.model.objects import ClusterSecret
 from ballast.model.policy import PolicySpec
@@ -24,16 +24,15 @@ from ballast.model.snapshot import Cluster
 from ballast.model.state import MAX_RESTORES, ClusterRecord
 
 RESTORE_WINDOW_SECONDS = 600
-BACK_OFF_SECONDS = 1800
-# While no pod owns the cluster, a long wait would be an outage.
+# While no pod owns a contested cluster, Ballast tries again after this long.
 OWNERLESS_BACK_OFF_SECONDS = 15
 
 # The first entry with a pattern that is found in the field manager's name applies.
 REMEDIES = (
     (
         ("external-secrets", "externalsecret"),
-        "Set spec.target.creationPolicy to Merge in the ExternalSecret, or the chart's value "
-        "admission.enabled.",
+        "Set the chart's value admission.enabled, or see docs/guides/secret-managers.md for "
+        "creationPolicy.",
     ),
     (
         ("sealed",),
@@ -74,17 +73,28 @@ def note_contest(
     facts: ClusterFacts, record: ClusterRecord, writer: str, now: float
 ) -> ClusterRecord:
     """Return the record of a cluster whose shard must be put back, with any back-off."""
-    uids = ",".join(each.uid[:8] + each.retry for each in facts.cluster.secrets)
-    uids += "+" * facts.admission
-    if uids != record.restored_on:
-        # The count starts afresh if a Secret is made again or marked for a retry, or if the
-        # admission policy is installed, since any of these may have ended the fight.
-        return replace(record, contested_until=0, restores=(), restored_on=uids)
+    marks = (s.uid[:8] + s.retry + "^" * bool(s.made_from) for s in facts.cluster.secrets)
+    mark = ",".join(marks) + "+" * facts.admission
+    if mark != record.restored_on:
+        # The count starts afresh if a Secret is made again, loses its owner or is marked for a
+        # retry, or if the admission policy is installed. Any of these may have ended the fight.
+        return replace(record, contested_until=0, restores=(), restored_on=mark)
     recent = [at for at in record.restores if now < at + RESTORE_WINDOW_SECONDS]
     if now >= record.contested_until and len(recent) >= MAX_RESTORES:
-        wait = OWNERLESS_BACK_OFF_SECONDS if facts.owner.shard is None else BACK_OFF_SECONDS
-        return replace(record, contested_until=now + wait, restores=(), other_writer=writer)
+        until = now + OWNERLESS_BACK_OFF_SECONDS
+        return replace(record, contested_until=until, restores=(), other_writer=writer)
     return record
+
+
+def is_contested(facts: ClusterFacts, record: ClusterRecord, now: float) -> bool:
+    """Return whether Ballast has given up on the cluster. With no owner, that soon ends."""
+    return record.contested_until > (now if facts.owner.shard is None else 0)
+
+
+def is_undone_at_once(facts: ClusterFacts) -> bool:
+    """Return whether a pod runs the cluster, and any shard would be gone again in a moment."""
+    undoers = (_undoer(each, False, facts.admission) for each in facts.cluster.secrets)
+    return facts.owner.shard is not None and Undoer.EXTERNAL_SECRETS in undoers
 
 
 def explain_contest(cluster: Cluster, record: ClusterRecord) -> Findings:
@@ -94,9 +104,8 @@ def explain_contest(cluster: Cluster, record: ClusterRecord) -> Findings:
     return cluster_problem(
         Cause.CONTESTED,
         cluster,
-        f"{who} keeps undoing data.shard, so Ballast backs off until "
-        f"{timestamp(record.contested_until)}. {remedy(writer)} To end the wait: "
-        f"kubectl annotate --overwrite secret {cluster.ref.name} {RETRY}=$(date +%s)",
+        f"{who} keeps undoing data.shard, so Ballast no longer writes it. {remedy(writer)} Then "
+        f"run: kubectl annotate --overwrite secret {cluster.ref.name} {RETRY}=$(date +%s)",
     )
 
 
@@ -148,7 +157,8 @@ def predict_undoing(
 
     `held` says that the admission policy puts back any shard that an update drops.
     """
-    if restriction and (restriction.unwritable or restriction.hand_set):
+    untouched = restriction and (restriction.unwritable or restriction.hand_set)
+    if untouched and restriction is not Restriction.WILL_BE_UNDONE:
         return ()
     found = ((_undoer(each, spec.adopt_existing, held), each) for each in cluster.secrets)
     return tuple((undoer, secret) for undoer, secret in found if undoer)
@@ -164,12 +174,11 @@ def by_undoer(undone: Iterable[Undone]) -> dict[Undoer, list[ClusterSecret]]:
 def explain_undoing(undone: Iterable[Undone], writing: bool) -> Iterator[Findings]:
     """Yield one problem for each kind of tool.
 
-    While Ballast is `writing`, these are only advice, since a real fight then shows as Contested.
+    While Ballast is `writing`, most are only advice, since a real fight then shows as Contested.
+    It starts none with External Secrets.
     """
     for undoer, secrets in by_undoer(undone).items():
         effect, tool = undoer.value
         message = f"{effect.format(some([each.name for each in secrets]))}. {remedy(tool)}"
-        problem = Problem(
-            Cause.WILL_BE_UNDONE, secrets[0].ref, message, writing or not undoer.certain
-        )
-        yield Findings((problem,))
+        advice = not undoer.certain or (writing and undoer is not Undoer.EXTERNAL_SECRETS)
+        yield Findings((Problem(Cause.WILL_BE_UNDONE, secrets[0].ref, message, advice),))

@@ -15,8 +15,9 @@ name one server, and Argo CD may go by any of them, so all of them are made to a
 | opt out, with a value of ours    | removes that, once Argo CD will find an owner | RELEASE |
 | have a foreign value             | keeps it as a pin or, if asked to, adopts it  | ALIGN   |
 | have a valid value of ours       | may move it                                   | ALIGN   |
+| would lose any value at once     | leaves it alone, and counts its load          |         |
 | have lost our value              | puts it back, unless that has become a fight  | RESTORE |
-| are new                          | chooses its first shard                       | PLACE   |
+| are new, and no pod has started  | chooses its first shard                       | PLACE   |
 | give it no valid owner           | gives it one, ahead of the budget             | REPAIR  |
 | have no value                    | writes down where it runs, and may move it    | RECORD  |
 
@@ -36,7 +37,12 @@ from msgspec.structs import replace
 
 from ballast.decide.argocd import Certainty, Owner, written_shard
 from ballast.decide.inputs import ClusterFacts, FleetFacts
-from ballast.decide.other_writers import explain_contest, note_contest
+from ballast.decide.other_writers import (
+    explain_contest,
+    is_contested,
+    is_undone_at_once,
+    note_contest,
+)
 from ballast.model.decision import NOTHING, Findings, cluster_problem, merged, problem, wake_at
 from ballast.model.messages import counted, quoted, some
 from ballast.model.names import FALSE_PIN, FIELD_MANAGER, LOCAL_SERVER, PREFIX
@@ -48,8 +54,7 @@ from ballast.model.settings import Settings
 from ballast.model.snapshot import Cluster
 from ballast.model.state import Change, ClusterRecord, Health
 
-# A cluster with Applications that Ballast first sees later than this already runs somewhere, so
-# it is recorded there and not placed as a new one.
+# By this time after a Secret is made, a pod is taken to have started on its Applications.
 ARRIVAL_SECONDS = 60
 _NO_OWNER_REMEDIES = {
     Restriction.NO_SECRET: "Give it a cluster Secret.",
@@ -142,10 +147,12 @@ def resolve_ownership(
         owned = _keep_hand_set(facts, record.disowned(), foreign, settings.pin, fleet.count, now)
     elif foreign:
         owned = _adopt(facts, record, min(foreign), fleet.count, now)
-    elif usable and _is_misplaced_arrival(facts.cluster, record, settings, usable, now):
+    elif usable and _is_misplaced(settings, usable) and _is_arriving(facts, record, fleet, now):
         owned = Ownership(record, None, None, Change.PLACE, NOTHING)
     elif usable:
         owned = _keep_ours(facts, record, usable, now)
+    elif is_undone_at_once(facts):
+        owned = _leave_alone(facts, record.disowned(), Restriction.WILL_BE_UNDONE)
     else:
         owned = _without_valid_value(facts, record, fleet, now)
         if any(secret.shard_declared for secret in secrets):
@@ -156,25 +163,29 @@ def resolve_ownership(
     return owned
 
 
-def _is_arriving(cluster: Cluster, record: ClusterRecord, now: float) -> bool:
-    """Return whether the cluster is so new that no pod has work for it yet.
+def _is_arriving(facts: ClusterFacts, record: ClusterRecord, fleet: FleetFacts, now: float) -> bool:
+    """Return whether the cluster is new, and no pod has started on it.
 
     A cluster that has no stored record starts as `arriving`, except at Ballast's very first start.
+    Argo CD takes up a new Application at once, and an older one only when it is next due. To take
+    the cluster from a pod that has started would fail those Applications, and any running sync.
     """
-    late = any(0 < secret.created_at < now - ARRIVAL_SECONDS for secret in cluster.secrets)
-    return record.arriving and not (late and cluster.tally.apps)
+    tally, shard = facts.cluster.tally, facts.owner.shard
+    fresh = tally.witnesses and not tally.reconciled_at
+    seen_at = max(tally.reconciled_at, now - ARRIVAL_SECONDS) if tally.apps else 0
+    since = any(0 < each.created_at < seen_at for each in facts.cluster.secrets)
+    has_pod = facts.owner.guessed if shard is None else fleet.shards[shard].usable
+    return record.arriving and not (has_pod and (fresh or since or tally.busy))
 
 
-def _is_misplaced_arrival(
-    cluster: Cluster, record: ClusterRecord, settings: Settings, values: set[int], now: float
-) -> bool:
-    """Return whether a new cluster was admitted onto a shard that its settings rule out.
+def _is_misplaced(settings: Settings, values: set[int]) -> bool:
+    """Return whether a cluster's settings rule out the shards that its Secrets name.
 
     The admission policy, which gives a Secret a shard as it is created, knows nothing of pins and
     allowed shards.
     """
     wanted = settings.allowed_shards if settings.pin is None else (settings.pin,)
-    return bool(wanted and values.isdisjoint(wanted)) and _is_arriving(cluster, record, now)
+    return bool(wanted and values.isdisjoint(wanted))
 
 
 def _written_shards(
@@ -230,9 +241,11 @@ def _keep_on(
         )
         return Ownership(record, shard, None, None, NOTHING)
     record = note_contest(facts, record, differing[0].other_writer, now)
-    if now >= record.contested_until:
+    if not is_contested(facts, record, now):
         return Ownership(record, shard, None, change, NOTHING)
-    findings = explain_contest(cluster, record) + wake_at(record.contested_until)
+    findings = explain_contest(cluster, record)
+    if facts.owner.shard is None:
+        findings += wake_at(record.contested_until)
     return _leave_alone(facts, record, Restriction.CONTESTED, findings)
 
 
@@ -294,7 +307,7 @@ def _without_valid_value(
         if fleet.shards[record.shard].health is not Health.CRITICAL:
             return _keep_on(facts, record, record.shard, Change.RESTORE, now)
         record = record.disowned()
-    if _is_arriving(cluster, record, now):
+    if _is_arriving(facts, record, fleet, now):
         return Ownership(record, None, None, Change.PLACE, NOTHING)
     orphaned = owner.shard is None and not owner.guessed
     if orphaned or any(secret.shard is not None for secret in cluster.secrets):

@@ -263,11 +263,14 @@ def _balanced(
     loads = ((row.shard, row.load, row.bound, row.memory) for row in rows)
     balance = judge_balance(loads, with_whole_clusters)
     if not (over := balance.over):
+        if names := [c.name for c in clusters if c.unconfirmed]:
+            message = f"Waiting for the new pod to work on {some(names)}."
+            return condition(Balanced.MOVES_UNCONFIRMED, message)
         return condition(Balanced.WITHIN_BOUND, "Every shard is within its bound.")
     where = f"Over {balance}"
     if placement.stranded:
-        names = some([each.name for each in clusters if each.server in placement.stranded])
-        return condition(Balanced.IMMOVABLE_LOAD, f"{where}. No pod has the memory for {names}.")
+        left = some([each.name for each in clusters if each.server in placement.stranded])
+        return condition(Balanced.IMMOVABLE_LOAD, f"{where}. No pod has the memory for {left}.")
     giants = placement.giants | (placement.memory.giants if placement.memory else set())
     there = [cluster for cluster in clusters if cluster.applied in over]
     if oversized := [cluster.name for cluster in there if cluster.server in giants]:

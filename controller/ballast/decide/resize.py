@@ -184,6 +184,10 @@ def advance_resize(
     """Take the stored resize as far as it can go now, or start one if `sizing` calls for it."""
     resizer = _Resizer(assessment, applications, sizing)
     resizing = resizer.advance()
+    if resizing and (caution := resize_checks.manifest_caution(assessment)):
+        resizer.findings += Findings((caution,))
+        if resizing.status or resizing.reason == Resizing.STABILIZING:
+            resizing = replace(resizing, message=f"{resizing.message} {caution}")
     return ResizeStep(
         pending=resizer.pending,
         resize=resizer.resize,

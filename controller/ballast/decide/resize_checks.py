@@ -17,7 +17,7 @@ from ballast.model.messages import counted, some
 from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE
 from ballast.model.placement import Algorithm
 from ballast.model.policy import ScalingMode
-from ballast.model.problems import Cause
+from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Controller, Snapshot
 from ballast.model.state import Change
 
@@ -35,6 +35,8 @@ def find_obstacle(assessment: Assessment, sizing: Sizing, goal: Scale) -> str:
         return cause
     if goal.shards == current and not restarts:
         return ""
+    if any(each.reason is Cause.OUTDATED_CRD for each in assessment.inputs.snapshot.problems):
+        return "the CRD is out of date, and may be hiding a part of spec.scaling. Upgrade it"
     if (restarts or controller.resource) and (cause := _ceiling_obstacle(assessment)):
         return cause
     if sizing.asked and goal.shards < min(current, sizing.least):
@@ -170,6 +172,19 @@ def unmet_precondition(assessment: Assessment, applications: ApplicationPlan, go
         if departing and handover.may_be_from(departing)
     ]
     return f"the handover of {some(unconfirmed)} must be confirmed" if unconfirmed else ""
+
+
+def manifest_caution(assessment: Assessment) -> Problem | None:
+    """Return advice if Ballast may resize a controller whose count a manifest sets too."""
+    controller, mode = assessment.inputs.snapshot.controller, assessment.inputs.spec.scaling.mode
+    if not (controller and (workload := controller.workload).installer) or mode != ScalingMode.AUTO:
+        return None
+    message = (
+        f"the field manager {workload.installer} applies it. After a resize, an upgrade or a "
+        "rollback with another count fails half done, or undoes the resize. Give each upgrade the "
+        "live count: see docs/guides/scaling.md."
+    )
+    return Problem(Cause.COUNT_IN_MANIFEST, workload.ref, message, advice=True)
 
 
 def explain_ceiling(assessment: Assessment) -> Findings:

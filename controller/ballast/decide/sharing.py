@@ -93,7 +93,8 @@ def _assess(
         release = f"Run `ballast release --split` for the {away:,} that are away, and then remove"
         message = (
             f"sidecars share the Applications of {cluster.name}, and spec.split does not. "
-            f"{release if away else 'Remove'} the sidecar."
+            f"{release if away else 'Remove'} the sidecar, with its volume and the controller's "
+            "flag --kubeconfig."
         )
         # This is only advice, since it is a step of the documented way to turn sharing off.
         findings = cluster_problem(Cause.SPLIT_WAITING, cluster, message, advice=True)

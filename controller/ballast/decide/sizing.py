@@ -18,7 +18,7 @@ from ballast.decide.assessment import Assessment
 from ballast.decide.forecast import shards_to_hold
 from ballast.decide.inputs import Inputs
 from ballast.model.memory import basis
-from ballast.model.policy import Scaling
+from ballast.model.policy import Scaling, ScalingMode
 from ballast.model.state import PendingResize, Resize
 
 # Memory, or a scraped load, must clear the boundary between two counts by this factor.
@@ -68,6 +68,14 @@ def asked_by(inputs: Inputs) -> str:
     return "" if inputs.previous.asked_by == inputs.policy.uid else inputs.previous.asked_by
 
 
+def chosen_count(assessment: Assessment) -> int:
+    """Return the count that the controller had when someone other than Ballast last set it."""
+    previous, desired = assessment.inputs.previous, assessment.topology.desired
+    resize = previous.resize
+    ours = desired == previous.desired or (resize and resize.draining and resize.to == desired)
+    return (ours and previous.chosen) or desired
+
+
 class _Need(Struct, frozen=True):
     """The shards that the load or the memory needs, before the policy's limits."""
 
@@ -83,6 +91,9 @@ def _recommendation(assessment: Assessment) -> Sizing:
     current, scaling = assessment.topology.desired, assessment.inputs.spec.scaling
     allowed = _within_limits(current, scaling)
     urgent = allowed != current
+    chosen = scaling.mode is ScalingMode.AUTO and scaling.min_shards is None
+    if chosen:
+        scaling = replace(scaling, min_shards=min(chosen_count(assessment), allowed))
     memory = _memory_need(assessment)
     if not assessment.loads.measured:
         # Without data the loads are not in the target's units, so only the limits count.
@@ -92,8 +103,10 @@ def _recommendation(assessment: Assessment) -> Sizing:
     needed = max(load.count, memory.count)
     count = _within_limits(needed, scaling)
     why = memory.basis if memory.count > _within_limits(load.count, scaling) else load.basis
-    if count != needed:
-        why += f", within spec.scaling's {scaling.min_shards} to {scaling.most}"
+    if chosen and count > needed:
+        why += f", and no fewer than the {count} that a person set, as minShards is unset"
+    elif count != needed:
+        why += f", within spec.scaling's {scaling.min_shards or 1} to {scaling.most}"
     low = _within_limits(max(load.low, memory.low), scaling)
     high = _within_limits(max(load.high, memory.high), scaling)
     # An estimate that is about to be replaced is no reason to restart every pod.
@@ -103,7 +116,7 @@ def _recommendation(assessment: Assessment) -> Sizing:
 
 
 def _within_limits(count: int, scaling: Scaling) -> int:
-    return max(scaling.min_shards, min(scaling.most, count))
+    return max(scaling.min_shards or 1, min(scaling.most, count))
 
 
 def shards_to_carry(loads: Sequence[int], target: float) -> int:

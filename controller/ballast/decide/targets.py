@@ -172,9 +172,11 @@ def _item(inputs: Inputs, assessed: AssessedCluster, load: int, mib: int) -> Ite
 
 
 def cooldown_ends(inputs: Inputs, assessed: AssessedCluster) -> float:
-    """Return the time from which the cluster may move again."""
+    """Return the time from which the cluster may move again. A first placement is no move."""
     handover = assessed.record.handover
-    return handover.at + inputs.spec.moves.cooldown_seconds if handover else 0
+    if handover is None or handover.reason is Reason.NEW_CLUSTER:
+        return 0
+    return handover.at + inputs.spec.moves.cooldown_seconds
 
 
 def _reason_of_required_write(inputs: Inputs, assessed: AssessedCluster) -> Reason | None:

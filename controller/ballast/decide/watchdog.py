@@ -1,7 +1,7 @@
 """Checks that each cluster is being reconciled, and by exactly one pod.
 
 The Applications' status shows a cluster that nobody reconciles, which is called stalled. The pods'
-own metrics show one that two pods claim, or none. Both are only reported: nothing moves for them.
+own metrics show one that two pods claim, or none, or the wrong one. Nothing moves for any of these.
 """
 
 import math
@@ -141,7 +141,8 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
     snapshot, now = inputs.snapshot, inputs.now
     splits = snapshot.splits
     claiming = claimants(snapshot)
-    all_heard = heard(snapshot).keys() >= set(range(len(shards.each)))
+    scrapes = heard(snapshot)
+    all_heard = scrapes.keys() >= set(range(len(shards.each)))
     interval = inputs.spec.health.probe.interval_seconds
     patience = 0 if snapshot.simultaneous else _CLAIM_INTERVALS * interval
     changed: dict[str, float | None] = {}
@@ -156,8 +157,15 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
         owners = claiming.get(server, ())
         unclaimed = all_heard and not owners and snapshot.argo.would_show(each.cluster)
         too_many = len(owners) > 1 and not set(owners).issubset(splits.get(server, ()))
+        astray = (
+            each.explicit
+            and len(owners) == 1
+            and owners[0] != each.applied
+            and server not in splits
+            and scrapes[owners[0]].at > (each.record.handover.after if each.record.handover else 0)
+        )
         since = each.record.misclaimed_since
-        if not unclaimed and not too_many:
+        if not (unclaimed or too_many or astray):
             if since is not None:
                 changed[server] = None
             continue
@@ -165,6 +173,13 @@ def check_claims(inputs: Inputs, shards: Shards, clusters: Clusters) -> Claims:
             since = changed[server] = now
         if now < since + patience:
             findings.append(wake_at(since + patience))
+        elif astray:
+            message = (
+                f"pod {owners[0]} runs {each.cluster.name}, though its Secret names shard "
+                f"{each.applied}. Argo CD does that after a second Secret of the cluster is "
+                "deleted, until some shard changes. `ballast doctor` prints the command for that."
+            )
+            findings.append(cluster_problem(Cause.WRONG_OWNER, each.cluster, message))
         else:
             claimed_by[server] = tuple(sorted(owners))
             findings.append(_explain_claims(each.cluster, claimed_by[server]))

@@ -48,7 +48,7 @@ def _base64(value: object) -> str:
 
 
 def application(name: str, destination: Mapping[str, str]) -> Json:
-    """Return a healthy Application that was reconciled just now."""
+    """Return a healthy Application that was reconciled a few seconds ago."""
     return {
         "apiVersion": "argoproj.io/v1alpha1",
         "kind": "Application",
@@ -59,7 +59,7 @@ def application(name: str, destination: Mapping[str, str]) -> Json:
             "destination": {"namespace": "default", **destination},
         },
         "status": {
-            "reconciledAt": ago(),
+            "reconciledAt": ago(5),
             "sync": {"status": "Synced"},
             "health": {"status": "Healthy"},
         },

@@ -248,7 +248,8 @@ def read_settings(
     timeout = _seconds(readings[_TIMEOUT], like_go=since(2, 14))
     jitter = _seconds(readings[_JITTER], like_go=since(2, 14))
     default_timeout, default_jitter = _default_period(version)
-    local = configmaps.get(GENERAL, ABSENT).data.get("cluster.inClusterEnabled") != "false"
+    general = configmaps.get(GENERAL, ABSENT).data
+    local = general.get("cluster.inClusterEnabled") != "false"
     preserved = configmaps.get(PARAMETERS, ABSENT).data.get(PRESERVED, "")
     doubts = _explain_doubts(workload, readings) if workload else {}
     settings = ArgoSettings(
@@ -262,6 +263,7 @@ def read_settings(
         period_known=not (readings[_TIMEOUT].doubt or readings[_JITTER].doubt),
         skips_clusters=since(3, 4),
         preserves_owners=OWNER in map(str.strip, preserved.split(",")),
+        tracking_label=general.get("application.instanceLabelKey", ""),
         unread=tuple(
             (setting.variable, setting.configmap, setting.key)
             for setting, reading in readings.items()

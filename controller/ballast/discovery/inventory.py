@@ -321,9 +321,15 @@ class Inventory:
             admission=names.ADMISSION_CONFIGMAP in self.configmaps,
             wanted_members={server_url(each.server): each.shards for each in spec.split},
         )
-        # Only a cluster that several shards share needs its Applications one by one.
-        shared = {server: self._apps_of(server) for server in snapshot.splits}
-        return replace(snapshot, shared=shared)
+        # Only a cluster that is shared, or is changing hands, needs its Applications one by one.
+        records = snapshot.state.clusters.items() if snapshot.state else ()
+        changing = [s for s, each in records if each.handover and not each.handover.confirmed]
+        changing += [each.server for each in routed.clusters if each.tally.disowned]
+        return replace(
+            snapshot,
+            shared={server: self.apps_of(server) for server in snapshot.splits},
+            handed_over={server: self.apps_of(server) for server in changing},
+        )
 
     def detailed_snapshot(self) -> Snapshot:
         """Return a snapshot that also counts each cluster's Applications by target namespace.
@@ -363,7 +369,8 @@ class Inventory:
         self._router = Router(self.namespace, self.projects, argo)
         self.apps.mark_all_changed()
 
-    def _apps_of(self, server: str) -> dict[str, App]:
+    def apps_of(self, server: str) -> dict[str, App]:
+        """Return the Applications that led to this server in the last snapshot, by key."""
         routes = self._router.routes_to(server)
         return {key: app for route in routes for key, app in self.apps.on_route(route).items()}
 

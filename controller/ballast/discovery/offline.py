@@ -88,6 +88,12 @@ def _gaps(inventory: Inventory, heads: list[_Head]) -> Iterator[Problem]:
             f"and ConfigMap {PARAMETERS} to the file."
         )
         yield Problem(Cause.INCOMPLETE_FILE, about, message)
+    if patterns and all(route.namespace == home for route in inventory.apps.tallies()):
+        message = (
+            f"Argo CD also takes Applications from {some(patterns)}, and it has none of those. If "
+            "there are any, get them with `kubectl get applications.argoproj.io -A`."
+        )
+        yield Problem(Cause.INCOMPLETE_FILE, about, message, advice=True)
     if not inventory.apps.tallies() and any(head.kind == APPLICATION.name for head in heads):
         message = (
             "none of its Applications is one that Argo CD reconciles. Where another project has "

@@ -300,7 +300,7 @@ def _unroutable_problem(tally: Tally, why: str) -> Problem:
         message += f" and {unnamed:,} more"
     if others:
         message += "."
-    return Problem(Cause.INVALID_DESTINATION, Ref("Application", first), message)
+    return Problem(Cause.INVALID_DESTINATION, Ref("Application", first), message, advice=True)
 
 
 @functools.lru_cache(maxsize=4096)

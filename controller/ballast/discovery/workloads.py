@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from ballast.discovery.wire import (
     Identity,
+    ManagedMetadata,
     Metadata,
     Wire,
     cluster_name,
@@ -306,7 +307,7 @@ class _WorkloadStatus(Wire):
 
 
 class _Workload(Wire):
-    metadata: Metadata
+    metadata: ManagedMetadata
     spec: _WorkloadSpec = field(default_factory=_WorkloadSpec)
     status: _WorkloadStatus = field(default_factory=_WorkloadStatus)
 
@@ -316,7 +317,7 @@ def decode_workload(kind: str, raw: bytes) -> tuple[Identity, Workload | None]:
 
     One that is not the application controller has no record.
     """
-    wire = msgspec.json.decode(raw, type=_Workload)
+    wire = msgspec.json.decode(raw, type=_Workload, strict=False)
     metadata = wire.metadata
     spec = wire.spec
     status = wire.status
@@ -334,6 +335,8 @@ def decode_workload(kind: str, raw: bytes) -> tuple[Identity, Workload | None]:
         # In a StatefulSet that does not roll by itself, the current revision lags for ever.
         rolling = rolls_itself and status.current_revision not in ("", status.update_revision)
     unobserved_edit = 0 < (status.observed_generation or 0) < metadata.generation
+    managers = metadata.managed_fields or ()
+    installers = (m.manager for m in managers if m.operation == "Apply" or m.manager == "helm")
     return metadata, Workload(
         ref=Ref(kind, metadata.name, metadata.uid),
         generation=metadata.generation,
@@ -345,6 +348,7 @@ def decode_workload(kind: str, raw: bytes) -> tuple[Identity, Workload | None]:
         in_order=kind == "StatefulSet" and spec.pod_management_policy != "Parallel",
         update_revision=status.update_revision,
         owner=next((o.name for o in metadata.owner_references or () if o.kind == "ArgoCD"), None),
+        installer=next(installers, ""),
     )
 
 
@@ -394,6 +398,7 @@ class _PodStatus(Wire):
     addresses: list[_Address] = field(default_factory=list, name="podIPs")
     conditions: list[_PodCondition] = []
     container_statuses: list[_ContainerStatus] = []
+    init_container_statuses: list[_ContainerStatus] = []
 
 
 class _Pod(Wire):
@@ -420,7 +425,7 @@ def _crashes_often(runs: _ContainerStatus, crash: _Run) -> bool:
 
 def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
     """Return a Pod's identity and record. One that has ended has none, unless it was evicted."""
-    wire = msgspec.json.decode(raw, type=_Pod)
+    wire = msgspec.json.decode(raw, type=_Pod, strict=False)
     metadata = wire.metadata
     status = wire.status
     # The kubelet also evicts for lack of disk, and its message names the resource.
@@ -434,6 +439,11 @@ def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
     container = replace(container, memory_limit_mib=min(limits, default=None))
     ended = runs.state.terminated or runs.last_state.terminated
     crash = ended if ended and (ended.exit_code or ended.reason == "OOMKilled") else None
+    restarts = [
+        seconds(each.state.running.started_at)
+        for each in (*status.init_container_statuses, *status.container_statuses)
+        if each is not runs and each.restart_count and each.state.running
+    ]
     ready = next((c for c in status.conditions if c.type == "Ready"), _PodCondition())
     # A pod that is being deleted is often killed, which is no crash.
     deleting = metadata.deletion_timestamp is not None
@@ -448,6 +458,7 @@ def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
         unready_at=None if ready.status == "True" else seconds(ready.last_transition_time) or None,
         created_at=seconds(metadata.creation_timestamp),
         started_at=seconds(runs.state.running.started_at) if runs.state.running else 0,
+        sidecar_restarted_at=max(restarts, default=0),
         crashed_at=seconds(crash.finished_at) if crash and not deleting else None,
         crash=_describe(crash) if crash else "",
         killed=crash is not None and (crash.reason == "OOMKilled" or crash.exit_code == _SIGKILLED),

@@ -1,6 +1,7 @@
 """Notices an installed CRD that is older than this release.
 
-Helm never upgrades a CRD, and the API server silently drops the fields that the old one lacks.
+Helm never upgrades a CRD, and the API server silently drops the fields that the old one lacks. It
+hides them on every read, and the next write of the policy or of its status removes them for good.
 """
 
 import asyncio
@@ -30,9 +31,8 @@ async def outdated_crd(api: Api) -> tuple[Problem, ...]:
     if not (missing := missing_fields(document["components"]["schemas"][_SCHEMA_NAME])):
         return ()
     message = (
-        f"it is out of date, and drops {some(missing)}. Helm does not upgrade CRDs: run "
-        "`ballast crd | kubectl apply --server-side --force-conflicts -f -`, then apply the "
-        "ShardPolicy again."
+        f"it is out of date, and drops {some(missing)}, so Ballast writes no status and resizes "
+        "nothing. Run `ballast crd | kubectl apply --server-side --force-conflicts -f -`."
     )
     about = Ref("CustomResourceDefinition", f"shardpolicies.{GROUP}")
     return (Problem(Cause.OUTDATED_CRD, about, message),)

@@ -8,6 +8,7 @@ Where a method returns bytes, they are the object as it is now stored.
 
 import base64
 import re
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ from ballast.kube.api import JSON_PATCH, Api, ApiError, Status, resource_path
 from ballast.model import names
 from ballast.model.decision import Notice, Scale
 from ballast.model.messages import timestamp
-from ballast.model.objects import Container, Ref
+from ballast.model.objects import App, Container, Ref
 from ballast.model.sharing import OWNER, ApplicationMove
 
 # Sends a method, a path, a body and its content type, and returns the answer's body.
@@ -107,31 +108,48 @@ class Writer:
         return await self._send("PATCH", path, patch, None)
 
     async def nudge(self, application: str) -> None:
-        """Ask Argo CD to refresh an Application, which is given as namespace/name."""
-        namespace, _, name = application.partition("/")
-        patch = {"metadata": {"annotations": {names.REFRESH: "normal"}}}
-        await self._send("PATCH", self._api.path(kinds.APPLICATION, name, namespace), patch, None)
+        """Ask Argo CD to refresh an Application, which is given as namespace/name.
+
+        If a refresh is pending, the new pod has not seen that request, and any change wakes it.
+        """
+        version, app = await self.read_afresh(kinds.APPLICATION, application)
+        mark = {names.NUDGED: timestamp(time.time())} if app.refreshing else {}
+        await self._annotate(application, version, app, mark)
 
     async def move_application(self, move: ApplicationMove) -> bytes:
         """Hand an Application to another member, unless it has changed hands or is busy.
 
-        It is read afresh, and the patch names that version, so a sync that begins in between makes
-        the patch fail. Either way a 409 is raised. A later sync meets the sidecar's fence.
+        A sync that begins in between makes the patch fail. Either way a 409 is raised. A later sync
+        meets the sidecar's fence.
         """
-        namespace, _, name = move.application.partition("/")
+        version, app = await self.read_afresh(kinds.APPLICATION, move.application)
+        if app.owner != move.before or (app.busy and not move.forced):
+            raise ApiError(Status(409, "Conflict", "it has changed"))
+        answer = await self._annotate(move.application, version, app, {OWNER: move.after})
+        if (stored := kinds.APPLICATION.read(answer)[1]) and stored.owner != move.after:
+            raise Undone(OWNER)
+        return answer
+
+    async def read_afresh(self, kind: kinds.Kind, key: str) -> tuple[str, Any]:
+        """Return the version and the record of [namespace/]name. Raise a 404 if there is none."""
+        namespace, _, name = key.rpartition("/")
         # A list of one takes no right beyond those of the watch.
-        path = self._api.path(kinds.APPLICATION, "", namespace)
-        listed = await self._api.get(f"{path}?fieldSelector=metadata.name%3D{name}")
-        for raw in at_any_depth(msgspec.json.Decoder(_List).decode, listed).items:
-            identity, app, _ = kinds.APPLICATION.read(raw)
-            if app and app.owner == move.before and (move.forced or not app.busy):
-                annotations = {OWNER: move.after, names.REFRESH: "normal"}
-                change = {"resourceVersion": identity.resource_version, "annotations": annotations}
-                answer = await self._send("PATCH", f"{path}/{name}", {"metadata": change}, None)
-                if (stored := kinds.APPLICATION.read(answer)[1]) and stored.owner != move.after:
-                    raise Undone(OWNER)
-                return answer
-        raise ApiError(Status(409, "Conflict", "it has changed"))
+        path = f"{self._api.path(kind, '', namespace)}?fieldSelector=metadata.name%3D{name}"
+        listed = at_any_depth(msgspec.json.Decoder(_List).decode, await self._api.get(path))
+        for identity, record, _flaw in map(kind.read, listed.items):
+            if record:
+                return identity.resource_version, record
+        raise ApiError(Status(404, "NotFound"))
+
+    async def _annotate(
+        self, application: str, version: str, app: App, annotations: Mapping[str, str | None]
+    ) -> bytes:
+        """Set the annotations, and ask for a refresh. A pending one stays, as it may be `hard`."""
+        namespace, _, name = application.partition("/")
+        refresh = {} if app.refreshing else {names.REFRESH: "normal"}
+        change = {"resourceVersion": version, "annotations": {**annotations, **refresh}}
+        path = self._api.path(kinds.APPLICATION, name, namespace)
+        return await self._send("PATCH", path, {"metadata": change}, None)
 
     async def scale(self, scale: Scale, version: str) -> bytes:
         """Set the shard count: in the ArgoCD resource if there is one, or else in the workload."""

@@ -16,6 +16,8 @@ LEASE = "ballast"
 
 SHARD_LABEL = f"{PREFIX}shard"
 RETRY = f"{PREFIX}retry"
+# On an Application: when Ballast woke the new pod for a refresh that was already pending.
+NUDGED = f"{PREFIX}nudged"
 # On a StatefulSet's pod: the revision of the template that it was made from.
 REVISION_LABEL = "controller-revision-hash"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "ballast"}

@@ -168,6 +168,8 @@ class Workload(Struct, frozen=True):
     update_revision: str = ""
     # The name of the ArgoCD resource, under argocd-operator.
     owner: str | None = None
+    # The field manager of a tool that applies it from a manifest, such as helm.
+    installer: str = ""
 
 
 class Pod(Struct, frozen=True):
@@ -182,6 +184,8 @@ class Pod(Struct, frozen=True):
     unready_at: float | None = None
     created_at: float = 0
     started_at: float = 0
+    # When a container beside the controller's was last started again, or 0 if none was.
+    sidecar_restarted_at: float = 0
     crashed_at: float | None = None
     crash: str = ""
     # That crash was a kill for memory, as far as can be told.

@@ -70,8 +70,8 @@ class Moves(Record, frozen=True):
     ] = 600
     nudge: Annotated[
         bool,
-        doc("After a move, ask Argo CD to refresh one Application, so the new shard starts work."),
-    ] = False
+        doc("When a cluster changes pods, refresh its Applications, so that the new pod starts."),
+    ] = True
     pins_per_second: Annotated[
         int,
         doc(
@@ -204,7 +204,17 @@ class Scaling(Record, frozen=True):
     mode: Annotated[
         ScalingMode, doc("Recommend only publishes a shard count. Auto resizes the controller.")
     ] = ScalingMode.RECOMMEND
-    min_shards: Annotated[int, doc("Fewest shards.", ge=1, le=MAX_SHARDS)] = 1
+    min_shards: (
+        Annotated[
+            int,
+            doc(
+                "Fewest shards. Without it, Auto keeps at least the count that a person last set.",
+                ge=1,
+                le=MAX_SHARDS,
+            ),
+        ]
+        | None
+    ) = None
     max_shards: Annotated[int, doc("Most shards.", ge=1, le=MAX_SHARDS)] = 100
     target_load_per_shard: Annotated[
         int, doc("The load that one shard should carry.", ge=1, le=1_000_000_000)

@@ -87,11 +87,13 @@ class Cause(StrEnum):
     UNKNOWN_SETTING = "UnknownSetting"
     WILL_BE_UNDONE = "WillBeUndone"
     WRITE_REFUSED = "WriteRefused"
+    WRONG_OWNER = "WrongOwner"
 
     # Of the policy, a resize and the install.
     ADMISSION_OFF = "AdmissionOff"
     CEILING_NOT_IN_EFFECT = "CeilingNotInEffect"
     CEILING_REFUSED = "CeilingRefused"
+    COUNT_IN_MANIFEST = "CountInManifest"
     SCALE_IGNORED = "ScaleIgnored"
     HAND_SET_PINS = "HandSetPins"
     INCOMPLETE_FILE = "IncompleteFile"

@@ -32,6 +32,7 @@ class Balanced(StrEnum):
     WITHIN_BOUND = "WithinBound"
     MOVES_PENDING = "MovesPending"
     MOVES_PROVISIONAL = "MovesProvisional"
+    MOVES_UNCONFIRMED = "MovesUnconfirmed"
     OVERSIZED_CLUSTER = "OversizedCluster"
     IMMOVABLE_LOAD = "ImmovableLoad"
     BOUND_OUT_OF_REACH = "BoundOutOfReach"
@@ -122,6 +123,7 @@ class Restriction(StrEnum):
     HAND_SET = "HandSet"
     CONFLICT = "Conflict"
     CONTESTED = "Contested"
+    WILL_BE_UNDONE = "WillBeUndone"
     PINNED = "Pinned"
     HELD = "Held"
     QUARANTINED = "Quarantined"
@@ -142,6 +144,7 @@ class Restriction(StrEnum):
             Restriction.UNMANAGED,
             Restriction.CONFLICT,
             Restriction.CONTESTED,
+            Restriction.WILL_BE_UNDONE,
         )
 
 

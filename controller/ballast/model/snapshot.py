@@ -151,6 +151,8 @@ class ArgoSettings(Struct, frozen=True):
     shows_named_servers: bool = True
     # ApplicationSets leave the annotation that names an Application's shard alone.
     preserves_owners: bool = False
+    # The label by which Argo CD knows its resources, if argocd-cm names one.
+    tracking_label: str = ""
     # The variable, ConfigMap and key of each setting that is set but not passed to the controller.
     unread: tuple[tuple[str, str, str], ...] = ()
     # The problem of the settings whose ConfigMap was edited after the pods started, if any.
@@ -219,6 +221,8 @@ class Snapshot(Struct, frozen=True):
     wanted_members: Mapping[str, tuple[int, ...]] = {}
     # For each server in `splits`, its Applications by namespace/name.
     shared: Mapping[str, Mapping[str, App]] = {}
+    # The same for each cluster whose handover is unconfirmed, or has left an error behind.
+    handed_over: Mapping[str, Mapping[str, App]] = {}
 
     @property
     def spec(self) -> PolicySpec:

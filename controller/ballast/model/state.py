@@ -112,12 +112,20 @@ class Intent(Record, frozen=True, omit_defaults=True):
 
     @property
     def moves(self) -> bool:
-        """Whether the write starts a handover."""
+        """Whether the write is counted and told as a move."""
         return self.paced or self.change is Change.REPAIR
+
+    @property
+    def hands_over(self) -> bool:
+        """Whether the write may give the cluster another pod.
+
+        While a server's Secrets differ, Argo CD may go by any of them.
+        """
+        return self.moves or self.change is Change.ALIGN or not self.stays
 
 
 class Handover(Record, frozen=True, omit_defaults=True):
-    """A cluster's last move, and whether the new owner has been seen to work on it."""
+    """A cluster's last change of owner, and whether the new owner has been seen to work on it."""
 
     at: float
     to: int
@@ -138,16 +146,27 @@ class Handover(Record, frozen=True, omit_defaults=True):
     # `source` is a guess, so the cluster may have come from any shard.
     guessed: bool = False
     during_sync: bool = False
+    # When the cluster last came back to `to`, after another writer had taken its shard away.
+    restored_at: float = 0
+
+    @property
+    def began_at(self) -> float:
+        """Since when the new pod has had the cluster without a break."""
+        return max(self.at, self.restored_at)
 
     def may_be_from(self, shards: Container[int | None]) -> bool:
         return self.guessed or self.source in shards
 
     def as_of(self, now: float) -> Self:
-        if max(self.at, self.nudged_at) <= now + SKEW_SECONDS:
+        if max(self.began_at, self.nudged_at) <= now + SKEW_SECONDS:
             return self
-        at, nudged_at = past(self.at, now), past(self.nudged_at, now)
-        after = self.after if at == self.at else math.ceil(now)
-        return replace(self, at=at, after=after, nudged_at=nudged_at)
+        return replace(
+            self,
+            at=past(self.at, now),
+            after=self.after if self.began_at <= now + SKEW_SECONDS else math.ceil(now),
+            nudged_at=past(self.nudged_at, now),
+            restored_at=past(self.restored_at, now),
+        )
 
 
 class Target(Record, frozen=True):
@@ -171,7 +190,7 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
     target: Target | None = None
     # Since when its move has waited for a sync.
     syncing_since: float | None = field(default=None, name="busySince")
-    # When Ballast last put its value back, and until when it has given up doing so.
+    # When Ballast last put its value back. If it has given up: when it tries again for an orphan.
     restores: tuple[float, ...] = ()
     contested_until: float = 0
     # A mark of the Secrets that those restores were for, and the field manager that undid them.
@@ -218,23 +237,29 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
             record = replace(record, shard=intent.value)
         if intent.change in (Change.RESTORE, Change.ALIGN):
             record = replace(record, restores=(*self.restores, now)[-MAX_RESTORES:])
-        if intent.moves and intent.reason:
+        if intent.hands_over:
+            placed = intent.change is Change.PLACE
             handover = Handover(
                 at=now,
                 to=intent.to,
-                reason=intent.reason,
-                source=intent.source,
+                reason=intent.reason or Reason.INVALID_SHARD,
+                source=None if placed else intent.source,
                 left_failing_shard=intent.leaves_failing_shard,
                 trial_seconds=intent.trial_seconds,
                 # Whatever came before the write was seen may be the old owner's work.
                 after=max(intent.reconciled_at, tally.reconciled_at, math.ceil(now)),
-                confirmed=not tally.witnesses or intent.stays,
+                confirmed=not tally.witnesses or (intent.stays and intent.moves),
                 unwitnessed=tally.apps > 0 and not tally.witnesses,
                 guessed=intent.guessed,
                 during_sync=intent.during_sync,
             )
-            record = replace(record, handover=handover, target=None, syncing_since=None)
-        return record
+            last = self.handover
+            if last and last.to == intent.to and not (intent.moves or placed):
+                # The move that the value came from keeps its trial and its cooldown.
+                last = replace(last, restored_at=now, nudged=False, renudges=0)
+                handover = replace(last, after=handover.after, confirmed=handover.confirmed)
+            record = replace(record, handover=handover)
+        return replace(record, target=None, syncing_since=None) if intent.moves else record
 
     def disowned(self) -> Self:
         """Return the record with no claim that the Secrets' shard is Ballast's."""
@@ -260,6 +285,8 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
     looping: bool = False
     # How long its pod had run when it was last killed.
     run_seconds: float = 0
+    # The last restart of its pod's sidecar that its Applications have been nudged for.
+    sidecar_restarted_at: float = 0
 
     def as_of(self, now: float) -> Self:
         return replace(
@@ -382,6 +409,9 @@ class State(Record, frozen=True, omit_defaults=True):
     app_moves: tuple[tuple[float, int], ...] = ()
     # The UID of the ShardPolicy that had spec.scaling.shards, unless the field was removed from it.
     asked_by: str = ""
+    # The count that the workload asks for, and the last one that was not Ballast's doing.
+    desired: int = 0
+    chosen: int = 0
 
     def as_of(self, now: float) -> Self:
         """Return the state with its own times mended. A cluster's are mended when read."""

@@ -27,6 +27,7 @@ _MAX_RETRY_SECONDS = 60
 _NUDGE_TRIES = 3
 # On a slow API server the rest of a batch is decided again, in case it is no longer wanted.
 _BATCH_SECONDS = 2
+_NUDGING_SECONDS = 0.5
 # The kinds whose writes are made on the condition that the object is as the snapshot had it.
 _GUARDED = (kinds.SECRET, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.ARGO_RESOURCE)
 
@@ -37,6 +38,11 @@ Versions = Mapping[kinds.Kind, Mapping[str, str]]
 def back_off(attempts: int) -> float:
     """Return the seconds to wait after so many failures in a row."""
     return min(_MAX_RETRY_SECONDS, _FIRST_RETRY_SECONDS * 2.0 ** min(attempts - 1, 10))
+
+
+def _lacks_right(answer: str) -> bool:
+    """Return whether a refusal is for want of a right, and so holds for a whole namespace."""
+    return answer.startswith("403") and not ADMISSION.search(answer)
 
 
 class Applier:
@@ -54,7 +60,7 @@ class Applier:
         self._application_refusals: dict[str, Refusal] = {}
         self._applications_forbidden: Refusal | None = None
         self._met_conflict = False
-        # The state already calls these nudged, so no later decision asks for them again.
+        # The state already calls these nudged, so a later decision asks for them only once more.
         self._nudges: deque[str] = deque()
         # The last nudge that was refused. It is tried again, to see when the cause has gone.
         self._nudge_problem: Problem | None = None
@@ -98,7 +104,8 @@ class Applier:
             self._watches[kinds.CONFIGMAP].assume(raw)
         self._written = {}
         self._resized_at = None
-        self._nudges.extend(decision.nudges)
+        if decision.nudges:
+            self._nudges = deque(dict.fromkeys([*self._nudges, *decision.nudges]))
 
     async def write(self, decision: Decision, versions: Versions, decided_at: float) -> bool:
         """Send the decision's patches in order. Return False if an object had changed meanwhile.
@@ -176,8 +183,7 @@ class Applier:
             refusals[key] = self._applications_forbidden
             self._applications_forbidden = None
         await self._attempt(refusals, key, patch())
-        answer = refusals[key].message if key in refusals else ""
-        if answer.startswith("403") and not ADMISSION.search(answer):
+        if key in refusals and _lacks_right(refusals[key].message):
             self._applications_forbidden = refusals.pop(key)
 
     async def _resize(self, scale: Scale, versions: Versions, decided_at: float) -> None:
@@ -206,23 +212,31 @@ class Applier:
             self._nudge_problem = None
         elif before and not self._nudges and time.monotonic() >= self._nudge_again_at:
             self._nudges.append(before.about.name)
-        while self._nudges:
+        # A large cluster's nudges take turns with decisions, so that no new cluster waits for them.
+        ends_at = time.monotonic() + _NUDGING_SECONDS
+        while self._nudges and time.monotonic() < ends_at:
             await self._nudge(self._nudges.popleft())
-        if not self._nudge_problem:
+        if not (self._nudges or self._nudge_problem):
             self._nudge_failures.clear()
-        if self._nudge_problem != before:
+        if self._nudges or self._nudge_problem != before:
             return 0
         return self._nudge_again_at - time.monotonic() if before else math.inf
 
     async def _nudge(self, application: str) -> None:
-        """Send one nudge. After a transient error it goes to the back of the queue."""
+        """Send one nudge. After a conflict or a transient error, it goes to the back."""
         try:
             await self._writer.nudge(application)
         except ApiError as error:
             self._nudge_failures[application] += not isinstance(error, NotAllowed)
-            if error.transient and self._nudge_failures[application] < _NUDGE_TRIES:
+            again = error.transient or error.code == 409
+            if again and self._nudge_failures[application] < _NUDGE_TRIES:
                 self._nudges.append(application)
-                raise
+                if error.transient:
+                    raise
+                return
+            if _lacks_right(str(error)):
+                there = application.partition("/")[0] + "/"
+                self._nudges = deque(key for key in self._nudges if not key.startswith(there))
             if error.refusal or error.transient:
                 self._nudge_refused(application, error)
                 return
@@ -233,7 +247,7 @@ class Applier:
         message = (
             f"it cannot be nudged ({error}), so handovers wait for Argo CD's timer. Check any "
             "admission policy, and Ballast's right to patch Applications: the chart grants it "
-            "with policy.spec.moves.nudge=true."
+            "unless policy.spec.moves.nudge is false."
         )
         self._nudge_refusals = self._nudge_refusals + 1 if self._nudge_problem else 1
         self._nudge_problem = Problem(Cause.NUDGE_REFUSED, Ref("Application", application), message)

@@ -46,6 +46,7 @@ from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
 from ballast.model.decision import Decision
 from ballast.model.objects import Ref, Route
+from ballast.model.policy import PolicySpec
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
@@ -96,13 +97,14 @@ class Loop:
         freshness.on_news = self._lease.renew_now
         self._scraper = Scraper(wake)
         self._crd = CrdCheck(api, wake)
-        self._publisher = Publisher(watches, Writer(api, self._send_as_leader), freshness, wake)
+        as_leader = Writer(api, self._send_as_leader)
+        self._publisher = Publisher(watches, as_leader, freshness, self._crd, wake)
         self._applier = Applier(watches, Writer(api, self._send_from_whole_view), metrics)
         self._events = EventLog(self._publisher.announce)
         self._cache = Cache()
         # Held from the saving of a state to the end of its writes.
         self._writing = asyncio.Lock()
-        self._policy_seen: tuple[Ref, int] | None = None
+        self._policy_seen: tuple[Ref, int, PolicySpec] | None = None
         self._asks_pods = False
         # Why the loop stands still, so that the log tells of each cause once.
         self._standstill: Cause | None = None
@@ -164,9 +166,10 @@ class Loop:
         self._changes.snapshot_taken(bool(snapshot.spec.load.resources))
         self._scraper.aim(snapshot, self._asks_pods)
         policy = snapshot.policy
-        if policy and self._policy_seen != (policy.ref, policy.generation):
-            self._policy_seen = policy.ref, policy.generation
-            log.info("%s is at generation %d", *self._policy_seen)
+        # A spec can change with no new generation, if an older CRD hides a part of it.
+        if policy and self._policy_seen != (policy.ref, policy.generation, policy.spec):
+            self._policy_seen = policy.ref, policy.generation, policy.spec
+            log.info("%s is at generation %d", policy.ref, policy.generation)
             self._crd.again.set()
         own_problems = (*self._crd.problems, *self._publisher.problems, *self._applier.problems)
         return replace(

@@ -25,7 +25,8 @@ from msgspec.structs import replace
 from ballast.discovery import inventory as kinds
 from ballast.discovery.configmaps import digest
 from ballast.discovery.inventory import in_force
-from ballast.kube.api import ApiError
+from ballast.kube.api import ApiError, Status
+from ballast.kube.crd_check import CrdCheck
 from ballast.kube.tasks import sleep_unless
 from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
@@ -75,11 +76,17 @@ class Publisher:
     """`on_change` is called when something that a decision reads has changed here."""
 
     def __init__(
-        self, watches: Watches, writer: Writer, freshness: Freshness, on_change: Callable[[], None]
+        self,
+        watches: Watches,
+        writer: Writer,
+        freshness: Freshness,
+        crd: CrdCheck,
+        on_change: Callable[[], None],
     ) -> None:
         self._watches = watches
         self._writer = writer
         self._freshness = freshness
+        self._crd = crd
         self._on_change = on_change
         self._work = asyncio.Event()
         # The newest report, until all of it is published.
@@ -225,6 +232,12 @@ class Publisher:
                 await self._attempt(Ref("The status of", str(policy.ref)), put)
 
     async def _put_status(self, policy: Policy, version: str, status: PolicyStatus) -> None:
+        """Write the status, unless the CRD has just been replaced by one that would prune it."""
+        if self._crd.problems:
+            return
+        if (await self._writer.read_afresh(kinds.POLICY, policy.ref.name))[1].spec != policy.spec:
+            self._crd.again.set()
+            raise ApiError(Status(409, "Conflict", "it has changed"))
         patch = msgspec.to_builtins(status)
         same_admission = status.admission == policy.status.admission
         if same_admission:

@@ -13,6 +13,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from ballast.model.memory import MIB, MemoryForecast, ShardMemory
+from ballast.model.placement import Reason
 from ballast.model.problems import Cause
 from ballast.model.report import ClusterReport, Part, Report, Restriction, ShardReport, Vitals, Wait
 from ballast.model.state import Health
@@ -129,6 +130,7 @@ def _condition_reason(name: str, text: str, kind: str) -> Gauge:
 
 def _latest_moves(report: Report) -> _Samples:
     moves = ((c.name, c.handover) for c in report.clusters if c.handover)
+    moves = (each for each in moves if each[1].reason is not Reason.NEW_CLUSTER)
     latest = heapq.nlargest(_MAX_LISTED_CLUSTERS, moves, lambda move: move[1].at)
     # Oldest first, so that the newer move wins where two have the same labels.
     return {

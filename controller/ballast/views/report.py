@@ -36,6 +36,7 @@ HOLD_EXPLANATIONS = {
     Restriction.HAND_SET: "someone else set its data.shard; spec.adoptExisting frees it",
     Restriction.CONFLICT: "its Secrets have conflicting hand-set shards",
     Restriction.CONTESTED: "another tool keeps undoing its data.shard",
+    Restriction.WILL_BE_UNDONE: "External Secrets would remove any data.shard at once",
     Restriction.PINNED: "its pin setting decides",
     Restriction.HOME: "it is shared, and keeps its home until sharing is turned off",
     Restriction.HELD: "its hold-until setting has not expired",
@@ -275,7 +276,11 @@ def _confirmed(cluster: ClusterReport) -> str:
         return "cannot be told: each of its Applications had an error of its own"
     if cluster.handover.confirmed:
         return "yes"
-    return "no, and overdue" if cluster.overdue else "not yet: no Application reconciled since"
+    return (
+        "no, and overdue"
+        if cluster.overdue
+        else "not yet: its Applications have yet to be reconciled"
+    )
 
 
 def _last_move(cluster: ClusterReport) -> str:

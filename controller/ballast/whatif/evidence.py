@@ -62,6 +62,8 @@ class LiveFacts(Struct, frozen=True):
     incomplete: bool = False
     # The version at which MutatingAdmissionPolicy is served: "" if none, and None if unknown.
     admission_api: str | None = None
+    # By name: the ClusterExternalSecret that makes each ExternalSecret, for those that have one.
+    external_owners: Mapping[str, str] = {}
     # The holder of the operator's Lease.
     leader: str | None = None
     # False for a file.

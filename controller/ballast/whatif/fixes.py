@@ -2,7 +2,7 @@
 
 Each function under `@_mends` yields the lines for problems of those reasons, in the order to run
 them. A line that starts with # is a comment for the user. Where the remedy takes a person's choice,
-or a function yields nothing, the command only opens the object that the problem is about.
+there is no command.
 """
 
 import json
@@ -10,10 +10,11 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 
 from msgspec import to_builtins
-from msgspec.structs import replace
 
+from ballast.decide.argocd import claimants
 from ballast.decide.kills import request_for
 from ballast.decide.other_writers import Undoer
+from ballast.decide.ownership import is_ours
 from ballast.decide.topology import OLDEST_VERSION
 from ballast.model import names
 from ballast.model.capacity import go_mem_limit_for
@@ -27,7 +28,6 @@ from ballast.whatif.evidence import Examination, Shell, undone_with
 
 _Fix = Callable[[Problem, Examination], Iterator[str]]
 _FIXES: dict[Cause, _Fix] = {}
-_EDITABLE = ("Secret", "ConfigMap", "StatefulSet", "Deployment", "ShardPolicy", "Node")
 _IN_GIT = "# If Helm or Git manages these objects, make the same change there."
 # A shard that is written under Ballast's field manager is Ballast's own, and so is no pin.
 _AS_BALLAST = f"--field-manager={names.FIELD_MANAGER}"
@@ -35,8 +35,8 @@ _AS_BALLAST = f"--field-manager={names.FIELD_MANAGER}"
 
 def fix(problem: Problem, exam: Examination) -> tuple[str, ...]:
     """Return the commands that mend a problem. There may be none."""
-    mend = _FIXES.get(problem.reason, _open_object)
-    return tuple(mend(problem, exam)) or tuple(_open_object(problem, exam))
+    mend = _FIXES.get(problem.reason)
+    return tuple(mend(problem, exam)) if mend else ()
 
 
 def _mends(*reasons: Cause) -> Callable[[_Fix], _Fix]:
@@ -49,18 +49,13 @@ def _mends(*reasons: Cause) -> Callable[[_Fix], _Fix]:
     return register
 
 
-def _open_object(problem: Problem, exam: Examination) -> Iterator[str]:
-    """Yield a command that edits the problem's object, or describes a shard's pod."""
-    about, shell = problem.about, exam.shell
-    pods = {str(row.shard): row.pod for row in exam.report.shards}
-    if about.kind == "Application":
-        namespace, _, name = about.name.rpartition("/")
-        there = replace(shell, namespace=namespace or shell.namespace)
-        yield there.kubectl("edit", Ref("applications.argoproj.io", name))
-    elif about.kind in _EDITABLE and (about.kind != "ShardPolicy" or exam.snapshot.policy):
-        yield shell.kubectl("edit", about)
-    elif about.kind == "Shard" and (pod := pods.get(about.name)):
-        yield shell.kubectl("describe", Ref("Pod", pod))
+def _set_variable(workload: Workload, setting: str, exam: Examination) -> str:
+    """Return the line that sets a variable of the controller, as NAME=VALUE, or NAME- to unset."""
+    if workload.owner:
+        # argocd-operator would undo a change of the workload.
+        change = f"Set {setting}" if "=" in setting else f"Remove {setting.removesuffix('-')}"
+        return f"# {change} in spec.controller.env of the ArgoCD resource {workload.owner}."
+    return exam.shell.kubectl("set env", workload.ref, setting)
 
 
 def _set_values(exam: Examination, values: Mapping[str, object]) -> Iterator[str]:
@@ -122,7 +117,7 @@ def _grant_rights(problem: Problem, exam: Examination) -> Iterator[str]:
         spec = policy.spec
         needing = {
             "mode": spec.mode,
-            "moves.nudge": spec.moves.nudge,
+            "moves.nudge": problem.reason is Cause.NUDGE_REFUSED,
             "split": to_builtins(spec.split),
             "scaling.mode": spec.scaling.mode is ScalingMode.AUTO and spec.scaling.mode,
             "scaling.maxShards": spec.scaling.mode is ScalingMode.AUTO and spec.scaling.max_shards,
@@ -177,16 +172,16 @@ def _align_count(problem: Problem, exam: Examination) -> Iterator[str]:
     """Make the shard count's variable, the replicas and the running pods agree."""
     if (controller := exam.snapshot.controller) is None:
         yield "# Find Argo CD's namespace, and name it with -n:"
-        label = "app.kubernetes.io/name=argocd-application-controller"
+        label = "app.kubernetes.io/component=application-controller"
         yield exam.shell.command("kubectl", "get", "statefulsets,deployments", "-A", "-l", label)
         return
     workload, shell = controller.workload, exam.shell
     if problem.reason is Cause.ONE_SHARD:
         yield from _resize(workload, max(2, exam.report.recommended_shards or 0), exam)
     elif controller.one_identity and workload.ref.kind == "Deployment":
-        yield shell.kubectl("set env", workload.ref, f"{names.DYNAMIC_VARIABLE}=true")
+        yield _set_variable(workload, f"{names.DYNAMIC_VARIABLE}=true", exam)
     elif controller.one_identity:
-        yield shell.kubectl("set env", workload.ref, f"{names.SHARD_VARIABLE}-")
+        yield _set_variable(workload, f"{names.SHARD_VARIABLE}-", exam)
     elif controller.count == workload.replicas:
         yield shell.kubectl("rollout restart", workload.ref)
     else:
@@ -232,6 +227,11 @@ def _restart(problem: Problem, exam: Examination) -> Iterator[str]:
     yield exam.shell.kubectl("rollout restart", problem.about)
 
 
+@_mends(Cause.ROLLING_OUT)
+def _await_rollout(problem: Problem, exam: Examination) -> Iterator[str]:
+    yield exam.shell.kubectl("rollout status", problem.about)
+
+
 @_mends(Cause.UNSUPPORTED_VERSION)
 def _upgrade(problem: Problem, exam: Examination) -> Iterator[str]:
     oldest = dotted(OLDEST_VERSION)
@@ -254,15 +254,18 @@ def _correct_settings(problem: Problem, exam: Examination) -> Iterator[str]:
         return
     shell, ref = exam.shell, controller.workload.ref
     yield from _wait_for_records(exam)
-    if problem.about.kind == "ConfigMap":
+    if problem.about.kind == "ConfigMap" and controller.workload.owner:
+        for variable, configmap, key in exam.snapshot.argo.unread:
+            yield _set_variable(controller.workload, f"{variable}=<{key} of {configmap}>", exam)
+    elif problem.about.kind == "ConfigMap":
         yield shell.patch(ref, [*_env_patch(controller.workload, exam)])
     elif problem.reason is Cause.ARGO_SETTING_IGNORED:
-        yield shell.command("kubectl", "edit", "configmap", "argocd-cm", "argocd-cmd-params-cm")
+        yield "# Correct the key, and then:"
         yield shell.kubectl("rollout restart", ref)
     elif ref.kind == "Deployment":
-        yield shell.kubectl("set env", ref, f"{names.NAME_VARIABLE}={ref.name}")
+        yield _set_variable(controller.workload, f"{names.NAME_VARIABLE}={ref.name}", exam)
     else:
-        yield shell.kubectl("set env", ref, f"{names.DYNAMIC_VARIABLE}-")
+        yield _set_variable(controller.workload, f"{names.DYNAMIC_VARIABLE}-", exam)
     yield _IN_GIT
 
 
@@ -304,6 +307,35 @@ def _restart_claimants(problem: Problem, exam: Examination) -> Iterator[str]:
         yield exam.shell.kubectl("rollout restart", controller.workload.ref)
 
 
+@_mends(Cause.WRONG_OWNER)
+def _write_shard_anew(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Remove a shard of Ballast's for it to put back, or write any other one twice.
+
+    Argo CD works out every owner anew only when some shard changes.
+    """
+    for each in (each for each in exam.clusters if each.cluster.ref == problem.about):
+        for secret in (secret for secret in each.cluster.secrets if not secret.immutable):
+            if not is_ours(secret, each.record):
+                for shard in (*claimants(exam.snapshot).get(each.cluster.server, ()), each.applied):
+                    yield exam.shell.patch(secret.ref, {"stringData": {"shard": str(shard)}})
+            elif exam.snapshot.policy and exam.snapshot.spec.writes:
+                yield exam.shell.patch(secret.ref, {"data": {"shard": None}}, _AS_BALLAST)
+
+
+@_mends(Cause.STALLED)
+def _restart_stalled_pod(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Restart a ready pod that reconciles none of its clusters. Otherwise the cause is unknown."""
+    rows = [row for row in exam.report.clusters if row.stalled is not None and not row.parts]
+    for each in (each for each in exam.clusters if each.cluster.ref == problem.about):
+        there = [r.stalled for r in rows if r.applied == each.applied and r.signals.applications]
+        move = each.record.handover
+        began_elsewhere = move and move.at > each.cluster.tally.reconciled_at
+        if each.applied is not None and there and all(there) and not began_elsewhere:
+            shard = exam.shards.each[each.applied]
+            if shard.pod and shard.ready and not shard.killed:
+                yield exam.shell.kubectl("delete", Ref("Pod", shard.pod.name))
+
+
 @_mends(Cause.WILL_BE_UNDONE, Cause.CONTESTED)
 def _keep_shard(problem: Problem, exam: Examination) -> Iterator[str]:
     """Stop another tool from undoing the shard: at admission, or by that tool's own means."""
@@ -321,7 +353,7 @@ def _keep_shard(problem: Problem, exam: Examination) -> Iterator[str]:
         if undoer is Undoer.MANIFEST:
             yield _undeclare(secret)
         elif source and source.kind == "ExternalSecret":
-            yield shell.patch(source, {"spec": {"target": {"creationPolicy": "Merge"}}})
+            yield from _merge_into(secret, source, exam)
         elif source and source.kind == "SealedSecret":
             yield shell.kubectl("annotate", secret.ref, f"{names.SEALED_PATCH}=true")
         elif undoer is Undoer.TERRAFORM:
@@ -331,9 +363,33 @@ def _keep_shard(problem: Problem, exam: Examination) -> Iterator[str]:
             yield shell.kubectl(
                 "get", secret.ref, "-o", "jsonpath={.metadata.managedFields[*].manager}"
             )
+        if problem.reason is Cause.CONTESTED:
+            yield "# Once that tool leaves the shard alone:"
+            retry = shell.kubectl("annotate", secret.ref, "--overwrite", f"{names.RETRY}=")
+            yield f"{retry}$(date +%s)"
     if undoer is Undoer.EXTERNAL_SECRETS:
-        yield "# Merge does not create the Secret, so keep an empty one with its label in Git."
         yield _IN_GIT
+
+
+def _merge_into(secret: ClusterSecret, source: Ref, exam: Examination) -> Iterator[str]:
+    """Have External Secrets merge into the Secret, unless Argo CD would then delete that.
+
+    Merge drops the Secret's owner reference. With the tracking label that was copied to it, it then
+    looks like a resource that was removed from Git.
+    """
+    tracking = exam.snapshot.argo.tracking_label
+    if labels := [key for key in secret.labels if key == tracking or key.endswith("/instance")]:
+        yield (
+            f"# Do not set creationPolicy Merge for {secret.name} while it has the label "
+            f"{labels[0]}, unless it is in Git itself: Argo CD would prune it."
+        )
+        return
+    yield f"# Merge does not create {secret.name}, so first put an empty one with its label in Git."
+    if owner := exam.live.external_owners.get(source.name):
+        change = {"externalSecretSpec": {"target": {"creationPolicy": "Merge"}}}
+        yield exam.shell.patch(Ref("ClusterExternalSecret", owner), {"spec": change})
+    else:
+        yield exam.shell.patch(source, {"spec": {"target": {"creationPolicy": "Merge"}}})
 
 
 def _undeclare(secret: ClusterSecret) -> str:
@@ -469,6 +525,12 @@ def _restart_leaking_pod(problem: Problem, exam: Examination) -> Iterator[str]:
     shard = exam.shards.each[int(problem.about.name)]
     if shard.pod and not shard.killed:
         yield exam.shell.kubectl("delete", Ref("Pod", shard.pod.name))
+
+
+@_mends(Cause.SHARD_DOWN, Cause.SHARD_UNREADY)
+def _inspect_pod(problem: Problem, exam: Examination) -> Iterator[str]:
+    if pod := exam.shards.each[int(problem.about.name)].pod:
+        yield exam.shell.kubectl("describe", Ref("Pod", pod.name))
 
 
 @_mends(Cause.SHARD_CRASHED)

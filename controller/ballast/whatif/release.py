@@ -109,8 +109,8 @@ def _owners_without_ballast(inputs: Inputs) -> Owners:
     if topology.believed > topology.count and topology.believed in ceilings:
         raise BallastError(
             f"{REPLICAS_VARIABLE} is held at a ceiling of {topology.believed}, so Argo CD "
-            "would put clusters on pods that do not exist. First remove spec.scaling.ceiling, "
-            f"and have the variable set to {topology.count}."
+            "would put clusters on pods that do not exist. First remove spec.scaling.ceiling "
+            f"from the ShardPolicy, and have the variable set to {topology.count}."
         )
     return Owners(snapshot, topology.believed, topology.count)
 
