@@ -15,6 +15,8 @@ COLLECTION_SECONDS = 130
 MOST_ABOVE_SMALLEST = 1.5
 # The search for the smallest limit ends once it is known to within this part.
 PRECISION = 0.1
+# The pods are new, so a first plan for balance would only add five minutes of waiting.
+AT_ONCE = ("--set", "policy.spec.moves.settleSeconds=0")
 
 
 def _measured_plan(stage, *flags):
@@ -154,7 +156,7 @@ def kill_loop(stage):
     _start_without_a_limit(stage)
     limit = round(1.25 * _highest(stage, "go_memstats_sys_bytes") / MIB)
     assert stage.survives_a_restart(memory_values(limit))
-    stage.install_ballast_at_rest()
+    stage.install_ballast_at_rest(*AT_ONCE)
     placed, revision = stage.shards(), stage.release()
     eventually(lambda: all(stage.kills()[shard] >= 2 for shard in range(SHARDS)), 600, 2)
     time.sleep(60)
@@ -197,7 +199,7 @@ def failover(stage):
     """Pods under GOMEMLIMIT, at the limit that is named for one shard less, lose a shard."""
     limit, go_limit = _start_with_a_shard_to_spare(stage)
     # The default grace would only add five minutes of waiting.
-    stage.install_ballast_at_rest("--set", "policy.spec.health.graceSeconds=30")
+    stage.install_ballast_at_rest(*AT_ONCE, "--set", "policy.spec.health.graceSeconds=30")
     assert stage.survives_a_release()
     time.sleep(40)
     problems = [each["reason"] for each in stage.ballast("status")["problems"]]
@@ -219,7 +221,7 @@ def failover(stage):
 def bad_cluster(stage):
     """One cluster has so much in it that any pod is killed while it fills that cache."""
     _start_with_a_shard_to_spare(stage)
-    stage.install_ballast_at_rest()
+    stage.install_ballast_at_rest(*AT_ONCE)
     placed = stage.shards()
     home = max(range(SHARDS), key=list(placed.values()).count)
     # The largest is the first suspect, so the smallest must be found by a trial.

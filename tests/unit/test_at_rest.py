@@ -277,3 +277,12 @@ def test_a_stored_plan_that_would_no_longer_even_the_fleet_out_is_dropped():
     world.add_all({f"late{n}": 10 for n in range(4)}, shard=2)
     world.run(120)
     assert not shown(world)
+
+
+def test_a_plan_from_pods_that_have_only_just_started_is_provisional():
+    world = MemoryWorld(3, moves={"settleSeconds": 60})
+    world.place(**{f"c{n}": (0, 10, 60) for n in range(9)})
+    world.scrape(8)
+    assert plan_status(world).provisional and not world.moves()
+    world.scrape(4)
+    assert world.moves()

@@ -6,6 +6,8 @@ from statistics import fmean
 
 import pytest
 
+from ballast.model.balance import judge_balance
+from ballast.model.memory import ShardMemory
 from ballast.model.placement import Item, Slot
 from ballast.placement import place
 from tests.unit.test_placement_balance import CASES
@@ -113,3 +115,9 @@ def test_the_move_that_relieves_a_full_pod_never_passes_for_one_that_only_balanc
 def test_equal_clusters_that_do_not_divide_evenly_are_within_the_bound_of_memory():
     items = [Item(f"c{n}", 1, n % 3, memory=19) for n in range(7)]
     assert place(items, [Slot(shard, 10) for shard in range(3)]).memory.bound[0] == 57
+
+
+@pytest.mark.parametrize(("mib", "over"), [(417, set()), (430, {0})])
+def test_memory_that_is_over_its_bound_only_by_noise_is_balanced(mib, over):
+    memory = ShardMemory(mib=mib, target_mib=mib, measured=True, bound_mib=416)
+    assert judge_balance([(0, 6, 6.6, memory)], {0}).over == over

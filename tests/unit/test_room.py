@@ -20,7 +20,7 @@ def test_a_move_waits_for_the_one_that_makes_its_room():
     assert world.loads()[0] <= world.report.shards[0].bound
     assert Wait.ROOM in {each.waiting.reason for each in world.report.clusters if each.waiting}
     world.edit_apps("big", 1, busy=False)
-    assert world.run(65).holds("Balanced")
+    assert world.run(130).holds("Balanced")
 
 
 def test_a_move_that_keeps_being_refused_holds_up_no_drain():

@@ -141,11 +141,11 @@ def _recount(estimates: Estimates, scrapes: Mapping[int, Scrape]) -> None:
 
 # After a cache is built or dropped, it takes this long for two garbage collections to pass and for
 # the scraper's window to hold only later readings.
-_SETTLE_SECONDS = 330
+SETTLE_SECONDS = 330
 # A container counts as new for this long after its start, or after it was given a cluster.
 _NEW_SECONDS = 1200
 # A pod keeps the manifests of a cluster that has left for an hour, by Argo CD's default.
-_MANIFEST_SECONDS = 3600 + _SETTLE_SECONDS
+_MANIFEST_SECONDS = 3600 + SETTLE_SECONDS
 # A reading does not count while more than this part of it may be passing.
 _MOST_UNSETTLED = 0.05
 # What one running sync can take for a while.
@@ -172,7 +172,7 @@ class _Changes:
             if move := each.record.handover:
                 self.came_at[move.to] = max(self.came_at[move.to], move.at)
                 self.left_at[move.source] = max(self.left_at[move.source], move.at)
-                if inputs.now < move.at + _SETTLE_SECONDS:
+                if inputs.now < move.at + SETTLE_SECONDS:
                     self.dropping[move.source] += estimates.mib[server]
 
 
@@ -205,7 +205,7 @@ def _read(
     unsettled += sum(mib[s] for s in filling if assessed[s].cluster.tally.witnesses)
     if now < changed_at + _NEW_SECONDS:
         # An older pod's caches can be young too, as when tokens rotate, but they are no smaller.
-        young = (s for s in own if sample.cache_ages.get(s, 0) < _SETTLE_SECONDS)
+        young = (s for s in own if sample.cache_ages.get(s, 0) < SETTLE_SECONDS)
         # For a cluster that was never measured, a young cache is a better guide than none.
         unsettled += sum(mib[s] for s in young if estimates.footprints[s].measured)
     if not usage.outlasts_a_burst:

@@ -7,14 +7,17 @@ whenever a decision finds no such move. The plan may begin once one of the clock
 enough, and the smaller the gain, the longer that is. Until then the plan is provisional.
 
 Nothing waits for longer than Ballast had watched the fleet before, so what it finds at install is
-mended at once. So is what follows from a change of the shards or of the bound, or comes with a move
-that is due anyway. `moves.settleSeconds: 0` turns the wait off.
+mended at once, unless the pods have only just started. So is what follows from a change of the
+shards or of the bound, or comes with a move that is due anyway. `moves.settleSeconds: 0` turns the
+wait off.
 """
 
 from collections.abc import Mapping
 
 from msgspec import Struct
 
+from ballast.decide.argocd import heard
+from ballast.decide.calibration import SETTLE_SECONDS
 from ballast.decide.inputs import Inputs
 from ballast.decide.targets import Targets, layout_of, totals_by_measure
 from ballast.model.decision import NOTHING, Findings, wake_at
@@ -67,10 +70,18 @@ def judge_lasting(inputs: Inputs, targets: Targets, has_figures: bool) -> Lastin
     gains = _gains(targets) if rebalances else {}
     clocks = {shard: past(clocks.get(shard, now), now) for shard in gains}
     ends = (since + min(_wait(gains[n]), since - watched_since) for n, since in clocks.items())
-    due_at = min(ends, default=now)
+    due_at = max(min(ends), _settled_at(inputs, watched_since)) if clocks else now
     if now >= due_at or targets.resumed or not (can_wait and inputs.spec.moves.settle_seconds):
         return Lasting(watched_since, clocks, can_wait)
     return Lasting(watched_since, clocks, can_wait, provisional=True, due_at=due_at)
+
+
+def _settled_at(inputs: Inputs, watched_since: float) -> float:
+    """Return when the pods that Ballast first measured had been up for long enough to read true."""
+    read = {shard for shard, scrape in heard(inputs.snapshot).items() if scrape.usage}
+    starts = [each.pod.started_at for each in inputs.snapshot.pods if each.shard in read]
+    starts = [at for at in starts if at <= watched_since]
+    return max(starts) + SETTLE_SECONDS if starts and inputs.spec.memory.enabled else 0
 
 
 def _wait(gain: float) -> float:

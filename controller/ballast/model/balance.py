@@ -7,6 +7,9 @@ from msgspec import Struct
 from ballast.model.memory import ShardMemory
 from ballast.model.messages import some
 
+# A pod's memory wanders by more than this from one reading to the next.
+_MEMORY_NOISE = 1.02
+
 
 class Balance(Struct, frozen=True):
     """The shards that are over each of their two bounds. A fleet with none is balanced."""
@@ -50,7 +53,7 @@ def judge_balance(
             by_load.add(shard)
         if (
             memory
-            and memory.mib > (memory.bound_mib or memory.mib)
+            and memory.mib > _MEMORY_NOISE * (memory.bound_mib or memory.mib)
             and shard in with_whole_clusters
         ):
             by_memory.add(shard)

@@ -20,7 +20,7 @@ from ballast.placement.cost import Costs, fare, root
 from ballast.placement.steps import PARTNERS, ROUNDING, STEP_PRICE, Stepper
 
 # What a whole search must gain in any case, since the next reading could undo less.
-_LEAST_GAIN = 0.02
+_LEAST_GAIN = 0.03
 # What it must gain beyond that. A lower peak spares every pod, so its price is for moving the whole
 # fleet. Any other gain is one shard's, and its price is for moving one share.
 _PEAK_PRICE = 0.25

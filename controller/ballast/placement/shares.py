@@ -16,7 +16,7 @@ from ballast.model.placement import Slot
 
 # A shard that sheds aims this far from its share towards its bound, so that a little growth does
 # not overload it again.
-_TARGET = 0.75
+_TARGET = 0.6
 # With more clusters than this on each shard, their lumps hardly raise the floor above the mean.
 _MOST_CROWDED = 16
 

@@ -396,6 +396,8 @@ def _balance_notes(
             "Pins, placement rules, the pods' capacity or the sizes of the clusters leave no move "
             "that is worth its cost."
         )
+        if unwell := [str(s.shard) for s in targets.question.slots if s.intake is not None]:
+            why = f"Shard {some(unwell)} takes little until its pod is well."
         yield f"Still over {others}. {why}"
 
 
