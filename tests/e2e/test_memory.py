@@ -52,6 +52,7 @@ def test_plan_estimates_and_says_why_where_the_pods_cannot_be_asked(argocd, ball
     result = ballast("plan", "-o", "json")
     assert not result.json()["memory"]["measured"]
     assert "their memory is not measured" in result.err
+    assert "NetworkPolicy" in result.err and "mTLS" in result.err
 
 
 def test_an_eviction_is_seen_though_the_pod_is_replaced_at_once(argocd, start_operator):

@@ -13,6 +13,7 @@ import yaml
 
 from ballast.decide.argocd import LISTED_SECONDS
 from ballast.model.memory import MIB
+from tests.e2e.test_doctor import findings, mend
 from tests.support.isolation import isolated, loopback_alias
 from tests.support.real_argocd import RealArgoCD
 from tests.support.waiting import consistently, eventually
@@ -95,7 +96,7 @@ def test_without_metrics_a_first_write_under_a_hidden_algorithm_is_a_move(
     edit_the_algorithm(argocd)
     before = real.owners()
 
-    argocd.set_policy(moves={"maxPerInterval": 0, "nudge": True})
+    argocd.set_policy(moves={"maxPerInterval": 0})
     start_operator()
     eventually(lambda: argocd.status()["pendingMoves"] == 9)
     consistently(lambda: set(argocd.shards().values()) == {None} and real.owners() == before, 3)
@@ -132,7 +133,7 @@ def test_errors_that_an_old_owner_leaves_are_nudged_away(real, argocd, start_ope
         real.add_cluster(f"c{number}", apps=2, shard=1)
     real.start(2, **HOURLY)
     drain = [{"shard": 1, "drain": True}]
-    argocd.set_policy(adoptExisting=True, moves=UNPACED | {"nudge": True}, shardSettings=drain)
+    argocd.set_policy(adoptExisting=True, moves=UNPACED, shardSettings=drain)
     start_operator()
     seen = set()
 
@@ -161,7 +162,7 @@ def test_applications_with_errors_of_their_own_hold_up_no_handover(real, argocd,
     eventually(lambda: len(real.errors()) == 4, 60)
 
     drain = [{"shard": 1, "drain": True}]
-    argocd.set_policy(adoptExisting=True, moves=UNPACED | {"nudge": True}, shardSettings=drain)
+    argocd.set_policy(adoptExisting=True, moves=UNPACED, shardSettings=drain)
     start_operator()
     eventually(lambda: argocd.status()["shardLoads"][1]["safeToRemove"], 90)
     eventually(lambda: real.reconciliations(0, "mixed"))
@@ -176,7 +177,7 @@ def test_each_pod_takes_exactly_what_ballast_gave_it(real, argocd, start_operato
     real.start(3, **HOURLY)
     assert real.owners() == {name: {0} for name in clusters}
 
-    argocd.set_policy(adoptExisting=True, moves=UNPACED | {"nudge": True})
+    argocd.set_policy(adoptExisting=True, moves=UNPACED)
     start_operator()
     eventually(lambda: "memory is being measured" in argocd.status()["waiting"][0])
     argocd.set_policy(memory={"enabled": False})
@@ -238,6 +239,30 @@ def test_only_the_nudge_wakes_a_new_owner_before_its_timer(real, argocd, start_o
     argocd.set_policy(moves={"nudge": True})
     eventually(lambda: argocd.status()["unconfirmedMoves"] == 0, 60)
     eventually(lambda: all(real.reconciliations(0, name) for name in clusters))
+
+
+@isolated
+def test_a_deleted_second_secret_is_reported_and_doctors_command_mends_it(
+    real, argocd, kubeconfig, start_operator
+):
+    real.add_cluster("a", apps=2, shard=0)
+    real.add_cluster("b", apps=2)
+    real.start(2)
+    argocd.edit_cluster("b", manager="ballast", shard=1)
+    argocd.set_policy(health={"probe": {"intervalSeconds": 2}})
+    start_operator()
+    first = argocd.get("secrets", "b")
+    data = {key: value for key, value in first["data"].items() if key != "shard"}
+    metadata = {"name": "rotated", "labels": first["metadata"]["labels"]}
+    argocd.create("secrets", {"metadata": metadata, "data": data})
+    eventually(lambda: argocd.shards()["rotated"] == 1 and argocd.holds("Balanced"), 60)
+
+    argocd.delete("secrets", "b")
+    eventually(lambda: argocd.condition("Degraded")["reason"] == "WrongOwner", 60)
+    mend(eventually(lambda: findings(kubeconfig)["WrongOwner"]), kubeconfig)
+    eventually(lambda: not argocd.holds("Degraded") and argocd.holds("Balanced"), 60)
+    names = {each.labels["name"] for each in real.samples(1, "argocd_app_info")}
+    assert names == {"b-0", "b-1"} and not real.errors()
 
 
 @isolated
