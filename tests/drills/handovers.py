@@ -32,7 +32,9 @@ def _register(stage, prefix):
         statuses = {a["metadata"]["name"]: a.get("status", {}) for a in stage.applications()}
         waiting = False
         for name in fleet.applications:
-            if statuses[name].get("conditions"):
+            for each in statuses[name].get("conditions", ()):
+                if name not in first_error:
+                    print(f"    {name}: {each['message'][-150:]}", flush=True)
                 first_error.setdefault(name, time.time())
                 last_error[name] = time.time()
             waiting |= statuses[name].get("sync", {}).get("status") != "Synced"

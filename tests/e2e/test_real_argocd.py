@@ -7,11 +7,13 @@ Each test runs in a network namespace that has only loopback. `-rP` shows the ha
 
 import os
 import time
+from collections import Counter
 
 import pytest
 import yaml
 
 from ballast.decide.argocd import LISTED_SECONDS
+from ballast.demo.api import path_of
 from ballast.model.memory import MIB
 from tests.e2e.test_doctor import findings, mend
 from tests.support.isolation import isolated, loopback_alias
@@ -239,6 +241,41 @@ def test_only_the_nudge_wakes_a_new_owner_before_its_timer(real, argocd, start_o
     argocd.set_policy(moves={"nudge": True})
     eventually(lambda: argocd.status()["unconfirmedMoves"] == 0, 60)
     eventually(lambda: all(real.reconciliations(0, name) for name in clusters))
+
+
+@isolated
+def test_clusters_that_come_with_their_applications_sync_whenever_those_arrive(
+    real, plane, argocd, start_operator
+):
+    names = [f"n{number}" for number in range(20)]
+    real.commit(
+        {n: [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": n}}] for n in names}
+    )
+    plane.api.create(path_of("namespaces"), {"metadata": {"name": "target"}})
+    real.add_cluster("first", 1, namespace="target")
+    real.start(3, **HOURLY)
+    argocd.set_policy()
+    start_operator()
+    eventually(lambda: argocd.shards()["first"] is not None, 60)
+    for number, name in enumerate(names):
+        real.add_cluster(name, 0, namespace="target")
+        # These pauses put some Applications before Ballast's write, some at it and some after.
+        time.sleep(0.012 * number)
+        real.add_app(name, real.server(name), name, "target", syncPolicy={"automated": {}})
+        time.sleep(1)
+
+    def all_synced():
+        statuses = {app["metadata"]["name"]: app["status"] for app in argocd.items("applications")}
+        assert not real.errors()
+        assert [name for name in names if statuses[name]["sync"]["status"] != "Synced"] == []
+
+    # No timer runs within the hour, so nothing but Ballast can have cleared an error.
+    eventually(all_synced, 90, 0.5)
+    print(
+        Counter(
+            each["message"].split()[0] for each in argocd.events("Placed") + argocd.events("Moved")
+        )
+    )
 
 
 @isolated

@@ -65,15 +65,19 @@ class RealArgoCD(ExitStack):
         config = {"bearerToken": plane.token, "tlsClientConfig": {"caData": authority}}
         data = {"config": json.dumps(config), "namespaces": namespace}
         self.argocd.add_cluster(name, shard=shard, server=server, data=data)
-        kind = {"apiVersion": "argoproj.io/v1alpha1", "kind": "Application"}
         for app in (f"{name}-{number}" for number in range(apps)):
-            path = app if own_folders else "."
-            spec = {
-                "project": "default",
-                "source": {"repoURL": self._repository, "path": path, "targetRevision": "main"},
-                "destination": {"server": server, "namespace": namespace},
-            }
-            self.argocd.create("applications", {**kind, "metadata": {"name": app}, "spec": spec})
+            self.add_app(app, server, app if own_folders else ".", namespace)
+
+    def add_app(self, name, server, path, namespace, **more):
+        kind = {"apiVersion": "argoproj.io/v1alpha1", "kind": "Application"}
+        spec = {
+            "project": "default",
+            "source": {"repoURL": self._repository, "path": path, "targetRevision": "main"},
+            "destination": {"server": server, "namespace": namespace},
+        }
+        self.argocd.create(
+            "applications", {**kind, "metadata": {"name": name}, "spec": spec | more}
+        )
 
     def start(self, shards, shown=True, reachable=True, **settings):
         """Start everything, with `settings` in the controllers' environment and in their Pods'.
