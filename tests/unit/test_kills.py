@@ -221,6 +221,16 @@ def test_once_the_bad_cluster_is_found_no_other_is_sent_back_for_a_crash():
     assert world.fleet_and_plan()[1].helm_values is None
 
 
+def test_a_later_crash_of_the_pod_that_it_killed_on_trial_does_not_clear_the_bad_cluster():
+    world = small_fleet_with_a_bad_cluster()
+    while "c6" in world.on(0):
+        world.play(10)
+    (victim,) = world.play(700).killed().keys() - {0}
+    world.kill(victim)
+    (problem,) = world.play(60).problems("Quarantined")
+    assert "Secret c0:" in problem and "then shard" in problem and world.on(0) == ["c0"]
+
+
 def test_a_pod_that_was_seen_near_its_limit_is_not_said_to_be_killed_by_its_node():
     world = even_fleet(1500)
     world.bad["c0"] = 10

@@ -12,6 +12,7 @@ a pod that is killed gives back, at any time, what it took from a shard that is 
 Those clusters are unreconciled in either place, and without them the pod may work again.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -80,11 +81,12 @@ def quarantine(inputs: Inputs, shards: Shards, clusters: Clusters) -> Clusters:
     ]
     # A shard that a suspect has gone back to has its cause, so its other clusters are cleared.
     explained = {move.to for _, move in moved if not move.left_failing_shard}
+    in_use = Counter(each.applied for each in clusters if each.cluster.tally.apps) if moved else {}
     changed = {}
     for each, move in moved:
         if move.source in explained:
             move = replace(move, trial_seconds=0)
-        if (judged := _judge(inputs, shards, each, move)) is not each:
+        if (judged := _judge(inputs, shards, each, move, in_use.get(move.to) == 1)) is not each:
             changed[each.cluster.server] = judged
     return amended(clusters, changed)
 
@@ -105,14 +107,19 @@ def _failed_at(shard: Shard) -> float:
 
 
 def _judge(
-    inputs: Inputs, shards: Shards, each: AssessedCluster, move: Handover
+    inputs: Inputs, shards: Shards, each: AssessedCluster, move: Handover, alone: bool
 ) -> AssessedCluster:
-    """Return the assessment of a cluster that is on trial or in quarantine, after this `move`."""
+    """Return the assessment of a cluster that is on trial or in quarantine, after this `move`.
+
+    `alone` says that its shard has no other cluster in use.
+    """
     now, until, here = inputs.now, each.record.quarantined_until, shards.each[move.to]
     source = next((shard for shard in shards.each if shard.number == move.source), None)
     if not move.left_failing_shard:
         # This was the move back. If the other pod fails without the cluster too, it was not that.
         innocent = source is not None and _failed_at(source) > move.at + SKEW_SECONDS
+        # That says less than a pod that keeps being killed with this cluster alone.
+        innocent &= not (alone and here.record.looping)
         recovered = here.record.health is Health.PASSING and now >= move.at + TRIAL_SECONDS
         if innocent or recovered:
             return _with_quarantine(each, 0, Findings())
