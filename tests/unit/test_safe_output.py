@@ -2,13 +2,17 @@
 
 import json
 
+import msgspec
 import pytest
 import yaml
 
-from ballast.discovery.wire import cluster_name, server_url
+from ballast.discovery.credentials import cluster_name, server_url
+from ballast.discovery.metrics import read_page
 from ballast.model.names import API_VERSION
+from ballast.model.state import ClusterRecord, State
 from ballast.views.text import table
 from tests.support.objects import app, read, secret
+from tests.support.world import World
 
 LEAKY = [
     "https://admin:{}@a.invalid",
@@ -120,3 +124,65 @@ def test_an_application_finds_its_cluster_by_a_name_that_holds_a_credential():
     snapshot = read(secret("a", name=url), app("found", name=url), app("lost", name=f"{url}/x"))
     assert [each.tally.apps for each in snapshot.clusters if each.secrets] == [1]
     assert "hunter2" not in repr(snapshot)
+
+
+def _fleet_with_password(password):
+    world = World(2)
+    for name in ("a", "b"):
+        url = server_url(f"https://{name}:{password}@gate.invalid?code={name}{password}")
+        world.add(name, apps=2, server=url)
+        world.edit(name, cluster_name=url)
+    world.set_apps("nowhere", 1, server=server_url(f"https://x.invalid?code={password}"))
+    return world
+
+
+def test_nothing_that_is_shown_or_stored_depends_on_a_password():
+    def shown(world):
+        world.run()
+        return msgspec.json.encode([world.report, world.state, *world.fleet_and_plan()])
+
+    one, other = _fleet_with_password("hunter2"), _fleet_with_password("hunter3")
+    assert shown(one) == shown(other)
+    assert [each.signals.applications for each in one.report.clusters] == [2, 2]
+    assert one.problems("InvalidDestination")
+
+
+@pytest.mark.parametrize("listed", [False, True], ids=["a Fleet", "a cluster list"])
+def test_no_plan_from_a_file_depends_on_a_password(ballast, listed):
+    def plan(password):
+        rows = [{"server": f"https://g.invalid?code={password}{n}", "shard": n} for n in (0, 1)]
+        fleet = {
+            "apiVersion": "ballast.dev/v1alpha1",
+            "kind": "Fleet",
+            "shards": 2,
+            "clusters": [row | {"name": row["server"], "apps": 1} for row in rows],
+        }
+        return ballast(
+            "plan", "-", "-o", "json", stdin=json.dumps(rows if listed else fleet)
+        ).json()
+
+    assert plan("hunter2") == plan("hunter3") and len(plan("hunter2")["clusters"]) == 2
+
+
+def test_a_record_and_a_pods_claim_under_a_digest_count_for_the_cluster():
+    world, url = World(2), "https://admin:hunter2@a.invalid"
+    world.add("a", apps=1, shard=1, server=server_url(url))
+    world.save(State(clusters={server_url(url): ClusterRecord(shard=1)}))
+    world.run()
+    (server,) = world.state.clusters
+    assert world.cluster("a").hold is None and server == world.cluster("a").server != server_url(
+        url
+    )
+    page = f'argocd_app_info{{dest_server="{url}"}} 1'.encode()
+    assert read_page(page, stand_ins=world.snapshot().stand_ins).claimed == {server}
+
+
+@pytest.mark.parametrize("password", ["hunter3", "hunter4", "hunter5", "hunter6"])
+def test_a_cluster_whose_password_changes_stays_the_same_cluster(password):
+    world = World(2)
+    world.add("a", server=server_url("https://a.invalid?code=hunter2"))
+    (before,) = world.snapshot().clusters
+    world.edit("a", server=server_url(f"https://a.invalid?code={password}"))
+    world.set_apps("a", 3)
+    (after,) = world.snapshot().clusters
+    assert after.server == before.server and len(world.inventory.apps_of(after.server)) == 3

@@ -276,14 +276,14 @@ def find_cluster(report: Report, name: str) -> ClusterReport:
 _SCRAPE_SECONDS = 20
 
 
-async def _scrape(api: Api, pod: Pod, spec: PolicySpec) -> Scrape:
+async def _scrape(api: Api, pod: Pod, snapshot: Snapshot) -> Scrape:
     """Read one pod's metrics through the API server's proxy."""
-    probe = spec.health.probe
+    probe = snapshot.spec.health.probe
     pod_path = resource_path("v1", "pods", api.namespace, pod.name)
     path = f"{pod_path}:{pod.container.metrics_port}/proxy{probe.path}"
     headers = {"Accept": "text/plain, */*"}
     async with api.open("GET", path, headers=headers, deadline=probe.timeout_seconds) as response:
-        sample = read_sample(await read_body(response), pod)
+        sample = read_sample(await read_body(response), pod, snapshot.stand_ins)
     usage = None if sample.memory_mib is None else Usage(sample.memory_mib, False, 0, ())
     return Scrape(sample, time.time(), usage=usage)
 
@@ -306,7 +306,7 @@ async def _scrape_all(api: Api, snapshot: Snapshot) -> tuple[dict[str, Scrape], 
     async def scrape(pod: Pod) -> None:
         try:
             async with slots:
-                scrapes[pod.name] = await _scrape(api, pod, spec)
+                scrapes[pod.name] = await _scrape(api, pod, snapshot)
             del errors[pod.name]
         except (ApiError, ScrapeFailed) as error:
             forbidden = isinstance(error, ApiError) and error.code == 403

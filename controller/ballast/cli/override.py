@@ -124,6 +124,7 @@ def override(
 ) -> None:
     """Override a cluster's settings for a while, without editing its Secret."""
     from ballast.cli import live
+    from ballast.discovery.credentials import with_stand_ins
     from ballast.model.stored import OVERRIDES
 
     if clear and (cluster is None or settings):
@@ -143,14 +144,16 @@ def override(
         if cluster is not None:
             report = await live.read_plan(api)
             found = live.find_cluster(report, cluster)
-            server = found.server
+            server, label = found.server, min(found.secrets, default="")
         if server and (settings or clear):
             values = assignments(settings or (), spec, len(report.shards), end)
             added = [Override(server, key, text, end, reason) for key, text in values.items()]
 
             def change(before: tuple[Override, ...] | None) -> tuple[Override, ...]:
                 current = _in_force(before, now)
-                kept = [o for o in current if o.server != server or not (clear or o.key in values)]
+                # An earlier release stored a digest where the server now has a stand-in.
+                its_own = [o for o in current if with_stand_ins(o.server, label) == server]
+                kept = [o for o in current if not (o in its_own and (clear or o.key in values))]
                 return (*kept, *added)
 
             await live.update_stored(api, OVERRIDES, change)

@@ -19,7 +19,8 @@ import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
-from ballast.discovery.wire import Identity, Named, Wire, cluster_name, go_true, seconds, server_url
+from ballast.discovery.credentials import cluster_name, server_url
+from ballast.discovery.wire import Identity, Named, Wire, go_true, seconds
 from ballast.model.names import REFRESH, SKIP_RECONCILE
 from ballast.model.objects import App, Route, Tally
 from ballast.model.sharing import OWNER

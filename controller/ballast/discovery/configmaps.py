@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ballast.discovery.wire import Identity, ManagedMetadata, Wire, seconds, server_url
+from ballast.discovery.credentials import server_url
+from ballast.discovery.wire import Identity, ManagedMetadata, Wire, seconds
 from ballast.model import names
 from ballast.model.messages import BallastError
 from ballast.model.settings import Override

@@ -33,6 +33,7 @@ from ballast.discovery.controller import (
     node_multipliers,
     pods_of,
 )
+from ballast.discovery.credentials import server_url
 from ballast.discovery.routing import Router
 from ballast.discovery.secrets import decode_secret
 from ballast.discovery.wire import (
@@ -44,7 +45,6 @@ from ballast.discovery.wire import (
     Wire,
     at_any_depth,
     seconds,
-    server_url,
     shallow,
 )
 from ballast.model import names
@@ -307,6 +307,9 @@ class Inventory:
         controller, node_problems = self._controller(workload, spec)
         halt = self._blocking_flaw(workload) or self._blocking_defect(policy, spec) or ambiguity
         flaws = [each for each in self._flaw_problems() if each != halt]
+        stand_ins = dict(self._router.stand_ins)
+        state = self.configmaps.get(names.STATE_CONFIGMAP, ABSENT).state
+        overrides = self.configmaps.get(names.OVERRIDES_CONFIGMAP, ABSENT).overrides
         snapshot = Snapshot(
             namespace=self.namespace,
             policy=policy,
@@ -314,8 +317,12 @@ class Inventory:
             unlisted=routed.unlisted,
             argo=argo,
             controller=controller,
-            state=self.configmaps.get(names.STATE_CONFIGMAP, ABSENT).state,
-            overrides=self.configmaps.get(names.OVERRIDES_CONFIGMAP, ABSENT).overrides,
+            # Earlier releases stored digests where there are now stand-ins.
+            state=state and state.renamed(stand_ins),
+            overrides=tuple(
+                replace(o, server=stand_ins.get(o.server, o.server)) for o in overrides
+            ),
+            stand_ins=stand_ins,
             problems=(*policy_problems, *argo_problems, *flaws, *routed.problems, *node_problems),
             halt=halt,
             admission=names.ADMISSION_CONFIGMAP in self.configmaps,
@@ -337,10 +344,11 @@ class Inventory:
         This visits every Application, and only the CLI needs it.
         """
         snapshot = self.snapshot()
-        counts: dict[str, Counter[str]] = {}
-        for route, server in self.server_of.items():
-            apps = self.apps.on_route(route).values()
-            counts.setdefault(server, Counter()).update(app.target_namespace for app in apps)
+        counts = {
+            each.server: Counter(app.target_namespace for app in self.apps_of(each.server).values())
+            for each in snapshot.clusters
+            if each.tally.apps
+        }
         return replace(snapshot, target_namespaces=counts)
 
     def spec(self) -> PolicySpec:
@@ -356,10 +364,10 @@ class Inventory:
         """Return the settings that Argo CD's controller pods run with."""
         return self._settings()[0]
 
-    @property
-    def server_of(self) -> Mapping[Route, str]:
-        """The server that each route led to in the last snapshot."""
-        return self._router.server_of
+    def server_of(self, route: Route) -> str:
+        """Return the server that a route led to in the last snapshot, or "" if to none."""
+        server = self._router.server_of.get(route, "")
+        return self._router.stand_ins.get(server, server)
 
     def reset_router(self) -> None:
         """Discard the Router's results, which a snapshot that failed may have left half updated."""

@@ -12,7 +12,7 @@ from operator import itemgetter
 
 from msgspec import Struct
 
-from ballast.discovery.wire import server_url
+from ballast.discovery.credentials import server_url
 from ballast.model.capacity import GoSettings
 from ballast.model.memory import MIB, Costs
 from ballast.model.snapshot import Sample, Scrape, Usage
@@ -119,10 +119,12 @@ def _peak_mib(found: Mapping[str, float], go: GoSettings) -> float | None:
     return max(held / MIB, min(mapped / MIB, go.limit_mib or math.inf))
 
 
-def read_page(page: bytes, declared: GoSettings = _GO_DEFAULTS) -> Sample:
+def read_page(
+    page: bytes, declared: GoSettings = _GO_DEFAULTS, stand_ins: Mapping[str, str] | None = None
+) -> Sample:
     """Return what a page says of the pod and its clusters. Impossible values are skipped.
 
-    `declared` are the Go settings in the pod's spec.
+    `declared` are the Go settings in the pod's spec, and `stand_ins` are the snapshot's.
     """
     sums: dict[bytes, dict[bytes, float]] = defaultdict(lambda: defaultdict(float))
     for series in _SERIES.finditer(_masked(page)):
@@ -138,7 +140,8 @@ def read_page(page: bytes, declared: GoSettings = _GO_DEFAULTS) -> Sample:
     def by_server(name: bytes) -> dict[str, float]:
         by_url: dict[str, float] = defaultdict(float)
         for label, value in sums[name].items():
-            by_url[server_url(_unmasked(label))] += value
+            url = server_url(_unmasked(label))
+            by_url[stand_ins.get(url, url) if stand_ins else url] += value
         return dict(by_url)
 
     # A cache that failed to fill has an age too, and only some of its objects.

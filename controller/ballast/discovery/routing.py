@@ -28,6 +28,7 @@ from msgspec import Struct
 from wcmatch import fnmatch
 
 from ballast.discovery.applications import combined
+from ballast.discovery.credentials import shown, with_stand_ins
 from ballast.model.messages import quoted
 from ballast.model.names import LOCAL_NAME, LOCAL_SERVER
 from ballast.model.objects import ClusterSecret, Ref, Route, Tally
@@ -81,6 +82,10 @@ class Router:
         self.server_of: dict[Route, str] = {}
         self._unroutable: dict[Route, str] = {}
 
+        # For each URL that has a credential: the one with a stand-in, which its Cluster has.
+        self.stand_ins: dict[str, str] = {}
+        self._behind: dict[str, str] = {}
+
         # Both lists are sorted by server.
         self._listed: list[Cluster] = []
         self._unlisted: list[Cluster] = []
@@ -124,6 +129,7 @@ class Router:
 
     def routes_to(self, server: str) -> Iterator[Route]:
         """Yield the routes that lead to a server, whether by its URL or by a name."""
+        server = self._behind.get(server, server)
         names = [secret.cluster_name for secret in self._by_server.get(server, {}).values()]
         for destination in dict.fromkeys([server, *names]):
             for route in self._by_destination.get(destination, ()):
@@ -206,7 +212,7 @@ class Router:
         server = route.server.rstrip("/")
         if not server or server not in self._by_server:
             raise _Unroutable(
-                f"no cluster has the server {quoted(server, 200)}. Add that cluster to Argo CD, "
+                f"no cluster has the server {quoted(shown(server), 200)}. Add that cluster to Argo CD, "
                 "or correct spec.destination.server."
             )
         return server
@@ -219,11 +225,11 @@ class Router:
                 return LOCAL_SERVER
             case []:
                 raise _Unroutable(
-                    f"no cluster has the name {quoted(name)}. Add that cluster to Argo CD, or "
+                    f"no cluster has the name {quoted(shown(name))}. Add that cluster to Argo CD, or "
                     "correct spec.destination.name."
                 )
         raise _Unroutable(
-            f"several Secrets have the name {quoted(name)}. Rename all but one, or use "
+            f"several Secrets have the name {quoted(shown(name))}. Rename all but one, or use "
             "spec.destination.server."
         )
 
@@ -231,13 +237,23 @@ class Router:
 
     def _rebuild(self, server: str) -> None:
         """Replace a server's Cluster in the sorted lists, or remove it if its Secrets have gone."""
+        url = self.stand_ins.pop(server, server)
+        if self._behind.get(url, server) == server:
+            self._behind.pop(url, None)
+            self._remove(url)
+        if server in self._by_server:
+            cluster = self._cluster(server)
+            if cluster.server != server:
+                # A Secret whose credential has changed takes over the stand-in that it had.
+                self._remove(cluster.server)
+                self.stand_ins[server], self._behind[cluster.server] = cluster.server, server
+            insort(self._listed if self._is_load(cluster) else self._unlisted, cluster, key=_SERVER)
+
+    def _remove(self, server: str) -> None:
         for clusters in (self._listed, self._unlisted):
             at = bisect_left(clusters, server, key=_SERVER)
             if at < len(clusters) and clusters[at].server == server:
                 del clusters[at]
-        if server in self._by_server:
-            cluster = self._cluster(server)
-            insort(self._listed if self._is_load(cluster) else self._unlisted, cluster, key=_SERVER)
 
     def _cluster(self, server: str) -> Cluster:
         # The local cluster's placeholder has no name, and is left out.
@@ -248,7 +264,9 @@ class Router:
         # the empty URL gets all of those that go by a name.
         candidates = self._by_destination.get(server, {}) if server else self._tallies
         apps_by_url = sum(each.apps for route, each in candidates.items() if route.server == server)
-        return Cluster(server, name if server else "", secrets, tally, apps_by_url)
+        url = with_stand_ins(server, secrets[0].name) if secrets else server
+        name = with_stand_ins(name, secrets[0].name) if secrets else name
+        return Cluster(url, name if server else "", secrets, tally, apps_by_url)
 
     def _is_load(self, cluster: Cluster) -> bool:
         """Return whether a cluster gives a shard any work, and so belongs in the plan."""

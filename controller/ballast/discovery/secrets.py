@@ -14,16 +14,15 @@ from typing import Any
 
 import msgspec
 
+from ballast.discovery.credentials import cluster_name, server_url
 from ballast.discovery.wire import (
     FieldManager,
     Identity,
     ManagedMetadata,
     Wire,
-    cluster_name,
     go_integer,
     go_true,
     seconds,
-    server_url,
 )
 from ballast.model.names import (
     FALSE_PIN,

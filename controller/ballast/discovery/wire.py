@@ -1,11 +1,9 @@
-"""What the decoders of all kinds share: metadata, Go's parsing rules and two safeguards.
+"""What the decoders of all kinds share: metadata, Go's parsing rules and a safeguard.
 
 Each decoder declares Wire structs with only the fields that it needs, and msgspec skips the rest
-without building it. The safeguards are `shallow`, for objects that are nested too deeply to decode,
-and `server_url` and `cluster_name`, which mask credentials.
+without building it. The safeguard is `shallow`, for objects that are nested too deeply to decode.
 """
 
-import hashlib
 import re
 from collections.abc import Callable
 from datetime import datetime
@@ -132,65 +130,3 @@ def at_any_depth(decode: Callable[[bytes], T], raw: bytes) -> T:
         return decode(raw)
     except RecursionError:
         return decode(shallow(raw))
-
-
-# Credentials in URLs
-
-_REDACTED = re.compile(r"redacted-(?:[0-9a-f]{4}|[0-9a-f]{12})")
-_SCHEME = re.compile(r"(?:[^/@]*://)?")
-_USERINFO = re.compile(r"^[^/]*(?=@)")
-# A password may hold a slash. What follows a colon starts one, unless it is a domain's port.
-_SLASHED_USERINFO = re.compile(
-    r"^(?![^:/?#@]*\.[^:/?#@]*:[0-9]+[/?#])[^:/?#\[]*:[^/]*/.*(?=@)", re.DOTALL
-)
-_LOGIN = re.compile(r"(?:[^/@]*://)?[^:/?#\[]*:(?!//|[0-9]+[/?#])[^@\s]*@")
-_NAMED_LOGIN = re.compile(r"[^:/@\s]+:[^:\s]+@")
-# Any parameter may be a credential, but for those that name an alias, and the very short.
-_SECRET_PARAMETER = re.compile(r"([?&#;](?!(?:part|alias|cluster|shard)=)[^?&#;=]*=)([^&#]{3,})")
-
-
-def _digest(credential: str, digits: int = 12) -> str:
-    """Return a stable stand-in for a credential. A stand-in is returned unchanged."""
-    if _REDACTED.fullmatch(credential):
-        return credential
-    digest = hashlib.sha256(credential.encode(errors="surrogatepass")).hexdigest()
-    return f"redacted-{digest[:digits]}"
-
-
-def _without_secret_parameters(text: str) -> str:
-    # A password may look like parameters, and is left for `_without_userinfo` to mask whole.
-    at = login.end() if (login := _LOGIN.match(text)) else 0
-    return text[:at] + _SECRET_PARAMETER.sub(lambda found: found[1] + _digest(found[2]), text[at:])
-
-
-def _without_userinfo(address: str) -> str:
-    address = _SLASHED_USERINFO.sub(lambda found: _digest(found[0]), address)
-    # Stored states are keyed by URLs with a four-digit digest here, so that length must stay.
-    return _USERINFO.sub(lambda found: _digest(found[0], 4), address, count=1)
-
-
-def server_url(text: str) -> str:
-    """Return the URL by which Ballast knows a cluster.
-
-    Trailing slashes are dropped, as Argo CD drops them. Each credential is replaced by its digest,
-    so URLs that differ only in a credential remain different clusters.
-    """
-    url = text.rstrip("/")
-    if "=" in url:
-        url = _without_secret_parameters(url)
-    if "@" not in url:
-        return url
-    _, address = _SCHEME.split(url, maxsplit=1)
-    return url.removesuffix(address) + _without_userinfo(address)
-
-
-def cluster_name(text: str) -> str:
-    """Return a cluster's name with any credential replaced by its digest.
-
-    A name is often a URL. One such as admin@prod is a kubeconfig context's, and stays as it is.
-    """
-    name = _without_secret_parameters(text)
-    before, separator, address = name.partition("://")
-    if separator:
-        return before + separator + _without_userinfo(address)
-    return _without_userinfo(name) if _NAMED_LOGIN.match(name) else name

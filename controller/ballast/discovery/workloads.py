@@ -13,16 +13,8 @@ import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
-from ballast.discovery.wire import (
-    Identity,
-    ManagedMetadata,
-    Metadata,
-    Wire,
-    cluster_name,
-    go_integer,
-    seconds,
-    server_url,
-)
+from ballast.discovery.credentials import cluster_name, server_url
+from ballast.discovery.wire import Identity, ManagedMetadata, Metadata, Wire, go_integer, seconds
 from ballast.model.capacity import GoSettings
 from ballast.model.memory import MIB
 from ballast.model.messages import BadInput

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ballast.discovery.wire import cluster_name, shallow
+from ballast.discovery.credentials import shown
+from ballast.discovery.wire import shallow
 from ballast.model.messages import BadInput, quoted
 
 # The limit is low because one emoji makes Python hold the whole text at four bytes a character.
@@ -151,7 +152,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, _ in pairs:
             if key in seen:
                 name = mapping.get("name")
-                place = quoted(cluster_name(name)) if isinstance(name, str) else "one object"
+                place = quoted(shown(name)) if isinstance(name, str) else "one object"
                 raise BadInput(f"the key {quoted(key)} appears twice in {place}. Keep one")
             seen.add(key)
     return mapping

@@ -13,7 +13,7 @@ names its place in the file, and masks any credential in a URL that it quotes.
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any
@@ -22,7 +22,7 @@ import msgspec
 from msgspec import inspect
 from msgspec.structs import replace
 
-from ballast.discovery.wire import cluster_name, server_url
+from ballast.discovery.credentials import cluster_name, server_url, shown, with_stand_ins
 from ballast.files.documents import Lined
 from ballast.model.fleet import Fleet, FleetCluster
 from ballast.model.messages import BadInput, counted, quoted
@@ -44,7 +44,7 @@ def fleet_from(document: dict[str, Any]) -> Fleet:
     """Return the Fleet that a parsed document describes, or raise BadInput at a mistake."""
     try:
         fleet = _converted(document)
-        fleet = replace(fleet, clusters=tuple(map(_without_credentials, fleet.clusters)))
+        fleet = replace(fleet, clusters=without_credentials(fleet.clusters))
         if conflict := next(_conflicts(fleet), None):
             raise conflict
     except _Mistake as mistake:
@@ -63,15 +63,18 @@ def _converted(document: dict[str, Any]) -> Fleet:
         raise _reworded(error, document) from None
 
 
-def _without_credentials(cluster: FleetCluster) -> FleetCluster:
-    """Return the cluster with the names and the URL that discovery would give it."""
-    server = server_url(cluster.server)
-    return replace(
-        cluster,
-        name=cluster_name(cluster.name) or server,
-        server=server,
-        argocd_name=cluster.argocd_name and cluster_name(cluster.argocd_name),
-    )
+def without_credentials(clusters: Sequence[FleetCluster]) -> tuple[FleetCluster, ...]:
+    """Return the clusters with a stand-in for each credential, by the first row with their URL."""
+    rows: dict[str, str] = {}
+    masked = []
+    for number, each in enumerate(clusters):
+        server = server_url(each.server)
+        row = rows.setdefault(server, str(number))
+        name = with_stand_ins(cluster_name(each.name) or server, row)
+        argocd_name = each.argocd_name and with_stand_ins(cluster_name(each.argocd_name), row)
+        server = with_stand_ins(server, row)
+        masked.append(replace(each, name=name, server=server, argocd_name=argocd_name))
+    return tuple(masked)
 
 
 # Values as people type them
@@ -273,7 +276,7 @@ def _shown(raw: Any) -> str:
         return "a mapping"
     if isinstance(raw, int):
         return str(raw).lower()
-    return "empty" if raw is None else quoted(cluster_name(str(raw)))
+    return "empty" if raw is None else quoted(shown(str(raw)))
 
 
 def _place(document: Any, path: _Path) -> str:
@@ -285,12 +288,12 @@ def _place(document: Any, path: _Path) -> str:
             line = document.lines.get(str(step), line)
         document = document[step]
         # A pair that lacks the space after its colon is read as a key, so a key may hold a URL.
-        trail += f"[{step}]" if isinstance(step, int) else f".{cluster_name(step)[:60]}"
+        trail += f"[{step}]" if isinstance(step, int) else f".{shown(step)[:60]}"
         if isinstance(step, int) and isinstance(document, dict):
             if isinstance(document, Lined):
                 line = min(document.lines.values(), default=line)
             if isinstance(name := document.get("name"), str):
-                owner = f" (cluster {quoted(cluster_name(name))})"
+                owner = f" (cluster {quoted(shown(name))})"
     return (f"line {line}: " if line else "") + (f"{trail[1:]}{owner}: " if trail else "")
 
 

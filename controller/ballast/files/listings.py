@@ -12,7 +12,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
-from ballast.discovery.wire import Wire, cluster_name, server_url
+from ballast.discovery.credentials import server_url, shown
+from ballast.discovery.wire import Wire
+from ballast.files.fleet import without_credentials
 from ballast.model.fleet import MAX_CLUSTERS, Fleet, FleetCluster, new_fleet
 from ballast.model.memory import BUILT_IN_KINDS, Costs
 from ballast.model.messages import BadInput, counted, quoted, some
@@ -58,7 +60,7 @@ class Listing(Struct, frozen=True):
         if differing := [e for e in self.entries if e.info != by_server[server_url(e.server)].info]:
             server = server_url(differing[0].server)
             raise BadInput(
-                f"{rows[server]} rows have the server {quoted(server, 200)}, and their counts "
+                f"{rows[server]} rows have the server {quoted(shown(server), 200)}, and their counts "
                 "differ. If the servers were masked, give each row one of its own"
             )
         if self.computed and not any(each.info.applications_count for each in self.entries):
@@ -66,9 +68,10 @@ class Listing(Struct, frozen=True):
                 "no cluster shows any Application, so the counts are missing. The argocd CLI takes "
                 "them from Redis: check that it reaches that, or use kubectl's output"
             )
-        clusters = [self._cluster(server, each) for server, each in sorted(by_server.items())]
-        shown = [each.shard for each in clusters if each.shard is not None]
-        count = max(shown) + 1 if shown else assumed_shards
+        clusters = without_credentials([self._cluster(*row) for row in by_server.items()])
+        clusters = tuple(sorted(clusters, key=lambda each: each.server))
+        named = [each.shard for each in clusters if each.shard is not None]
+        count = max(named) + 1 if named else assumed_shards
         if not count:
             raise BadInput("no cluster names a shard, so the shard count is unknown. Give --shards")
         # The local cluster is left out if it has neither a Secret nor Applications.
@@ -82,7 +85,7 @@ class Listing(Struct, frozen=True):
         immovable = server == LOCAL_SERVER and (self.computed or shard is None)
         kinds = max(0, cache.apis_count - BUILT_IN_KINDS)
         return FleetCluster(
-            name=cluster_name(entry.name) or server,
+            name=entry.name,
             server=server,
             apps=apps,
             uid="" if immovable else None,

@@ -223,6 +223,8 @@ class Snapshot(Struct, frozen=True):
     shared: Mapping[str, Mapping[str, App]] = {}
     # The same for each cluster whose handover is unconfirmed, or has left an error behind.
     handed_over: Mapping[str, Mapping[str, App]] = {}
+    # For each URL with the digest of a credential, the `server` of its cluster. No key is shown.
+    stand_ins: Mapping[str, str] = {}
 
     @property
     def spec(self) -> PolicySpec:

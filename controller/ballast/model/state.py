@@ -8,7 +8,7 @@ moves for long.
 """
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from enum import StrEnum
 from typing import Self
 
@@ -427,6 +427,12 @@ class State(Record, frozen=True, omit_defaults=True):
             pending_resize=pending and replace(pending, since=past(pending.since, now)),
             resize=resize and replace(resize, since=past(resize.since, now)),
         )
+
+    def renamed(self, servers: Mapping[str, str]) -> Self:
+        """Return the state with the record of each of these servers under its new URL."""
+        if not any(server in self.clusters for server in servers):
+            return self
+        return replace(self, clusters={servers.get(s, s): r for s, r in self.clusters.items()})
 
     def with_drains(self, drains: Iterable[int]) -> Self:
         return replace(self, drains=tuple(sorted(drains)))

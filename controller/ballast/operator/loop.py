@@ -243,7 +243,7 @@ class Loop:
         self._latest.show(report)
 
     def _server_of(self, route: Route) -> str:
-        return self._watches.inventory.server_of.get(route, "")
+        return self._watches.inventory.server_of(route)
 
     def _state_version(self) -> str:
         if kinds.CONFIGMAP not in self._watches:

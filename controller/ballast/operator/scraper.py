@@ -10,7 +10,7 @@ import asyncio
 import ipaddress
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -47,9 +47,9 @@ async def read_body(response: aiohttp.ClientResponse) -> bytes:
     return bytes(page)
 
 
-def read_sample(page: bytes, pod: Pod) -> Sample:
+def read_sample(page: bytes, pod: Pod, stand_ins: Mapping[str, str]) -> Sample:
     """Return what a pod's page says, or raise ScrapeFailed if nothing in it can be read."""
-    sample = read_page(page, pod.container.go)
+    sample = read_page(page, pod.container.go, stand_ins)
     if sample == Sample(go=sample.go) and (defect := page_defect(page)):
         raise ScrapeFailed(defect)
     return sample
@@ -78,6 +78,7 @@ class Scraper:
         self._spec = PolicySpec()
         self._pods: dict[str, Pod] = {}
         self._clusters: tuple[Cluster, ...] = ()
+        self._stand_ins: Mapping[str, str] = {}
         self._smoother = Smoother()
         self._round_wanted = asyncio.Event()
         self._requests = asyncio.Semaphore(_MAX_REQUESTS)
@@ -130,6 +131,7 @@ class Scraper:
         self._spec = spec
         self._pods = pods
         self._clusters = snapshot.clusters
+        self._stand_ins = snapshot.stand_ins
         self._secrets = _secrets_in(snapshot) if asks_pods else None
         if not asks_pods or not pods or self.pods_unasked:
             self._asked_about = None
@@ -198,7 +200,8 @@ class Scraper:
                 async with self._pages:
                     async with asyncio.timeout(left):
                         page = await read_body(response)
-                    return await asyncio.wrap_future(_READER.submit(read_sample, page, pod))
+                    reading = _READER.submit(read_sample, page, pod, self._stand_ins)
+                    return await asyncio.wrap_future(reading)
         except TimeoutError:
             raise ScrapeFailed(f"timed out after {probe.timeout_seconds} s") from None
         except OSError as error:
