@@ -1,8 +1,11 @@
 """Whenever Ballast gives a cluster another pod, it sees the change through."""
 
+import json
+
 import pytest
 
 from ballast.decide.argocd import Owners
+from ballast.discovery.applications import decode_application
 from ballast.model.objects import Ref
 from tests.support.sharing import SharingWorld
 from tests.support.world import START, UNPACED, World, even, server_of
@@ -220,3 +223,27 @@ def test_shards_within_their_bounds_all_take_a_burst_of_new_clusters():
     for shard, apps in enumerate([22, 22, 22, 22, 12]):
         world.add_all({f"c{shard}-{n}": apps // 2 for n in range(2)}, shard)
     assert [offer.has_room for offer in world.run().admission.shards] == [True] * 5
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        'rpc error: code = NotFound desc = cluster "x" not found',
+        'error getting cluster by name "x": there are no clusters with this name: x',
+        "error getting cluster: controller is configured to ignore cluster x",
+    ],
+)
+def test_an_error_from_a_pod_that_did_not_have_the_cluster_is_not_the_applications_own(message):
+    status = {"conditions": [{"type": "InvalidSpecError", "message": message}]}
+    _, app = decode_application(json.dumps({"metadata": {}, "status": status}).encode())
+    assert app.disowned and not app.own_error
+
+
+@pytest.mark.parametrize(("enabled", "nudges"), [("true", 1), ("false", 0)])
+def test_an_error_on_a_new_cluster_is_cleared_though_nothing_moved(enabled, nudges):
+    world = even(2)
+    world.add("new", apps=2, settings={"enabled": enabled})
+    world.edit_apps("new", reconciled_at=0)
+    world.edit_apps("new", 1, disowned=True)
+    world.run(3, reconciling=False)
+    assert len(world.nudges) == nudges and not world.moves()

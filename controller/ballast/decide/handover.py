@@ -4,6 +4,9 @@ The new pod starts only when one of the cluster's Applications changes or is nex
 not notice what has drifted since the old pod let go. So Ballast nudges every Application, which
 asks it to refresh. The former pod may still work on what is left in its queue, and then stores an
 error, since it no longer has the cluster. Such a "disowned" Application is nudged again.
+
+Argo CD leaves such errors by itself too, when a pod sees a new Application before its cluster's
+Secret. So a cluster that has them is followed even if Ballast never changed its owner.
 """
 
 from collections.abc import Mapping
@@ -12,12 +15,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.decide.argocd import heard
-from ballast.decide.clusters import Clusters
+from ballast.decide.clusters import AssessedCluster, Clusters
 from ballast.decide.inputs import Inputs
 from ballast.model.decision import NOTHING, Findings, cluster_problem, merged, wake_at, watch
 from ballast.model.messages import some, timestamp
 from ballast.model.objects import App
+from ballast.model.placement import Reason
 from ballast.model.problems import Cause
+from ballast.model.report import Restriction
 from ballast.model.snapshot import Cluster, Sample, Scrape
 from ballast.model.state import Handover
 
@@ -64,9 +69,11 @@ def follow_handovers(inputs: Inputs, clusters: Clusters) -> Handovers:
     overdue, seconds, findings = [], [], []
     nudges: list[str] = []
     for server, each in clusters.by_server.items():
-        if not (handover := each.record.handover):
+        cluster, handover = each.cluster, each.record.handover
+        if not handover and cluster.tally.disowned and (handover := _arrival(inputs, each)):
+            advanced[server] = handover
+        if not handover:
             continue
-        cluster = each.cluster
         # A confirmed move still matters if it cut a sync short, or left an error behind.
         if handover.confirmed and not handover.during_sync and not cluster.tally.disowned:
             continue
@@ -104,6 +111,14 @@ def follow_handovers(inputs: Inputs, clusters: Clusters) -> Handovers:
     )
 
 
+def _arrival(inputs: Inputs, assessed: AssessedCluster) -> Handover | None:
+    """Return the handover of a cluster that came to its pod unaided, if Ballast may nudge it."""
+    managed = inputs.spec.writes and assessed.restriction is not Restriction.UNMANAGED
+    if managed and assessed.applied is not None:
+        return Handover(inputs.now, assessed.applied, Reason.NEW_CLUSTER, confirmed=True)
+    return None
+
+
 def _taken_over(cluster: Cluster, handover: Handover, scrapes: Mapping[int, Scrape]) -> bool:
     """Return whether the Applications' status or the pods' metrics show the new pod at work."""
     server, tally = cluster.server, cluster.tally
@@ -129,7 +144,7 @@ def _nudge_due_at(inputs: Inputs, handover: Handover, lagging: bool) -> float | 
 
 def _explain_stale_error(cluster: Cluster) -> Findings:
     message = (
-        f"its former shard left a ComparisonError on {some(cluster.tally.disowned)}. The next "
+        f"a pod that did not have it left an error on {some(cluster.tally.disowned)}. The next "
         "refresh clears it, which `argocd app get --refresh` brings about now."
     )
     return cluster_problem(Cause.STALE_ERROR, cluster, message, advice=True)
