@@ -1,16 +1,20 @@
 """The operator beside pods that answer on their metrics port, so that it balances memory too."""
 
 import contextlib
+import json
+import subprocess
 import time
 from collections import Counter, defaultdict
 
-from ballast.demo.argocd import pod_ip
+from ballast.demo.argocd import pod_ip, server_of
+from ballast.demo.processes import BALLAST, environment
 from ballast.model.names import STATE_CONFIGMAP
 from tests.benchmarks import meters, response
 from tests.benchmarks.meters import show
 from tests.support.memory import BASE, memory_page
 from tests.support.metrics_pod import MetricsPod
 from tests.support.scraping import page
+from tests.support.waiting import eventually
 
 
 def pages(size):
@@ -22,7 +26,24 @@ def pages(size):
     for shard, names in clusters.items():
         others = [name for name in names for _ in range(apps[name] - 1)]
         mib = BASE + 1500 + len(names) + len(others)
-        yield shard, page({}, claimed=others) + memory_page(mib, names)
+        yield shard, page({}, claimed=others) + memory_page(mib, names) + "".join(counters(names))
+
+
+def counters(names):
+    """The series of `ballast top`, with 30 kinds for each cluster. Each @ stands for the count."""
+    for name in names:
+        server = f'server="{server_of(name)}"'
+        yield f'argocd_app_reconcile_count{{dest_{server},namespace="argocd"}} @\n'
+        for kind in range(30):
+            labels = f'group="group{kind}.example.org",kind="Kind{kind}",{server}'
+            yield f"argocd_cluster_events_total{{{labels}}} @\n"
+    yield "process_cpu_seconds_total @\n"
+
+
+def ticking(text):
+    """A page whose counters rise by one in ten seconds."""
+    began = time.monotonic()
+    return lambda: text.replace(b"@", b"%d" % (1000 + (time.monotonic() - began) / 10))
 
 
 @contextlib.contextmanager
@@ -30,7 +51,9 @@ def answering(fleet):
     port = fleet.argocd.controller.metrics_port
     with contextlib.ExitStack() as pods:
         for shard, text in pages(fleet.size):
-            pods.enter_context(MetricsPod(pod_ip(shard), port, text.encode(), poll_seconds=0.3))
+            pods.enter_context(
+                MetricsPod(pod_ip(shard), port, ticking(text.encode()), poll_seconds=0.3)
+            )
         yield
 
 
@@ -43,6 +66,18 @@ def until_measured(fleet, operator):
     meters.until_quiet(operator)
 
 
+def time_top(fleet):
+    def from_the_report():
+        began = time.monotonic()
+        command = [*BALLAST, "top", "-o", "json"]
+        done = subprocess.run(command, env=environment(fleet.kubeconfig), capture_output=True)
+        return json.loads(done.stdout)["source"] == "Report" and time.monotonic() - began
+
+    eventually(from_the_report, 300, 5)
+    seconds = max(from_the_report() for _ in range(3))
+    show("ballast top, the slowest of three", f"{seconds:.1f} s", "at most 5 s", seconds <= 5)
+
+
 def measure(fleet, options):
     print(" With pods that answer on their metrics port")
     with answering(fleet):
@@ -50,6 +85,7 @@ def measure(fleet, options):
             meters.until_synced(operator)
             until_measured(fleet, operator)
             response.watch_idle(fleet, operator, options)
+            time_top(fleet)
             show("Peak memory", f"{meters.peak_mb(operator):.0f} MB")
         response.latency(fleet, options)
     # Later parts start from estimates again.

@@ -5,7 +5,7 @@ import sys
 import time
 
 from tests.benchmarks.meters import missed
-from tests.drills import handovers, memory
+from tests.drills import handovers, memory, top
 from tests.drills.fleets import FLEETS
 from tests.drills.stage import Stage
 
@@ -18,6 +18,7 @@ DRILLS = {
     "bad-cluster": memory.bad_cluster,
     "new-clusters": handovers.new_clusters,
     "drift": handovers.drift,
+    "top": top.top,
 }
 
 

@@ -13,6 +13,7 @@ NAMESPACE = "argocd"
 # Everything that the drills make outside that namespace has this label, and is removed by it.
 LABEL = "ballast-drill"
 SHARDS = 3
+NOISY_KIND = "Reading.sensors.example.org"
 _OBJECTS, _OBJECT_BYTES, _CRD_FIELDS = 5, 1500, 1200
 
 
@@ -51,19 +52,33 @@ def crds(fleet):
             for n in range(_CRD_FIELDS)
         }
         spec = {"type": "object", "properties": fields}
-        schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
-        group, plural = "drills.example.com", f"thing{number}s"
-        yield _object(
-            "apiextensions.k8s.io/v1",
-            "CustomResourceDefinition",
-            f"{plural}.{group}",
-            spec={
-                "group": group,
-                "scope": "Namespaced",
-                "names": {"kind": f"Thing{number}", "plural": plural},
-                "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
-            },
-        )
+        yield _crd(f"Thing{number}.drills.example.com", spec)
+
+
+def _crd(name, spec):
+    kind, _, group = name.partition(".")
+    plural = f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
+    return _object(
+        "apiextensions.k8s.io/v1",
+        "CustomResourceDefinition",
+        f"{plural}.{group}",
+        spec={
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    )
+
+
+def noise(cluster):
+    """The CRD of a kind that no Application manages, and then 100 objects of about 4 KB."""
+    yield _crd(NOISY_KIND, {"type": "object", "additionalProperties": {"type": "string"}})
+    kind, _, group = NOISY_KIND.partition(".")
+    spec = {f"sensor{n}": "x" * 20 for n in range(80)}
+    for number in range(100):
+        yield _object(f"{group}/v1", kind, f"reading-{number}", cluster, spec=spec)
 
 
 def dead_weight(cluster):

@@ -59,9 +59,11 @@ class Stage:
     def helm(self, *words, stdin=None):
         return self._run(["helm"], *words, stdin=stdin)
 
+    def ballast_text(self, command, *flags):
+        return self._run([sys.executable, "-m", "ballast", command], *flags, codes=(0, 1))
+
     def ballast(self, command, *flags):
-        program = [sys.executable, "-m", "ballast", command]
-        return json.loads(self._run(program, "-o", "json", *flags, codes=(0, 1)))
+        return json.loads(self.ballast_text(command, "-o", "json", *flags))
 
     def shell(self, line):
         """Run a line that doctor has printed. It names the kubeconfig itself."""
@@ -114,7 +116,7 @@ class Stage:
     def configure(self, values):
         """Install Argo CD, or upgrade it, with these values in place of the last."""
         files = [word for path in self.options.argo_cd_values for word in ("-f", path)]
-        merged = _ARGO_CD | {"controller": _ARGO_CD["controller"] | values["controller"]}
+        merged = _ARGO_CD | values | {"controller": _ARGO_CD["controller"] | values["controller"]}
         upgrade = ("upgrade", "--install", "argocd", self.options.argo_cd_chart, "--reset-values")
         # A drill may have changed the StatefulSet with doctor's commands. Helm 4 objects to that.
         if self.helm("version", "--short").startswith("v4"):

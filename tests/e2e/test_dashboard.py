@@ -17,6 +17,7 @@ from tests.generated.chart import CHART
 from tests.support.metrics_pod import MetricsPod
 from tests.support.peers import peer
 from tests.support.processes import Process
+from tests.support.scraping import page
 from tests.support.waiting import eventually
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
@@ -132,6 +133,36 @@ def check_the_pods(argocd, expect):
     return checked | expect({"Shards": {"shard 1": 3}, "Restarts": by_shard(0, 2)})
 
 
+def check_the_activity(argocd, expect):
+    """A pod whose counters grow with the clock, and that cannot reach c1."""
+
+    def busy():
+        up, server = time.monotonic() - began, f'server="{server_of("c0")}"'
+        text = page({"c0": 40, "c1": 0}, {"c0": up / 10})
+        lost = f'"1.33",server="{server_of("c1")}"}}'
+        return text.replace(f"{lost} 1", f"{lost} 0") + (
+            f'argocd_cluster_events_total{{group="",kind="Pod",{server}}} {50 * up:.0f}\n'
+            f"process_cpu_seconds_total {up / 2:.3f}\n"
+        )
+
+    began, shards = time.monotonic(), argocd.shards()
+    argocd.set_policy(health={"probe": {"intervalSeconds": 1}})
+    c0, c1, fifty = f"c0 {shards['c0']}", f"c1 {shards['c1']}", Between(25, 100)
+    with MetricsPod(pod_ip(0), page=busy) as pod:
+        argocd.controller.start_pod(0, metrics_port=pod.port)
+        return expect(
+            {
+                "CPU by shard": by_shard(Between(0.25, 1)),
+                "Watch events by shard": by_shard(fifty),
+                "Busiest kinds": {"c0 Pod": fifty},
+                "Clusters by events": {c0: fifty, c1: 0},
+                "Clusters by time reconciling": {c0: Between(3, 12), c1: 0},
+                "Clusters by cached objects": {c0: 40},
+                "Clusters out of reach": {c1: 1},
+            }
+        )
+
+
 def test_every_query_gives_the_expected_data(argocd, start_operator, start_prometheus):
     argocd.install(shards=2)
     argocd.add_clusters({f"c{n}": 2 for n in range(6)}, shard={f"c{n}": n % 2 for n in range(6)})
@@ -224,7 +255,8 @@ def test_every_query_gives_the_expected_data(argocd, start_operator, start_prome
     checked |= expect({"Shared clusters": {f"c2 on shard {home}": 2}})
     argocd.set_policy(split=[], suspend=True)
     expect({"Mode": {"Suspended": 1}})
-    assert checked | check_the_pods(argocd, expect) == set(QUERIES)
+    checked |= check_the_pods(argocd, expect)
+    assert checked | check_the_activity(argocd, expect) == set(QUERIES)
 
 
 def test_each_panel_explains_itself_and_follows_the_variables():

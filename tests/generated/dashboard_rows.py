@@ -242,6 +242,34 @@ def load():
     )
 
 
+def activity():
+    yield lines(
+        "CPU by shard",
+        "Cores. `ballast top` says what would lighten a pod.",
+        {SHARD: gauge("shard_cpu_cores", by="shard")},
+    )
+    yield lines(
+        "Watch events by shard",
+        "Events a second. Each costs CPU, whether or not an Application manages its object.",
+        {SHARD: gauge("shard_events_per_second", by="shard")},
+    )
+    yield rows(
+        "Busiest kinds",
+        "The 100 kinds with the most watch events, of at most three for each cluster.",
+        gauge("kind_events_per_second", by="name, kind"),
+        {"name": "Cluster", "kind": "Kind", "Value": "Events a second"},
+    )
+    for title, name, heading in (
+        ("Clusters by events", "events_per_second", "Events a second"),
+        ("Clusters by time reconciling", "reconcile_seconds_per_minute", "Seconds a minute"),
+        ("Clusters by cached objects", "cached_objects", "Objects"),
+        ("Clusters out of reach", "unreachable", "Count"),
+    ):
+        columns = {"name": "Cluster", "shard": "Shard", "Value": heading}
+        figures = gauge(f"cluster_{name}", by="name, shard")
+        yield rows(title, "The first 100. `ballast top` has them all.", figures, columns, span=6)
+
+
 def handovers():
     yield lines(
         "Handover time",
@@ -331,6 +359,7 @@ ROWS = {
     "Is anything wrong, and on which shard?": trouble,
     "Is each pod safe?": pods,
     "Which cluster is where?": load,
+    "What is eating each pod?": activity,
     "What moved, when and why?": moves,
     "Did the new shards take over?": handovers,
     "What is the mode, and how many shards are there?": shards,

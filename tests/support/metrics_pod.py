@@ -2,7 +2,7 @@
 
 with MetricsPod("127.0.0.2") as pod:    # port 0 picks a free one: see `pod.port`
     pod.page = "argocd_cluster_info{...} 1"
-    pod.status = 503                    # or `pod.hanging = True`
+    pod.status = 503                    # or `pod.hanging = True`. A page may be a function too
 """
 
 import contextlib
@@ -34,7 +34,7 @@ class MetricsPod:
         self.requests.append(request.path)
         while self.hanging and not self._closed.wait(0.02):
             pass
-        page = self.page
+        page = self.page() if callable(self.page) else self.page
         body = page.encode() if isinstance(page, str) else page
         headers = {"Content-Type": "text/plain; version=0.0.4", "Content-Length": len(body)}
         # The scraper may hang up first.

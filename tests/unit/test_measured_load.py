@@ -3,7 +3,8 @@
 import pytest
 
 from ballast.discovery.metrics import ENOUGH_READINGS
-from ballast.model.report import Signals, Wait
+from ballast.model.report import Wait
+from ballast.model.signals import Signals
 from ballast.views.report import explanation
 from ballast.views.tables import spread, spread_table
 from tests.support.scraping import ScrapedWorld, page

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from ballast.cli.options import tell
 from ballast.discovery.inventory import CONFIGMAP, POLICY, Inventory, in_force
+from ballast.discovery.metrics import Smoother
 from ballast.discovery.wire import at_any_depth
 from ballast.kube.api import Api, ApiError, resource_path
 from ballast.kube.config import Access
@@ -274,18 +275,22 @@ def find_cluster(report: Report, name: str) -> ClusterReport:
 
 # The time for scraping all pods.
 _SCRAPE_SECONDS = 20
+_INTERVAL_SECONDS = 5
 
 
 async def _scrape(api: Api, pod: Pod, snapshot: Snapshot) -> Scrape:
-    """Read one pod's metrics through the API server's proxy."""
+    """Read one pod's metrics through the API server's proxy, after any scrape in the snapshot."""
     probe = snapshot.spec.health.probe
     pod_path = resource_path("v1", "pods", api.namespace, pod.name)
     path = f"{pod_path}:{pod.container.metrics_port}/proxy{probe.path}"
     headers = {"Accept": "text/plain, */*"}
     async with api.open("GET", path, headers=headers, deadline=probe.timeout_seconds) as response:
-        sample = read_sample(await read_body(response), pod, snapshot.stand_ins)
+        page, now = await read_body(response), time.time()
+    sample = read_sample(page, pod, snapshot.stand_ins)
+    scrape = Smoother().absorb(snapshot.scrapes.get(pod.name, Scrape()), sample, now, 0)
+    # A command cannot wait for the readings that the operator would, so the last one counts.
     usage = None if sample.memory_mib is None else Usage(sample.memory_mib, False, 0, ())
-    return Scrape(sample, time.time(), usage=usage)
+    return replace(scrape, usage=usage)
 
 
 # The error of a pod whose metrics the user has no right to read.
@@ -297,8 +302,7 @@ _PROXY_CLOSED = (
 
 async def _scrape_all(api: Api, snapshot: Snapshot) -> tuple[dict[str, Scrape], dict[str, str]]:
     """Scrape the ready pods. Return, by pod name, the scrapes and why the others failed."""
-    spec = snapshot.spec
-    ready = [each.pod for each in snapshot.pods if each.pod.ready and spec.memory.enabled]
+    ready = [each.pod for each in snapshot.pods if each.pod.ready]
     scrapes = {}
     errors = {pod.name: f"it did not answer in time; {_PROXY_CLOSED}" for pod in ready}
     slots = asyncio.Semaphore(MAX_PAGES)
@@ -318,10 +322,21 @@ async def _scrape_all(api: Api, snapshot: Snapshot) -> tuple[dict[str, Scrape], 
     return scrapes, errors
 
 
-async def with_metrics(api: Api, inventory: Inventory) -> tuple[Snapshot, dict[str, str]]:
-    """Return a snapshot with the pods' metrics and, by pod name, why any could not be read."""
+async def with_metrics(
+    api: Api, inventory: Inventory, intervals: int = 0
+) -> tuple[Snapshot, dict[str, str]]:
+    """Return a snapshot with the pods' metrics and, by pod name, why any could not be read.
+
+    Rates take two scrapes or more, with so many `intervals` between them.
+    """
     snapshot = inventory.detailed_snapshot()
-    scrapes, errors = await _scrape_all(api, snapshot)
+    wanted = intervals or snapshot.spec.memory.enabled
+    scrapes, errors = await _scrape_all(api, snapshot) if wanted else ({}, {})
+    if intervals and scrapes:
+        tell(f"Watching the pods for {intervals * _INTERVAL_SECONDS} s ...")
+        for _ in range(intervals):
+            await asyncio.sleep(_INTERVAL_SECONDS)
+            scrapes, errors = await _scrape_all(api, replace(snapshot, scrapes=scrapes))
     footprints = (each.footprint for each in (snapshot.state or State()).clusters.values())
     if any(each and each.measured for each in footprints):
         with contextlib.suppress(ApiError):
@@ -329,20 +344,16 @@ async def with_metrics(api: Api, inventory: Inventory) -> tuple[Snapshot, dict[s
                 # A running operator has measured the pods over minutes, so its stored figures are
                 # better than one scrape.
                 scrapes = {name: replace(each, usage=None) for name, each in scrapes.items()}
-                errors = {}
+                errors = errors if intervals else {}
     return replace(snapshot, scrapes=scrapes), errors
 
 
-async def _read_snapshot(api: Api) -> Snapshot:
-    snapshot, errors = await with_metrics(api, await read_once(api))
+async def read_snapshot(api: Api, intervals: int = 0) -> Snapshot:
+    """Return a snapshot of the live cluster, and tell the user of pods that gave no metrics."""
+    snapshot, errors = await with_metrics(api, await read_once(api), intervals)
     for cause in sorted(set(errors.values())):
         pods = some([name for name, each in errors.items() if each == cause])
         tell(
             f"note: the metrics of {pods} cannot be read, so their memory is not measured: {cause}."
         )
     return snapshot
-
-
-def read_snapshot(kubeconfig: str | None, context: str | None, namespace: str | None) -> Snapshot:
-    """Return a snapshot of the live cluster, and tell the user of pods that gave no metrics."""
-    return with_api(kubeconfig, context, namespace, _read_snapshot)

@@ -17,6 +17,7 @@ from ballast.model.messages import BallastError
 _COMMANDS = {
     "doctor": "whatif",
     "plan": "whatif",
+    "top": "top",
     "snapshot": "whatif",
     "simulate": "whatif",
     "split": "whatif",

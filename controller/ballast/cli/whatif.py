@@ -22,7 +22,7 @@ from ballast.files.listings import Listing
 from ballast.model.fleet import Fleet, Plan, Strategy
 from ballast.model.messages import BadInput, counted
 from ballast.model.placement import MAX_SHARDS
-from ballast.model.report import Signals
+from ballast.model.signals import Signals
 from ballast.model.snapshot import Snapshot
 from ballast.views.simulation import chart, simulation_text
 from ballast.views.tables import spread, spread_table
@@ -99,9 +99,9 @@ def _load(
 ) -> _Subject:
     """Return the fleet in the file or, without one, in the live cluster."""
     if file is None:
-        from ballast.cli.live import read_snapshot
+        from ballast.cli.live import read_snapshot, with_api
 
-        return _discovered(read_snapshot(kubeconfig, context, namespace), assumed_shards)
+        return _discovered(with_api(kubeconfig, context, namespace, read_snapshot), assumed_shards)
     with _contents_of(file) as found:
         if isinstance(found, Fleet):
             return _Subject(found)

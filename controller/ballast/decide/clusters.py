@@ -38,8 +38,9 @@ from ballast.decide.topology import Topology
 from ballast.model.decision import NOTHING, Findings, Landed, merged, notice, wake_at
 from ballast.model.messages import counted
 from ballast.model.placement import Algorithm
-from ballast.model.report import Restriction, Signals
+from ballast.model.report import Restriction
 from ballast.model.settings import Override, Settings
+from ballast.model.signals import Signals
 from ballast.model.snapshot import Cluster
 from ballast.model.state import Change, ClusterRecord, Intent, past
 

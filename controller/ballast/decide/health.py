@@ -10,17 +10,22 @@ slower than the one before:
 
 If half of the shards are critical, moves are frozen, since the load of those shards would bring
 down the rest. A pod that is killed for memory is another matter: emptying it would pass its trouble
-on. Its shard only takes nothing new, and kills.py decides what leaves it.
+on. Its shard only takes nothing new, and kills.py decides what leaves it. A pod that is ready and
+has stopped working keeps its clusters too, since one of them may be what hangs it.
 
 A drain empties a shard as well, whatever its health.
 """
 
+import math
+
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ballast.decide.argocd import heard, written_shard
 from ballast.decide.inputs import Inputs
 from ballast.decide.topology import Topology
 from ballast.model.decision import NOTHING, Findings, merged, notice, problem, wake_at
+from ballast.model.messages import timestamp
 from ballast.model.objects import Pod, Ref
 from ballast.model.placement import Reason, Slot
 from ballast.model.policy import PolicySpec, ShardSetting
@@ -35,7 +40,7 @@ PASSING, WARNING, CRITICAL = Health.PASSING, Health.WARNING, Health.CRITICAL
 # fmt: off
 TRANSITIONS: dict[PodSymptom, dict[Health, Health]] = {
     PodSymptom.WELL:          {PASSING: PASSING,  WARNING: PASSING,  CRITICAL: PASSING},
-    PodSymptom.PROBE_FAILING: {PASSING: WARNING,  WARNING: WARNING,  CRITICAL: WARNING},
+    PodSymptom.UNRESPONSIVE:  {PASSING: WARNING,  WARNING: WARNING,  CRITICAL: WARNING},
     PodSymptom.CRASHED:       {PASSING: WARNING,  WARNING: WARNING,  CRITICAL: WARNING},
     PodSymptom.UNREADY:       {PASSING: WARNING,  WARNING: WARNING,  CRITICAL: CRITICAL},
     PodSymptom.DOWN:          {PASSING: CRITICAL, WARNING: CRITICAL, CRITICAL: CRITICAL},
@@ -105,7 +110,10 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
     settings = {each.shard: each for each in inputs.spec.shard_settings}
     drains = _read_drains(inputs, topology)
     rolling = topology.rollout.advancing
-    judged = [_judge(inputs, n, members.get(n), rolling) for n in range(topology.count)]
+    worked = _last_work(inputs)
+    judged = [
+        _judge(inputs, n, members.get(n), rolling, worked.get(n)) for n in range(topology.count)
+    ]
     findings = [each for _, _, each in judged]
 
     # A StatefulSet makes no pod while an earlier one is unready. So one pod that keeps being killed
@@ -184,16 +192,23 @@ class _Observation(Struct, frozen=True):
     unready_since: float | None = None
     # When the symptom will change by itself.
     findings: Findings = NOTHING
+    stopped: bool = False
 
 
 def _judge(
-    inputs: Inputs, number: int, member: ControllerPod | None, rolling: bool
+    inputs: Inputs,
+    number: int,
+    member: ControllerPod | None,
+    rolling: bool,
+    worked_at: float | None,
 ) -> tuple[ShardRecord, str, Findings]:
     """Return the shard's next record, what is wrong with its pod in words, and the findings."""
     before, policy = inputs.previous.shards.get(number, ShardRecord()), inputs.spec.health
     pod = member.pod if member else None
     kills = _with_kills(inputs, number, pod, before)
     seen = _observe(inputs, pod, kills)
+    if pod and seen.symptom is PodSymptom.WELL:
+        seen = _observe_work(inputs, pod, worked_at)
     # The last multiplier holds while the shard has no pod on a Node.
     multiplier = member.multiplier if member and member.multiplier else before.multiplier
     record = replace(
@@ -201,6 +216,7 @@ def _judge(
         health=TRANSITIONS[seen.symptom][before.health],
         symptom=seen.symptom,
         unready_since=seen.unready_since,
+        stopped=seen.stopped,
         multiplier=multiplier if inputs.spec.weights.node_label else 1,
     )
     if pod and pod.ready and pod.container.sidecar:
@@ -213,7 +229,7 @@ def _judge(
     if health is not before.health:
         record = replace(record, since=inputs.now)
         # A shard that may have lost clusters must settle before it is refilled.
-        has_shed = inputs.now >= before.since + policy.dwell_seconds
+        has_shed = inputs.now >= before.since + policy.dwell_seconds and not before.stopped
         if before.health is CRITICAL or (health is PASSING and has_shed):
             record = replace(record, returned_at=inputs.now)
         message = f"Shard {number} is {health}" + (f": {seen.detail}" if seen.detail else "")
@@ -242,10 +258,42 @@ def _observe(inputs: Inputs, pod: Pod | None, before: ShardRecord) -> _Observati
     if before.evicted:
         return _Observation(PodSymptom.CRASHED, "its last pod was evicted for memory")
     scrape, probe = inputs.snapshot.scrapes.get(pod.name), policy.probe
-    if probe.enabled and _fails_probe(scrape, probe.failure_threshold, before.symptom):
+    if probe.enabled and _fails_probe(scrape, probe.failure_threshold, before):
         cause = f" ({scrape.error})" if scrape else ""
-        return _Observation(PodSymptom.PROBE_FAILING, f"{pod.name} fails its probe{cause}")
+        return _Observation(PodSymptom.UNRESPONSIVE, f"{pod.name} fails its probe{cause}")
     return _Observation(PodSymptom.WELL)
+
+
+def _last_work(inputs: Inputs) -> dict[int | None, float]:
+    """Return, by shard, when one of its clusters was last reconciled, or came to it.
+
+    A shard is left out if none of its Applications could show that.
+    """
+    scrapes, records = heard(inputs.snapshot), inputs.previous.clusters
+    claimed = {server: n for n, each in scrapes.items() for server in each.sample.claimed}
+    latest: dict[int | None, float] = {}
+    for cluster in inputs.snapshot.clusters:
+        if (tally := cluster.tally).witnesses:
+            shard = claimed.get(cluster.server, written_shard(cluster))
+            at = tally.reconciled_at or tally.created_at
+            if record := records.get(cluster.server):
+                at = max(at, record.handover.began_at if record.handover else 0)
+                at = inputs.now if record.intent and not record.intent.stays else at
+            latest[shard] = max(at, latest.get(shard, 0))
+    return latest
+
+
+def _observe_work(inputs: Inputs, pod: Pod, worked_at: float | None) -> _Observation:
+    """Return whether a pod that looks well has stopped, by its queue or its Applications."""
+    scrape, patience = inputs.snapshot.scrapes.get(pod.name), inputs.snapshot.argo.stall_seconds
+    stops_at = max(worked_at, pod.started_at) + patience if worked_at and patience else math.inf
+    if scrape and scrape.activity and scrape.activity.hung:
+        detail = f"{pod.name} finishes none of the Applications in its queue"
+    elif inputs.now >= stops_at:
+        detail = f"{pod.name} has reconciled nothing since {timestamp(stops_at - patience)}"
+    else:
+        return _Observation(PodSymptom.WELL, findings=wake_at(stops_at))
+    return _Observation(PodSymptom.UNRESPONSIVE, detail, stopped=True)
 
 
 def _unready_since(pod: Pod | None, before: float | None, now: float) -> float:
@@ -264,9 +312,9 @@ def _unready_since(pod: Pod | None, before: float | None, now: float) -> float:
     return max(before, min(now, pod.unready_at)) if was_ready else before
 
 
-def _fails_probe(scrape: Scrape | None, threshold: int, before: PodSymptom) -> bool:
+def _fails_probe(scrape: Scrape | None, threshold: int, before: ShardRecord) -> bool:
     """Return whether `threshold` scrapes in a row have failed, with no good one since."""
-    if before is PodSymptom.PROBE_FAILING:
+    if before.symptom is PodSymptom.UNRESPONSIVE and not before.stopped:
         # A restart of Ballast forgets the count of failures, and must not heal the shard.
         return scrape is None or scrape.failures > 0
     return scrape is not None and scrape.failures >= threshold
@@ -319,6 +367,9 @@ def _explain_warning(inputs: Inputs, shard: Shard, rolling: bool) -> Findings:
         # kills.py says what to do about a kill for memory.
         remedy = "" if shard.killed else f" See kubectl logs --previous {pod.name}."
         return problem(Cause.SHARD_CRASHED, about, f"{shard.detail}.{remedy}")
+    if shard.record.stopped:
+        remedy = "If its clusters, Redis and the repo-server can be reached, delete the pod."
+        return problem(Cause.SHARD_STOPPED, about, f"{shard.detail}. {remedy}")
     if shard.ready or rolling:
         return NOTHING
     message = f"{shard.detail}. If that lasts, find out why with kubectl describe pod."
@@ -350,7 +401,7 @@ def _slot(
     """Return the slot that follows from health alone, and when a warning shard starts to shed."""
     if record.health is CRITICAL and not record.looping:
         return Slot(number, weights[PASSING], emptying=Reason.SHARD_CRITICAL), NOTHING
-    if record.killed_at:
+    if record.killed_at or record.stopped:
         return Slot(number, weights[PASSING], intake=0), NOTHING
     sheds_at = record.since + inputs.spec.health.dwell_seconds
     if record.health is WARNING and inputs.now < sheds_at:

@@ -9,7 +9,9 @@ place of the blend, and nothing is rebalanced.
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from ballast.decide.argocd import heard
 from ballast.decide.clusters import Clusters
 from ballast.decide.inputs import Inputs
 from ballast.model.decision import Findings, merged, problem
@@ -17,7 +19,7 @@ from ballast.model.messages import some
 from ballast.model.objects import Ref
 from ballast.model.policy import LoadBlend
 from ballast.model.problems import Cause, Problem
-from ballast.model.report import Signals
+from ballast.model.signals import Signals
 
 # The signals that can be missing, each with its name in spec.load.
 _SPEC_NAMES = {
@@ -25,6 +27,7 @@ _SPEC_NAMES = {
     "cached_objects": "cachedObjects",
     "reconcile_seconds": "reconcileSeconds",
 }
+_NO_DATA = Signals()
 
 
 class Loads(Struct, frozen=True):
@@ -33,6 +36,8 @@ class Loads(Struct, frozen=True):
     by_server: Mapping[str, int]
     # By server, for the loads that are blended: the terms of the sum, by their labels.
     parts: Mapping[str, dict[str, float]]
+    # By server: all that is known of what it costs, whether or not that counts as load.
+    signals: Mapping[str, Signals]
     # False if a signal that is needed has no data at all.
     measured: bool
     findings: Findings
@@ -56,7 +61,40 @@ def weigh_clusters(inputs: Inputs, clusters: Clusters) -> Loads:
             parts = _parts(each.signals, blend, means)
             blended[server] = {label: round(part, 1) for label, part in parts.items() if part}
             loads[server] = max(1, round(sum(parts.values())))
-    return Loads(loads, blended, not missing, merged(_explain_gaps(inputs, missing)))
+    findings = merged(_explain_gaps(inputs, missing))
+    return Loads(loads, blended, _all_signals(inputs, clusters), not missing, findings)
+
+
+def _all_signals(inputs: Inputs, clusters: Clusters) -> dict[str, Signals]:
+    """Return each cluster's signals, with what its pod's last window adds to them.
+
+    The averages that a blend goes by come first, so that people see what the load is made of. For
+    a shared cluster, the reconciliations of all its members are added up.
+    """
+    signals = {server: each.signals for server, each in clusters.by_server.items()}
+    for scrape in heard(inputs.snapshot).values():
+        sample = scrape.sample
+        for server in sample.claimed & signals.keys():
+            own, so_far = clusters.by_server[server].signals, signals[server]
+            seen = scrape.signals.get(server, _NO_DATA)
+            if so_far.events is not None:
+                seen = _with_reconciles_of(so_far, seen) if seen.events is not None else so_far
+            cached = server in sample.cached
+            objects = seen.cached_objects or (sample.objects.get(server) if cached else None)
+            signals[server] = replace(
+                seen,
+                applications=own.applications,
+                resources=own.resources,
+                cached_objects=own.cached_objects or objects,
+                reconcile_seconds=own.reconcile_seconds or seen.reconcile_seconds,
+                reachable=False if server in sample.unreachable else cached or None,
+            )
+    return signals
+
+
+def _with_reconciles_of(one: Signals, other: Signals) -> Signals:
+    names = ("reconcile_seconds", "reconciles", "least_reconciles")
+    return replace(other, **{n: round(getattr(one, n) + getattr(other, n), 2) for n in names})
 
 
 def _per_application(clusters: Clusters, signal: str) -> float | None:

@@ -47,6 +47,7 @@ _GRAVEST = (
     Cause.NODE_MEMORY,
     Cause.SHARD_DOWN,
     Cause.SHARD_CRASHED,
+    Cause.SHARD_STOPPED,
     Cause.NO_ROOM,
     Cause.NO_OWNER,
     Cause.UNCLAIMED,
@@ -91,6 +92,9 @@ def build_report(
         recommendation_basis=sizing.basis,
         selector=",".join(f"{key}={value}" for key, value in sorted(labels.items())),
         provisional=assessment.lasting.provisional,
+        managed_kinds=tuple(sorted(inputs.snapshot.managed_kinds)),
+        period_seconds=inputs.snapshot.argo.reconcile_seconds,
+        container=controller.workload.container.name if controller else "",
         admission=offer_shards(assessment),
         vitals=tuple(_vitals(inputs, assessment.shards)),
     )
@@ -135,7 +139,7 @@ def _cluster_rows(
             name=each.cluster.name,
             server=server,
             secrets=each.secret_names,
-            signals=each.signals,
+            signals=loads.signals[server],
             load=loads.by_server[server],
             applied=each.applied,
             target=placement.shards.get(server),
@@ -155,6 +159,7 @@ def _cluster_rows(
             memory_mib=memory.sizes[server] if memory.pods else None,
             memory_measured=server in memory.measured and each.applied not in unconfirmed,
             parts=applications.parts.get(server, ()),
+            kinds_unknown=each.cluster.tally.own_errors > 0,
         )
 
 
@@ -173,6 +178,7 @@ def _shard_rows(
             members[part.shard].append(row)
             target_load[part.shard] += part.target_load
     drained = _drained(assessment, clusters)
+    scrapes = heard(assessment.inputs.snapshot)
     highest_needed = max((s.number for s in shards.each if s.number not in drained), default=-1)
     for shard in shards.each:
         number, pod, here = shard.number, shard.pod, members[shard.number]
@@ -194,6 +200,8 @@ def _shard_rows(
             drained=number in drained,
             safe_to_remove=number > highest_needed,
             memory=forecast.by_shard.get(number),
+            activity=scrapes[number].activity if number in scrapes else None,
+            stopped=shard.record.stopped,
         )
 
 

@@ -22,9 +22,6 @@ from ballast.model.snapshot import Cluster
 
 # Stalls
 
-# A cluster is stalled after this many of Argo CD's periods, since a healthy handover can take two.
-_STALL_PERIODS = 3
-
 
 class Stalls(Struct, frozen=True):
     """The clusters that nobody reconciles."""
@@ -36,7 +33,7 @@ class Stalls(Struct, frozen=True):
 
 def find_stalls(inputs: Inputs, shards: Shards, clusters: Clusters) -> Stalls:
     """Return the clusters of which no Application has been reconciled for too long."""
-    patience = _stall_seconds(inputs)
+    patience = inputs.snapshot.argo.stall_seconds
     next_stall = math.inf
     by_server: dict[str, bool | None] = {}
     findings = []
@@ -59,18 +56,11 @@ def find_stalls(inputs: Inputs, shards: Shards, clusters: Clusters) -> Stalls:
     return Stalls(by_server, merged([*findings, wake_at(next_stall)]))
 
 
-def _stall_seconds(inputs: Inputs) -> float:
-    """Return how long a cluster may go unreconciled, or 0 if Argo CD has no known period."""
-    argo = inputs.snapshot.argo
-    timed = argo.period_known and argo.reconcile_seconds > 0
-    return _STALL_PERIODS * argo.reconcile_seconds + argo.jitter_seconds if timed else 0
-
-
 def _explain_stall(inputs: Inputs, shards: Shards, assessed: AssessedCluster) -> Findings:
     """Return the problem of a stalled cluster, with the remedy that suits its shard."""
     cluster, handover, shard = assessed.cluster, assessed.record.handover, assessed.applied
     reconciled_at = cluster.tally.reconciled_at
-    patience = _stall_seconds(inputs)
+    patience = inputs.snapshot.argo.stall_seconds
     findings = watch(cluster.server)
     if shard is None:
         remedy = "Check its data.shard"
@@ -94,7 +84,7 @@ def explain_stalled_members(inputs: Inputs, shared: SharedCluster) -> Iterator[F
 
     `find_stalls` cannot see this, since the cluster as a whole looks well while any member works.
     """
-    patience = _stall_seconds(inputs)
+    patience = inputs.snapshot.argo.stall_seconds
     if not shared.ready or not patience:
         return
     newest: dict[int, float] = {}

@@ -8,8 +8,9 @@ sum, for each Route. Most later stages see only the tallies.
 
 import functools
 import math
+import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import datetime
 from itertools import compress
@@ -21,7 +22,7 @@ from msgspec.structs import replace
 
 from ballast.discovery.credentials import cluster_name, server_url
 from ballast.discovery.wire import Identity, Named, Wire, go_true, seconds
-from ballast.model.names import REFRESH, SKIP_RECONCILE
+from ballast.model.names import REFRESH, SKIP_RECONCILE, kind_name
 from ballast.model.objects import App, Route, Tally
 from ballast.model.sharing import OWNER
 
@@ -60,8 +61,19 @@ class _Unread(Wire):
     """An object whose presence matters, and whose content does not."""
 
 
+class _Resource(msgspec.Struct, frozen=True, gc=False):
+    group: str | None = None
+    kind: str | None = None
+
+
+class _SyncResult(Wire):
+    # Only here are an Application's hooks listed.
+    resources: list[_Resource] | None = None
+
+
 class _Operation(Wire):
     phase: str | None = None
+    sync_result: _SyncResult | None = None
 
 
 class _Condition(Wire):
@@ -73,7 +85,7 @@ class _Status(Wire):
     reconciled_at: datetime | None = None
     operation_state: _Operation | None = None
     conditions: list[_Condition] | None = None
-    resources: list[_Unread] | None = None
+    resources: list[_Resource] | None = None
 
 
 class _Application(Wire):
@@ -87,6 +99,7 @@ _decode = msgspec.json.Decoder(_Application).decode
 _NO_ANNOTATIONS = _Annotations()
 _NO_SPEC = _Spec()
 _NO_STATUS = _Status()
+_NO_OPERATION = _Operation()
 _NO_DESTINATION = _Destination()
 _NO_ERRORS = (False, False, False)
 
@@ -103,18 +116,27 @@ def _route(namespace: str, project: str, server: str, name: str) -> Route:
     return Route(namespace, project or "default", url, cluster_name(name))
 
 
-# What a pod says when it is handed an Application of a cluster that is no longer its own.
-_DISOWNED = "controller is configured to ignore cluster"
+@functools.lru_cache(maxsize=8192)
+def _kinds(resources: frozenset[_Resource]) -> frozenset[str]:
+    """Return the names of these kinds. The cache lets Applications share one set."""
+    return frozenset(kind_name(each.group or "", each.kind or "") for each in resources)
+
+
+# What a pod says of an Application whose cluster is not its own, or whose Secret it has yet to see.
+_DISOWNED = re.compile(
+    r'controller is configured to ignore cluster|NotFound desc = cluster ".*" not found'
+    r"|there are no clusters with this name"
+)
 
 
 def _errors(conditions: list[_Condition]) -> tuple[bool, bool, bool]:
     """Return the App fields `comparison_failed`, `own_error` and `disowned`.
 
     An Application has an error of its own, or is disowned if its error comes from a pod
-    that had already lost the cluster.
+    that did not have the cluster.
     """
     failed = any(each.type == "ComparisonError" for each in conditions)
-    disowned = any(_DISOWNED in (each.message or "") for each in conditions)
+    disowned = any(_DISOWNED.search(each.message or "") for each in conditions)
     invalid = any(each.type == "InvalidSpecError" for each in conditions)
     return failed, (failed or invalid) and not disowned, disowned
 
@@ -139,11 +161,14 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
     cached = _route(metadata.namespace, "", destination.server or "", destination.name or "")
     route = Route(cached.namespace, spec.project or "default", cached.server, cached.cluster_name)
     failed, own_error, disowned = _errors(status.conditions) if status.conditions else _NO_ERRORS
-    phase = status.operation_state and status.operation_state.phase
+    operation = status.operation_state or _NO_OPERATION
+    kinds = frozenset(status.resources or ())
+    if operation.sync_result and operation.sync_result.resources:
+        kinds = kinds.union(operation.sync_result.resources)
     busy = (
         application.operation is not None
         or metadata.deletion_timestamp is not None
-        or phase in ("Running", "Terminating")
+        or operation.phase in ("Running", "Terminating")
     )
     owners = metadata.owner_references
     # The arguments are positional because keywords are slower.
@@ -160,6 +185,7 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
         annotations.owner and sys.intern(annotations.owner[:10]),
         annotations.refresh is not None,
         any(each.kind == "ApplicationSet" for each in owners) if owners else False,
+        _kinds(kinds),
     )
 
 
@@ -272,6 +298,8 @@ class AppIndex:
         self._stale: set[Route] = set()
         # The routes that have changed since the last call of `take_changes`.
         self._unreported: set[Route] = set()
+        # How many Applications manage each set of kinds.
+        self._kinds = Counter[frozenset[str]]()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._by_key)
@@ -308,6 +336,9 @@ class AppIndex:
         app = app and self._to_keep(app, before)
         if app == before:
             return
+        if not (app and before and app.kinds is before.kinds):
+            self._count_kinds(before, -1)
+            self._count_kinds(app, 1)
         if before and (not app or app.route != before.route):
             self._stale.add(before.route)
             self._unreported.add(before.route)
@@ -321,6 +352,16 @@ class AppIndex:
                 self._tallies[app.route] = _with_reconciliation(self._tallies[app.route], app)
             else:
                 self._stale.add(app.route)
+
+    def _count_kinds(self, app: App | None, change: int) -> None:
+        if app:
+            self._kinds[app.kinds] += change
+            if not self._kinds[app.kinds]:
+                del self._kinds[app.kinds]
+
+    def managed_kinds(self) -> frozenset[str]:
+        """Return the kinds that any Application manages."""
+        return frozenset[str]().union(*self._kinds)
 
     def _fresh_tallies(self) -> Mapping[Route, Tally]:
         """Sum the stale routes again, and return the index's own dict of all tallies."""

@@ -9,6 +9,8 @@ the name of the cluster's Secret and says nothing of the credential.
 import hashlib
 import re
 
+from ballast.model.names import masked
+
 _DIGEST = re.compile(r"redacted-(?:[0-9a-f]{4}|[0-9a-f]{12})(?![0-9a-f])")
 _REDACTED = re.compile(rf"{_DIGEST.pattern}|redacted-[0-9a-f]{{10}}")
 _SCHEME = re.compile(r"(?:[^/@]*://)?")
@@ -79,4 +81,4 @@ def with_stand_ins(text: str, label: str) -> str:
 
 def shown(name: str) -> str:
     """Return a name or a URL as a message may show it, where no two need to be told apart."""
-    return _DIGEST.sub("redacted", cluster_name(name))
+    return masked(cluster_name(name))

@@ -323,6 +323,7 @@ class Inventory:
                 replace(o, server=stand_ins.get(o.server, o.server)) for o in overrides
             ),
             stand_ins=stand_ins,
+            managed_kinds=self.apps.managed_kinds(),
             problems=(*policy_problems, *argo_problems, *flaws, *routed.problems, *node_problems),
             halt=halt,
             admission=names.ADMISSION_CONFIGMAP in self.configmaps,

@@ -4,6 +4,7 @@
 Scrape, with steady figures for its memory and for each of its clusters.
 """
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -12,9 +13,11 @@ from operator import itemgetter
 
 from msgspec import Struct
 
+from ballast.discovery.activity import Window, intervals_between
 from ballast.discovery.credentials import server_url
 from ballast.model.capacity import GoSettings
 from ballast.model.memory import MIB, Costs
+from ballast.model.names import kind_name
 from ballast.model.snapshot import Sample, Scrape, Usage
 
 # Reading one page
@@ -23,8 +26,8 @@ from ballast.model.snapshot import Sample, Scrape, Usage
 _LARGEST = 1e15
 _GO_DEFAULTS = GoSettings()
 _NAME = (
-    rb"^argocd_(app_info|app_reconcile_sum|app_sync_total|cluster_api_resource(?:_object)?s"
-    rb"|cluster_cache_age_seconds|cluster_connection_status)\{"
+    rb"^argocd_(app_info|app_reconcile_(?:sum|count)|app_sync_total"
+    rb"|cluster_(?:api_resource(?:_object)?s|cache_age_seconds|connection_status))\{"
 )
 # A page has a line for every Application. A general parser would build all their labels.
 # No quantifier is possessive, since Python 3.11.2 gets those wrong.
@@ -39,6 +42,12 @@ _PROCESS = re.compile(
 _QUEUE = re.compile(
     rb'\nworkqueue_depth\{[^\n]{0,200}?name="app_(?:reconciliation|operation_processing)_queue"'
     rb"[^\n]{0,200}?\} ([0-9]{1,15})(?!\S)"
+)
+_CPU = re.compile(rb"\nprocess_cpu_seconds_total ([0-9]{1,15}(?:\.[0-9]+)?(?:e\+?0?[0-9])?)(?!\S)")
+# Go's client library writes labels in the order of their names.
+_EVENTS = re.compile(
+    rb'\nargocd_cluster_events_total\{group="([a-z0-9.-]{0,253})",kind="([\w-]{1,63})",'
+    rb'server="([^"\n]+)"\} ([0-9]{1,15}(?:\.[0-9]+)?(?:e\+?[01]?[0-9])?)(?!\S)'
 )
 _ANY_SERIES = re.compile(rb"^[a-z]+_[\w:]*(?:\{[^\n]*\})? (?:[-+0-9]|NaN)", re.MULTILINE)
 
@@ -55,6 +64,12 @@ def _unmasked(label: bytes) -> str:
     """Return the text of a label's value from a masked page."""
     text = label.replace(rb"\n", b"\n").replace(b"\xfe", b"\\").replace(b"\xff", b'"')
     return text.decode(errors="replace")
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_name(group: bytes, kind: bytes) -> str:
+    """Return a kind's name. The cache lets all clusters share one string."""
+    return kind_name(group.decode(), kind.decode())
 
 
 def page_defect(page: bytes) -> str:
@@ -127,7 +142,8 @@ def read_page(
     `declared` are the Go settings in the pod's spec, and `stand_ins` are the snapshot's.
     """
     sums: dict[bytes, dict[bytes, float]] = defaultdict(lambda: defaultdict(float))
-    for series in _SERIES.finditer(_masked(page)):
+    page = b"\n" + _masked(page)
+    for series in _SERIES.finditer(page):
         name, server, text = series.groups()
         try:
             value = float(text)
@@ -137,19 +153,28 @@ def read_page(
         if server and 0 <= value < _LARGEST:
             sums[name][server] += value
 
+    @functools.cache
+    def server_of(label: bytes) -> str:
+        url = server_url(_unmasked(label))
+        return stand_ins.get(url, url) if stand_ins else url
+
     def by_server(name: bytes) -> dict[str, float]:
         by_url: dict[str, float] = defaultdict(float)
         for label, value in sums[name].items():
-            url = server_url(_unmasked(label))
-            by_url[stand_ins.get(url, url) if stand_ins else url] += value
+            by_url[server_of(label)] += value
         return dict(by_url)
+
+    events: dict[str, dict[str, float]] = defaultdict(dict)
+    for group, kind, label, text in _EVENTS.findall(page):
+        events[server_of(label)][_kind_name(group, kind)] = float(text)
+    cpu = _CPU.search(page)
 
     # A cache that failed to fill has an age too, and only some of its objects.
     unreachable = {
         server for server, up in by_server(b"cluster_connection_status").items() if not up
     }
     ages = by_server(b"cluster_cache_age_seconds")
-    process = {name.decode(): float(text) for name, text in _PROCESS.findall(b"\n" + page)}
+    process = {name.decode(): float(text) for name, text in _PROCESS.findall(page)}
     go = _go_settings(process, declared)
     memory = _memory_mib(process, go)
     depths = _QUEUE.findall(page)
@@ -168,6 +193,9 @@ def read_page(
         applications=round(sum(sums[b"app_info"].values())),
         syncs=round(sum(sums[b"app_sync_total"].values())),
         queued=sum(map(int, depths)) if depths else None,
+        reconcile_counts=by_server(b"app_reconcile_count"),
+        events=dict(events),
+        cpu_seconds=float(cpu[1]) if cpu else None,
     )
 
 
@@ -273,22 +301,29 @@ class Smoother:
             known = owned & averages.keys()
             return {s: averages[s].value for s in known if averages[s].trusted(half_life)}
 
-        unbroken = seconds > 0 and not before.failures
-        measured = owned & _owned(before.sample) if unbroken else ()
-        for server in measured:
+        unbroken = bool(before.at) and seconds > 0 and not before.failures
+        intervals = intervals_between(before.sample, sample, seconds) if unbroken else {}
+        for server in owned & _owned(before.sample) if unbroken else ():
             if objects := sample.objects.get(server):
                 add(self._objects, server, objects)
-            total = sample.reconcile_totals.get(server)
-            earlier = before.sample.reconcile_totals.get(server)
-            # A counter that fell was reset, and says nothing about this interval.
-            if total is not None and earlier is not None and earlier <= total:
-                add(self._reconcile, server, 60 * (total - earlier) / seconds)
+            if server in intervals and server in before.sample.reconcile_totals:
+                add(self._reconcile, server, 60 * intervals[server].reconcile_seconds / seconds)
+        window = before.window if unbroken and isinstance(before.window, Window) else Window(sample)
+        activity, signals = before.activity, before.signals
+        if unbroken:
+            window.add(intervals, sample, seconds)
+            if window.is_over(before):
+                activity, signals = window.figures(before, sample)
+                window = Window(sample)
         return Scrape(
             sample=sample,
             at=now,
             objects=trusted(self._objects),
             reconcile_seconds=trusted(self._reconcile),
             usage=_usage(before.usage, before.sample, sample, now),
+            activity=activity,
+            signals=signals,
+            window=window,
         )
 
     def keep_only(self, servers: Collection[str]) -> None:

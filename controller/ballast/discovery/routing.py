@@ -212,8 +212,8 @@ class Router:
         server = route.server.rstrip("/")
         if not server or server not in self._by_server:
             raise _Unroutable(
-                f"no cluster has the server {quoted(shown(server), 200)}. Add that cluster to Argo CD, "
-                "or correct spec.destination.server."
+                f"no cluster has the server {quoted(shown(server), 200)}. Add that cluster to "
+                "Argo CD, or correct spec.destination.server."
             )
         return server
 
@@ -225,8 +225,8 @@ class Router:
                 return LOCAL_SERVER
             case []:
                 raise _Unroutable(
-                    f"no cluster has the name {quoted(shown(name))}. Add that cluster to Argo CD, or "
-                    "correct spec.destination.name."
+                    f"no cluster has the name {quoted(shown(name))}. Add that cluster to Argo CD, "
+                    "or correct spec.destination.name."
                 )
         raise _Unroutable(
             f"several Secrets have the name {quoted(shown(name))}. Rename all but one, or use "

@@ -60,8 +60,8 @@ class Listing(Struct, frozen=True):
         if differing := [e for e in self.entries if e.info != by_server[server_url(e.server)].info]:
             server = server_url(differing[0].server)
             raise BadInput(
-                f"{rows[server]} rows have the server {quoted(shown(server), 200)}, and their counts "
-                "differ. If the servers were masked, give each row one of its own"
+                f"{rows[server]} rows have the server {quoted(shown(server), 200)}, and their "
+                "counts differ. If the servers were masked, give each row one of its own"
             )
         if self.computed and not any(each.info.applications_count for each in self.entries):
             raise BadInput(

@@ -44,6 +44,18 @@ SEALED_PATCH = "sealedsecrets.bitnami.com/patch"
 CUT_SHORT = "ListContinues"
 
 NAMESPACE_PATTERN = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+# What a cluster's URL or name has in the place of a credential.
+STAND_IN = re.compile(r"redacted-[0-9a-f]{4,12}")
+
+
+def masked(text: str) -> str:
+    """Return a URL or a name with all its stand-ins, and any digests, made alike."""
+    return STAND_IN.sub("redacted", text)
+
+
+def kind_name(group: str, kind: str) -> str:
+    """Return a kind's name as kubectl takes it, such as Pod or Job.batch."""
+    return f"{kind}.{group}" if group else kind
 
 
 def shard_configmap(shard: int) -> str:

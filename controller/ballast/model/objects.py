@@ -82,7 +82,7 @@ class App(Struct, frozen=True, gc=False):
     resources: int
     # It has an error of its own, so its status tells nothing of the pod that runs it.
     own_error: bool = False
-    # A pod that had already lost its cluster has left an error on it.
+    # A pod that had lost its cluster, or had yet to see it, has left an error on it.
     disowned: bool = False
     # The annotation that says which member of a shared cluster runs it.
     owner: str | None = None
@@ -90,6 +90,8 @@ class App(Struct, frozen=True, gc=False):
     refreshing: bool = False
     # An ApplicationSet owns it.
     generated: bool = False
+    # The kinds that it manages, with those of its hooks.
+    kinds: frozenset[str] = frozenset()
     # When someone other than Ballast was last seen to change `owner`.
     overruled_at: float = 0
 

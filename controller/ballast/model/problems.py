@@ -58,6 +58,7 @@ class Cause(StrEnum):
     SCRAPE_FAILING = "ScrapeFailing"
     SHARD_CRASHED = "ShardCrashed"
     SHARD_DOWN = "ShardDown"
+    SHARD_STOPPED = "ShardStopped"
     SHARD_UNREADY = "ShardUnready"
 
     # Of one cluster.

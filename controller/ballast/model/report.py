@@ -16,6 +16,7 @@ from ballast.model.placement import Reason
 from ballast.model.policy import Mode, Record
 from ballast.model.problems import Problem
 from ballast.model.settings import Settings
+from ballast.model.signals import Activity, Signals
 from ballast.model.state import Handover, Health
 from ballast.model.status import Admission
 
@@ -148,15 +149,6 @@ class Restriction(StrEnum):
         )
 
 
-class Signals(Record, frozen=True, omit_defaults=True):
-    """What a cluster costs by each measure. None means that there is no data, and never zero."""
-
-    applications: int = 0
-    resources: float | None = None
-    cached_objects: float | None = None
-    reconcile_seconds: float | None = None
-
-
 class Waiting(Record, frozen=True):
     reason: Wait
     message: str
@@ -214,6 +206,8 @@ class ClusterReport(Record, frozen=True, omit_defaults=True, gc=False):
     memory_measured: bool = False
     # If several shards share it: what each has, home first.
     parts: tuple[Part, ...] = ()
+    # Some Application has not listed its resources, so it may manage any kind.
+    kinds_unknown: bool = False
 
     @property
     def apps_to_move(self) -> int:
@@ -267,6 +261,10 @@ class ShardReport(Record, frozen=True):
     # It is drained, and so is every higher shard, which a scale-down would remove first.
     safe_to_remove: bool = False
     memory: ShardMemory | None = None
+    # None until its pod has been scraped a few times.
+    activity: Activity | None = None
+    # Its pod is ready, and reconciles nothing.
+    stopped: bool = False
 
 
 class Vitals(Record, frozen=True):
@@ -304,6 +302,11 @@ class Report(Record, frozen=True):
     selector: str = ""
     # The moves for balance may still change or go.
     provisional: bool = False
+    # The kinds that any Application manages, and the seconds after which Argo CD reconciles one.
+    managed_kinds: tuple[str, ...] = ()
+    period_seconds: float = 0
+    # The name of the controller's container.
+    container: str = ""
     # For the policy's status alone, and left out when the report is stored.
     admission: Admission | None = None
     # For the metrics alone. They change with every scrape, so they are left out too.

@@ -1,4 +1,4 @@
-"""The snapshot, which is everything that one decision is made from. Nothing in it ever changes."""
+"""The snapshot, which is everything that one decision is made from."""
 
 from collections.abc import Mapping
 
@@ -19,6 +19,7 @@ from ballast.model.placement import Algorithm
 from ballast.model.policy import PolicySpec
 from ballast.model.problems import Problem
 from ballast.model.settings import Override
+from ballast.model.signals import Activity, Signals
 from ballast.model.state import State
 
 # No refused write is ever put off for longer than this.
@@ -51,6 +52,11 @@ class Sample(Struct, frozen=True):
     syncs: int = 0
     # The Applications that wait for a refresh or a sync.
     queued: float | None = None
+    # These three count from the pod's start: each cluster's reconciliations, its watch events by
+    # kind, and the seconds of CPU.
+    reconcile_counts: Mapping[str, float] = {}
+    events: Mapping[str, Mapping[str, float]] = {}
+    cpu_seconds: float | None = None
 
 
 class Usage(Struct, frozen=True):
@@ -80,6 +86,11 @@ class Scrape(Struct, frozen=True):
     reconcile_seconds: Mapping[str, float] = {}
     # None if the page does not tell of memory.
     usage: Usage | None = None
+    # The pod's rates in its last window, and those of its clusters by server.
+    activity: Activity | None = None
+    signals: Mapping[str, Signals] = {}
+    # What the Smoother has gathered for the next window. No decision reads it.
+    window: object = None
 
 
 class Cluster(Struct, frozen=True):
@@ -158,6 +169,15 @@ class ArgoSettings(Struct, frozen=True):
     # The problem of the settings whose ConfigMap was edited after the pods started, if any.
     outdated: Problem | None = None
 
+    @property
+    def stall_seconds(self) -> float:
+        """How long a cluster may go unreconciled, or 0 if Argo CD has no known period.
+
+        That is three periods, since a healthy handover can take two.
+        """
+        timed = self.period_known and self.reconcile_seconds > 0
+        return 3 * self.reconcile_seconds + self.jitter_seconds if timed else 0
+
     def would_show(self, cluster: Cluster) -> bool:
         """Return whether the metrics of a pod that runs this cluster would say so."""
         return bool(cluster.tally.witnesses and (self.shows_named_servers or cluster.apps_by_url))
@@ -223,6 +243,8 @@ class Snapshot(Struct, frozen=True):
     shared: Mapping[str, Mapping[str, App]] = {}
     # The same for each cluster whose handover is unconfirmed, or has left an error behind.
     handed_over: Mapping[str, Mapping[str, App]] = {}
+    # The kinds that any Application manages.
+    managed_kinds: frozenset[str] = frozenset()
     # For each URL with the digest of a credential, the `server` of its cluster. No key is shown.
     stand_ins: Mapping[str, str] = {}
 

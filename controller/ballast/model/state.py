@@ -42,7 +42,8 @@ class PodSymptom(StrEnum):
     """The worst thing that can be seen of a shard's pod."""
 
     WELL = "well"
-    PROBE_FAILING = "probe failing"
+    # It is ready, but fails its probe or has stopped working.
+    UNRESPONSIVE = "probe failing"
     CRASHED = "crashed"
     UNREADY = "unready"
     DOWN = "down"
@@ -285,6 +286,8 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
     looping: bool = False
     # How long its pod had run when it was last killed.
     run_seconds: float = 0
+    # Its pod is ready, and reconciles nothing.
+    stopped: bool = False
     # The last restart of its pod's sidecar that its Applications have been nudged for.
     sidecar_restarted_at: float = 0
 

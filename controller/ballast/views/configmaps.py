@@ -50,6 +50,8 @@ def published(report: Report) -> Iterator[tuple[str, dict[str, str], Content]]:
         }
         if shard.memory:
             data["memory.json"] = msgspec.json.encode(shard.memory).decode() + "\n"
+        if shard.activity:
+            data["activity.json"] = msgspec.json.encode(shard.activity).decode() + "\n"
         yield names.shard_configmap(number), {names.SHARD_LABEL: str(number)}, {"data": data}
     # The admission offers and the vitals are only for the status and the metrics.
     stored = replace(report, admission=None, vitals=())
@@ -87,6 +89,7 @@ def _entry(cluster: ClusterReport, brief: bool) -> bytes:
             "hold": cluster.hold,
             "waiting": cluster.waiting and cluster.waiting.reason,
             "problems": cluster.problems,
+            "signals": cluster.signals if cluster.signals.reachable is not None else None,
             "sharedBy": [part.shard for part in cluster.parts],
         }
         entry |= {key: value for key, value in optional.items() if value}

@@ -16,6 +16,7 @@ from ballast.model.memory import MIB, MemoryForecast, ShardMemory
 from ballast.model.placement import Reason
 from ballast.model.problems import Cause
 from ballast.model.report import ClusterReport, Part, Report, Restriction, ShardReport, Vitals, Wait
+from ballast.model.signals import Activity
 from ballast.model.state import Health
 from ballast.views.report import mode_name, shard_number
 from ballast.views.tables import spread
@@ -77,12 +78,18 @@ def _pod_vital(name: str, text: str, value: Callable[[Vitals], float | None]) ->
     return Gauge(name, text, ("shard",), samples)
 
 
-def _of_largest(name: str, text: str, value: Callable[[ClusterReport], float | None]) -> Gauge:
-    """Return a gauge with a series for each of the largest clusters, by memory and then load."""
+def _of_largest(
+    name: str, text: str, value: Callable[[ClusterReport], float | None], by_value: bool = False
+) -> Gauge:
+    """Return a gauge of the largest clusters: `by_value`, or else by memory and then load."""
+
+    def size(cluster: ClusterReport) -> tuple[float, int]:
+        return (value(cluster) if by_value else cluster.memory_mib) or 0, cluster.load
 
     def samples(report: Report) -> _Samples:
-        rows = _member_rows(report)
-        largest = heapq.nlargest(_MAX_LISTED_CLUSTERS, rows, lambda c: (c.memory_mib or 0, c.load))
+        in_use = (c for c in report.clusters if c.signals.applications)
+        rows = in_use if by_value else _member_rows(report)
+        largest = heapq.nlargest(_MAX_LISTED_CLUSTERS, rows, size)
         values = (((c.name, shard_number(c.applied)), value(c)) for c in largest)
         # Clusters may share a name, but two series may not share their labels.
         sums: dict[_Labels, float] = defaultdict(float)
@@ -147,6 +154,21 @@ def _signals(report: Report) -> _Samples:
     rows = [(c.applied, c.signals) for c in _member_rows(report) if c.applied is not None]
     for each in spread(rows, (shard.shard for shard in report.shards)):
         yield from (((shard, each.signal), total) for shard, total in each.by_shard.items())
+
+
+def _busiest_kinds(report: Report) -> _Samples:
+    rates = (
+        (r, c.name, kind) for c in report.clusters for kind, r in c.signals.busiest_kinds.items()
+    )
+    busiest = heapq.nlargest(_MAX_LISTED_CLUSTERS, rates)
+    return {(name, kind): rate for rate, name, kind in reversed(busiest)}.items()
+
+
+def _pod_activity(name: str, text: str, value: Callable[[Activity], float | None]) -> Gauge:
+    def samples(report: Report) -> _Samples:
+        return _known(name, (((s.shard,), value(s.activity)) for s in report.shards if s.activity))
+
+    return Gauge(name, text, ("shard",), samples)
 
 
 def _problems(report: Report) -> _Samples:
@@ -234,6 +256,38 @@ GAUGES = (
     _of_largest(
         "cluster_memory_bytes", "What each of those adds to its pod.", lambda c: c.memory_mib
     ),
+    _of_largest(
+        "cluster_cached_objects",
+        f"The objects in the {_MAX_LISTED_CLUSTERS} largest caches.",
+        lambda c: c.signals.cached_objects,
+        by_value=True,
+    ),
+    _of_largest(
+        "cluster_reconcile_seconds_per_minute",
+        f"The workers' time, for the {_MAX_LISTED_CLUSTERS} clusters that take most.",
+        lambda c: c.signals.reconcile_seconds,
+        by_value=True,
+    ),
+    _of_largest(
+        "cluster_events_per_second",
+        f"Watch events, for the {_MAX_LISTED_CLUSTERS} clusters that send most.",
+        lambda c: c.signals.events,
+        by_value=True,
+    ),
+    _of_largest(
+        "cluster_unreachable",
+        f"1 for up to {_MAX_LISTED_CLUSTERS} clusters that their pods cannot connect to.",
+        lambda c: c.signals.reachable is False or None,
+        by_value=True,
+    ),
+    Gauge(
+        "kind_events_per_second",
+        f"The {_MAX_LISTED_CLUSTERS} busiest kinds, of at most three for each cluster.",
+        ("name", "kind"),
+        _busiest_kinds,
+    ),
+    _pod_activity("shard_cpu_cores", "The CPU that a pod uses.", lambda a: a.cpu),
+    _pod_activity("shard_events_per_second", "A pod's watch events.", lambda a: a.signals.events),
     Gauge(
         "move_timestamp_seconds",
         f"The last move of each of the {_MAX_LISTED_CLUSTERS} clusters that moved last.",

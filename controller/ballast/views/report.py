@@ -19,8 +19,9 @@ from ballast.model.names import API_VERSION
 from ballast.model.policy import Mode
 from ballast.model.report import ClusterReport, Report, Restriction, ShardReport
 from ballast.views.status import problem_lines
-from ballast.views.tables import memory_table, memory_verdict, mib, pod_line
-from ballast.views.text import WIDTH, bar, clipped, printable, table, wrapped
+from ballast.views.tables import memory_table, memory_verdict, pod_line
+from ballast.views.text import WIDTH, bar, clipped, figure, printable, table, wrapped
+from ballast.views.top import SIGNAL_COLUMNS, activity_line, signal_cells
 
 _NAME_WIDTH = 48
 _MAX_CLUSTER_ROWS = 40
@@ -77,6 +78,7 @@ def _cluster_notes(cluster: ClusterReport) -> str:
         "shard guessed": cluster.guessed,
         "oversized": cluster.oversized,
         "stalled": cluster.stalled,
+        "unreachable": cluster.signals.reachable is False,
         "unconfirmed": cluster.unconfirmed,
         "not recorded yet": not cluster.explicit and cluster.hold in (None, Restriction.HELD),
     }
@@ -150,6 +152,10 @@ def shard_heading(report: Report, shard: ShardReport, members: Sequence[ClusterR
     observing = report.mode is Mode.OBSERVE
     if memory := shard.memory:
         lines.append(f"Memory {pod_line(memory, memory.target_mib if observing else memory.mib)}")
+    if busy := shard.activity:
+        cpu = "" if busy.cpu is None else f"; {busy.cpu:.2f} cores"
+        queue = "" if busy.queued is None else f"; {busy.queued:,.0f} queued"
+        lines.append(f"Activity {activity_line(busy.signals)}{cpu}{queue}")
     if observing:
         lines.append(f"Observe mode: this is what it would have. Its load now is {shard.load:,}.")
     elif note := _shard_notes(shard):
@@ -165,11 +171,18 @@ def shard_tables(members: Sequence[ClusterReport], moving: Sequence[ClusterRepor
     lines = []
     if members:
         rows = [
-            [_name(c), c.load, c.signals.applications, mib(c.memory_mib), _cluster_notes(c)]
+            [
+                _name(c),
+                c.load,
+                c.signals.applications,
+                figure(c.memory_mib),
+                *signal_cells(c.signals),
+                _cluster_notes(c),
+            ]
             for c in members[:_MAX_CLUSTER_ROWS]
         ]
-        header = ["CLUSTER", "LOAD", "APPS", "MiB", "NOTES"]
-        lines += ["", table(header, rows, right=header[1:4])]
+        header = ["CLUSTER", "LOAD", "APPS", "MiB", *SIGNAL_COLUMNS, "NOTES"]
+        lines += ["", table(header, rows, right=header[1:-1])]
         lines += _more(len(members), _MAX_CLUSTER_ROWS, "clusters.json")
     lines += _pending_table(moving)
     if problems := [f"{_name(c)}: {clipped(each, 600)}" for c in members for each in c.problems]:
@@ -319,6 +332,7 @@ def explanation(cluster: ClusterReport) -> str:
         ["Secrets:", ", ".join(cluster.secrets) or "none"],
         ["Load:", _load(cluster)],
         ["Memory:", _memory(cluster)],
+        ["Activity:", activity_line(cluster.signals)],
         ["Target:", shard_number(cluster.target) + reason],
         ["Applied:", _applied(cluster)],
         ["Confirmed:", _confirmed(cluster)],

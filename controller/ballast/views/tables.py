@@ -8,13 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ballast.model.memory import MemoryForecast, ShardMemory, basis
 from ballast.model.policy import Record
-from ballast.model.report import Signals
-from ballast.views.text import bar, table
-
-
-def mib(value: int | None) -> str:
-    """Return a number of MiB as a table's cell, which is a dash if there is no number."""
-    return "-" if value is None else f"{value:,}"
+from ballast.model.signals import Signals
+from ballast.views.text import bar, figure, table
 
 
 def _remark(row: ShardMemory) -> str:
@@ -39,14 +34,14 @@ def memory_table(rows: Mapping[int, ShardMemory]) -> str:
     lines = (
         [
             shard,
-            mib(row.mib),
+            figure(row.mib),
             bar(row.mib, full, 12),
-            mib(row.target_mib),
+            figure(row.target_mib),
             bar(row.target_mib, full, 12),
-            mib(row.bound_mib),
-            mib(row.capacity_mib),
-            mib(row.peak_mib),
-            mib(row.limit_mib),
+            figure(row.bound_mib),
+            figure(row.capacity_mib),
+            figure(row.peak_mib),
+            figure(row.limit_mib),
             _remark(row),
         ]
         for shard, row in rows.items()
@@ -63,7 +58,9 @@ def pod_line(row: ShardMemory, value: int) -> str:
     """Describe `value` MiB of a pod's memory, beside that pod's capacity, limit and peak."""
     limit = "with no limit"
     if row.limit_mib is not None:
-        limit = f"of a capacity of {mib(row.capacity_mib)} and a limit of {mib(row.limit_mib)}"
+        limit = (
+            f"of a capacity of {figure(row.capacity_mib)} and a limit of {figure(row.limit_mib)}"
+        )
     peak = f". Its peak is {row.peak_mib:,}" if row.peak_mib else ""
     return f"{value:,} MiB ({basis(row.measured)}), {limit}{peak}"
 

@@ -52,6 +52,11 @@ def table(
     return "\n".join(["  ".join(line).rstrip() for line in zip(*columns, strict=True)])
 
 
+def figure(value: float | None, digits: int = 0) -> str:
+    """Return a number as a table's cell, which is a dash if there is no number."""
+    return "-" if value is None else f"{value:,.{digits}f}"
+
+
 def bar(value: float, full: float, width: int = 24) -> str:
     """Return a bar of `width` characters, which is filled when `value` reaches `full`."""
     filled = min(width, round(width * value / full)) if full else 0

@@ -13,8 +13,8 @@ from ballast.model.messages import counted, some
 from ballast.model.placement import Reason
 from ballast.model.problems import DiagnosedProblem, Diagnosis, Severity
 from ballast.views.report import bulleted
-from ballast.views.tables import memory_table, memory_verdict, mib
-from ballast.views.text import WIDTH, bar, printable, table, wrapped
+from ballast.views.tables import memory_table, memory_verdict
+from ballast.views.text import WIDTH, bar, figure, printable, table, wrapped
 from ballast.whatif.split import SIDECAR_MIB, AliasProposal, SharingProposal
 
 MOST_ROWS = 50
@@ -128,7 +128,7 @@ def _comparison(contenders: Sequence[Contender], owners_known: bool) -> str:
             f"{each.summary.busiest_load:,}",
             bar(each.summary.busiest_load, full, 12),
             f"{each.summary.peak_percent}%",
-            mib(each.summary.busiest_mib),
+            figure(each.summary.busiest_mib),
             moved(each.summary) if owners_known else "unknown",
             moved(each.one_more_shard),
         ]
@@ -154,7 +154,7 @@ def fleet_table(fleet: Fleet) -> str:
             each.server,
             f"{each.apps:,}",
             f"{each.planned_load:,}",
-            mib(each.memory_mib),
+            figure(each.memory_mib),
             "-" if each.shard is None else each.shard,
             _restriction(each),
         ]

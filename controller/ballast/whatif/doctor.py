@@ -14,14 +14,13 @@ from ballast.decide.action import act
 from ballast.decide.report import halted
 from ballast.model.messages import counted, dotted
 from ballast.model.names import API_VERSION
-from ballast.model.objects import Policy, Ref
-from ballast.model.policy import Mode, PolicySpec
+from ballast.model.objects import Ref
 from ballast.model.problems import Cause, DiagnosedProblem, Diagnosis, Problem, Severity
 from ballast.model.report import Report
 from ballast.model.snapshot import Snapshot
 from ballast.whatif.evidence import Examination, LiveFacts, Shell, evidence, undone_with
 from ballast.whatif.fixes import fix
-from ballast.whatif.survey import survey
+from ballast.whatif.survey import as_if_installed, survey
 
 # Ballast goes on with the rest of the fleet in spite of these faults. Any other is an error.
 _WARNINGS = (
@@ -40,6 +39,7 @@ _WARNINGS = (
     Cause.QUARANTINED,
     Cause.RELEASE_WITHHELD,
     Cause.SHARD_CRASHED,
+    Cause.SHARD_STOPPED,
     Cause.SHARD_UNREADY,
     Cause.STALE_ERROR,
     Cause.STALLED,
@@ -54,9 +54,7 @@ def diagnose(snapshot: Snapshot, live: LiveFacts, shell: Shell, now: float) -> D
     """Return every finding, the errors first, with what was seen and what could not be checked."""
     snapshot = replace(snapshot, simultaneous=True)
     shards = max(1, snapshot.controller.workload.replicas if snapshot.controller else 0)
-    # Before an install, the fleet is judged as it would be by an operator that only observes.
-    stand_in = Policy(Ref("Namespace", snapshot.namespace), 0, now, PolicySpec(mode=Mode.OBSERVE))
-    installed = replace(snapshot, policy=snapshot.policy or stand_in)
+    installed = as_if_installed(snapshot)
     found = survey(installed, now, shards)
     if found.halt:
         report = halted(installed, found.halt)

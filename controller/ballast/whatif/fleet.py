@@ -348,7 +348,8 @@ def _clusters(assessment: Assessment) -> Iterator[FleetCluster]:
 
 def _described(assessment: Assessment, assessed: AssessedCluster) -> FleetCluster:
     """Return the cluster with its names and its costs, and no word yet on its shard."""
-    cluster, signals = assessed.cluster, assessed.signals
+    cluster = assessed.cluster
+    signals = assessment.loads.signals[cluster.server]
     server, apps = cluster.server, cluster.tally.apps
     secret = cluster.secrets[-1] if cluster.secrets else None
     load = assessment.loads.by_server[server]

@@ -9,6 +9,8 @@ from ballast.decide.inputs import Halt, inputs_of
 from ballast.decide.topology import assumed_topology, read_topology
 from ballast.model.messages import BadInput, some
 from ballast.model.names import SKIP_RECONCILE
+from ballast.model.objects import Policy, Ref
+from ballast.model.policy import Mode, PolicySpec
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Snapshot
 
@@ -20,6 +22,12 @@ class Survey(Struct, frozen=True):
     # The problems that bear on a plan. Those of handovers and stalls do not, and any file that is
     # a few minutes old would have them.
     problems: tuple[Problem, ...]
+
+
+def as_if_installed(snapshot: Snapshot) -> Snapshot:
+    """Return the snapshot with its policy or, before an install, with one that only observes."""
+    stand_in = Policy(Ref("Namespace", snapshot.namespace), 0, 0, PolicySpec(mode=Mode.OBSERVE))
+    return replace(snapshot, policy=snapshot.policy or stand_in)
 
 
 def survey(snapshot: Snapshot, now: float, assumed_shards: int | None = None) -> Survey:

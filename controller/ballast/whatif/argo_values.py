@@ -1,0 +1,116 @@
+"""The settings of Argo CD that `ballast top` proposes, as values for the argo-cd chart.
+
+Each key of argocd-cm holds one YAML document, and a value in the chart replaces it whole. So a
+proposal starts from the entries that are in force, and there is none if those cannot be read.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import yaml
+
+from ballast.model.messages import some
+from ballast.model.names import STAND_IN
+
+_EXCLUSIONS = "resource.exclusions"
+_IGNORED = "resource.customizations.ignoreResourceUpdates."
+# Kubernetes' own kinds that no health check reads, and that Argo CD 3 itself excludes by default.
+_DISPENSABLE = ("Endpoints", "EndpointSlice.discovery.k8s.io")
+_WITHOUT_STATUS = ("ConfigMap", "Secret")
+
+
+def _domain(kind: str) -> str:
+    """Return the last two labels of a kind's API group, or "" if the kind is Kubernetes' own."""
+    labels = kind.split(".")[1:]
+    return "" if len(labels) < 2 or labels[-2:] == ["k8s", "io"] else ".".join(labels[-2:])
+
+
+def why_not_excluded(
+    kind: str, managed: Collection[str], restless: Collection[str], unread: Collection[str]
+) -> str:
+    """Return why Argo CD may need an unmanaged kind, or "" if nothing speaks for that.
+
+    The resource trees cannot be read, so any sign that the kind is in one counts. `restless` are
+    the clusters whose reconciliations follow its changes, and `unread` those of which not every
+    Application has listed its resources.
+    """
+    if unread:
+        return f"an Application of {some(unread)} has an error, and may manage it"
+    if kind in _DISPENSABLE:
+        return ""
+    if not _domain(kind):
+        return "health and the resource tree need Kubernetes' own kinds"
+    if relatives := [each for each in managed if _domain(each) == _domain(kind)]:
+        return f"it may be a child of {some(relatives)} in a resource tree"
+    return f"its changes may be what has {some(restless)} reconciled so often" if restless else ""
+
+
+def _as_glob(server: str) -> str:
+    """Return the pattern of a cluster's URL. Only a masked credential matches other text."""
+    return "*".join(re.sub(r"[][?*{}\\]", r"\\\g<0>", each) for each in STAND_IN.split(server))
+
+
+class ArgoValues:
+    """Gathers proposals on top of the `settings` of argocd-cm. Each method returns a remedy."""
+
+    def __init__(self, settings: Mapping[str, str] | None) -> None:
+        self._settings = settings
+        self._changed: dict[str, Any] = {}
+        # What is lost by each proposal.
+        self.losses: list[str] = []
+
+    def for_helm(self) -> dict[str, Any] | None:
+        """Return the chart's values, or None if nothing is proposed."""
+        texts = {
+            key: each if isinstance(each, str) else yaml.safe_dump(each, sort_keys=False)
+            for key, each in self._changed.items()
+        }
+        return {"configs": {"cm": texts}} if texts else None
+
+    def _read(self, key: str, empty: Any) -> Any:
+        """Return a key's document with any proposals so far, or None if it cannot be read."""
+        if self._settings is None or key in self._changed:
+            return self._changed.get(key)
+        try:
+            document = yaml.safe_load(self._settings.get(key, "")) or empty
+        except (yaml.YAMLError, RecursionError):
+            return None
+        return document if isinstance(document, type(empty)) else None
+
+    def exclude(self, kind: str, servers: Collection[str]) -> str:
+        """Propose that Argo CD no longer watches the kind in these clusters."""
+        if (entries := self._read(_EXCLUSIONS, [])) is None:
+            return (
+                f"Add it to {_EXCLUSIONS}. No values are printed, since argocd-cm cannot be read."
+            )
+        name, _, group = kind.partition(".")
+        entry = {"apiGroups": [group], "kinds": [name], "clusters": sorted(map(_as_glob, servers))}
+        if entry in entries:
+            return "It is now excluded, so this finding will go within minutes."
+        self._changed[_EXCLUSIONS] = [*entries, entry]
+        self.losses.append(
+            f"Argo CD can no longer show, sync or prune any {kind} in those clusters."
+        )
+        return "Exclude it there, with the values below."
+
+    def ignore_updates(self, kind: str, name: str) -> str:
+        """Propose that a change of the kind's status no longer has an Application reconciled."""
+        plain, _, group = kind.partition(".")
+        key = _IGNORED + "_".join(filter(None, (group, plain)))
+        own, of_all = self._read(key, {}), self._read(f"{_IGNORED}all", {})
+        find = f"See which field changes with `kubectl get {kind} {name} -w -o yaml`"
+        if own is None or of_all is None or kind in _WITHOUT_STATUS:
+            return f"{find}, and stop that or add the field to {key}."
+        pointers = own.get("jsonPointers") or []
+        enabled = (self._settings or {}).get("resource.ignoreResourceUpdatesEnabled") != "false"
+        if enabled and "/status" in (*pointers, *(of_all.get("jsonPointers") or ())):
+            return (
+                f"{find}, and stop that or add the field to {key}. Its status is ignored already."
+            )
+        self._changed["resource.ignoreResourceUpdatesEnabled"] = "true"
+        self._changed[key] = own | {"jsonPointers": list(dict.fromkeys([*pointers, "/status"]))}
+        self.losses.append(
+            f"A new status of a {kind} shows only at the next refresh, unless its health changes."
+        )
+        return f"{find}. The values below guess that it is the status."
