@@ -17,6 +17,8 @@ from ballast.whatif.evidence import LiveFacts, Shell
 from tests.generated.chart import ROOT
 from tests.support.leaks import leaks
 from tests.support.objects import app, configmap, read, secret, workload
+from tests.support.resizing import AutoWorld
+from tests.support.sharing import SharingWorld
 from tests.support.world import START, World, even
 
 CASES = ROOT / "tests/data/cases"
@@ -232,9 +234,10 @@ def test_a_ceiling_is_not_put_in_effect_by_the_fix_for_something_else():
 def test_a_ceiling_waits_for_every_record():
     world = World(3, scaling={"ceiling": 12})
     world.add("a", apps=1)
-    assert fix_of(world, "CeilingNotInEffect").startswith("# Wait until")
+    assert "# Wait until" in fix_of(world, "CeilingNotInEffect")
     world.run()
-    assert fix_of(world, "CeilingNotInEffect").splitlines()[0].endswith("REPLICAS=12")
+    warning, command, _ = fix_of(world, "CeilingNotInEffect").splitlines()
+    assert "without admission" in warning and command.endswith("REPLICAS=12")
 
 
 @pytest.mark.parametrize(
@@ -250,7 +253,8 @@ def test_a_secret_for_the_local_cluster_may_move_unrecorded_clusters(algorithm, 
 def test_missing_rights_are_granted_for_all_that_the_live_policy_asks():
     split = [{"server": "https://a,b.invalid", "shards": [0, 1]}]
     world = World(2, moves={"nudge": True}, split=split)
-    refused = LiveFacts((Problem(Cause.NUDGE_REFUSED, Ref("Application", "a"), "forbidden"),))
+    answer = 'applications "a" is forbidden: User "ballast" cannot patch resource'
+    refused = LiveFacts((Problem(Cause.NUDGE_REFUSED, Ref("Application", "a"), answer),))
     words = shlex.split(fix_of(world, "NudgeRefused", refused).splitlines()[-1])
     assert "policy.spec.moves.nudge=true" in words and words[-2] == "--set-json"
     assert json.loads(words[-1].removeprefix("policy.spec.split=")) == split
@@ -391,3 +395,36 @@ def test_a_quoted_number_in_a_pods_status_is_read():
     metadata = template["metadata"] | {"name": f"{name}-0"}
     pod = {"kind": "Pod", "metadata": metadata, "spec": template["spec"], "status": status}
     assert read(workload(), pod).pods[0].pod.restarts == 14
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "403 Forbidden: by admission webhook 'deny.example.com'",
+        '403 Forbidden: configmaps "a" is forbidden: exceeded quota: full',
+        "422 Invalid",
+    ],
+)
+def test_no_right_is_granted_for_a_refusal_that_has_another_cause(answer):
+    refusal = Problem(Cause.WRITE_REFUSED, Ref("Secret", "c0"), f"it was refused ({answer})")
+    assert not fix_of(even(2), "WriteRefused", LiveFacts((refusal,)))
+
+
+def test_a_sidecar_that_is_left_over_is_to_be_removed_and_no_object_edited():
+    world = SharingWorld().share()
+    world.set_policy(split=[])
+    world.run(600)
+    found = finding(examined(world.snapshot()), "SplitWaiting")
+    assert "Remove the sidecar, with its volume" in found.message and not found.fix
+
+
+def test_a_count_that_helm_sets_too_is_told_before_any_resize():
+    world = AutoWorld(2, apps=3, scaling={})
+    world.change_workload(installer="helm")
+    assert "live count" in finding(examined(world.snapshot()), "CountInManifest").message
+
+
+def test_a_pin_that_was_meant_is_kept_while_sharding_is_not_yet_in_effect():
+    unsharded = workload(env={"ARGOCD_CONTROLLER_REPLICAS": "1"})
+    (line,) = finding(examined(read(unsharded, made_by(shard="2\n"))), "FalsePin").fix
+    assert '{"shard":"2"}' in line and '"ballast.dev/pin":"2"' in line

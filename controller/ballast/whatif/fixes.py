@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec import to_builtins
 
 from ballast.decide.argocd import claimants
+from ballast.decide.clusters import AssessedCluster
 from ballast.decide.kills import request_for
 from ballast.decide.other_writers import Undoer
 from ballast.decide.ownership import is_ours
@@ -24,6 +25,8 @@ from ballast.model.placement import Algorithm
 from ballast.model.policy import ScalingMode
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Restriction
+from ballast.model.snapshot import Controller
+from ballast.model.state import State
 from ballast.whatif.evidence import Examination, Shell, undone_with
 
 _Fix = Callable[[Problem, Examination], Iterator[str]]
@@ -31,6 +34,12 @@ _FIXES: dict[Cause, _Fix] = {}
 _IN_GIT = "# If Helm or Git manages these objects, make the same change there."
 # A shard that is written under Ballast's field manager is Ballast's own, and so is no pin.
 _AS_BALLAST = f"--field-manager={names.FIELD_MANAGER}"
+_DYNAMIC_FLAG = "dynamic-cluster-distribution-enabled"
+# How a problem quotes a want of rights. For a Secret it has no more than the code, unless admission
+# was the cause. A quota or an admission policy refuses in other words.
+_NO_RIGHT = ("is forbidden: User ", "(403 Forbidden)")
+# The chart's default for rbac.maxShards.
+_CHART_SHARDS = 100
 
 
 def fix(problem: Problem, exam: Examination) -> tuple[str, ...]:
@@ -49,13 +58,33 @@ def _mends(*reasons: Cause) -> Callable[[_Fix], _Fix]:
     return register
 
 
-def _set_variable(workload: Workload, setting: str, exam: Examination) -> str:
-    """Return the line that sets a variable of the controller, as NAME=VALUE, or NAME- to unset."""
+def _set_variables(workload: Workload, exam: Examination, *settings: str) -> str:
+    """Return the line that sets variables of the controller, each given as NAME=VALUE."""
     if workload.owner:
         # argocd-operator would undo a change of the workload.
-        change = f"Set {setting}" if "=" in setting else f"Remove {setting.removesuffix('-')}"
-        return f"# {change} in spec.controller.env of the ArgoCD resource {workload.owner}."
-    return exam.shell.kubectl("set env", workload.ref, setting)
+        change = " and ".join(settings)
+        return f"# Set {change} in spec.controller.env of the ArgoCD resource {workload.owner}."
+    return exam.shell.kubectl("set env", workload.ref, *settings)
+
+
+def _remove_variable(workload: Workload, exam: Examination, name: str) -> str:
+    """Return the line that removes a variable of the controller."""
+    if name not in workload.container.env:
+        return f"# Remove {name} from the source in the pod's envFrom, and restart the pods."
+    if workload.owner:
+        return f"# Remove {name} in spec.controller.env of the ArgoCD resource {workload.owner}."
+    return exam.shell.kubectl("set env", workload.ref, f"{name}-")
+
+
+def _switch_dynamic(workload: Workload, exam: Examination) -> str:
+    """Return the line that turns dynamic distribution on in a Deployment, and off elsewhere."""
+    wanted = workload.ref.kind == "Deployment"
+    if _DYNAMIC_FLAG in workload.container.flags:
+        return f"# Give the controller --{_DYNAMIC_FLAG}={json.dumps(wanted)} in place of its own."
+    if not wanted:
+        return _remove_variable(workload, exam, names.DYNAMIC_VARIABLE)
+    name = f"{names.NAME_VARIABLE}={workload.ref.name}"
+    return _set_variables(workload, exam, f"{names.DYNAMIC_VARIABLE}=true", name)
 
 
 def _set_values(exam: Examination, values: Mapping[str, object]) -> Iterator[str]:
@@ -104,15 +133,22 @@ def _grant_rights(problem: Problem, exam: Examination) -> Iterator[str]:
     """Grant the user what doctor may not list, or else have the chart grant Ballast's rights."""
     shell, forbidden = exam.shell, exam.live.forbidden
     for wide in sorted(set(forbidden.values())):
-        kinds = ",".join(sorted(kind for kind, each in forbidden.items() if each is wide))
-        yield from _grant(shell, "clusterrole" if wide else "role", "ballast-reader", "list", kinds)
-    if forbidden:
+        kinds = sorted(kind for kind, each in forbidden.items() if each is wide)
+        # What the user may then read can call for more kinds, whose role needs another name.
+        name = f"ballast-list-{kinds[0].partition('.')[0]}"
+        role, name = ("clusterrole", f"{name}-{shell.namespace}") if wide else ("role", name)
+        yield from _grant(shell, role, name, "list", ",".join(kinds))
+    of_a_list = problem.reason is Cause.FORBIDDEN and problem.about.kind in ("Namespace", "Scope")
+    if forbidden or not (of_a_list or any(words in problem.message for words in _NO_RIGHT)):
         return
     values: dict[str, object] = {}
+    shards = range(len(exam.shards.each))
+    if problem.about.name in map(names.shard_configmap, shards):
+        values["rbac.maxShards"] = max(_CHART_SHARDS, len(shards))
     if set(exam.snapshot.argo.app_namespaces) - {shell.namespace}:
         values["rbac.applicationsInAnyNamespace"] = True
     if policy := exam.snapshot.policy:
-        yield "# If a right is missing: the chart grants those that its copy of the policy needs."
+        yield "# The chart grants the rights that its copy of the policy needs."
         yield "# If the Role was edited by hand, Helm 4 also needs --force-conflicts."
         spec = policy.spec
         needing = {
@@ -178,17 +214,34 @@ def _align_count(problem: Problem, exam: Examination) -> Iterator[str]:
     workload, shell = controller.workload, exam.shell
     if problem.reason is Cause.ONE_SHARD:
         yield from _resize(workload, max(2, exam.report.recommended_shards or 0), exam)
+    elif not workload.replicas:
+        yield from _resize(workload, _former_shards(controller, exam), exam)
     elif controller.one_identity and workload.ref.kind == "Deployment":
-        yield _set_variable(workload, f"{names.DYNAMIC_VARIABLE}=true", exam)
+        yield _switch_dynamic(workload, exam)
     elif controller.one_identity:
-        yield _set_variable(workload, f"{names.SHARD_VARIABLE}-", exam)
+        yield _remove_variable(workload, exam, names.SHARD_VARIABLE)
+        if (controller.count or 0) < workload.replicas:
+            yield from _resize(workload, workload.replicas, exam)
     elif controller.count == workload.replicas:
         yield shell.kubectl("rollout restart", workload.ref)
     else:
-        if workload.replicas and (controller.count or 0) > workload.replicas and not workload.owner:
+        if (controller.count or 0) > workload.replicas and not workload.owner:
             scale = shell.kubectl("scale", workload.ref, f"--replicas={controller.count}")
             yield f"# If you meant to have {controller.count} shards, run only: {scale}"
-        yield from _resize(workload, workload.replicas or controller.count or 1, exam)
+        yield from _resize(workload, workload.replicas, exam)
+
+
+def _former_shards(controller: Controller, exam: Examination) -> int:
+    """Return how many shards a controller had before it was scaled to 0.
+
+    The variable tells that, unless it is a ceiling or the pods do not read it.
+    """
+    state = exam.snapshot.state or State()
+    ceilings = (exam.snapshot.spec.scaling.ceiling, state.ceiling)
+    if controller.count and controller.count not in ceilings:
+        return controller.count
+    named = (secret.shard or 0 for _, secret in exam.secrets.values())
+    return state.count or 1 + max([0, *named])
 
 
 def _resize(workload: Workload, shards: int, exam: Examination) -> Iterator[str]:
@@ -209,17 +262,31 @@ def _resize(workload: Workload, shards: int, exam: Examination) -> Iterator[str]
         yield shell.kubectl("set env", workload.ref, f"{names.REPLICAS_VARIABLE}={count}")
     if workload.replicas != shards:
         yield shell.kubectl("scale", workload.ref, f"--replicas={shards}")
+        if controller and controller.dynamic and workload.replicas:
+            # A running pod keeps the count that it started with.
+            yield shell.kubectl("rollout restart", workload.ref)
     yield _IN_GIT
 
 
 @_mends(Cause.CEILING_NOT_IN_EFFECT)
 def _set_ceiling(problem: Problem, exam: Examination) -> Iterator[str]:
-    """Set the shard count's variable to the policy's ceiling."""
-    if (controller := exam.snapshot.controller) and (policy := exam.snapshot.policy):
-        yield from _wait_for_records(exam)
-        setting = f"{names.REPLICAS_VARIABLE}={policy.spec.scaling.ceiling}"
-        yield exam.shell.kubectl("set env", controller.workload.ref, setting)
-        yield _IN_GIT
+    """Set the shard count's variable to the policy's ceiling, where that is safe."""
+    controller, spec = exam.snapshot.controller, exam.snapshot.spec
+    if not (controller and (ceiling := spec.scaling.ceiling)):
+        return
+    if not spec.writes:
+        yield "# First let Ballast write. Under a ceiling, only it gives a new cluster an owner."
+        return
+    if controller.workload.replicas > ceiling:
+        yield f"# First raise the ceiling to the {controller.workload.replicas} replicas, or more."
+        return
+    if not exam.snapshot.admission:
+        yield "# Under a ceiling and without admission, new clusters depend on Ballast being up."
+        if exam.live.admission_api:
+            yield from _set_values(exam, {"admission.enabled": True})
+    yield from _wait_for_records(exam)
+    yield _set_variables(controller.workload, exam, f"{names.REPLICAS_VARIABLE}={ceiling}")
+    yield _IN_GIT
 
 
 @_mends(Cause.RESTART_NEEDED)
@@ -256,16 +323,16 @@ def _correct_settings(problem: Problem, exam: Examination) -> Iterator[str]:
     yield from _wait_for_records(exam)
     if problem.about.kind == "ConfigMap" and controller.workload.owner:
         for variable, configmap, key in exam.snapshot.argo.unread:
-            yield _set_variable(controller.workload, f"{variable}=<{key} of {configmap}>", exam)
+            yield _set_variables(controller.workload, exam, f"{variable}=<{key} of {configmap}>")
     elif problem.about.kind == "ConfigMap":
         yield shell.patch(ref, [*_env_patch(controller.workload, exam)])
     elif problem.reason is Cause.ARGO_SETTING_IGNORED:
         yield "# Correct the key, and then:"
         yield shell.kubectl("rollout restart", ref)
     elif ref.kind == "Deployment":
-        yield _set_variable(controller.workload, f"{names.NAME_VARIABLE}={ref.name}", exam)
+        yield _set_variables(controller.workload, exam, f"{names.NAME_VARIABLE}={ref.name}")
     else:
-        yield _set_variable(controller.workload, f"{names.DYNAMIC_VARIABLE}-", exam)
+        yield _switch_dynamic(controller.workload, exam)
     yield _IN_GIT
 
 
@@ -442,18 +509,30 @@ def _correct_false_pin(problem: Problem, exam: Examination) -> Iterator[str]:
     commands = []
     for secret in assessed.cluster.secrets:
         if secret.shard is None and secret.shard_text:
-            if (meant := secret.shard_text.strip()).isdecimal():
-                commands.append(exam.shell.patch(secret.ref, {"stringData": {"shard": meant}}))
-            else:
-                commands.append(
-                    exam.shell.patch(secret.ref, {"data": {"shard": None}}, _AS_BALLAST)
-                )
+            commands.append(_correct_shard_text(secret, assessed, exam))
         if secret.false_pin:
             removed = {key: {names.FALSE_PIN: None} for key in ("labels", "annotations")}
             commands.append(exam.shell.patch(secret.ref, {"metadata": removed}))
     # The cluster has one problem for each of these faults, in the same order.
     faults = (each for each in assessed.findings.problems if each.reason is Cause.FALSE_PIN)
     yield from (line for each, line in zip(faults, commands, strict=True) if each == problem)
+
+
+def _correct_shard_text(secret: ClusterSecret, assessed: AssessedCluster, exam: Examination) -> str:
+    """Return the line that makes the pin that was meant, or removes a text that names no shard."""
+    if secret.immutable:
+        return f"# Create {secret.name} again without data.shard, since it is immutable."
+    meant, controller = (secret.shard_text or "").strip(), exam.snapshot.controller
+    # After a halt the shards are only assumed, and may be fewer than the pods.
+    count = max(len(exam.shards.each), controller.workload.replicas if controller else 0)
+    if meant not in map(str, range(count)):
+        return exam.shell.patch(secret.ref, {"data": {"shard": None}}, _AS_BALLAST)
+    change: dict[str, object] = {"stringData": {"shard": meant}}
+    if assessed.restriction:
+        return exam.shell.patch(secret.ref, change)
+    # The annotation holds it there, so the value need not be one that was set by hand.
+    change["metadata"] = {"annotations": {f"{names.PREFIX}pin": meant}}
+    return exam.shell.patch(secret.ref, change, _AS_BALLAST)
 
 
 # Memory and load
@@ -541,6 +620,9 @@ def _inspect_crash(problem: Problem, exam: Examination) -> Iterator[str]:
 
 @_mends(Cause.QUARANTINED)
 def _explain_suspect(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Show what the operator knows of the cluster, if one is running."""
+    if not exam.live.leader:
+        return
     for each in (each.cluster for each in exam.clusters if each.cluster.ref == problem.about):
         yield "# No command mends the cluster itself. This shows what Ballast knows of it:"
         yield exam.shell.command("ballast", "explain", "--", each.server)
