@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from ballast.demo.argocd import pod_ip
 from ballast.model.memory import MIB
 from ballast.model.names import REPLICAS_VARIABLE
-from tests.e2e.test_doctor import findings, mend
+from tests.support.doctor import findings, mend
 from tests.support.memory import BASE, memory_page
 from tests.support.metrics_pod import MetricsPod
 from tests.support.waiting import eventually

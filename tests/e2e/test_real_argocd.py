@@ -15,7 +15,7 @@ import yaml
 from ballast.decide.argocd import LISTED_SECONDS
 from ballast.demo.api import path_of
 from ballast.model.memory import MIB
-from tests.e2e.test_doctor import findings, mend
+from tests.support.doctor import findings, mend
 from tests.support.isolation import isolated, loopback_alias
 from tests.support.real_argocd import RealArgoCD
 from tests.support.waiting import consistently, eventually

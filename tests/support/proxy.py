@@ -59,6 +59,7 @@ class Rule:
     status: int | None = None
     before: Callable | None = None
     after: Callable | None = None
+    page: Callable | None = None
     hits: list = field(default_factory=list)
     lifted: threading.Event = field(default_factory=threading.Event)
 
@@ -132,6 +133,10 @@ class Proxy:
     def after(self, callback, method="", path="", times=1, skip=0):
         """Call `callback(request)` when the API server has acted and the client has not heard."""
         return self._add(Rule(method, path, times, skip, after=callback))
+
+    def serve(self, page, path):
+        """Answer each GET that the API server authorizes with the text `page(request)`."""
+        return self._add(Rule("GET", path, None, 0, page=page))
 
     def refuse(self):
         """Close the port and every open connection, until `heal`."""
@@ -246,9 +251,12 @@ class _Handler(BaseHTTPRequestHandler):
         request.status = response.status
         if rule.after:
             rule.after(request)
-        self.answer(
-            response.status, response.getheaders(), iter(lambda: response.read1(65536), b"")
-        )
+        if rule.page and response.status not in (401, 403):
+            response.read()
+            self.answer(200, [("Content-Type", "text/plain")], [rule.page(request).encode()])
+        else:
+            chunks = iter(lambda: response.read1(65536), b"")
+            self.answer(response.status, response.getheaders(), chunks)
         response.close()
 
     def refuse(self, request, code):
