@@ -10,7 +10,7 @@ import yaml
 from ballast.demo.api import RequestFailed, path_of
 from ballast.demo.control_plane import definitions
 from ballast.demo.processes import BALLAST, LOOPBACK, free_port
-from ballast.model.names import REFRESH, SKIP_RECONCILE
+from ballast.model.names import REFRESH, REPLICAS_VARIABLE, SKIP_RECONCILE
 from ballast.views.crd import manifest
 from tests.generated.chart import CHART, ROOT, rendered
 from tests.support.api import Client
@@ -267,6 +267,24 @@ def test_an_upgrade_turns_on_the_nudge_that_an_earlier_crd_stored_as_off(argocd,
     # The runbook's way to suspend leaves nothing for a later upgrade to conflict with.
     for suspend in ("true", "false"):
         helm(*upgrade, "--set", f"policy.spec.suspend={suspend}")
+
+
+def test_the_check_before_an_uninstall_refuses_under_a_ceiling_and_names_the_way_out(
+    plane, argocd, helm, ballast
+):
+    argocd.install(shards=3, env={REPLICAS_VARIABLE: "32"})
+    argocd.add_cluster("a", apps=1)
+    argocd.edit_cluster("a", manager="ballast", shard=2)
+    helm("install", "ballast", CHART, "--set", "policy.spec.scaling.ceiling=32")
+    pod = yaml.safe_load(helm("get", "hooks", "ballast"))["spec"]["template"]["spec"]
+    its_own = plane.kubeconfig(argocd.namespace, token_of(argocd, pod["serviceAccountName"]))
+    check = pod["containers"][0]["args"]
+    refusal = " ".join(ballast(*check, kubeconfig=its_own, code=1).err.split())
+    assert "remove spec.scaling.ceiling" in refusal and "variable set to 3" in refusal
+
+    argocd.controller.scale(3)
+    ballast(*check, kubeconfig=its_own, code=0)
+    assert argocd.shards() == {"a": 2}
 
 
 def test_the_plain_manifests_work_in_another_namespace(argocd, kubectl, start_pod, tmp_path):

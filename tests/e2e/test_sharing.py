@@ -91,6 +91,16 @@ def test_an_application_that_admission_forbids_does_not_hold_up_the_others(
     eventually(lambda: parts(argocd) == {0: 4, 1: 4, 2: 4})
 
 
+def test_a_move_leaves_a_pending_hard_refresh_as_it_is(argocd, start_operator):
+    argocd.patch_apps("big", {"metadata": {"annotations": {REFRESH: "hard"}}})
+    put_in_template(argocd, SHARING)
+    argocd.controller.roll()
+    argocd.set_policy(moves=UNPACED, split=SPLIT)
+    start_operator()
+    eventually(lambda: parts(argocd) == {0: 4, 1: 4, 2: 4})
+    assert {each[REFRESH] for each in marks(argocd)} == {"hard"}
+
+
 def test_the_printed_patch_and_policy_are_all_that_it_takes(
     argocd, start_operator, ballast, kubectl, tmp_path
 ):

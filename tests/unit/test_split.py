@@ -11,6 +11,7 @@ from ballast.model.fleet import Strategy
 from ballast.model.messages import BadInput
 from ballast.whatif.plan import make_plan
 from ballast.whatif.split import divide_cluster, share_cluster
+from tests.support.resizing import AutoWorld
 from tests.support.world import even
 
 PATH = Path(__file__).parents[1] / "data/fleet.yaml"
@@ -85,3 +86,13 @@ def test_a_shard_that_is_being_drained_is_no_member():
     assert sorted(share_cluster(fleet, plan, "c3", None, "image").members) == [0, 1, 2]
     with pytest.raises(BadInput, match="neither drained nor down"):
         share_cluster(fleet, plan, "c0", [0, 3], "image")
+
+
+def test_a_shard_that_a_scale_down_is_emptying_is_no_member():
+    world = AutoWorld(4, apps=4)
+    world.play()
+    world.set_policy(scaling={"shards": 2})
+    world.run(60, reconciling=False)
+    assert world.workload.replicas == 4 and world.resizing.reason == "Preparing"
+    fleet, plan = world.fleet_and_plan()
+    assert sorted(share_cluster(fleet, plan, "c0", None, "image").members) == [0, 1]
