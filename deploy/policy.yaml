@@ -7,7 +7,7 @@ metadata:
   labels:
     app.kubernetes.io/component: operator
     app.kubernetes.io/name: ballast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   moves:
     nudge: true

@@ -1,3 +1,3 @@
 """Ballast assigns Argo CD's clusters to application-controller shards."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -74,9 +74,9 @@ class Stage:
     def get(self, *what):
         return json.loads(self.kubectl("get", *what, "-o", "json"))
 
-    def apply(self, objects):
+    def apply(self, objects, *flags):
         listed = {"apiVersion": "v1", "kind": "List", "items": list(objects)}
-        self.kubectl("apply", "--server-side", "-f", "-", stdin=json.dumps(listed).encode())
+        self.kubectl("apply", "--server-side", *flags, "-f", "-", stdin=json.dumps(listed).encode())
 
     # Setting up, and clearing away
 

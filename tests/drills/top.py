@@ -39,7 +39,7 @@ def _planted(stage, noisy, restless):
     crd, *objects = fleets.noise(noisy)
     stage.apply([crd])
     stage.kubectl("wait", "--for=condition=Established", f"crd/{crd['metadata']['name']}")
-    stage.apply(objects)
+    stage.apply(objects, "-n", noisy)
     (secret,), (_, *apps) = fleets.secrets(LOST, *stage.login()), fleets.applications(LOST)
     # The drills' own Git service has nothing on this port.
     secret["stringData"] |= {"server": "https://git:6443", "shard": "2"}

@@ -1,17 +1,25 @@
 """The chart, as the real helm renders it with no cluster."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
 import yaml
 
+from ballast import __version__
 from ballast.demo.binaries import binary
 from ballast.demo.processes import environment
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts" / "ballast"
 HELM_LABELS = ("app.kubernetes.io/instance", "app.kubernetes.io/managed-by", "helm.sh/chart")
+
+
+def description():
+    """Chart.yaml, with the package's version."""
+    text = (CHART / "Chart.yaml").read_text()
+    return re.sub(r"(?m)^(version|appVersion): .*", rf'\1: "{__version__}"', text)
 
 
 def template(values=None, namespace="argocd"):

@@ -6,6 +6,7 @@ from ballast.views.crd import manifest_text
 from tests.generated import chart, dashboard, references, values
 
 FILES = {
+    "charts/ballast/Chart.yaml": chart.description,
     "crds/shardpolicies.yaml": manifest_text,
     "charts/ballast/crds/shardpolicies.yaml": manifest_text,
     "charts/ballast/values.schema.json": values.schema_text,

@@ -20,6 +20,7 @@ from ballast.discovery.configmaps import ConfigMap
 from ballast.discovery.inventory import Inventory
 from ballast.discovery.wire import go_integer
 from ballast.model.fleet import Strategy
+from ballast.model.history import History
 from ballast.model.names import PREFIX, REPLICAS_VARIABLE
 from ballast.model.objects import (
     App,
@@ -34,7 +35,7 @@ from ballast.model.objects import (
 )
 from ballast.model.policy import PolicySpec
 from ballast.model.snapshot import Sample, Scrape
-from ballast.model.stored import STATE
+from ballast.model.stored import HISTORY, STATE
 from ballast.whatif.fleet import fleet_of
 from ballast.whatif.plan import make_plan
 from ballast.whatif.survey import survey
@@ -239,6 +240,20 @@ class World:
         state = STATE.decode(stored["data"] | stored["binaryData"])
         self.inventory.configmaps.put(STATE.configmap, ConfigMap(state=state))
 
+    @property
+    def history(self):
+        return self.inventory.configmaps.get(HISTORY.configmap, ConfigMap()).history or History()
+
+    def copy_history(self):
+        """As the publisher does."""
+        if (
+            self.state
+            and self.state.entries
+            and self.state.entries[-1].serial > self.history.serial
+        ):
+            history = self.history.plus(self.state.entries)
+            self.inventory.configmaps.put(HISTORY.configmap, ConfigMap(history=history))
+
     def snapshot(self):
         return replace(
             self.inventory.snapshot(),
@@ -279,6 +294,7 @@ class World:
                 self.writes.append((self.now, write.server, write.shard))
         if crash_after is None:
             self.written = {w.server: decided_at for w in decision.writes if w.server not in failed}
+            self.copy_history()
             self.nudges += decision.nudges
             for key in decision.nudges:
                 self.inventory.apps.put(key, replace(self.inventory.apps.get(key), refreshing=True))

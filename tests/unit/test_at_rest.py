@@ -35,7 +35,7 @@ def test_a_busy_hour_moves_nothing_however_busy_it_is():
     for _ in range(3):
         world.set_apps("c0", 200)
         assert world.run(HOUR).condition("Balanced").reason == "MovesProvisional"
-        assert plan_status(world).provisional and "provisional" in overview(world.report, None)
+        assert plan_status(world).provisional and "provisional" in overview(world.report, None, 0)
         world.set_apps("c0", 10)
         world.run(60)
     assert not world.moves() and world.report.holds("Balanced") and not plan_status(world)

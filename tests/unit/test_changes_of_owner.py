@@ -37,7 +37,7 @@ def test_a_new_cluster_that_a_pod_has_started_on_stays_there():
         world.run(3600)
         arrive_on_a_full_shard(world, **started)
         written = [shard for _, server, shard in world.writes if server == server_of("new")]
-        assert written == [by_default(world, "new")] and not world.cluster("new").handover
+        assert written == [by_default(world, "new")] and not world.moves()
 
 
 def first_placement(world):
@@ -239,11 +239,11 @@ def test_an_error_from_a_pod_that_did_not_have_the_cluster_is_not_the_applicatio
     assert app.disowned and not app.own_error
 
 
+@pytest.mark.parametrize("missed", [DISOWNED, {"reconciled_at": 0}], ids=["error", "ignored"])
 @pytest.mark.parametrize(("enabled", "nudges"), [("true", 1), ("false", 0)])
-def test_an_error_on_a_new_cluster_is_cleared_though_nothing_moved(enabled, nudges):
+def test_an_application_that_its_pod_saw_before_the_secret_is_nudged(missed, enabled, nudges):
     world = even(2)
-    world.add("new", apps=2, settings={"enabled": enabled})
-    world.edit_apps("new", reconciled_at=0)
-    world.edit_apps("new", 1, disowned=True)
+    world.add("new", apps=3, settings={"enabled": enabled}, created_at=START - 5)
+    world.edit_apps("new", 1, **missed)
     world.run(3, reconciling=False)
-    assert len(world.nudges) == nudges and not world.moves()
+    assert len(world.nudges) == nudges and not world.moves() and not world.said("Placed")

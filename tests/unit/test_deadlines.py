@@ -95,6 +95,8 @@ def test_a_warning_shard_sheds_at_the_end_of_its_dwell_and_is_refilled_once_it_h
     moves = {"settleSeconds": 33, "cooldownSeconds": 0, "maxPerInterval": 100}
     world = World(2, health=health, moves=moves)
     world.add_all({f"c{n}": 1 for n in range(24)}, {f"c{n}": n % 2 for n in range(24)})
+    # Without a timer, pods that reconcile nothing have not stopped.
+    world.configure("argocd-cm", {"timeout.reconciliation": "0"})
     world.run()
     world.set_pod(1, crash="Error")
     assert set(quietly(world)) == {77, 533}

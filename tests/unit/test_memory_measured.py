@@ -279,4 +279,4 @@ def test_every_output_has_the_same_figures():
     assert any({"name": "a", "memoryMiB": size}.items() <= each.items() for each in listed)
     assert f"Memory {pod.target_mib} MiB (measured), of a capacity of 800" in shard["summary"]
     assert f"adds {size} MiB to its pod (measured)" in explanation(world.cluster("a"))
-    assert f" {pod.mib} " in overview(report, None)
+    assert f" {pod.mib} " in overview(report, None, 0)

@@ -101,7 +101,7 @@ def test_nothing_published_passes_a_mebibyte_and_what_is_cut_is_said(naming, sha
     listed = sum(len(json.loads(each["data"]["clusters.json"])) for each in written.values())
     omitted = sum(int(each["data"].get("omitted", 0)) for each in written.values())
     assert listed + omitted == MAX_CLUSTERS and listed > 1000 and len(stored.clusters) > 1000
-    said = " ".join(overview(stored, "leader").split())
+    said = " ".join(overview(stored, "leader", 0).split())
     assert f"Fleet: {MAX_CLUSTERS:,} clusters" in said
     whole = stored == replace(report, vitals=())
     assert whole or f"see {len(stored.clusters):,} of {MAX_CLUSTERS:,} clusters" in said

@@ -125,6 +125,7 @@ def run_with_poison(world, seconds):
                 world.set_pod(shard, ready=False, crash="Error")
             else:
                 world.set_pod(shard)
+                world.reconcile(*(name for name, at in world.shards().items() if at == shard))
         world.run(30)
 
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ballast.cli.override import assignments, seconds_of
+from ballast.cli.options import seconds_of
+from ballast.cli.override import assignments
 from ballast.decide.settings import PARSERS, BadSetting, parse
 from ballast.model.messages import BadInput
 from ballast.model.policy import PolicySpec
@@ -68,13 +69,13 @@ def test_any_text_gives_a_value_or_a_printable_remedy(key, text):
 
 @pytest.mark.parametrize("text", ["90m", "1h30m", "1h 30m", "1.5h", " 90M\n", "5400s"])
 def test_spellings_of_an_overrides_duration(text):
-    assert seconds_of(text) == 5400
+    assert seconds_of(text, "--for", 30) == 5400
 
 
 @pytest.mark.parametrize("text", ["90", "1,5h", "2h30", "-1h", "0s", "31d", "1mo", "", "soon"])
 def test_a_doubtful_duration_is_refused(text):
     with pytest.raises(BadInput, match="such as 90m"):
-        seconds_of(text)
+        seconds_of(text, "--for", 30)
 
 
 def test_an_overrides_words():

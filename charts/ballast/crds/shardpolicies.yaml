@@ -175,6 +175,55 @@ spec:
                     maximum: 1000
                     default: 10
                 default: {}
+              rebalance:
+                description: Gates for the moves that only balance, and for resizes
+                  to a recommendation.
+                type: object
+                properties:
+                  approval:
+                    description: With Manual, only an approved plan runs.
+                    type: string
+                    enum:
+                    - Automatic
+                    - Manual
+                    default: Automatic
+                  approved:
+                    description: The ID of the plan that may run.
+                    type: string
+                    maxLength: 64
+                  windows:
+                    description: When a plan may run. Without any, at any time.
+                    type: array
+                    maxItems: 20
+                    items:
+                      type: object
+                      required:
+                      - schedule
+                      - duration
+                      properties:
+                        schedule:
+                          description: When it begins, as cron's minute, hour, day,
+                            month and weekday.
+                          type: string
+                          pattern: ^ *([^ ]+ +){4}[^ ]+ *$
+                          maxLength: 200
+                        duration:
+                          description: How long it lasts, such as 1h30m.
+                          type: string
+                          pattern: ^([0-9]{1,4}([.][0-9]{1,3})?[hms]){1,3}$
+                        timeZone:
+                          description: The schedule's, such as Europe/Berlin.
+                          type: string
+                          maxLength: 64
+                          default: UTC
+                        kind:
+                          description: A deny window overrules any allow window.
+                          type: string
+                          enum:
+                          - allow
+                          - deny
+                          default: allow
+                default: {}
               health:
                 description: When a shard is warning or critical.
                 type: object
@@ -845,3 +894,29 @@ spec:
                     description: 'It may still change or go: figures are missing,
                       or its gain has not lasted.'
                     type: boolean
+                  id:
+                    description: What `ballast approve` takes. A provisional plan
+                      has none.
+                    type: string
+                  shards:
+                    description: The shard count that a resize goes to.
+                    type: integer
+                  endsAt:
+                    description: About when it will be over. Absent while it waits
+                      for a person.
+                    type: string
+              window:
+                description: Absent unless spec.rebalance has windows.
+                type: object
+                required:
+                - open
+                properties:
+                  open:
+                    description: A plan may run now.
+                    type: boolean
+                  opensAt:
+                    description: When the next window opens.
+                    type: string
+                  closesAt:
+                    description: When the open window ends.
+                    type: string

@@ -61,7 +61,7 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [update]
-    resourceNames: [ballast-state]
+    resourceNames: [ballast-state, ballast-history]
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [update, delete]

@@ -19,17 +19,17 @@ import msgspec
 from msgspec.structs import replace
 
 from ballast.cli.options import tell
-from ballast.discovery.inventory import CONFIGMAP, POLICY, Inventory, in_force
+from ballast.discovery.inventory import CONFIGMAP, POLICY, Inventory, Kind, in_force
 from ballast.discovery.metrics import Smoother
 from ballast.discovery.wire import at_any_depth
-from ballast.kube.api import Api, ApiError, resource_path
+from ballast.kube.api import JSON_PATCH, Api, ApiError, resource_path
 from ballast.kube.config import Access
 from ballast.kube.lease import RENEW_EVERY, REPORT_AS_OF, REPORT_BEHIND, LeaseRecord, read_lease
 from ballast.kube.reflector import Source, pages, read_page
 from ballast.kube.watches import read_once
 from ballast.kube.writes import Writer
 from ballast.model.messages import BallastError, some
-from ballast.model.names import the_one_named
+from ballast.model.names import FIELD_MANAGER, the_one_named
 from ballast.model.objects import Pod, Policy
 from ballast.model.policy import PolicySpec
 from ballast.model.report import ClusterReport, Report
@@ -115,6 +115,18 @@ async def update_stored(api: Api, stored: StoredFormat[T], change: Callable[[T |
         else:
             return CONFIGMAP.decode(raw)[0].resource_version
     raise BallastError(f"ConfigMap {stored.configmap} keeps changing. Try again.")
+
+
+async def give_up_fields(api: Api, kind: Kind, name: str) -> bool:
+    """Remove Ballast from the field managers of an object's spec, and return whether it was one."""
+    document = msgspec.json.decode(await api.find(path := api.path(kind, name)) or b"{}")
+    for position, each in enumerate(document.get("metadata", {}).get("managedFields", ())):
+        if each["manager"] == FIELD_MANAGER and each.get("subresource") != "status":
+            entry = f"/metadata/managedFields/{position}"
+            test = {"op": "test", "path": entry, "value": each}
+            await api.send("PATCH", path, [test, {"op": "remove", "path": entry}], JSON_PATCH)
+            return True
+    return False
 
 
 async def read_policy(api: Api) -> Policy | None:
@@ -287,7 +299,8 @@ async def _scrape(api: Api, pod: Pod, snapshot: Snapshot) -> Scrape:
     async with api.open("GET", path, headers=headers, deadline=probe.timeout_seconds) as response:
         page, now = await read_body(response), time.time()
     sample = read_sample(page, pod, snapshot.stand_ins)
-    scrape = Smoother().absorb(snapshot.scrapes.get(pod.name, Scrape()), sample, now, 0)
+    before = replace(snapshot.scrapes.get(pod.name, Scrape()), usage=None)
+    scrape = Smoother().absorb(before, sample, now, 0)
     # A command cannot wait for the readings that the operator would, so the last one counts.
     usage = None if sample.memory_mib is None else Usage(sample.memory_mib, False, 0, ())
     return replace(scrape, usage=usage)

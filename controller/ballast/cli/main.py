@@ -23,6 +23,8 @@ _COMMANDS = {
     "split": "whatif",
     "status": "status",
     "explain": "status",
+    "history": "changes",
+    "approve": "changes",
     "drain": "drain",
     "override": "override",
     "release": "release",

@@ -1,6 +1,7 @@
 """The flags that the commands share, and how the commands print results and messages."""
 
 import io
+import re
 import sys
 from collections.abc import Callable
 from enum import StrEnum
@@ -9,7 +10,10 @@ from typing import Annotated
 import msgspec
 import typer
 
+from ballast.model.messages import BadInput, quoted
 from ballast.views.text import printable
+
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class OutputFormat(StrEnum):
@@ -31,6 +35,19 @@ Namespace = Annotated[
     ),
 ]
 Output = Annotated[OutputFormat, typer.Option("--output", "-o", help="The output format.")]
+
+
+def seconds_of(text: str, flag: str, most_days: int) -> float:
+    """Return the seconds in the value of a flag, such as 90m or 1h30m."""
+    part = r"([0-9]{1,9}(?:\.[0-9]{1,2})?) ?([smhd]) ?"
+    compact = text.strip().lower()
+    # The whole text must match: a lenient parser reads "1,5h" as five hours.
+    parts = re.findall(part, compact) if re.fullmatch(f"(?:{part})+", compact) else []
+    seconds = sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
+    if not 1 <= seconds <= most_days * _SECONDS_PER_UNIT["d"]:
+        limits = f"from 1s to {most_days}d"
+        raise BadInput(f"{flag} {quoted(text)}: write a time {limits}, such as 90m or 1h30m.")
+    return seconds
 
 
 def _yaml(document: object) -> str:

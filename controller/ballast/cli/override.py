@@ -4,14 +4,22 @@ Overrides are stored in the ConfigMap ballast-overrides, where the operator read
 checked here with the operator's own parsers, so that a mistake is reported to whoever made it.
 """
 
-import re
 import time
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
+from ballast.cli.options import (
+    Context,
+    Kubeconfig,
+    Namespace,
+    Output,
+    OutputFormat,
+    seconds_of,
+    show,
+    tell,
+)
 from ballast.model.messages import BadInput, BallastError, quoted, timestamp
 from ballast.model.names import PREFIX
 from ballast.model.policy import PolicySpec
@@ -22,23 +30,7 @@ from ballast.views.text import table
 if TYPE_CHECKING:
     from ballast.kube.api import Api
 
-_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
 _MAX_REASON_LENGTH = 200
-
-
-def seconds_of(text: str) -> float:
-    """Return the seconds in a value of --for, such as 90m or 1h30m."""
-    from ballast.decide.settings import MAX_OVERRIDE_DAYS
-
-    part = r"([0-9]{1,9}(?:\.[0-9]{1,2})?) ?([smhd]) ?"
-    compact = text.strip().lower()
-    # The whole text must match: a lenient parser reads "1,5h" as five hours.
-    parts = re.findall(part, compact) if re.fullmatch(f"(?:{part})+", compact) else []
-    seconds = sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
-    if not 1 <= seconds <= MAX_OVERRIDE_DAYS * _SECONDS_PER_UNIT["d"]:
-        limits = f"from 1s to {MAX_OVERRIDE_DAYS}d"
-        raise BadInput(f"--for {quoted(text)}: write a time {limits}, such as 90m or 1h30m.")
-    return seconds
 
 
 def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float) -> dict[str, str]:
@@ -124,6 +116,7 @@ def override(
 ) -> None:
     """Override a cluster's settings for a while, without editing its Secret."""
     from ballast.cli import live
+    from ballast.decide.settings import MAX_OVERRIDE_DAYS
     from ballast.discovery.credentials import with_stand_ins
     from ballast.model.stored import OVERRIDES
 
@@ -132,7 +125,7 @@ def override(
     if len(reason) > _MAX_REASON_LENGTH:
         raise BadInput(f"--reason is too long. Write at most {_MAX_REASON_LENGTH} characters.")
     now = time.time()
-    end = round(now + seconds_of(duration))
+    end = round(now + seconds_of(duration, "--for", MAX_OVERRIDE_DAYS))
 
     async def work(api: "Api") -> list[Override]:
         spec = await live.read_spec(api)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
 from ballast.model.messages import BadInput, BallastError, counted, some
-from ballast.model.names import API_VERSION, FIELD_MANAGER, REPLICAS_VARIABLE
+from ballast.model.names import API_VERSION, REPLICAS_VARIABLE
 from ballast.model.policy import Mode, Moves
 from ballast.model.problems import Cause
 from ballast.model.state import State
@@ -294,20 +294,13 @@ async def _nudge(api: "Api", servers: Sequence[str]) -> None:
 
 async def _give_back_count(workload: "Workload", api: "Api") -> None:
     """Remove Ballast from the controller's field managers, so that Helm may set the count again."""
-    import msgspec
-
+    from ballast.cli import live
     from ballast.discovery.inventory import ARGO_RESOURCE, STATEFULSET
-    from ballast.kube.api import JSON_PATCH
 
     kind, name = (
         (ARGO_RESOURCE, workload.owner) if workload.owner else (STATEFULSET, workload.ref.name)
     )
-    document = msgspec.json.decode(await api.find(path := api.path(kind, name)) or b"{}")
-    managers = [each["manager"] for each in document.get("metadata", {}).get("managedFields", ())]
-    if FIELD_MANAGER in managers:
-        entry = f"/metadata/managedFields/{managers.index(FIELD_MANAGER)}"
-        test = {"op": "test", "path": f"{entry}/manager", "value": FIELD_MANAGER}
-        await api.send("PATCH", path, [test, {"op": "remove", "path": entry}], JSON_PATCH)
+    if await live.give_up_fields(api, kind, name):
         tell(f"Gave up the shard count of {kind.name} {name}, so an upgrade may set it again.")
 
 

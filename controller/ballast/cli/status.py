@@ -1,6 +1,7 @@
 """`ballast status` and `ballast explain`, which print the report that the operator has stored."""
 
 import sys
+import time
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -28,7 +29,7 @@ def _print(report: Report, leader: str | None, output: OutputFormat, signals: bo
     from ballast.views.tables import spread, spread_table
 
     document = report_document(report, leader)
-    text = overview(report, leader)
+    text = overview(report, leader, time.time())
     if signals:
         rows = [(c.applied, c.signals) for c in report.clusters if c.applied is not None]
         spreads = spread(rows, [shard.shard for shard in report.shards])

@@ -6,8 +6,9 @@ from ballast.decide.applications import ApplicationPlan, after_sidecar_restarts,
 from ballast.decide.assessment import Assessment
 from ballast.decide.clusters import departed_records
 from ballast.decide.forecast import forecast_memory
+from ballast.decide.history import unrecorded_entries
 from ballast.decide.pacing import Paced, pace, unpaced
-from ballast.decide.report import build_report
+from ballast.decide.report import advice_ages, build_report
 from ballast.decide.resize import ResizeStep, advance_resize
 from ballast.decide.sizing import asked_by, chosen_count, recommend_shards
 from ballast.decide.targets import layout_of, targets_to_store
@@ -27,9 +28,13 @@ def act(assessment: Assessment) -> Decision:
     forecast = forecast_memory(assessment)
 
     findings = merged(each.findings for each in (assessment, applications, forecast, resize, paced))
-    state = _next_state(assessment, applications, resize, paced)
+    report = build_report(assessment, applications, sizing, resize, paced, forecast, findings)
+    advised_at = advice_ages(inputs, report.problems)
+    state = replace(_next_state(assessment, applications, resize, paced), advised_at=advised_at)
     return Decision(
-        report=build_report(assessment, applications, sizing, resize, paced, forecast, findings),
+        report=replace(
+            report, advised_at={k.partition(" ")[0]: at for k, at in advised_at.items()}
+        ),
         state=state if state != inputs.snapshot.state else None,
         writes=paced.writes,
         application_moves=applications.application_moves,
@@ -37,7 +42,7 @@ def act(assessment: Assessment) -> Decision:
         nudges=(*assessment.handovers.nudges, *after_sidecar_restarts(assessment)),
         notices=findings.notices,
         landed=assessment.clusters.landed,
-        handover_seconds=assessment.handovers.seconds,
+        handover_seconds=tuple(assessment.handovers.confirmed.values()),
         wake_at=inputs.now if resize.plan_is_stale or paced.batch_is_full else findings.wake_at,
         watched=frozenset(findings.watched),
         asks_pods=assessment.clusters.asks_pods,
@@ -99,4 +104,7 @@ def _next_state(
         peaks=dict(assessment.memory.peaks),
         strays=dict(assessment.memory.strays),
         disproved=assessment.clusters.disproved,
+        plan=resize.plan,
+        withdrawn=assessment.review.withdrawn,
+        entries=unrecorded_entries(assessment, resize.plan),
     )

@@ -15,9 +15,10 @@ from ballast.decide.kills import Kills, judge_kills
 from ballast.decide.lasting import Lasting, judge_lasting
 from ballast.decide.load import Loads, weigh_clusters
 from ballast.decide.memory import Memory, size_memory
+from ballast.decide.review import Review, propose, review_plan
 from ballast.decide.sharing import SharedClusters, find_shared
 from ballast.decide.suspects import quarantine
-from ballast.decide.targets import Targets, explain_targets, pose_question, solve
+from ballast.decide.targets import Targets, explain_targets, pose_question
 from ballast.decide.topology import Topology
 from ballast.decide.watchdog import Claims, Stalls, check_claims, find_stalls
 from ballast.model.decision import Findings, merged
@@ -54,6 +55,8 @@ class Assessment(Struct, frozen=True):
     targets: Targets
     # Has the gain of a plan that only balances lasted for long enough?
     lasting: Lasting
+    # Which plan is in force, is it approved, and is a window open?
+    review: Review
     # Those of all the stages, after the problems that came with the snapshot.
     findings: Findings
 
@@ -86,8 +89,11 @@ def assess(inputs: Inputs, topology: Topology, cache: Cache) -> Assessment:
     handovers = follow_handovers(inputs, clusters)
     stalls = find_stalls(inputs, shards, clusters)
     claims = check_claims(inputs, shards, clusters)
-    targets = solve(pose_question(inputs, shards, kills, shared, loads, memory))
+    question = pose_question(inputs, shards, kills, shared, loads, memory)
+    proposal = propose(inputs, clusters, question)
+    targets = proposal.targets
     lasting = judge_lasting(inputs, targets, has_figures=loads.measured and not memory.measuring)
+    review = review_plan(inputs, proposal, lasting)
 
     stages = (topology, shards, clusters, shared, loads, memory, kills, handovers, stalls, claims)
     findings = merged(
@@ -96,6 +102,7 @@ def assess(inputs: Inputs, topology: Topology, cache: Cache) -> Assessment:
             *(stage.findings for stage in stages),
             *explain_targets(shards, clusters, shared, targets),
             lasting.findings,
+            review.findings,
         ]
     )
-    return Assessment(inputs, *stages, targets, lasting, findings)
+    return Assessment(inputs, *stages, targets, lasting, review, findings)

@@ -310,7 +310,7 @@ def _follow_intent(
         return record, None, NOTHING
     hits = [secret.shard == intent.value for secret in cluster.secrets]
     if (hits and all(hits)) or facts.written_at == intent.at:
-        landed = Landed(cluster.name, intent, cluster.tally.apps)
+        landed = Landed(cluster.name, cluster.server, intent, cluster.tally.apps)
         return record.landed(intent, now, cluster.tally), landed, _announce(cluster, intent)
     if any(hits):
         # It is half written. `resolve_ownership` has it finished.

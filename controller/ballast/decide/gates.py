@@ -18,7 +18,7 @@ from ballast.decide.targets import cooldown_ends
 from ballast.model.decision import NOTHING, Findings, wake_at, watch
 from ballast.model.messages import counted, timestamp
 from ballast.model.placement import Reason
-from ballast.model.policy import Mode
+from ballast.model.policy import Approval, Mode
 from ballast.model.report import Wait, Waiting
 from ballast.model.snapshot import Refusal
 from ballast.model.state import Change, PodSymptom
@@ -141,6 +141,21 @@ def why_write_waits(inputs: Inputs, assessed: AssessedCluster) -> Delay | None:
     if assessed.required_write is Change.RECORD and inputs.snapshot.claims_pending:
         return delay(Wait.NO_DATA, "the pods are being asked which of them runs it")
     return None
+
+
+def delay_for_review(assessment: Assessment, server: str) -> Delay | None:
+    """Return a Delay for a move of a gated plan, until that is approved and a window is open."""
+    review, plan = assessment.review, assessment.review.plan
+    if server not in assessment.targets.gated:
+        return None
+    if assessment.inputs.spec.rebalance.approval is Approval.MANUAL:
+        if plan is None or server not in plan.moves:
+            return delay(Wait.APPROVAL, "it is in no plan yet, and needs an approved one")
+        if not plan.approved:
+            return delay(Wait.APPROVAL, f"`ballast approve {plan.id}` lets it move")
+    if review.is_open or server in review.finishing:
+        return None
+    return delay(Wait.WINDOW, review.next_opening)
 
 
 def why_move_waits(

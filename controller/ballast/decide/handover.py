@@ -5,8 +5,8 @@ not notice what has drifted since the old pod let go. So Ballast nudges every Ap
 asks it to refresh. The former pod may still work on what is left in its queue, and then stores an
 error, since it no longer has the cluster. Such a "disowned" Application is nudged again.
 
-Argo CD leaves such errors by itself too, when a pod sees a new Application before its cluster's
-Secret. So a cluster that has them is followed even if Ballast never changed its owner.
+A pod that sees a new Application before its cluster's Secret leaves such an error too, or ignores
+the Application until it is next due. So a new cluster is followed even where nothing placed it.
 """
 
 from collections.abc import Mapping
@@ -42,8 +42,8 @@ class Handovers(Struct, frozen=True):
     overdue: frozenset[str]
     # The Applications to refresh, as namespace/name.
     nudges: tuple[str, ...]
-    # How long each newly confirmed handover took.
-    seconds: tuple[float, ...]
+    # By server: how long each newly confirmed handover took.
+    confirmed: Mapping[str, float]
     findings: Findings
 
 
@@ -66,11 +66,17 @@ def follow_handovers(inputs: Inputs, clusters: Clusters) -> Handovers:
     now = inputs.now
     scrapes = heard(inputs.snapshot)
     advanced, unconfirmed = {}, {}
-    overdue, seconds, findings = [], [], []
+    overdue, findings = [], []
+    confirmed = {}
     nudges: list[str] = []
     for server, each in clusters.by_server.items():
         cluster, handover = each.cluster, each.record.handover
-        if not handover and cluster.tally.disowned and (handover := _arrival(inputs, each)):
+        unaided = each.facts.record.arriving and not each.record.arriving
+        if (
+            not handover
+            and (unaided or cluster.tally.disowned)
+            and (handover := _arrival(inputs, each))
+        ):
             advanced[server] = handover
         if not handover:
             continue
@@ -95,7 +101,7 @@ def follow_handovers(inputs: Inputs, clusters: Clusters) -> Handovers:
         elif not handover.confirmed and _taken_over(cluster, handover, scrapes):
             first_at = handover.confirmed_at or now
             handover = advanced[server] = replace(handover, confirmed=True, confirmed_at=first_at)
-            seconds.append(max(0, now - handover.began_at))
+            confirmed[server] = max(0, now - handover.began_at)
 
         deadline = handover.began_at + inputs.spec.moves.confirm_seconds
         findings.append(_explain(cluster, handover, late=now >= deadline))
@@ -107,15 +113,16 @@ def follow_handovers(inputs: Inputs, clusters: Clusters) -> Handovers:
             if now >= deadline:
                 overdue.append(server)
     return Handovers(
-        advanced, unconfirmed, frozenset(overdue), tuple(nudges), tuple(seconds), merged(findings)
+        advanced, unconfirmed, frozenset(overdue), tuple(nudges), confirmed, merged(findings)
     )
 
 
 def _arrival(inputs: Inputs, assessed: AssessedCluster) -> Handover | None:
     """Return the handover of a cluster that came to its pod unaided, if Ballast may nudge it."""
-    managed = inputs.spec.writes and assessed.restriction is not Restriction.UNMANAGED
+    nudges = inputs.spec.writes and inputs.spec.moves.nudge and assessed.cluster.tally.witnesses
+    managed = nudges and assessed.restriction is not Restriction.UNMANAGED
     if managed and assessed.applied is not None:
-        return Handover(inputs.now, assessed.applied, Reason.NEW_CLUSTER, confirmed=True)
+        return Handover(inputs.now, assessed.applied, Reason.NEW_CLUSTER)
     return None
 
 

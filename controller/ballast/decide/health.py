@@ -136,9 +136,10 @@ def assess_shards(inputs: Inputs, topology: Topology) -> Shards:
         findings.append(problem(Cause.FROZEN, inputs.policy, message))
 
     shards = []
+    any_passing = any(record.health is PASSING for record, _, _ in judged)
     for number, (record, detail, _) in enumerate(judged):
         weights = _weights(inputs.spec, settings.get(number), record.multiplier)
-        slot, waiting = _slot(inputs, number, record, weights)
+        slot, waiting = _slot(inputs, number, record, weights, any_passing)
         draining = number in drains.every
         if slot.emptying and frozen:
             # In a freeze a critical shard keeps its clusters, unless a person has drained it.
@@ -229,7 +230,7 @@ def _judge(
     if health is not before.health:
         record = replace(record, since=inputs.now)
         # A shard that may have lost clusters must settle before it is refilled.
-        has_shed = inputs.now >= before.since + policy.dwell_seconds and not before.stopped
+        has_shed = inputs.now >= before.since + policy.dwell_seconds
         if before.health is CRITICAL or (health is PASSING and has_shed):
             record = replace(record, returned_at=inputs.now)
         message = f"Shard {number} is {health}" + (f": {seen.detail}" if seen.detail else "")
@@ -396,13 +397,16 @@ def _weights(spec: PolicySpec, own: ShardSetting | None, multiplier: float) -> d
 
 
 def _slot(
-    inputs: Inputs, number: int, record: ShardRecord, weights: dict[Health, int]
+    inputs: Inputs, number: int, record: ShardRecord, weights: dict[Health, int], any_passing: bool
 ) -> tuple[Slot, Findings]:
     """Return the slot that follows from health alone, and when a warning shard starts to shed."""
     if record.health is CRITICAL and not record.looping:
         return Slot(number, weights[PASSING], emptying=Reason.SHARD_CRITICAL), NOTHING
-    if record.killed_at or record.stopped:
+    if record.killed_at:
         return Slot(number, weights[PASSING], intake=0), NOTHING
+    if record.stopped:
+        # If no pod works, the cause is one that they share, and no shard is worse than another.
+        return Slot(number, weights[PASSING], intake=0 if any_passing else None), NOTHING
     sheds_at = record.since + inputs.spec.health.dwell_seconds
     if record.health is WARNING and inputs.now < sheds_at:
         return Slot(number, weights[PASSING], intake=weights[WARNING]), wake_at(sheds_at)

@@ -169,6 +169,8 @@ def _intent(assessment: Assessment, assessed: AssessedCluster, change: Change, t
     if change is Change.REPAIR and reason is Reason.SHARD_GONE:
         source = next((each.shard for each in cluster.secrets if each.shard is not None), None)
     left = None if baseline is None or baseline == to else assessment.shards.each[baseline]
+    plan = assessment.review.plan
+    ungated_move = change is Change.MOVE and not assessment.inputs.spec.rebalance.gated
     return Intent(
         change=change,
         at=assessment.inputs.now,
@@ -179,6 +181,8 @@ def _intent(assessment: Assessment, assessed: AssessedCluster, change: Change, t
         trial_seconds=trial_seconds(assessment.inputs, left) if left else 0,
         reconciled_at=cluster.tally.reconciled_at,
         guessed=assessed.baseline_is_guessed,
+        plan=plan.id if plan and (cluster.server in plan.moves or ungated_move) else "",
+        unready_since=left.record.unready_since if left else None,
     )
 
 
@@ -263,11 +267,15 @@ def _pass_gates(
         to = assessment.targets.placement.shards[server]
         syncing = each.cluster.tally.busy > 0 and not gates.on_dead_shard(assessment, each)
         wait = gates.why_move_waits(assessment, each, departure_at)
+        if held := gates.delay_for_review(assessment, server):
+            # It may wait for days, so it counts as staying, and no other move waits for its room.
+            batch.delays[server] = held if assessment.review.plan else wait or held
+            continue
         # The sync comes last, so that the time allowed for it starts once no other gate is shut.
         if syncing and not wait:
             if (since := each.record.syncing_since) is None:
                 since = batch.syncing_since[server] = assessment.inputs.now
-            can_wait = assessment.lasting.can_wait
+            can_wait = assessment.lasting.can_wait or server in assessment.targets.gated
             wait = gates.delay_for_sync(assessment.inputs, server, since, can_wait)
         if not wait and each.applied in assessment.kills.searched:
             wait = gates.delay_for_trial(assessment, to, to in taken)

@@ -1,8 +1,11 @@
 """Sums a decision up as its report, from which every output for people and programs is made."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+
+import mmh3
 
 from ballast.decide.admission import offer_shards
 from ballast.decide.applications import ApplicationPlan
@@ -13,12 +16,13 @@ from ballast.decide.health import Shards, lately_crashed
 from ballast.decide.inputs import Inputs
 from ballast.decide.pacing import Paced
 from ballast.decide.resize import ResizeStep
+from ballast.decide.review import estimate_end
 from ballast.decide.sizing import Sizing
 from ballast.model.balance import judge_balance
 from ballast.model.decision import Findings
 from ballast.model.messages import counted, some, timestamp
 from ballast.model.objects import Container
-from ballast.model.policy import Mode, PolicySpec
+from ballast.model.policy import Approval, Mode, PolicySpec
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import (
     Balanced,
@@ -37,6 +41,8 @@ from ballast.model.report import (
     not_ready,
 )
 from ballast.model.snapshot import Sample, Snapshot
+from ballast.model.status import PlanStatus, WindowStatus
+from ballast.model.windows import open_until
 
 # These mean that clusters go unreconciled, so they are listed first. The first problem in the
 # list gives the Degraded condition its reason.
@@ -54,6 +60,12 @@ _GRAVEST = (
     Cause.TWO_OWNERS,
     Cause.OVER_CAPACITY,
 )
+_FIGURE = re.compile(r"\b[0-9][0-9,.]*")
+# The reason of Balanced while every move waits for the same gate.
+_GATES: dict[Wait | None, Balanced] = {
+    Wait.APPROVAL: Balanced.AWAITING_APPROVAL,
+    Wait.WINDOW: Balanced.AWAITING_WINDOW,
+}
 
 
 def build_report(
@@ -92,6 +104,8 @@ def build_report(
         recommendation_basis=sizing.basis,
         selector=",".join(f"{key}={value}" for key, value in sorted(labels.items())),
         provisional=assessment.lasting.provisional,
+        plan=_plan(assessment, resize, clusters),
+        window=_window(assessment) if spec.rebalance.windows else None,
         managed_kinds=tuple(sorted(inputs.snapshot.managed_kinds)),
         period_seconds=inputs.snapshot.argo.reconcile_seconds,
         container=controller.workload.container.name if controller else "",
@@ -236,6 +250,49 @@ def _vitals(inputs: Inputs, shards: Shards) -> Iterator[Vitals]:
             yield Vitals(shard.number, pod.restarts, looping, sample.resident_mib, sample.queued)
 
 
+# The plan and its windows
+
+
+def _plan(
+    assessment: Assessment, step: ResizeStep, clusters: Sequence[ClusterReport]
+) -> PlanStatus | None:
+    """Return the size of what is still to be done, and about when that will be over."""
+    inputs, lasting, plan = assessment.inputs, assessment.lasting, step.plan
+    resize = step.resize if step.resize and step.resize.draining else None
+    shards = resize.to if resize else plan.shards if plan else 0
+    moving = [each.signals.applications for each in clusters if each.pending]
+    if not (moving or shards):
+        return None
+    gated = bool(plan or assessment.targets.gated)
+    manual = inputs.spec.rebalance.approval is Approval.MANUAL
+    ends_at = None
+    if inputs.spec.writes and not (gated and manual and not (plan and plan.approved)):
+        # Under a ceiling only the pods that come or go take time, and otherwise every pod does.
+        staying = min(shards, assessment.topology.count) if inputs.spec.scaling.ceiling else 0
+        pods = max(shards, assessment.topology.count) - staying if shards else 0
+        start = max(inputs.now, lasting.due_at)
+        ends_at = estimate_end(inputs, start, len(moving), pods, gated)
+    return PlanStatus(
+        moves=len(moving),
+        applications=sum(moving),
+        provisional=lasting.provisional and not plan,
+        id=plan.id if plan else (resize and resize.plan) or None,
+        shards=shards or None,
+        ends_at=timestamp(ends_at) if ends_at else None,
+    )
+
+
+def _window(assessment: Assessment) -> WindowStatus:
+    review, windows = assessment.review, assessment.inputs.spec.rebalance.windows
+    if review.changes_at == math.inf:
+        return WindowStatus(review.is_open)
+    if not review.is_open:
+        return WindowStatus(False, timestamp(review.changes_at))
+    _, opens_at = open_until(windows, review.changes_at)
+    later = timestamp(opens_at) if opens_at < math.inf else None
+    return WindowStatus(True, later, timestamp(review.changes_at))
+
+
 # Conditions and problems
 
 
@@ -263,7 +320,11 @@ def _balanced(
         waits = Counter(cluster.waiting.reason for cluster in pending if cluster.waiting)
         detail = ", ".join(f"{number} on {wait}" for wait, number in sorted(waits.items()))
         waiting = f", waiting: {detail}" if waits else ""
-        return condition(Balanced.MOVES_PENDING, f"{counted(len(pending), 'move')} to go{waiting}.")
+        gate = next(iter(waits)) if list(waits.values()) == [len(pending)] else None
+        return condition(
+            _GATES.get(gate, Balanced.MOVES_PENDING),
+            f"{counted(len(pending), 'move')} to go{waiting}.",
+        )
     if awaited := [str(shard) for shard in assessment.targets.question.awaited]:
         message = f"Nothing is balanced while a pod is down or just killed: shard {some(awaited)}."
         return condition(Balanced.WAITING_FOR_SHARD, message)
@@ -336,3 +397,16 @@ def _ranked(problems: Sequence[Problem]) -> tuple[Problem, ...]:
 
     by_gravity = sorted(problems, key=lambda each: gravity.get(each.reason, len(gravity)))
     return tuple(sorted(by_gravity, key=turn))
+
+
+def advice_ages(inputs: Inputs, problems: Sequence[Problem]) -> dict[str, float]:
+    """Return since when the advice of each reason has stood. New figures do not make it new.
+
+    A key is the reason, a space and a digest of the words.
+    """
+    words: dict[str, set[str]] = defaultdict(set)
+    for each in problems:
+        if each.advice:
+            words[each.reason].add(f"{each.about}{_FIGURE.sub('', each.message)}")
+    keys = (f"{reason} {mmh3.hash(''.join(sorted(each)))}" for reason, each in words.items())
+    return {key: inputs.previous.advised_at.get(key, inputs.now) for key in keys}

@@ -80,16 +80,17 @@ from ballast.decide import resize_checks
 from ballast.decide.applications import ApplicationPlan
 from ballast.decide.assessment import Assessment
 from ballast.decide.resize_checks import restarts_pods
+from ballast.decide.review import new_plan, with_approval
 from ballast.decide.sizing import Sizing, next_pending, stabilization_seconds
 from ballast.model.decision import Findings, Scale, notice, problem, wake_at, watch
 from ballast.model.messages import counted, timestamp
 from ballast.model.names import REPLICAS_VARIABLE
 from ballast.model.objects import ArgoResource, Workload
-from ballast.model.policy import ScalingMode
+from ballast.model.policy import Approval, ScalingMode
 from ballast.model.problems import Cause
 from ballast.model.report import Condition, Resizing, condition
 from ballast.model.snapshot import Controller
-from ballast.model.state import PendingResize, Phase, Resize
+from ballast.model.state import PendingResize, Phase, Plan, Resize
 
 
 class Event(Enum):
@@ -169,6 +170,8 @@ class ResizeStep(Struct, frozen=True):
     # These two are saved: a need that is stabilizing, and the present or last resize.
     pending: PendingResize | None
     resize: Resize | None
+    # The plan to save: that of a resize to the recommendation, or else the review's own.
+    plan: Plan | None
     # None unless the policy asks for Auto, or for a count.
     condition: Condition | None
     # The patch to send, once the state is saved.
@@ -191,6 +194,7 @@ def advance_resize(
     return ResizeStep(
         pending=resizer.pending,
         resize=resizer.resize,
+        plan=resizer.plan,
         condition=resizing,
         scale=resizer.scale,
         plan_is_stale=resizer.plan_is_stale,
@@ -213,6 +217,9 @@ class _Resizer:
         self._topology = assessment.topology
         self.pending = assessment.inputs.previous.pending_resize
         self.resize = assessment.inputs.previous.resize
+        # A resize's plan lapses unless this decision finds that it is still wanted.
+        plan = assessment.review.plan
+        self.plan = None if plan and plan.shards else plan
         self.scale: Scale | None = None
         self.plan_is_stale = False
         self.findings = resize_checks.explain_ceiling(assessment)
@@ -228,7 +235,8 @@ class _Resizer:
         if phase is None:
             self.resize = None
         elif goal:
-            self.resize = Resize(count, goal.shards, phase, now, ceiling=goal.ceiling)
+            plan = self.plan.id if self.plan and self.plan.shards == goal.shards else ""
+            self.resize = Resize(count, goal.shards, phase, now, ceiling=goal.ceiling, plan=plan)
         else:
             assert self.resize
             self.resize = replace(self.resize, phase=phase, since=now, generation=generation)
@@ -262,15 +270,14 @@ class _Resizer:
             self._call_off()
             return self._right_size()
         if pending and not sizing.urgent:
-            due = pending.since + stabilization_seconds(pending.grow, scaling)
-            if now < due:
+            shards, wait = self._recommended_count(pending)
+            goal = replace(goal, shards=shards)
+            if wait:
                 # The new count must wait, but a change of the variable alone need not.
-                self.findings += wake_at(due)
                 goal = same_count
                 if not restarts_pods(goal) or resize_checks.find_obstacle(assessment, sizing, goal):
                     self._call_off()
-                    when = f"at {timestamp(due)} if the need holds until then"
-                    return condition(Resizing.STABILIZING, f"Resizes to {pending.shards} {when}.")
+                    return wait
 
         resize, wanted = self.resize, (self._topology.desired, goal.shards, goal.ceiling)
         if resize and resize.draining and (resize.source, resize.to, resize.ceiling) == wanted:
@@ -283,6 +290,45 @@ class _Resizer:
         message = self._describe("Resizing", "Setting")
         self.findings += notice("Resizing", message)
         return condition(Resizing.PREPARING, f"{message}.")
+
+    def _recommended_count(self, pending: PendingResize) -> tuple[int, Condition | None]:
+        """Return the count to go to for a recommendation, and why a resize must wait, if it must.
+
+        In a gated fleet the count is a plan's, which stands for as long as it is a step towards the
+        recommendation. It takes the place of a plan of moves, unless that one has been approved.
+        """
+        inputs, review = self._inputs, self._assessment.review
+        due = pending.since + stabilization_seconds(pending.grow, inputs.spec.scaling)
+        if inputs.now < due:
+            self.findings += wake_at(due)
+            message = (
+                f"Resizes to {pending.shards} at {timestamp(due)} if the need holds until then."
+            )
+            return pending.shards, condition(Resizing.STABILIZING, message)
+        if not inputs.spec.rebalance.gated:
+            return pending.shards, None
+        if self.plan and self.plan.approved:
+            message = f"A resize to {pending.shards} is proposed once plan {self.plan.id} is over."
+            return pending.shards, condition(Resizing.AWAITING_APPROVAL, message)
+
+        plan, count = review.plan, self._topology.desired
+        low, high = sorted((count, pending.shards))
+        if not (plan and low <= plan.shards <= high and plan.shards != count):
+            plan = with_approval(inputs, new_plan(inputs.now, {}, pending.shards))
+        self.plan = plan
+        if inputs.spec.rebalance.approval is Approval.MANUAL and not plan.approved:
+            message = f"`ballast approve {plan.id}` resizes to {counted(plan.shards, 'shard')}."
+            return plan.shards, condition(Resizing.AWAITING_APPROVAL, message)
+        begun = self.resize and self.resize.draining and self.resize.plan == plan.id
+        return plan.shards, None if begun else self._window_wait()
+
+    def _window_wait(self) -> Condition | None:
+        """Return the condition of a resize that has a plan, while no window is open."""
+        review = self._assessment.review
+        if review.is_open or not (self.plan and self.plan.shards):
+            return None
+        message = f"Before {counted(self.plan.shards, 'shard')}: {review.next_opening}."
+        return condition(Resizing.AWAITING_WINDOW, message)
 
     def _patch_when_safe(self, resize: Resize, goal: Scale) -> Condition:
         """Send the patch of the resize that is under way, or say what the patch waits for."""
@@ -302,6 +348,8 @@ class _Resizer:
             return condition(Resizing.PREPARING, f"Before {shards}: another rollout must end.")
         if unmet := resize_checks.unmet_precondition(self._assessment, self._applications, goal):
             return condition(Resizing.PREPARING, f"Before {shards}: {unmet}.")
+        if resize.phase in _BEFORE_PATCH and (wait := self._window_wait()):
+            return wait
 
         busy = [c.cluster.server for c in self._assessment.clusters if c.cluster.tally.busy]
         if busy and resize.phase in _BEFORE_PATCH and restarts_pods(goal):

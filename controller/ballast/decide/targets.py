@@ -99,6 +99,8 @@ class Targets(Struct, frozen=True):
     stranded: Mapping[str, int]
     # The reasons that occur among `reasons`.
     kinds: frozenset[Reason]
+    # The clusters whose moves an approval or a window may hold. review.py fills this in.
+    gated: frozenset[str] = frozenset()
 
 
 # From the fleet to a Question
@@ -226,6 +228,29 @@ def solve(question: Question) -> Targets:
         return targets
     fresh = _attempt(question, resume=False)[0]
     return targets if usable and len(targets.reasons) <= len(fresh.reasons) else fresh
+
+
+def follow(question: Question) -> tuple[Targets, dict[str, str]]:
+    """Return exactly the moves that are under way, and what speaks against any of them.
+
+    Each objection is a clause about the cluster that is its key.
+    """
+    targets, _ = _attempt(question, resume=True)
+    amended, planned = targets.placement.reasons, question.under_way
+    shards = dict(targets.placement.shards)
+    shards |= {item.key: item.shard for item in question.items if item.shard is not None}
+    shards |= {key: each.shard for key, each in planned.items()}
+    objections = {
+        key: f"may no longer go to shard {planned[key].shard}, by its settings"
+        for key in planned
+        if amended.get(key) in _FROM_SETTINGS
+    }
+    for key, lack in moves_without_room(question.items, question.slots, shards).items():
+        objections[key] = f"no longer fits on shard {shards[key]}, by {lack:,} MiB"
+    reasons = {key: each.reason for key, each in planned.items()}
+    placement = replace(targets.placement, shards=shards, reasons={}, stranded={})
+    kinds = frozenset(reasons.values())
+    return Targets(question, question.items, placement, reasons, True, {}, kinds), objections
 
 
 def _attempt(question: Question, resume: bool) -> tuple[Targets, bool]:

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from ballast.discovery.credentials import server_url
 from ballast.discovery.wire import Identity, ManagedMetadata, Wire, seconds
 from ballast.model import names
+from ballast.model.history import History
 from ballast.model.messages import BallastError
 from ballast.model.settings import Override
 from ballast.model.state import State
-from ballast.model.stored import OVERRIDES, STATE
+from ballast.model.stored import HISTORY, OVERRIDES, STATE
 
 # Under dynamic distribution, the controller's pods claim their shards in this ConfigMap.
 SHARD_MAP = "argocd-app-controller-shard-cm"
@@ -28,6 +29,7 @@ class ConfigMap(Struct, frozen=True):
     # For a ConfigMap that Ballast publishes. It tells whether new content must be written.
     digest: bytes | None = None
     state: State | None = None
+    history: History | None = None
     overrides: tuple[Override, ...] = ()
     # Dynamic distribution's record of which pod runs which shard.
     shard_of_pod: Mapping[str, int] | None = None
@@ -74,6 +76,8 @@ def _trimmed(metadata: ManagedMetadata, entries: dict[str, str]) -> ConfigMap:
     of_a_shard = shard.isdecimal() and name == names.shard_configmap(int(shard))
     if name == STATE.configmap:
         return ConfigMap(state=_decode_state(entries))
+    if name == HISTORY.configmap:
+        return ConfigMap(history=HISTORY.decode(entries))
     if name == OVERRIDES.configmap:
         return ConfigMap(overrides=with_masked_servers(OVERRIDES.decode(entries)))
     if name == names.REPORT_CONFIGMAP or of_a_shard:

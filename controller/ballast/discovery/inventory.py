@@ -307,6 +307,10 @@ class Inventory:
         controller, node_problems = self._controller(workload, spec)
         halt = self._blocking_flaw(workload) or self._blocking_defect(policy, spec) or ambiguity
         flaws = [each for each in self._flaw_problems() if each != halt]
+        history = self.configmaps.get(names.HISTORY_CONFIGMAP, ABSENT)
+        if history.defect:
+            about = Ref("ConfigMap", names.HISTORY_CONFIGMAP)
+            flaws.append(Problem(Cause.UNREADABLE_OBJECT, about, history.defect))
         stand_ins = dict(self._router.stand_ins)
         state = self.configmaps.get(names.STATE_CONFIGMAP, ABSENT).state
         overrides = self.configmaps.get(names.OVERRIDES_CONFIGMAP, ABSENT).overrides
@@ -323,6 +327,7 @@ class Inventory:
                 replace(o, server=stand_ins.get(o.server, o.server)) for o in overrides
             ),
             stand_ins=stand_ins,
+            history_serial=history.history.serial if history.history else 0,
             managed_kinds=self.apps.managed_kinds(),
             problems=(*policy_problems, *argo_problems, *flaws, *routed.problems, *node_problems),
             halt=halt,

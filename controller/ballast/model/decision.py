@@ -47,6 +47,7 @@ class Landed(Struct, frozen=True):
     """A write that has been seen in the Secrets."""
 
     name: str
+    server: str
     intent: Intent
     apps: int
 

@@ -23,6 +23,7 @@ REVISION_LABEL = "controller-revision-hash"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "ballast"}
 STATE_CONFIGMAP = "ballast-state"
 REPORT_CONFIGMAP = "ballast-report"
+HISTORY_CONFIGMAP = "ballast-history"
 # The chart creates it with the admission policy, which Ballast has no right to look at.
 ADMISSION_CONFIGMAP = "ballast-admission"
 OVERRIDES_CONFIGMAP = "ballast-overrides"

@@ -82,6 +82,50 @@ class Moves(Record, frozen=True):
     ] = 10
 
 
+class Approval(StrEnum):
+    AUTOMATIC = "Automatic"
+    MANUAL = "Manual"
+
+
+class WindowKind(StrEnum):
+    ALLOW = "allow"
+    DENY = "deny"
+
+
+class Window(Record, frozen=True):
+    schedule: Annotated[
+        str,
+        doc(
+            "When it begins, as cron's minute, hour, day, month and weekday.",
+            pattern=r"^ *([^ ]+ +){4}[^ ]+ *$",
+            max_length=200,
+        ),
+    ]
+    duration: Annotated[
+        str,
+        doc(
+            "How long it lasts, such as 1h30m.", pattern=r"^([0-9]{1,4}([.][0-9]{1,3})?[hms]){1,3}$"
+        ),
+    ]
+    time_zone: Annotated[str, doc("The schedule's, such as Europe/Berlin.", max_length=64)] = "UTC"
+    kind: Annotated[WindowKind, doc("A deny window overrules any allow window.")] = WindowKind.ALLOW
+
+
+class Rebalance(Record, frozen=True):
+    approval: Annotated[Approval, doc("With Manual, only an approved plan runs.")] = (
+        Approval.AUTOMATIC
+    )
+    approved: Annotated[str, doc("The ID of the plan that may run.", max_length=64)] | None = None
+    windows: Annotated[
+        tuple[Window, ...], doc("When a plan may run. Without any, at any time.", max_length=20)
+    ] = ()
+
+    @property
+    def gated(self) -> bool:
+        """Whether a plan may have to wait for an approval or a window."""
+        return self.approval is Approval.MANUAL or bool(self.windows)
+
+
 class Probe(Record, frozen=True):
     enabled: Annotated[
         bool, doc("Read each controller pod's metrics. A failing probe gives warning at most.")
@@ -274,6 +318,10 @@ class PolicySpec(Record, frozen=True):
         bool, doc("Treat hand-set data.shard values as a starting point, not as pins.")
     ] = False
     moves: Annotated[Moves, doc("The pace of moves.")] = Moves()
+    rebalance: Annotated[
+        Rebalance,
+        doc("Gates for the moves that only balance, and for resizes to a recommendation."),
+    ] = Rebalance()
     health: Annotated[HealthPolicy, doc("When a shard is warning or critical.")] = HealthPolicy()
     weights: Annotated[Weights, doc("What a shard can take, by its health.")] = Weights()
     shard_settings: Annotated[

@@ -100,10 +100,12 @@ class Cause(StrEnum):
     INCOMPLETE_FILE = "IncompleteFile"
     # No release reports this any more, but a stored report may have it.
     MEMORY_WORSENS = "MemoryWorsens"
+    INVALID_WINDOW = "InvalidWindow"
     NO_LOAD_DATA = "NoLoadData"
     NOT_RUNNING = "NotRunning"
     NUDGE_REFUSED = "NudgeRefused"
     OUTDATED_CRD = "OutdatedCRD"
+    PLAN_WITHDRAWN = "PlanWithdrawn"
     PUBLISH_REFUSED = "PublishRefused"
     REPORT_SHORTENED = "ReportShortened"
     RESIZE_BLOCKED = "ResizeBlocked"

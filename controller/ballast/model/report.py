@@ -18,7 +18,7 @@ from ballast.model.problems import Problem
 from ballast.model.settings import Settings
 from ballast.model.signals import Activity, Signals
 from ballast.model.state import Handover, Health
-from ballast.model.status import Admission
+from ballast.model.status import Admission, PlanStatus, WindowStatus
 
 # Conditions. Each of these enums is named for a condition's type, and lists its reasons.
 
@@ -33,6 +33,8 @@ class Balanced(StrEnum):
     WITHIN_BOUND = "WithinBound"
     MOVES_PENDING = "MovesPending"
     MOVES_PROVISIONAL = "MovesProvisional"
+    AWAITING_APPROVAL = "AwaitingApproval"
+    AWAITING_WINDOW = "AwaitingWindow"
     MOVES_UNCONFIRMED = "MovesUnconfirmed"
     OVERSIZED_CLUSTER = "OversizedCluster"
     IMMOVABLE_LOAD = "ImmovableLoad"
@@ -50,6 +52,8 @@ class Degraded(StrEnum):
 class Resizing(StrEnum):
     RIGHT_SIZE = "RightSize"
     STABILIZING = "Stabilizing"
+    AWAITING_APPROVAL = "AwaitingApproval"
+    AWAITING_WINDOW = "AwaitingWindow"
     ROLLOUT_IN_PROGRESS = "RolloutInProgress"
     PREPARING = "Preparing"
     WAITING_FOR_SYNCS = "WaitingForSyncs"
@@ -102,6 +106,8 @@ class Wait(StrEnum):
 
     OBSERVE = "Observe"
     SUSPENDED = "Suspended"
+    APPROVAL = "Approval"
+    WINDOW = "Window"
     REFUSED = "Refused"
     FROZEN = "Frozen"
     ROLLOUT = "Rollout"
@@ -302,6 +308,10 @@ class Report(Record, frozen=True):
     selector: str = ""
     # The moves for balance may still change or go.
     provisional: bool = False
+    plan: PlanStatus | None = None
+    window: WindowStatus | None = None
+    # Since when the advice of each reason has stood unchanged.
+    advised_at: dict[str, float] = {}
     # The kinds that any Application manages, and the seconds after which Argo CD reconciles one.
     managed_kinds: tuple[str, ...] = ()
     period_seconds: float = 0

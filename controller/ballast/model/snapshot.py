@@ -243,6 +243,8 @@ class Snapshot(Struct, frozen=True):
     shared: Mapping[str, Mapping[str, App]] = {}
     # The same for each cluster whose handover is unconfirmed, or has left an error behind.
     handed_over: Mapping[str, Mapping[str, App]] = {}
+    # The serial number of the last entry that ballast-history has.
+    history_serial: int = 0
     # The kinds that any Application manages.
     managed_kinds: frozenset[str] = frozenset()
     # For each URL with the digest of a credential, the `server` of its cluster. No key is shown.

@@ -15,6 +15,7 @@ from typing import Self
 from msgspec import field
 from msgspec.structs import replace
 
+from ballast.model.history import Entry
 from ballast.model.memory import Costs, Footprint
 from ballast.model.objects import Tally
 from ballast.model.placement import Algorithm, Reason
@@ -95,6 +96,9 @@ class Intent(Record, frozen=True, omit_defaults=True):
     # `source` or `to` is a guess, so the write may be a move even where the two are equal.
     guessed: bool = False
     during_sync: bool = False
+    # For the history: the ID of its plan, and since when the pod that it leaves has been unready.
+    plan: str = ""
+    unready_since: float | None = None
 
     @property
     def value(self) -> int | None:
@@ -175,6 +179,29 @@ class Target(Record, frozen=True):
 
     shard: int
     reason: Reason
+
+
+class PlannedMove(Record, frozen=True, omit_defaults=True):
+    source: int
+    to: int
+    reason: Reason
+    done: bool = False
+
+
+class Plan(Record, frozen=True, omit_defaults=True):
+    """The plan in force. Only in a gated fleet has it any content: moves, or else a shard count."""
+
+    id: str
+    moves: dict[str, PlannedMove] = {}
+    shards: int = 0
+    approved: bool = False
+
+
+class Withdrawal(Record, frozen=True):
+    """A plan that was given up. `cause` is a clause."""
+
+    id: str
+    cause: str
 
 
 class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
@@ -349,6 +376,8 @@ class Resize(Record, frozen=True):
     generation: int = 0
     # What ARGOCD_CONTROLLER_REPLICAS is to be, or 0 if it is to be the new count.
     ceiling: int = 0
+    # The ID of its plan, if it has one.
+    plan: str = ""
 
     @property
     def variable(self) -> int:
@@ -415,6 +444,12 @@ class State(Record, frozen=True, omit_defaults=True):
     # The count that the workload asks for, and the last one that was not Ballast's doing.
     desired: int = 0
     chosen: int = 0
+    plan: Plan | None = None
+    withdrawn: Withdrawal | None = None
+    # The latest entries for the history, which may have yet to be copied there.
+    entries: tuple[Entry, ...] = ()
+    # Since when each piece of advice has stood, by its reason and a digest of its words.
+    advised_at: dict[str, float] = {}
 
     def as_of(self, now: float) -> Self:
         """Return the state with its own times mended. A cluster's are mended when read."""

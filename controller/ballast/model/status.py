@@ -75,6 +75,19 @@ class PlanStatus(Record, frozen=True):
     provisional: Annotated[
         bool, doc("It may still change or go: figures are missing, or its gain has not lasted.")
     ]
+    id: Annotated[str | None, doc("What `ballast approve` takes. A provisional plan has none.")] = (
+        None
+    )
+    shards: Annotated[int | None, doc("The shard count that a resize goes to.")] = None
+    ends_at: Annotated[
+        str | None, doc("About when it will be over. Absent while it waits for a person.")
+    ] = None
+
+
+class WindowStatus(Record, frozen=True):
+    open: Annotated[bool, doc("A plan may run now.")]
+    opens_at: Annotated[str | None, doc("When the next window opens.")] = None
+    closes_at: Annotated[str | None, doc("When the open window ends.")] = None
 
 
 class PolicyStatus(Record, frozen=True):
@@ -108,3 +121,4 @@ class PolicyStatus(Record, frozen=True):
     ] = None
     parts: Annotated[tuple[PartStatus, ...], doc("Each member's part of each shared cluster.")] = ()
     plan: Annotated[PlanStatus | None, doc("The plan. Absent while nothing is to move.")] = None
+    window: Annotated[WindowStatus | None, doc("Absent unless spec.rebalance has windows.")] = None

@@ -1,4 +1,4 @@
-"""The versioned formats that Ballast keeps in ConfigMaps: state, report and overrides."""
+"""The versioned formats that Ballast keeps in ConfigMaps: state, report, history and overrides."""
 
 import base64
 import gzip
@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from ballast.model import names
+from ballast.model.history import History
 from ballast.model.messages import BallastError
 from ballast.model.report import Report
 from ballast.model.settings import Override
@@ -94,6 +95,9 @@ STATE = StoredFormat(
 )
 REPORT = StoredFormat(
     names.REPORT_CONFIGMAP, "report.json.gz", Report, "Delete it, and Ballast writes it again."
+)
+HISTORY = StoredFormat(
+    names.HISTORY_CONFIGMAP, "history.json.gz", History, "Delete it, and Ballast starts another."
 )
 OVERRIDES = StoredFormat(
     names.OVERRIDES_CONFIGMAP,

@@ -1,4 +1,4 @@
-"""Publishes the newest report as ConfigMaps and the policy's status, and posts Events.
+"""Publishes the newest report as ConfigMaps and the policy's status, with Events and the history.
 
 It runs beside the loop, so that no move waits for it. Each round renders the newest report and
 writes only the objects that differ from it. A report that a newer one replaces before its round is
@@ -15,7 +15,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 import msgspec
@@ -23,7 +23,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ballast.discovery import inventory as kinds
-from ballast.discovery.configmaps import digest
+from ballast.discovery.configmaps import ABSENT, ConfigMap, digest
 from ballast.discovery.inventory import in_force
 from ballast.kube.api import ApiError, Status
 from ballast.kube.crd_check import CrdCheck
@@ -32,11 +32,13 @@ from ballast.kube.watches import Watches
 from ballast.kube.writes import NotAllowed, Writer
 from ballast.model import names
 from ballast.model.decision import Notice
+from ballast.model.history import History
 from ballast.model.messages import some
 from ballast.model.objects import Policy, Ref
 from ballast.model.problems import Cause, Problem
 from ballast.model.report import Report
 from ballast.model.status import PolicyStatus
+from ballast.model.stored import HISTORY, STATE
 from ballast.operator import troubles
 from ballast.operator.applier import back_off
 from ballast.operator.freshness import Freshness, ReportSource
@@ -186,6 +188,7 @@ class Publisher:
             self._freshness.behind(offer.report.conditions[0].message)
             return
         known = self._watches.inventory.configmaps
+        await self._copy_history(known)
         # A stale report has no shards. It only tells `ballast status` why, so theirs must stay.
         leftover = {name for name, each in known.items() if each.digest and not offer.report.stale}
         for name, labels, content in published(offer.report):
@@ -209,8 +212,26 @@ class Publisher:
                 delete = partial(self._writer.delete_configmap, name, version)
                 await self._attempt(Ref("ConfigMap", name), delete)
 
+    async def _copy_history(self, known: Mapping[str, ConfigMap]) -> None:
+        """Add the saved state's entries to the history. One that cannot be read is left alone."""
+        state, stored = (
+            known.get(STATE.configmap, ABSENT).state,
+            known.get(HISTORY.configmap, ABSENT),
+        )
+        history = stored.history or History()
+        if (
+            state
+            and state.entries
+            and state.entries[-1].serial > history.serial
+            and not stored.defect
+        ):
+            content = HISTORY.encode(history.plus(state.entries))
+            # It has no owner, so that it outlives an uninstall.
+            put = partial(self._put_configmap, HISTORY.configmap, {}, content, None)
+            await self._attempt(Ref("ConfigMap", HISTORY.configmap), put)
+
     async def _put_configmap(
-        self, name: str, labels: dict[str, str], content: Content, owner: Ref
+        self, name: str, labels: dict[str, str], content: Content, owner: Ref | None
     ) -> None:
         reflector = self._watches[kinds.CONFIGMAP]
         version = reflector.versions.get(name)

@@ -120,4 +120,4 @@ def _is_in_ballasts_output(kind: Kind, before: Any, after: Any) -> bool:
     if kind is kinds.POLICY and before and after:
         return bool(replace(before, status=after.status) == after)
     record = before or after
-    return kind is kinds.CONFIGMAP and bool(record.digest or record.state)
+    return kind is kinds.CONFIGMAP and bool(record.digest or record.state or record.history)

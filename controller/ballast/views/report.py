@@ -17,7 +17,8 @@ from ballast.model.memory import basis
 from ballast.model.messages import counted, some, timestamp
 from ballast.model.names import API_VERSION
 from ballast.model.policy import Mode
-from ballast.model.report import ClusterReport, Report, Restriction, ShardReport
+from ballast.model.report import Balanced, ClusterReport, Report, Restriction, ShardReport
+from ballast.model.status import PlanStatus
 from ballast.views.status import problem_lines
 from ballast.views.tables import memory_table, memory_verdict, pod_line
 from ballast.views.text import WIDTH, bar, clipped, figure, printable, table, wrapped
@@ -27,6 +28,7 @@ _NAME_WIDTH = 48
 _MAX_CLUSTER_ROWS = 40
 _MAX_PENDING_ROWS = 20
 _MAX_SHARD_PROBLEMS = 10
+_NEW_ADVICE_SECONDS = 900
 _PROVISIONAL = "These moves are provisional: figures are missing, or the imbalance has yet to last."
 
 # Why Ballast may not move a cluster, as a clause about that cluster.
@@ -226,6 +228,34 @@ def _fleet_size(report: Report) -> str:
     return f"{counted(clusters, 'cluster')}, {counted(apps, 'Application')}"
 
 
+def plan_line(plan: PlanStatus) -> str:
+    """Describe a plan, such as "f3a9c1e7: 4 moves, with 19 Applications"."""
+    moves = f"{counted(plan.moves, 'move')}, with {counted(plan.applications, 'Application')}"
+    work = f"a resize to {counted(plan.shards, 'shard')}" if plan.shards else moves
+    name = f"{plan.id}: " if plan.id else "provisional: " if plan.provisional else ""
+    return name + work + (f"; over at about {plan.ends_at}" if plan.ends_at else "")
+
+
+def _verdict(report: Report) -> str:
+    """Say in one line whether anything needs a person."""
+    faults = list(dict.fromkeys(each.reason for each in report.problems if not each.advice))
+    waits = {each.reason for each in report.conditions}
+    if report.stale:
+        return f"STALE: {report.staleness}"
+    if not report.shards:
+        return f"NOT READY: {report.conditions[0].reason}. Nothing is written."
+    if faults:
+        return f"DEGRADED: {some(faults)}. `ballast doctor` prints the fixes."
+    if report.plan and Balanced.AWAITING_APPROVAL in waits:
+        return f"NEEDS APPROVAL: plan {plan_line(report.plan)}."
+    balanced = report.condition("Balanced")
+    idle = "" if mode_name(report) == Mode.APPLY else f" {mode_name(report)}: nothing is written."
+    if report.plan:
+        return f"OK: nothing is wrong, and there is a plan ({plan_line(report.plan)}).{idle}"
+    uneven = f"but not balanced ({balanced.reason})" if balanced and not balanced.status else ""
+    return f"OK: nothing is wrong, {uneven or 'and the shards are balanced'}.{idle}"
+
+
 def _facts_table(report: Report, leader: str | None) -> str:
     facts = [["Mode:", mode_name(report)], ["Leader:", leader or "none"]]
     if report.shards:
@@ -233,6 +263,12 @@ def _facts_table(report: Report, leader: str | None) -> str:
         why = report.recommendation_basis and f", for {report.recommendation_basis}"
         facts.append(["Fleet:", _fleet_size(report)])
         facts.append(["Shards:", f"{size}; {report.recommended_shards} recommended{why}"])
+    if report.plan:
+        facts.append(["Plan:", plan_line(report.plan)])
+    if window := report.window:
+        until = f" until {window.closes_at}" if window.closes_at else ""
+        later = f"the next opens at {window.opens_at}" if window.opens_at else "no other will open"
+        facts.append(["Window:", f"{'open' if window.open else 'closed'}{until}; {later}"])
     facts += [
         [f"{each.type}:", f"{each.status} ({each.reason}) {each.message}"]
         for each in report.conditions
@@ -245,10 +281,9 @@ def _problems_section(problems: Sequence[str]) -> list[str]:
     return ["", "PROBLEMS AND ADVICE", *map(bulleted, problems)] if problems else []
 
 
-def overview(report: Report, leader: str | None) -> str:
-    """Return the text of `ballast status`."""
-    lines = [printable(f"STALE: {report.staleness}"), ""] if report.stale else []
-    lines.append(_facts_table(report, leader))
+def overview(report: Report, leader: str | None, now: float) -> str:
+    """Return the text of `ballast status`. Advice that has stood for a while is only named."""
+    lines = [printable(_verdict(report)), "", _facts_table(report, leader)]
     if report.shards:
         lines += ["", _shards_table(report)]
         if report.memory:
@@ -260,7 +295,14 @@ def overview(report: Report, leader: str | None) -> str:
         lines += ["", printable(f"Not yet confirmed by the new owner: {some(unconfirmed, 5)}.")]
     if unrecorded := [c for c in report.clusters if c.waiting and not c.reason and not c.explicit]:
         lines += ["", f"The shard of {counted(len(unrecorded), 'cluster')} is not recorded yet."]
-    lines += _problems_section(problem_lines(report))
+    old = {reason for reason, at in report.advised_at.items() if at < now - _NEW_ADVICE_SECONDS}
+    told = tuple(each for each in report.problems if not (each.advice and each.reason in old))
+    lines += _problems_section(problem_lines(msgspec.structs.replace(report, problems=told)))
+    if old:
+        lines += [
+            "",
+            wrapped(f"Advice as before: {some(old, 10)}. `ballast doctor` spells it out."),
+        ]
     return "\n".join(lines)
 
 

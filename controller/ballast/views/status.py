@@ -9,7 +9,7 @@ from ballast.model.objects import Policy
 from ballast.model.policy import Mode
 from ballast.model.problems import Problem
 from ballast.model.report import Condition, Ready, Report, Restriction, degraded, not_ready
-from ballast.model.status import ConditionStatus, PartStatus, PlanStatus, PolicyStatus, ShardStatus
+from ballast.model.status import ConditionStatus, PartStatus, PolicyStatus, ShardStatus
 from ballast.views.text import clipped, printable
 
 _MAX_PROBLEMS = 20
@@ -80,7 +80,6 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
             admission=policy.status.admission,
         )
     clusters = report.clusters
-    moving = [each.signals.applications for each in clusters if each.pending]
     return PolicyStatus(
         observed_generation=report.generation,
         conditions=conditions,
@@ -90,8 +89,9 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
         clusters=len(clusters),
         applications=sum(each.signals.applications for each in clusters),
         peak_load_percent=round(100 * report.peak),
-        pending_moves=len(moving),
-        plan=PlanStatus(len(moving), sum(moving), report.provisional) if moving else None,
+        pending_moves=sum(each.pending for each in clusters),
+        plan=report.plan,
+        window=report.window,
         unconfirmed_moves=sum(each.unconfirmed for each in clusters),
         hand_set_pins=sum(each.hold is Restriction.HAND_SET for each in clusters),
         stalled_clusters=sum(bool(each.stalled) for each in clusters),

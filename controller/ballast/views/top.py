@@ -97,9 +97,9 @@ def top_text(top: Top, order: Order) -> str:
     seconds = max((pod.seconds or 0 for pod in top.pods), default=0)
     origin = "the operator's report" if top.source == "Report" else "the pods"
     note = f"From {origin}, over {seconds} s. ~CPU is an estimate, and a dash means no data."
-    parts = [_pods_table(top), _clusters_table(top, order), note]
+    parts = [_pods_table(top), _clusters_table(top, order), *([note] if seconds else [])]
     parts += map(_finding, top.findings)
-    if not top.findings:
+    if seconds and not top.findings:
         parts.append("Nothing stands out.")
     if top.helm_values:
         parts.append(_values(top.helm_values["configs"]["cm"], top.losses))

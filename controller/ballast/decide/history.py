@@ -1,0 +1,92 @@
+"""Writes down what a decision is the first to see, as entries for the history.
+
+Each entry follows from a difference between the stored state and the next one, and is saved with
+that. So whichever replica sees the difference, it is told exactly once.
+"""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ballast.decide.assessment import Assessment
+from ballast.model.decision import Landed
+from ballast.model.history import MAX_ENTRIES, Entry, Happened
+from ballast.model.placement import Reason
+from ballast.model.state import Change, Health, Plan, ShardRecord
+
+_LONGEST_NAME, _LONGEST_TEXT = 100, 200
+
+
+def unrecorded_entries(assessment: Assessment, plan: Plan | None) -> tuple[Entry, ...]:
+    """Return the entries to save: this decision's, after any that the history has yet to get.
+
+    `plan` is the one that the next state has.
+    """
+    inputs = assessment.inputs
+    stored, recorded = inputs.previous.entries, inputs.snapshot.history_serial
+    news = [*_of_shards(assessment), *_of_plans(assessment, plan), *_of_clusters(assessment)]
+    if not news:
+        # Recorded entries are dropped only beside new ones, so that a quiet fleet saves no state.
+        return stored
+    last = max(recorded, stored[-1].serial if stored else 0)
+    numbered = (replace(each, serial=last + n) for n, each in enumerate(news, start=1))
+    return (*(each for each in stored if each.serial > recorded), *numbered)[-MAX_ENTRIES:]
+
+
+def _of_clusters(assessment: Assessment) -> Iterator[Entry]:
+    for landed in assessment.clusters.landed:
+        intent = landed.intent
+        if intent.hands_over and intent.change is not Change.ALIGN:
+            yield _of_write(assessment, landed)
+    for server in assessment.handovers.confirmed:
+        yield Entry(assessment.inputs.now, Happened.CONFIRMED, server=server[-_LONGEST_TEXT:])
+
+
+def _of_write(assessment: Assessment, landed: Landed) -> Entry:
+    """Return the entry of a change of owner. A cluster is unwatched from when its pod failed."""
+    intent = landed.intent
+    kind = {Change.PLACE: Happened.PLACED, Change.RESTORE: Happened.RESTORED}.get(intent.change)
+    failed_over = intent.reason is Reason.SHARD_CRITICAL
+    return Entry(
+        at=intent.at,
+        kind=kind or (Happened.FAILED_OVER if failed_over else Happened.MOVED),
+        cluster=landed.name[:_LONGEST_NAME],
+        server=landed.server[-_LONGEST_TEXT:],
+        applications=landed.apps,
+        source=None if intent.guessed or intent.change is Change.PLACE else intent.source,
+        to=intent.to,
+        reason=intent.reason if intent.reason and kind is not Happened.RESTORED else "",
+        plan=intent.plan,
+        unwatched_from=intent.unready_since or intent.at,
+    )
+
+
+def _of_shards(assessment: Assessment) -> Iterator[Entry]:
+    now, previous = assessment.inputs.now, assessment.inputs.previous
+    for shard in assessment.shards.each:
+        before, record = previous.shards.get(shard.number, ShardRecord()), shard.record
+        # A kill is stored as `now` while a Node's clock is ahead, and is told once that has passed.
+        ahead = shard.pod and (shard.pod.crashed_at or 0) > now
+        if record.killed_at > before.killed_at and not ahead:
+            why = "Evicted" if record.evicted else "OutOfMemory"
+            yield Entry(record.killed_at, Happened.KILLED, source=shard.number, reason=why)
+        if record.health is Health.CRITICAL and before.health is not Health.CRITICAL:
+            detail = shard.detail[:_LONGEST_TEXT]
+            yield Entry(now, Happened.SHARD_DOWN, source=shard.number, reason=detail)
+        elif before.health is Health.CRITICAL and record.health is not Health.CRITICAL:
+            yield Entry(now, Happened.SHARD_BACK, source=shard.number)
+    if (count := assessment.topology.desired) != previous.desired and previous.desired:
+        ours = previous.resize if previous.resize and previous.resize.draining else None
+        ours = ours if ours and ours.to == count else None
+        why, plan = ("Auto", ours.plan) if ours else ("SetByOthers", "")
+        yield Entry(now, Happened.RESIZED, source=previous.desired, to=count, reason=why, plan=plan)
+
+
+def _of_plans(assessment: Assessment, plan: Plan | None) -> Iterator[Entry]:
+    inputs, withdrawn = assessment.inputs, assessment.review.withdrawn
+    before = inputs.previous.plan
+    if withdrawn and withdrawn != inputs.previous.withdrawn:
+        cause = withdrawn.cause[:_LONGEST_TEXT]
+        yield Entry(inputs.now, Happened.WITHDRAWN, reason=cause, plan=withdrawn.id)
+    if plan and plan.approved and not (before and before.id == plan.id and before.approved):
+        yield Entry(inputs.now, Happened.APPROVED, plan=plan.id)

@@ -1,0 +1,304 @@
+"""Change control: gives a plan its ID, and holds it unchanged for its approval and its windows.
+
+With `rebalance.approval: Manual` or `rebalance.windows`, the fleet is *gated*. Some moves may then
+wait for days while others must go now, so the solver's one answer is taken apart:
+
+1. The *due* moves are those that someone asked for, or that keep a cluster owned and safe. They are
+   worked out with every other cluster staying where it is, so they never count on a gated move.
+2. The *plan* is what would balance the fleet after that. It is stored whole, and each decision only
+   asks whether it still holds. One that does not is withdrawn with the cause, and is never amended.
+
+A resize to a recommendation is a plan too, which resize.py proposes. There is one plan at a time.
+An ungated fleet has no such fixed plan: targets.py may amend its moves, and the ID only names them.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import mmh3
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ballast.decide.clusters import Clusters
+from ballast.decide.inputs import Inputs
+from ballast.decide.lasting import Lasting
+from ballast.decide.targets import Question, Targets, follow, layout_of, solve, totals_by_measure
+from ballast.model.decision import Findings, merged, notice, problem, wake_at
+from ballast.model.messages import timestamp
+from ballast.model.policy import Approval
+from ballast.model.problems import Cause
+from ballast.model.state import Plan, PlannedMove, Target, Withdrawal
+from ballast.model.windows import defect, open_until
+
+# Figures drift, so a plan is unsafe only if it would raise the worst excess by more than this
+# factor, and needless only once every shard is this far within its bounds.
+_HARMFUL, _WELL_WITHIN = 1.02, 0.97
+
+
+class Review(Struct, frozen=True):
+    """The plan in force, and whether it may run now."""
+
+    plan: Plan | None
+    # The last plan that was given up, until another is approved.
+    withdrawn: Withdrawal | None
+    # Whether a window is open, and when that changes.
+    is_open: bool
+    changes_at: float
+    # The clusters that move even outside a window, since they finish an exchange.
+    finishing: frozenset[str]
+    findings: Findings
+
+    @property
+    def next_opening(self) -> str:
+        """A clause that says when the next window opens, for as long as none is open."""
+        if self.changes_at == math.inf:
+            return "no window is going to open"
+        return f"the next window opens at {timestamp(self.changes_at)}"
+
+
+class Proposal(Struct, frozen=True):
+    """The targets of a decision, and what became of the stored plan's moves."""
+
+    targets: Targets
+    # Those moves, with the ones that have been made marked as done. Empty if it does not go on.
+    kept: Mapping[str, PlannedMove] = {}
+    # Why it does not, unless that is because it is finished.
+    flaw: str = ""
+
+
+# The targets of a gated fleet
+
+
+def propose(inputs: Inputs, clusters: Clusters, question: Question) -> Proposal:
+    """Return the solver's targets or, in a gated fleet, the due moves and the plan beside them."""
+    if not inputs.spec.rebalance.gated:
+        return Proposal(solve(question))
+    stored = {
+        key: each for key, each in question.under_way.items() if not each.reason.only_balances
+    }
+    whole = solve(replace(question, under_way=stored))
+    due = _due_moves(whole)
+    seats = {key: due.placement.shards[key] for key in due.reasons}
+    items = [
+        replace(item, shard=seat, fixed_shard=seat)
+        if (seat := seats.get(item.key, None if item.fixed_shard is None else item.shard))
+        is not None
+        else item
+        for item in question.items
+    ]
+    rest = replace(question, items=items, under_way={}, due={}, opting_out={})
+    fresh = solve(rest) if seats or due.stranded else whole
+
+    shard_of = {item.key: item.shard for item in items}
+    before = inputs.previous.plan.moves if inputs.previous.plan else {}
+    kept = {
+        server: replace(move, done=move.done or shard_of.get(server) == move.to)
+        for server, move in before.items()
+    }
+    left = {server: move for server, move in kept.items() if not move.done and server in shard_of}
+    if not left:
+        return Proposal(_joined(question, due, fresh))
+    targets = {server: Target(move.to, move.reason) for server, move in left.items()}
+    flaw = _flaw_in_premises(inputs, clusters, rest, left)
+    if not flaw:
+        planned, objections = follow(replace(rest, under_way=targets))
+        flaw = _flaw_in_outcome(clusters, planned, objections, fresh, begun=len(left) < len(kept))
+    if flaw:
+        return Proposal(_joined(question, due, fresh), flaw=flaw)
+    return Proposal(_joined(question, due, planned), kept)
+
+
+def _due_moves(whole: Targets) -> Targets:
+    """Return the moves that no gate holds, as they must be if no other cluster moves."""
+    due = {key for key, why in whole.reasons.items() if not why.only_balances}.union(whole.stranded)
+    if due and not due.issuperset(whole.reasons):
+        items = [
+            item
+            if item.key in due or item.fixed_shard is not None
+            else replace(item, fixed_shard=item.shard)
+            for item in whole.question.items
+        ]
+        whole = solve(replace(whole.question, items=items))
+    reasons = {key: why for key, why in whole.reasons.items() if not why.only_balances}
+    return replace(whole, reasons=reasons)
+
+
+def _joined(question: Question, due: Targets, planned: Targets) -> Targets:
+    """Return the due moves and the planned ones as the one answer to the question."""
+    reasons = {**planned.reasons, **due.reasons}
+    stranded = {key: mib for key, mib in due.stranded.items() if key not in planned.reasons}
+    return replace(
+        planned,
+        question=question,
+        items=question.items,
+        reasons=reasons,
+        stranded={**planned.stranded, **stranded},
+        kinds=frozenset(reasons.values()),
+        gated=frozenset(planned.reasons.keys() - due.reasons.keys()),
+    )
+
+
+def _flaw_in_premises(
+    inputs: Inputs, clusters: Clusters, question: Question, left: Mapping[str, PlannedMove]
+) -> str:
+    """Return what has changed that the moves which are `left` were made for, or "" if nothing."""
+    if inputs.spec.suspend:
+        return "the policy was suspended"
+    if layout_of(question) != inputs.previous.layout:
+        return "the shards, their health or the bound have changed"
+    for item in (item for item in question.items if item.key in left):
+        name = clusters.by_server[item.key].cluster.name
+        if item.shard != left[item.key].source:
+            return f"{name} has left shard {left[item.key].source} for another reason"
+        if item.fixed_shard is not None:
+            return f"Ballast may no longer move {name}"
+    return ""
+
+
+def _flaw_in_outcome(
+    clusters: Clusters, planned: Targets, objections: Mapping[str, str], fresh: Targets, begun: bool
+) -> str:
+    """Return why the planned moves are no longer safe or, until they have begun, of no use."""
+    if planned.placement.shards == fresh.placement.shards:
+        return ""
+    for server, objection in sorted(objections.items()):
+        return f"{clusters.by_server[server].cluster.name} {objection}"
+    worst_now = worst_after = change = 0.0
+    for bounds, now, after in totals_by_measure(planned):
+        for shard, share in bounds.fair_share.items():
+            if share:
+                worst_now = max(worst_now, now[shard] / bounds.bound[shard])
+                worst_after = max(worst_after, after[shard] / bounds.bound[shard])
+                change += (after[shard] ** 2 - now[shard] ** 2) / share**2
+    gains = change < 0 or worst_after < worst_now
+    if not begun and (not gains or (worst_now < _WELL_WITHIN and not fresh.reasons)):
+        return "it is no longer worth making"
+    return "it would now overload a shard" if worst_after > _HARMFUL * max(1, worst_now) else ""
+
+
+# The plan, and its gates
+
+
+def new_plan(now: float, moves: Mapping[str, PlannedMove], shards: int = 0) -> Plan:
+    """Return a plan with a new ID, which no earlier approval can name, even of the same moves."""
+    digest = mmh3.hash(repr((now, sorted(moves), shards)), signed=False)
+    # It starts with a letter, or YAML could take it for a number.
+    return Plan(f"{'abcdef'[digest % 6]}{digest >> 4:07x}", dict(moves), shards)
+
+
+def with_approval(inputs: Inputs, plan: Plan) -> Plan:
+    """Return the plan, marked as approved if the policy asks for approval and names it."""
+    control = inputs.spec.rebalance
+    return replace(
+        plan, approved=control.approval is Approval.MANUAL and control.approved == plan.id
+    )
+
+
+def review_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> Review:
+    """Return the plan in force after this decision, and the state of the windows."""
+    control, before, withdrawn = (
+        inputs.spec.rebalance,
+        inputs.previous.plan,
+        inputs.previous.withdrawn,
+    )
+    findings = list(_explain_windows(inputs))
+    if before and proposal.flaw:
+        withdrawn = Withdrawal(before.id, proposal.flaw)
+        message = f"Plan {before.id} is withdrawn: {proposal.flaw}"
+        findings.append(notice("PlanWithdrawn", message, warning=before.approved))
+    if plan := _next_plan(inputs, proposal, lasting):
+        plan = with_approval(inputs, plan)
+        withdrawn = None if plan.approved and not proposal.flaw else withdrawn
+    if withdrawn and withdrawn.id == control.approved and control.approval is Approval.MANUAL:
+        remedy = f"Review plan {plan.id}" if plan else "Any new plan needs its own approval"
+        message = (
+            f"the approved plan {withdrawn.id} was stopped, since {withdrawn.cause}. {remedy}."
+        )
+        findings.append(problem(Cause.PLAN_WITHDRAWN, inputs.policy, message, advice=True))
+
+    is_open, changes_at = open_until(control.windows, inputs.now)
+    finishing = frozenset(_finishing(plan, proposal.targets) if plan and not is_open else ())
+    findings.append(wake_at(changes_at))
+    return Review(plan, withdrawn, is_open, changes_at, finishing, merged(findings))
+
+
+def _next_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> Plan | None:
+    """Return the stored plan if it goes on, or else a new one if the moves are settled."""
+    before, targets = inputs.previous.plan, proposal.targets
+    if before and (proposal.kept or (before.shards and inputs.spec.rebalance.gated)):
+        return replace(before, moves=dict(proposal.kept))
+    if not inputs.spec.rebalance.gated:
+        if before and targets.resumed and targets.reasons:
+            return Plan(before.id)
+        settled = not (lasting.provisional or inputs.spec.suspend)
+        balances = any(why.only_balances for why in targets.kinds)
+        return new_plan(inputs.now, {}) if settled and balances else None
+    if not targets.gated or lasting.provisional or inputs.spec.suspend:
+        return None
+    moves = {
+        item.key: PlannedMove(
+            item.shard, targets.placement.shards[item.key], targets.reasons[item.key]
+        )
+        for item in targets.items
+        if item.key in targets.gated and item.shard is not None
+    }
+    return new_plan(inputs.now, moves)
+
+
+def _explain_windows(inputs: Inputs) -> Iterator[Findings]:
+    for position, window in enumerate(inputs.spec.rebalance.windows):
+        if cause := defect(window):
+            message = f"nothing is rebalanced, since in spec.rebalance.windows[{position}] {cause}."
+            yield problem(Cause.INVALID_WINDOW, inputs.policy, message)
+
+
+def _finishing(plan: Plan, targets: Targets) -> Iterator[str]:
+    """Yield the clusters whose moves would finish an exchange that the plan has begun.
+
+    A shard is in the middle of one while the plan has left it with more, in load or in memory, than
+    it had before and than it will have in the end. Enough of its planned moves must follow to mend
+    that. Those to a shard that has given more than it is to give come first.
+    """
+    moves = [(item, plan.moves[item.key]) for item in targets.items if item.key in plan.moves]
+    for measure in ("load", "memory"):
+        so_far, in_the_end = Counter[int](), Counter[int]()
+        for item, move in moves:
+            change = {move.source: -getattr(item, measure), move.to: getattr(item, measure)}
+            in_the_end.update(change)
+            so_far.update(change if move.done else {})
+        left = [(item, move) for item, move in moves if not move.done]
+        for item, move in sorted(
+            left, key=lambda each: so_far[each[1].to] - in_the_end[each[1].to]
+        ):
+            if so_far[move.source] > max(0, in_the_end[move.source]):
+                so_far[move.source] -= getattr(item, measure)
+                yield item.key
+
+
+# When it will be over
+
+# A guess at how long a pod takes to be replaced, and a new owner to be seen at work.
+_STEP_SECONDS = 30
+
+
+def estimate_end(inputs: Inputs, start: float, moves: int, pods: int, gated: bool) -> float | None:
+    """Return about when so many moves, and then the restart of so many pods, will be over.
+
+    It goes by the budget and, for `gated` work, by the windows. None means never, or not soon.
+    """
+    pace = inputs.spec.moves
+    if moves and not pace.max_per_interval:
+        return None
+    rounds = math.ceil(moves / pace.max_per_interval) if moves else 0
+    windows = inputs.spec.rebalance.windows if gated else ()
+    for _ in range(100):
+        is_open, until = open_until(windows, start)
+        if is_open:
+            last_at = start + max(0, rounds - 1) * pace.interval_seconds
+            if last_at < until:
+                return 60 * math.ceil((last_at + _STEP_SECONDS * (1 + pods)) / 60)
+            rounds -= math.ceil((until - start) / pace.interval_seconds)
+        if (start := until) == math.inf:
+            break
+    return None

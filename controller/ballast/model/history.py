@@ -1,0 +1,74 @@
+"""What has happened to the fleet, which is the content of the ConfigMap ballast-history.
+
+A decision saves its entries with the state, in the same write that takes note of what they tell.
+They are copied here afterwards. Each has a serial number, so a copy that a crash cuts short is
+made again, and none is made twice.
+"""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from msgspec import field
+from msgspec.structs import replace
+
+from ballast.model.policy import Record
+
+# With the lengths that decide/history.py allows, so many always fit in a ConfigMap.
+MAX_ENTRIES = 2000
+
+
+class Happened(StrEnum):
+    """The kind of an entry."""
+
+    MOVED = "Moved"
+    FAILED_OVER = "FailedOver"
+    PLACED = "Placed"
+    RESTORED = "Restored"
+    # The new pod works on the cluster. This completes the cluster's last entry, and is not kept.
+    CONFIRMED = "Confirmed"
+    KILLED = "Killed"
+    SHARD_DOWN = "ShardDown"
+    SHARD_BACK = "ShardBack"
+    RESIZED = "Resized"
+    APPROVED = "Approved"
+    WITHDRAWN = "Withdrawn"
+
+
+class Entry(Record, frozen=True, omit_defaults=True):
+    """One thing that happened, to a cluster or else to a shard, the shard count or a plan."""
+
+    at: float
+    kind: str
+    cluster: str = ""
+    server: str = ""
+    applications: int | None = None
+    # Shards or, in a resize, shard counts.
+    source: int | None = field(default=None, name="from")
+    to: int | None = None
+    reason: str = ""
+    plan: str = ""
+    # From when no pod watched the cluster, and when the new one was seen to.
+    unwatched_from: float | None = None
+    unwatched_until: float | None = None
+    serial: int = 0
+
+
+class History(Record, frozen=True, omit_defaults=True):
+    """The latest entries, in the order in which they were noticed."""
+
+    entries: tuple[Entry, ...] = ()
+    # The serial number of the last entry that was taken in.
+    serial: int = 0
+
+    def plus(self, news: Iterable[Entry]) -> "History":
+        """Return the history with those of the entries that it lacks, less any too old to fit."""
+        entries, serial = list(self.entries), self.serial
+        last = {each.server: position for position, each in enumerate(entries)}
+        for each in (each for each in news if each.serial > self.serial):
+            serial = each.serial
+            if each.kind != Happened.CONFIRMED:
+                last[each.server] = len(entries)
+                entries.append(each)
+            elif (at := last.get(each.server)) is not None and not entries[at].unwatched_until:
+                entries[at] = replace(entries[at], unwatched_until=each.at)
+        return History(tuple(entries[-MAX_ENTRIES:]), serial)
