@@ -246,6 +246,41 @@ def test_a_resize_that_is_no_longer_needed_takes_its_plan_with_it():
     world.need(4)
     world.play()
     assert world.report.plan.id != plan and not world.scales
+    assert "no longer due" in world.problems("PlanWithdrawn")[0]
+    assert [each.plan for each in world.history.entries if each.kind == "Withdrawn"] == [plan]
+
+
+def test_a_new_limit_takes_a_gated_fleet_no_further_than_that_limit():
+    world = needing(9, **MANUAL)
+    world.set_policy(scaling={"minShards": 4})
+    world.play(600)
+    assert world.scales == [4] and world.report.plan.shards == 9
+
+
+def swapping(**rebalance):
+    """An exchange between shards 0 and 1, whose halves are 15 minutes apart."""
+    apps, shards = (
+        {"a": 50, "b": 50, "c": 30, "d": 30, "e": 80},
+        {"a": 0, "b": 0, "c": 1, "d": 1, "e": 2},
+    )
+    return gated(apps, shards, moves=SLOW | {"intervalSeconds": 900}, **rebalance)
+
+
+def test_no_resize_takes_the_place_of_a_plan_that_has_begun():
+    world = swapping(windows=AT_NINE)
+    world.run(3700)
+    world.set_policy(scaling={"mode": "Auto", "targetLoadPerShard": 40})
+    world.run(3600)
+    assert set(world.loads().values()) == {80} and world.report.plan.shards > 3
+
+
+def test_a_restart_of_another_pod_leaves_an_approved_plan_in_force():
+    world = swapping(**MANUAL)
+    approve(world)
+    world.run(10)
+    world.set_pod(2, crash="Error")
+    world.run(1800)
+    assert set(world.loads().values()) == {80} and not world.said("PlanWithdrawn")
 
 
 def test_no_pod_is_restarted_for_a_recommendation_outside_a_window():
@@ -253,7 +288,7 @@ def test_no_pod_is_restarted_for_a_recommendation_outside_a_window():
     assert (world.resizing.reason, world.scales) == ("AwaitingWindow", [])
     world.set_policy(moves=SLOW | {"intervalSeconds": 400})
     world.play(7200)
-    assert world.report.shards[2].drained and not world.scales
+    assert world.report.shards[2].clusters == 1 and waits(world) == {"Window"} and not world.scales
     world.play(86400)
     assert world.scales == [2]
 

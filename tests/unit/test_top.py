@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from ballast.discovery.applications import decode_application
-from ballast.discovery.credentials import server_url
+from ballast.discovery.credentials import has_credential, server_url
 from ballast.discovery.logs import read_log
 from ballast.model.stored import REPORT
 from ballast.model.top import Evidence, Order
@@ -21,7 +21,7 @@ from ballast.views.top import top_text
 from ballast.whatif.argo_values import ArgoValues
 from ballast.whatif.top import make_top
 from tests.support.scraping import INTERVAL, ScrapedWorld, page
-from tests.support.world import START, server_of
+from tests.support.world import START, World, server_of
 
 WIDGET = "Widget.noise.example.org"
 IN_FORCE = "# ours\n- apiGroups: [cilium.io]\n  kinds: [CiliumIdentity]\n"
@@ -154,6 +154,7 @@ def test_a_noisy_kind_is_excluded_in_its_cluster_alone_and_the_entries_in_force_
         ("ReplicaSet.apps", "Kubernetes' own"),
         ("Ingress.networking.k8s.io", "Kubernetes' own"),
         ("AnalysisRun.argoproj.io", "child of Rollout.argoproj.io"),
+        ("Certificate.cert-manager.io", "often in a resource tree"),
     ],
 )
 def test_a_kind_that_a_resource_tree_may_need_is_never_excluded(kind, why):
@@ -208,7 +209,9 @@ def test_a_url_stays_text_in_its_pattern_and_a_credential_matches_any():
 
 @pytest.mark.parametrize("rounds", [1, 2, 3])
 def test_a_burst_is_no_finding(rounds):
-    world = BusyWorld().scrape(3)
+    world = BusyWorld()
+    world.events["a", "Service"], world.events["a", "Pod"] = 8, 8
+    world.scrape(3)
     world.events["a", WIDGET], world.reconciles["c"] = 500, 900
     world.scrape(rounds)
     world.events["a", WIDGET], world.reconciles["c"] = 0, 2
@@ -216,7 +219,7 @@ def test_a_burst_is_no_finding(rounds):
         assert not world.scrape(1).top().findings
 
 
-def test_a_finding_goes_within_two_windows_of_its_cause():
+def test_a_finding_goes_within_four_minutes_of_its_cause():
     world = noisy()
     world.events["b", WIDGET] = 0
     assert not world.scrape(8).top().findings
@@ -334,3 +337,28 @@ def test_the_series_are_bounded():
         world.events |= {(f"n{number}", f"K{kind}"): 1 for kind in range(5)}
     report = world.scrape(3).report
     assert max(len(list(each.samples(report))) for each in GAUGES) == 100
+
+
+def test_the_events_of_argo_cds_own_applications_are_no_finding():
+    assert not noisy("Application.argoproj.io").top().findings
+
+
+def test_a_pod_has_not_stopped_because_a_cluster_comes_back_from_a_rest():
+    world = World(2)
+    world.add_all({"a": 1, "b": 1}, {"a": 0, "b": 1})
+    world.edit("b", skipped=True)
+    world.run(3600, reconciling=False, each=lambda: world.reconcile("a"))
+    world.edit("b", skipped=False)
+    assert world.run().shards[1].health == "passing"
+
+
+@pytest.mark.parametrize(
+    ("url", "holds"),
+    [
+        ("https://bob:hunter2@h", True),
+        ("https://h?code=hunter2", True),
+        (r"https://h\?cluster=abc", False),
+    ],
+)
+def test_an_exclusion_with_a_credential_is_known_so_that_it_is_not_printed(url, holds):
+    assert has_credential(f"- clusters: ['{url}', 'https://*']") is holds

@@ -98,3 +98,8 @@ def test_a_daily_window_opens_once_on_each_day_of_a_year(zone):
             now = opens + 2700 + rng.uniform(0, 7200)
             days.append(datetime.fromtimestamp(opens, ZoneInfo(zone)).toordinal())
         assert days == list(range(days[0], days[0] + 365))
+
+
+def test_the_end_of_a_weekend_of_short_windows_is_found():
+    weekend = Window("* * * * 6,0", "1m", kind=WindowKind.DENY)
+    assert open_until((weekend,), at("2027-01-02T00:10")) == (False, at("2027-01-04T00:00"))

@@ -57,7 +57,8 @@ def approve(
         if not policy.spec.writes:
             tell("The policy is suspended or in Observe mode, so nothing moves.")
         elif report.window and not report.window.open:
-            tell(f"It waits for a window, which opens {report.window.opens_at or 'never'}.")
+            when = f"at {report.window.opens_at}" if report.window.opens_at else "not soon"
+            tell(f"It waits for a window, which opens {when}.")
 
     live.with_api(kubeconfig, context, namespace, work)
 

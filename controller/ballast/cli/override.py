@@ -137,7 +137,7 @@ def override(
         if cluster is not None:
             report = await live.read_plan(api)
             found = live.find_cluster(report, cluster)
-            server, label = found.server, min(found.secrets, default="")
+            server = found.server
         if server and (settings or clear):
             values = assignments(settings or (), spec, len(report.shards), end)
             added = [Override(server, key, text, end, reason) for key, text in values.items()]
@@ -145,7 +145,12 @@ def override(
             def change(before: tuple[Override, ...] | None) -> tuple[Override, ...]:
                 current = _in_force(before, now)
                 # An earlier release stored a digest where the server now has a stand-in.
-                its_own = [o for o in current if with_stand_ins(o.server, label) == server]
+                labels = found.secrets or [""]
+                its_own = [
+                    o
+                    for o in current
+                    if server in (with_stand_ins(o.server, each) for each in labels)
+                ]
                 kept = [o for o in current if not (o in its_own and (clear or o.key in values))]
                 return (*kept, *added)
 

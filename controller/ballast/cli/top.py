@@ -41,6 +41,7 @@ async def _read_report(api: "Api") -> tuple[Report, str]:
 async def _read_evidence(api: "Api", report: Report, first: Top) -> Evidence:
     """Return argocd-cm, and the logs of the pods that loop, as far as the user may read them."""
     from ballast.discovery.argo_settings import GENERAL
+    from ballast.discovery.credentials import has_credential
     from ballast.discovery.inventory import CONFIGMAP, POD
     from ballast.discovery.logs import read_log
     from ballast.kube.api import ApiError
@@ -48,6 +49,8 @@ async def _read_evidence(api: "Api", report: Report, first: Top) -> Evidence:
     settings, logs = None, {}
     with contextlib.suppress(ApiError):
         settings = msgspec.json.decode(await api.get(api.path(CONFIGMAP, GENERAL))).get("data", {})
+        # Values would have to repeat such an entry, and a mask would change what it matches.
+        settings = None if has_credential(settings.get("resource.exclusions", "")) else settings
     loops = (each for each in first.findings if each.reason is Burden.RECONCILE_LOOP)
     for shard in {shard for each in loops for shard in each.shards}:
         path = f"{api.path(POD, report.shards[shard].pod)}/log?{_LOG_QUERY}"

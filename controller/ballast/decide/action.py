@@ -8,7 +8,7 @@ from ballast.decide.clusters import departed_records
 from ballast.decide.forecast import forecast_memory
 from ballast.decide.history import unrecorded_entries
 from ballast.decide.pacing import Paced, pace, unpaced
-from ballast.decide.report import advice_ages, build_report
+from ballast.decide.report import advice_first_seen, build_report
 from ballast.decide.resize import ResizeStep, advance_resize
 from ballast.decide.sizing import asked_by, chosen_count, recommend_shards
 from ballast.decide.targets import layout_of, targets_to_store
@@ -29,7 +29,7 @@ def act(assessment: Assessment) -> Decision:
 
     findings = merged(each.findings for each in (assessment, applications, forecast, resize, paced))
     report = build_report(assessment, applications, sizing, resize, paced, forecast, findings)
-    advised_at = advice_ages(inputs, report.problems)
+    advised_at = advice_first_seen(inputs, report.problems)
     state = replace(_next_state(assessment, applications, resize, paced), advised_at=advised_at)
     return Decision(
         report=replace(
@@ -105,6 +105,6 @@ def _next_state(
         strays=dict(assessment.memory.strays),
         disproved=assessment.clusters.disproved,
         plan=resize.plan,
-        withdrawn=assessment.review.withdrawn,
-        entries=unrecorded_entries(assessment, resize.plan),
+        withdrawn=resize.withdrawn,
+        entries=unrecorded_entries(assessment, resize),
     )

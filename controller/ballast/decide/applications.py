@@ -55,7 +55,11 @@ def plan_applications(assessment: Assessment) -> ApplicationPlan:
     # A time that is more than an interval ahead comes from a wrong clock, and is forgotten.
     latest = inputs.now + policy.interval_seconds
     stored = inputs.previous.app_moves
-    recent = [(at, count) for at, count in stored if gates.in_window(inputs, at) and at <= latest]
+    recent = [
+        (at, count)
+        for at, count in stored
+        if gates.counts_against_budget(inputs, at) and at <= latest
+    ]
     allowance = Allowance(inputs, _APPS_PER_MOVE * policy.max_per_interval, "Application", recent)
     left_before = allowance.left
 

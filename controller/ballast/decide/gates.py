@@ -49,7 +49,7 @@ BATCH_IS_FULL = delay(Wait.RATE_LIMIT, "other writes go first")
 LANDING_SECONDS = 30
 
 
-def in_window(inputs: Inputs, moved_at: float) -> bool:
+def counts_against_budget(inputs: Inputs, moved_at: float) -> bool:
     """Return whether a move that was made at this time still counts against the budget."""
     return inputs.now < moved_at + inputs.spec.moves.interval_seconds
 
@@ -143,16 +143,21 @@ def why_write_waits(inputs: Inputs, assessed: AssessedCluster) -> Delay | None:
     return None
 
 
-def delay_for_review(assessment: Assessment, server: str) -> Delay | None:
+def delay_for_review(assessment: Assessment, assessed: AssessedCluster) -> Delay | None:
     """Return a Delay for a move of a gated plan, until that is approved and a window is open."""
-    review, plan = assessment.review, assessment.review.plan
-    if server not in assessment.targets.gated:
-        return None
-    if assessment.inputs.spec.rebalance.approval is Approval.MANUAL:
-        if plan is None or server not in plan.moves:
-            return delay(Wait.APPROVAL, "it is in no plan yet, and needs an approved one")
-        if not plan.approved:
-            return delay(Wait.APPROVAL, f"`ballast approve {plan.id}` lets it move")
+    review, plan, server = assessment.review, assessment.review.plan, assessed.cluster.server
+    if server in assessment.targets.gated:
+        if assessment.inputs.spec.rebalance.approval is Approval.MANUAL:
+            if plan is None or server not in plan.moves:
+                return delay(Wait.APPROVAL, "it is in no plan yet, and needs an approved one")
+            if not plan.approved:
+                return delay(Wait.APPROVAL, f"`ballast approve {plan.id}` lets it move")
+    else:
+        # The only other move of a plan empties a shard that a resize is to remove.
+        drained = assessment.targets.reasons[server] is Reason.DRAIN
+        asked_for = assessed.baseline in assessment.shards.drains.by_people
+        if asked_for or not (drained and plan and plan.shards):
+            return None
     if review.is_open or server in review.finishing:
         return None
     return delay(Wait.WINDOW, review.next_opening)

@@ -31,7 +31,7 @@ from ballast.model.placement import Reason, Slot
 from ballast.model.policy import PolicySpec, ShardSetting
 from ballast.model.problems import Cause
 from ballast.model.snapshot import ControllerPod, Scrape
-from ballast.model.state import SKEW_SECONDS, Health, PodSymptom, ShardRecord
+from ballast.model.state import SKEW_SECONDS, Health, PodSymptom, ShardRecord, past
 
 PASSING, WARNING, CRITICAL = Health.PASSING, Health.WARNING, Health.CRITICAL
 
@@ -208,8 +208,9 @@ def _judge(
     pod = member.pod if member else None
     kills = _with_kills(inputs, number, pod, before)
     seen = _observe(inputs, pod, kills)
+    busy_since = inputs.now if before.busy_since is None else past(before.busy_since, inputs.now)
     if pod and seen.symptom is PodSymptom.WELL:
-        seen = _observe_work(inputs, pod, worked_at)
+        seen = _observe_work(inputs, pod, worked_at and max(worked_at, busy_since))
     # The last multiplier holds while the shard has no pod on a Node.
     multiplier = member.multiplier if member and member.multiplier else before.multiplier
     record = replace(
@@ -218,6 +219,7 @@ def _judge(
         symptom=seen.symptom,
         unready_since=seen.unready_since,
         stopped=seen.stopped,
+        busy_since=None if worked_at is None else busy_since,
         multiplier=multiplier if inputs.spec.weights.node_label else 1,
     )
     if pod and pod.ready and pod.container.sidecar:

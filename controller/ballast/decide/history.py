@@ -9,22 +9,25 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ballast.decide.assessment import Assessment
+from ballast.decide.inputs import Inputs
+from ballast.decide.resize import ResizeStep
 from ballast.model.decision import Landed
 from ballast.model.history import MAX_ENTRIES, Entry, Happened
 from ballast.model.placement import Reason
-from ballast.model.state import Change, Health, Plan, ShardRecord
+from ballast.model.state import Change, Health, PlanRecord, ShardRecord, Withdrawal
 
 _LONGEST_NAME, _LONGEST_TEXT = 100, 200
 
 
-def unrecorded_entries(assessment: Assessment, plan: Plan | None) -> tuple[Entry, ...]:
-    """Return the entries to save: this decision's, after any that the history has yet to get.
-
-    `plan` is the one that the next state has.
-    """
+def unrecorded_entries(assessment: Assessment, step: ResizeStep) -> tuple[Entry, ...]:
+    """Return the entries to save: this decision's, after any that the history has yet to get."""
     inputs = assessment.inputs
     stored, recorded = inputs.previous.entries, inputs.snapshot.history_serial
-    news = [*_of_shards(assessment), *_of_plans(assessment, plan), *_of_clusters(assessment)]
+    news = [
+        *_of_shards(assessment),
+        *_of_plans(assessment.inputs, step.plan, step.withdrawn),
+        *_of_clusters(assessment),
+    ]
     if not news:
         # Recorded entries are dropped only beside new ones, so that a quiet fleet saves no state.
         return stored
@@ -65,7 +68,7 @@ def _of_shards(assessment: Assessment) -> Iterator[Entry]:
     now, previous = assessment.inputs.now, assessment.inputs.previous
     for shard in assessment.shards.each:
         before, record = previous.shards.get(shard.number, ShardRecord()), shard.record
-        # A kill is stored as `now` while a Node's clock is ahead, and is told once that has passed.
+        # A kill that is dated in the future is skipped, and written down once that time has passed.
         ahead = shard.pod and (shard.pod.crashed_at or 0) > now
         if record.killed_at > before.killed_at and not ahead:
             why = "Evicted" if record.evicted else "OutOfMemory"
@@ -82,8 +85,9 @@ def _of_shards(assessment: Assessment) -> Iterator[Entry]:
         yield Entry(now, Happened.RESIZED, source=previous.desired, to=count, reason=why, plan=plan)
 
 
-def _of_plans(assessment: Assessment, plan: Plan | None) -> Iterator[Entry]:
-    inputs, withdrawn = assessment.inputs, assessment.review.withdrawn
+def _of_plans(
+    inputs: Inputs, plan: PlanRecord | None, withdrawn: Withdrawal | None
+) -> Iterator[Entry]:
     before = inputs.previous.plan
     if withdrawn and withdrawn != inputs.previous.withdrawn:
         cause = withdrawn.cause[:_LONGEST_TEXT]

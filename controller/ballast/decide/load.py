@@ -66,7 +66,7 @@ def weigh_clusters(inputs: Inputs, clusters: Clusters) -> Loads:
 
 
 def _all_signals(inputs: Inputs, clusters: Clusters) -> dict[str, Signals]:
-    """Return each cluster's signals, with what its pod's last window adds to them.
+    """Return each cluster's signals, with what its pod's latest rates add to them.
 
     The averages that a blend goes by come first, so that people see what the load is made of. For
     a shared cluster, the reconciliations of all its members are added up.

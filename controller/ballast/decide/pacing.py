@@ -87,7 +87,7 @@ def pace(assessment: Assessment, applications: ApplicationPlan) -> Paced:
     landed_at = _landing_times(assessment)
     # Old times are dropped only beside another change, so that a quiet fleet saves no state.
     if clusters.landed or moving:
-        landed_at = tuple(at for at in landed_at if gates.in_window(inputs, at))
+        landed_at = tuple(at for at in landed_at if gates.counts_against_budget(inputs, at))
     ends_of_delays = (each.findings for each in batch.delays.values())
     return Paced(
         landed_at=landed_at,
@@ -170,7 +170,9 @@ def _intent(assessment: Assessment, assessed: AssessedCluster, change: Change, t
         source = next((each.shard for each in cluster.secrets if each.shard is not None), None)
     left = None if baseline is None or baseline == to else assessment.shards.each[baseline]
     plan = assessment.review.plan
-    ungated_move = change is Change.MOVE and not assessment.inputs.spec.rebalance.gated
+    # Only a gated plan of moves lists them. A resize has its drain, and any other every move.
+    unlisted = reason is Reason.DRAIN if plan and plan.shards else change is Change.MOVE
+    planned = plan and (cluster.server in plan.moves if plan.moves else unlisted)
     return Intent(
         change=change,
         at=assessment.inputs.now,
@@ -181,7 +183,7 @@ def _intent(assessment: Assessment, assessed: AssessedCluster, change: Change, t
         trial_seconds=trial_seconds(assessment.inputs, left) if left else 0,
         reconciled_at=cluster.tally.reconciled_at,
         guessed=assessed.baseline_is_guessed,
-        plan=plan.id if plan and (cluster.server in plan.moves or ungated_move) else "",
+        plan=plan.id if plan and planned else "",
         unready_since=left.record.unready_since if left else None,
     )
 
@@ -267,7 +269,7 @@ def _pass_gates(
         to = assessment.targets.placement.shards[server]
         syncing = each.cluster.tally.busy > 0 and not gates.on_dead_shard(assessment, each)
         wait = gates.why_move_waits(assessment, each, departure_at)
-        if held := gates.delay_for_review(assessment, server):
+        if held := gates.delay_for_review(assessment, each):
             # It may wait for days, so it counts as staying, and no other move waits for its room.
             batch.delays[server] = held if assessment.review.plan else wait or held
             continue
@@ -374,9 +376,9 @@ def _allowance(assessment: Assessment, batch: _Batch) -> tuple[Allowance, dict[s
         # A half-written move is finished as an urgent write, and keeps its place meanwhile.
         if (intent := batch.intents.get(server, each.record.intent)) and intent.paced:
             lands_by = intent.at + gates.LANDING_SECONDS
-            if gates.in_window(inputs, lands_by):
+            if gates.counts_against_budget(inputs, lands_by):
                 unanswered[server] = lands_by
-    landed = (at for at in _landing_times(assessment) if gates.in_window(inputs, at))
+    landed = (at for at in _landing_times(assessment) if gates.counts_against_budget(inputs, at))
     spent = [(at, 1) for at in (*landed, *unanswered.values())]
     return Allowance(inputs, inputs.spec.moves.max_per_interval, "move", spent), unanswered
 

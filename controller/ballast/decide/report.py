@@ -399,7 +399,7 @@ def _ranked(problems: Sequence[Problem]) -> tuple[Problem, ...]:
     return tuple(sorted(by_gravity, key=turn))
 
 
-def advice_ages(inputs: Inputs, problems: Sequence[Problem]) -> dict[str, float]:
+def advice_first_seen(inputs: Inputs, problems: Sequence[Problem]) -> dict[str, float]:
     """Return since when the advice of each reason has stood. New figures do not make it new.
 
     A key is the reason, a space and a digest of the words.

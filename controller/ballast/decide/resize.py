@@ -80,8 +80,8 @@ from ballast.decide import resize_checks
 from ballast.decide.applications import ApplicationPlan
 from ballast.decide.assessment import Assessment
 from ballast.decide.resize_checks import restarts_pods
-from ballast.decide.review import new_plan, with_approval
-from ballast.decide.sizing import Sizing, next_pending, stabilization_seconds
+from ballast.decide.review import new_plan, with_approval, withdraw
+from ballast.decide.sizing import Sizing, next_pending, stabilization_seconds, within_limits
 from ballast.model.decision import Findings, Scale, notice, problem, wake_at, watch
 from ballast.model.messages import counted, timestamp
 from ballast.model.names import REPLICAS_VARIABLE
@@ -90,7 +90,7 @@ from ballast.model.policy import Approval, ScalingMode
 from ballast.model.problems import Cause
 from ballast.model.report import Condition, Resizing, condition
 from ballast.model.snapshot import Controller
-from ballast.model.state import PendingResize, Phase, Plan, Resize
+from ballast.model.state import PendingResize, Phase, PlanRecord, Resize, Withdrawal
 
 
 class Event(Enum):
@@ -171,7 +171,8 @@ class ResizeStep(Struct, frozen=True):
     pending: PendingResize | None
     resize: Resize | None
     # The plan to save: that of a resize to the recommendation, or else the review's own.
-    plan: Plan | None
+    plan: PlanRecord | None
+    withdrawn: Withdrawal | None
     # None unless the policy asks for Auto, or for a count.
     condition: Condition | None
     # The patch to send, once the state is saved.
@@ -187,6 +188,7 @@ def advance_resize(
     """Take the stored resize as far as it can go now, or start one if `sizing` calls for it."""
     resizer = _Resizer(assessment, applications, sizing)
     resizing = resizer.advance()
+    withdrawn = resizer.note_withdrawal(resizing)
     if resizing and (caution := resize_checks.manifest_caution(assessment)):
         resizer.findings += Findings((caution,))
         if resizing.status or resizing.reason == Resizing.STABILIZING:
@@ -195,6 +197,7 @@ def advance_resize(
         pending=resizer.pending,
         resize=resizer.resize,
         plan=resizer.plan,
+        withdrawn=withdrawn,
         condition=resizing,
         scale=resizer.scale,
         plan_is_stale=resizer.plan_is_stale,
@@ -254,6 +257,20 @@ class _Resizer:
             return self._blocked(cause)
         return self._follow_last_patch(controller) or self._pursue_goal(controller)
 
+    def note_withdrawal(self, resizing: Condition | None) -> Withdrawal | None:
+        """Return the last withdrawal, which is a new one if this step has ended a stored plan."""
+        review, stored = self._assessment.review, self._inputs.previous.plan
+        standing = (self.plan and self.plan.id, self.resize and self.resize.plan)
+        if not (stored and review.plan and stored.id == review.plan.id) or stored.id in standing:
+            return review.withdrawn
+        cause = "a resize takes its place"
+        if stored.shards:
+            state = f" ({resizing.reason})" if resizing else ""
+            cause = f"the resize to {counted(stored.shards, 'shard')} is no longer due{state}"
+        withdrawn, told = withdraw(stored, cause)
+        self.findings += told
+        return withdrawn
+
     # Before the patch
 
     def _pursue_goal(self, controller: Controller) -> Condition:
@@ -264,6 +281,9 @@ class _Resizer:
         # Even if the count stays, the variable may have to go to the ceiling or back.
         same_count = Scale(controller, self._topology.desired, scaling.ceiling or 0)
         goal = replace(same_count, shards=pending.shards) if pending else same_count
+        if pending and sizing.urgent and not sizing.asked and self._inputs.spec.rebalance.gated:
+            # The limits ask only for the nearest count within them. Any more needs a plan.
+            goal = replace(goal, shards=within_limits(self._topology.desired, scaling))
         if cause := resize_checks.find_obstacle(assessment, sizing, goal):
             return self._blocked(cause)
         if not pending and not restarts_pods(goal):
@@ -295,7 +315,7 @@ class _Resizer:
         """Return the count to go to for a recommendation, and why a resize must wait, if it must.
 
         In a gated fleet the count is a plan's, which stands for as long as it is a step towards the
-        recommendation. It takes the place of a plan of moves, unless that one has been approved.
+        recommendation. It takes the place of a plan of moves, unless that is approved or begun.
         """
         inputs, review = self._inputs, self._assessment.review
         due = pending.since + stabilization_seconds(pending.grow, inputs.spec.scaling)
@@ -307,9 +327,9 @@ class _Resizer:
             return pending.shards, condition(Resizing.STABILIZING, message)
         if not inputs.spec.rebalance.gated:
             return pending.shards, None
-        if self.plan and self.plan.approved:
+        if self.plan and self.plan.committed:
             message = f"A resize to {pending.shards} is proposed once plan {self.plan.id} is over."
-            return pending.shards, condition(Resizing.AWAITING_APPROVAL, message)
+            return pending.shards, condition(Resizing.STABILIZING, message)
 
         plan, count = review.plan, self._topology.desired
         low, high = sorted((count, pending.shards))

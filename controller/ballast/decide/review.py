@@ -26,9 +26,10 @@ from ballast.decide.lasting import Lasting
 from ballast.decide.targets import Question, Targets, follow, layout_of, solve, totals_by_measure
 from ballast.model.decision import Findings, merged, notice, problem, wake_at
 from ballast.model.messages import timestamp
+from ballast.model.placement import Item, Slot
 from ballast.model.policy import Approval
 from ballast.model.problems import Cause
-from ballast.model.state import Plan, PlannedMove, Target, Withdrawal
+from ballast.model.state import PlannedMove, PlanRecord, Target, Withdrawal
 from ballast.model.windows import defect, open_until
 
 # Figures drift, so a plan is unsafe only if it would raise the worst excess by more than this
@@ -39,7 +40,7 @@ _HARMFUL, _WELL_WITHIN = 1.02, 0.97
 class Review(Struct, frozen=True):
     """The plan in force, and whether it may run now."""
 
-    plan: Plan | None
+    plan: PlanRecord | None
     # The last plan that was given up, until another is approved.
     withdrawn: Withdrawal | None
     # Whether a window is open, and when that changes.
@@ -53,7 +54,7 @@ class Review(Struct, frozen=True):
     def next_opening(self) -> str:
         """A clause that says when the next window opens, for as long as none is open."""
         if self.changes_at == math.inf:
-            return "no window is going to open"
+            return "no window opens soon"
         return f"the next window opens at {timestamp(self.changes_at)}"
 
 
@@ -61,10 +62,10 @@ class Proposal(Struct, frozen=True):
     """The targets of a decision, and what became of the stored plan's moves."""
 
     targets: Targets
-    # Those moves, with the ones that have been made marked as done. Empty if it does not go on.
-    kept: Mapping[str, PlannedMove] = {}
-    # Why it does not, unless that is because it is finished.
-    flaw: str = ""
+    # All of its moves if it goes on, with those that have been made marked as done.
+    continuing: Mapping[str, PlannedMove] = {}
+    # Why the stored plan is withdrawn, or "".
+    withdrawal_cause: str = ""
 
 
 # The targets of a gated fleet
@@ -77,51 +78,62 @@ def propose(inputs: Inputs, clusters: Clusters, question: Question) -> Proposal:
     stored = {
         key: each for key, each in question.under_way.items() if not each.reason.only_balances
     }
-    whole = solve(replace(question, under_way=stored))
-    due = _due_moves(whole)
-    seats = {key: due.placement.shards[key] for key in due.reasons}
-    items = [
-        replace(item, shard=seat, fixed_shard=seat)
-        if (seat := seats.get(item.key, None if item.fixed_shard is None else item.shard))
-        is not None
-        else item
-        for item in question.items
-    ]
-    rest = replace(question, items=items, under_way={}, due={}, opting_out={})
-    fresh = solve(rest) if seats or due.stranded else whole
+    ungated = solve(replace(question, under_way=stored))
+    due = _due_moves(ungated)
+    rest = _after(question, due)
+    fresh = solve(rest) if due.reasons or due.stranded else ungated
 
-    shard_of = {item.key: item.shard for item in items}
+    shard_of = {item.key: item.shard for item in rest.items}
     before = inputs.previous.plan.moves if inputs.previous.plan else {}
-    kept = {
+    continuing = {
         server: replace(move, done=move.done or shard_of.get(server) == move.to)
         for server, move in before.items()
     }
-    left = {server: move for server, move in kept.items() if not move.done and server in shard_of}
+    left = {
+        server: move for server, move in continuing.items() if not move.done and server in shard_of
+    }
     if not left:
         return Proposal(_joined(question, due, fresh))
     targets = {server: Target(move.to, move.reason) for server, move in left.items()}
     flaw = _flaw_in_premises(inputs, clusters, rest, left)
     if not flaw:
         planned, objections = follow(replace(rest, under_way=targets))
-        flaw = _flaw_in_outcome(clusters, planned, objections, fresh, begun=len(left) < len(kept))
+        flaw = _flaw_in_outcome(
+            clusters, planned, objections, fresh, begun=len(left) < len(continuing)
+        )
     if flaw:
-        return Proposal(_joined(question, due, fresh), flaw=flaw)
-    return Proposal(_joined(question, due, planned), kept)
+        return Proposal(_joined(question, due, fresh), withdrawal_cause=flaw)
+    return Proposal(_joined(question, due, planned), continuing)
 
 
-def _due_moves(whole: Targets) -> Targets:
+def _due_moves(ungated: Targets) -> Targets:
     """Return the moves that no gate holds, as they must be if no other cluster moves."""
-    due = {key for key, why in whole.reasons.items() if not why.only_balances}.union(whole.stranded)
-    if due and not due.issuperset(whole.reasons):
+    due = {key for key, why in ungated.reasons.items() if not why.only_balances}.union(
+        ungated.stranded
+    )
+    if due and not due.issuperset(ungated.reasons):
         items = [
             item
             if item.key in due or item.fixed_shard is not None
             else replace(item, fixed_shard=item.shard)
-            for item in whole.question.items
+            for item in ungated.question.items
         ]
-        whole = solve(replace(whole.question, items=items))
-    reasons = {key: why for key, why in whole.reasons.items() if not why.only_balances}
-    return replace(whole, reasons=reasons)
+        ungated = solve(replace(ungated.question, items=items))
+    reasons = {key: why for key, why in ungated.reasons.items() if not why.only_balances}
+    return replace(ungated, reasons=reasons)
+
+
+def _after(question: Question, due: Targets) -> Question:
+    """Return the question as it will be once the due moves are made. No plan may alter those."""
+
+    def settled(item: Item) -> Item:
+        if item.key not in due.reasons and item.fixed_shard is None:
+            return item
+        shard = due.placement.shards[item.key] if item.key in due.reasons else item.shard
+        return replace(item, shard=shard, fixed_shard=shard)
+
+    items = list(map(settled, question.items))
+    return replace(question, items=items, under_way={}, due={}, opting_out={})
 
 
 def _joined(question: Question, due: Targets, planned: Targets) -> Targets:
@@ -139,14 +151,20 @@ def _joined(question: Question, due: Targets, planned: Targets) -> Targets:
     )
 
 
+def _shards_of(question: Question) -> str:
+    """Return the layout without the weights, which any restart of a pod changes for a while."""
+    slots = [Slot(each.shard, emptying=each.emptying) for each in question.slots]
+    return layout_of(replace(question, slots=slots))
+
+
 def _flaw_in_premises(
     inputs: Inputs, clusters: Clusters, question: Question, left: Mapping[str, PlannedMove]
 ) -> str:
     """Return what has changed that the moves which are `left` were made for, or "" if nothing."""
     if inputs.spec.suspend:
         return "the policy was suspended"
-    if layout_of(question) != inputs.previous.layout:
-        return "the shards, their health or the bound have changed"
+    if inputs.previous.plan and _shards_of(question) != inputs.previous.plan.layout:
+        return "the shards or the bound have changed, or a pod has failed"
     for item in (item for item in question.items if item.key in left):
         name = clusters.by_server[item.key].cluster.name
         if item.shard != left[item.key].source:
@@ -180,14 +198,14 @@ def _flaw_in_outcome(
 # The plan, and its gates
 
 
-def new_plan(now: float, moves: Mapping[str, PlannedMove], shards: int = 0) -> Plan:
+def new_plan(now: float, moves: Mapping[str, PlannedMove], shards: int = 0) -> PlanRecord:
     """Return a plan with a new ID, which no earlier approval can name, even of the same moves."""
     digest = mmh3.hash(repr((now, sorted(moves), shards)), signed=False)
     # It starts with a letter, or YAML could take it for a number.
-    return Plan(f"{'abcdef'[digest % 6]}{digest >> 4:07x}", dict(moves), shards)
+    return PlanRecord(f"{'abcdef'[digest % 6]}{digest >> 4:07x}", dict(moves), shards)
 
 
-def with_approval(inputs: Inputs, plan: Plan) -> Plan:
+def with_approval(inputs: Inputs, plan: PlanRecord) -> PlanRecord:
     """Return the plan, marked as approved if the policy asks for approval and names it."""
     control = inputs.spec.rebalance
     return replace(
@@ -195,21 +213,23 @@ def with_approval(inputs: Inputs, plan: Plan) -> Plan:
     )
 
 
+def withdraw(plan: PlanRecord, cause: str) -> tuple[Withdrawal, Findings]:
+    """Return the record of giving the plan up, and the Event that tells of it."""
+    message = f"Plan {plan.id} is withdrawn: {cause}"
+    return Withdrawal(plan.id, cause), notice("PlanWithdrawn", message, warning=plan.approved)
+
+
 def review_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> Review:
     """Return the plan in force after this decision, and the state of the windows."""
-    control, before, withdrawn = (
-        inputs.spec.rebalance,
-        inputs.previous.plan,
-        inputs.previous.withdrawn,
-    )
+    control, before = inputs.spec.rebalance, inputs.previous.plan
+    withdrawn = inputs.previous.withdrawn
     findings = list(_explain_windows(inputs))
-    if before and proposal.flaw:
-        withdrawn = Withdrawal(before.id, proposal.flaw)
-        message = f"Plan {before.id} is withdrawn: {proposal.flaw}"
-        findings.append(notice("PlanWithdrawn", message, warning=before.approved))
+    if before and proposal.withdrawal_cause:
+        withdrawn, told = withdraw(before, proposal.withdrawal_cause)
+        findings.append(told)
     if plan := _next_plan(inputs, proposal, lasting):
         plan = with_approval(inputs, plan)
-        withdrawn = None if plan.approved and not proposal.flaw else withdrawn
+        withdrawn = None if plan.approved and not proposal.withdrawal_cause else withdrawn
     if withdrawn and withdrawn.id == control.approved and control.approval is Approval.MANUAL:
         remedy = f"Review plan {plan.id}" if plan else "Any new plan needs its own approval"
         message = (
@@ -219,18 +239,20 @@ def review_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> Review:
 
     is_open, changes_at = open_until(control.windows, inputs.now)
     finishing = frozenset(_finishing(plan, proposal.targets) if plan and not is_open else ())
-    findings.append(wake_at(changes_at))
+    if control.windows:
+        # The search for the next change looks only so far ahead, so it is made again daily.
+        findings.append(wake_at(min(changes_at, inputs.now + 86400)))
     return Review(plan, withdrawn, is_open, changes_at, finishing, merged(findings))
 
 
-def _next_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> Plan | None:
+def _next_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> PlanRecord | None:
     """Return the stored plan if it goes on, or else a new one if the moves are settled."""
     before, targets = inputs.previous.plan, proposal.targets
-    if before and (proposal.kept or (before.shards and inputs.spec.rebalance.gated)):
-        return replace(before, moves=dict(proposal.kept))
+    if before and (proposal.continuing or (before.shards and inputs.spec.rebalance.gated)):
+        return replace(before, moves=dict(proposal.continuing))
     if not inputs.spec.rebalance.gated:
         if before and targets.resumed and targets.reasons:
-            return Plan(before.id)
+            return PlanRecord(before.id)
         settled = not (lasting.provisional or inputs.spec.suspend)
         balances = any(why.only_balances for why in targets.kinds)
         return new_plan(inputs.now, {}) if settled and balances else None
@@ -243,7 +265,7 @@ def _next_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> Plan | N
         for item in targets.items
         if item.key in targets.gated and item.shard is not None
     }
-    return new_plan(inputs.now, moves)
+    return replace(new_plan(inputs.now, moves), layout=_shards_of(targets.question))
 
 
 def _explain_windows(inputs: Inputs) -> Iterator[Findings]:
@@ -253,12 +275,12 @@ def _explain_windows(inputs: Inputs) -> Iterator[Findings]:
             yield problem(Cause.INVALID_WINDOW, inputs.policy, message)
 
 
-def _finishing(plan: Plan, targets: Targets) -> Iterator[str]:
+def _finishing(plan: PlanRecord, targets: Targets) -> Iterator[str]:
     """Yield the clusters whose moves would finish an exchange that the plan has begun.
 
     A shard is in the middle of one while the plan has left it with more, in load or in memory, than
     it had before and than it will have in the end. Enough of its planned moves must follow to mend
-    that. Those to a shard that has given more than it is to give come first.
+    that. Moves to the shard that is furthest below its final total come first.
     """
     moves = [(item, plan.moves[item.key]) for item in targets.items if item.key in plan.moves]
     for measure in ("load", "memory"):

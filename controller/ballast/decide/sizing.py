@@ -54,7 +54,7 @@ def recommend_shards(assessment: Assessment) -> Sizing:
         lost = bool(asked_by(assessment.inputs)) and not sizing.urgent
         return replace(sizing, wanted=False, lost=True) if lost else sizing
     # Whoever sets the field, such as an HPA, has done the stabilizing.
-    asked = _within_limits(scaling.shards, scaling)
+    asked = within_limits(scaling.shards, scaling)
     return replace(sizing, wanted=asked != assessment.topology.desired, urgent=True, asked=asked)
 
 
@@ -89,7 +89,7 @@ class _Need(Struct, frozen=True):
 def _recommendation(assessment: Assessment) -> Sizing:
     """Return the Sizing that follows from the load, the memory and the policy's limits."""
     current, scaling = assessment.topology.desired, assessment.inputs.spec.scaling
-    allowed = _within_limits(current, scaling)
+    allowed = within_limits(current, scaling)
     urgent = allowed != current
     chosen = scaling.mode is ScalingMode.AUTO and scaling.min_shards is None
     if chosen:
@@ -101,21 +101,22 @@ def _recommendation(assessment: Assessment) -> Sizing:
         return Sizing(allowed, wanted=urgent, urgent=urgent, basis=why, least=memory.low)
     load = _load_need(assessment)
     needed = max(load.count, memory.count)
-    count = _within_limits(needed, scaling)
-    why = memory.basis if memory.count > _within_limits(load.count, scaling) else load.basis
+    count = within_limits(needed, scaling)
+    why = memory.basis if memory.count > within_limits(load.count, scaling) else load.basis
     if chosen and count > needed:
         why += f", and no fewer than the {count} that a person set, as minShards is unset"
     elif count != needed:
         why += f", within spec.scaling's {scaling.min_shards or 1} to {scaling.most}"
-    low = _within_limits(max(load.low, memory.low), scaling)
-    high = _within_limits(max(load.high, memory.high), scaling)
+    low = within_limits(max(load.low, memory.low), scaling)
+    high = within_limits(max(load.high, memory.high), scaling)
     # An estimate that is about to be replaced is no reason to restart every pod.
     awaits_measurement = assessment.memory.measuring and bool(memory.basis) and not urgent
     wanted = not low <= current <= high and not awaits_measurement
     return Sizing(count, wanted, urgent, why, least=memory.low)
 
 
-def _within_limits(count: int, scaling: Scaling) -> int:
+def within_limits(count: int, scaling: Scaling) -> int:
+    """Return the nearest count that the policy's limits allow."""
     return max(scaling.min_shards or 1, min(scaling.most, count))
 
 
@@ -205,5 +206,5 @@ def next_pending(
     has_fallen = now >= before.since + _FALLING_PART * stabilization_seconds(grow, scaling)
     has_begun = resize is not None and resize.draining
     if not sizing.asked and (has_begun or (has_fallen and not grow)):
-        shards = _within_limits(max(before.shards, shards), scaling)
+        shards = within_limits(max(before.shards, shards), scaling)
     return PendingResize(grow, before.since, shards)

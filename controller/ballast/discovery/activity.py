@@ -1,7 +1,7 @@
 """Turns the counters on a pod's metrics page into rates, for the pod and for each of its clusters.
 
-The intervals between scrapes are gathered into windows of two minutes, and the figures change only
-when a window ends. Even then they stay as they were unless they differ plainly, because each change
+The intervals between scrapes are gathered into periods of two minutes, and the figures change only
+when a period ends. Even then they stay as they were unless they differ plainly, because each change
 is a write of the report.
 """
 
@@ -14,8 +14,8 @@ from typing import NamedTuple
 from ballast.model.signals import Activity, Signals
 from ballast.model.snapshot import Sample, Scrape
 
-_WINDOW_SECONDS = 120
-# A pod's first window ends after this many intervals, so that there are figures soon.
+_PERIOD_SECONDS = 120
+# A pod's first period ends after this many intervals, so that there are figures soon.
 FIRST_INTERVALS = 2
 _BUSIEST_KINDS = 3
 # A figure differs plainly if by over a fifth, and by more than its entry here.
@@ -64,7 +64,9 @@ class _Sums:
     def __init__(self) -> None:
         self.seconds = self.reconcile_seconds = self.reconciles = 0.0
         self.events: dict[str, float] = {}
-        self.least_reconciles = self.least_events = float("inf")
+        self.least_reconciles = float("inf")
+        # The lowest rate of each kind that has had events in every interval.
+        self.least_events: dict[str, float] | None = None
 
     def add(self, each: Interval) -> None:
         self.seconds += each.seconds
@@ -73,7 +75,9 @@ class _Sums:
         for kind, count in each.events.items():
             self.events[kind] = self.events.get(kind, 0) + count
         self.least_reconciles = min(self.least_reconciles, each.reconciles / each.seconds)
-        self.least_events = min(self.least_events, sum(each.events.values()) / each.seconds)
+        rates = {kind: count / each.seconds for kind, count in each.events.items()}
+        least = rates if self.least_events is None else self.least_events
+        self.least_events = {kind: min(least[kind], rates[kind]) for kind in least.keys() & rates}
 
     def signals(self, applications: int, objects: float | None) -> Signals:
         busiest = heapq.nlargest(_BUSIEST_KINDS, sorted(self.events.items()), itemgetter(1))
@@ -86,7 +90,9 @@ class _Sums:
             events=round(sum(self.events.values()) / self.seconds, 1),
             busiest_kinds={kind: rate for kind, rate in rates if rate},
             least_reconciles=round(60 * self.least_reconciles, 1),
-            least_events=round(self.least_events, 1),
+            least_events=round((self.least_events or {}).get(busiest[0][0], 0), 1)
+            if busiest
+            else 0,
         )
 
 
@@ -117,7 +123,7 @@ def _steadied(old: Signals | None, new: Signals) -> Signals:
     return old if all(_alike(*pair) for pair in pairs) else new
 
 
-class Window:
+class RatePeriod:
     """Gathers one pod's intervals, from the scrape `first` on."""
 
     def __init__(self, first: Sample) -> None:
@@ -137,9 +143,9 @@ class Window:
             self._least_queued = min(self._least_queued, sample.queued)
 
     def is_over(self, before: Scrape) -> bool:
-        """Return whether the window is long enough to replace the figures of `before`."""
+        """Return whether the period is long enough to replace the figures of `before`."""
         first = before.activity is None and self._intervals >= FIRST_INTERVALS
-        return first or self._pod.seconds >= _WINDOW_SECONDS
+        return first or self._pod.seconds >= _PERIOD_SECONDS
 
     def figures(self, before: Scrape, last: Sample) -> tuple[Activity, dict[str, Signals]]:
         """Return the pod's activity and its clusters' signals, up to the sample `last`."""

@@ -82,3 +82,8 @@ def with_stand_ins(text: str, label: str) -> str:
 def shown(name: str) -> str:
     """Return a name or a URL as a message may show it, where no two need to be told apart."""
     return masked(cluster_name(name))
+
+
+def has_credential(text: str) -> bool:
+    """Return whether any URL in the text holds a credential."""
+    return any(cluster_name(url) != url for url in re.findall(r"\w+://[^\s'\",]+", text))

@@ -13,7 +13,7 @@ from operator import itemgetter
 
 from msgspec import Struct
 
-from ballast.discovery.activity import Window, intervals_between
+from ballast.discovery.activity import RatePeriod, intervals_between
 from ballast.discovery.credentials import server_url
 from ballast.model.capacity import GoSettings
 from ballast.model.memory import MIB, Costs
@@ -308,13 +308,17 @@ class Smoother:
                 add(self._objects, server, objects)
             if server in intervals and server in before.sample.reconcile_totals:
                 add(self._reconcile, server, 60 * intervals[server].reconcile_seconds / seconds)
-        window = before.window if unbroken and isinstance(before.window, Window) else Window(sample)
+        period = (
+            before.period
+            if unbroken and isinstance(before.period, RatePeriod)
+            else RatePeriod(sample)
+        )
         activity, signals = before.activity, before.signals
         if unbroken:
-            window.add(intervals, sample, seconds)
-            if window.is_over(before):
-                activity, signals = window.figures(before, sample)
-                window = Window(sample)
+            period.add(intervals, sample, seconds)
+            if period.is_over(before):
+                activity, signals = period.figures(before, sample)
+                period = RatePeriod(sample)
         return Scrape(
             sample=sample,
             at=now,
@@ -323,7 +327,7 @@ class Smoother:
             usage=_usage(before.usage, before.sample, sample, now),
             activity=activity,
             signals=signals,
-            window=window,
+            period=period,
         )
 
     def keep_only(self, servers: Collection[str]) -> None:

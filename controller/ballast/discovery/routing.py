@@ -264,8 +264,9 @@ class Router:
         # the empty URL gets all of those that go by a name.
         candidates = self._by_destination.get(server, {}) if server else self._tallies
         apps_by_url = sum(each.apps for route, each in candidates.items() if route.server == server)
-        url = with_stand_ins(server, secrets[0].name) if secrets else server
-        name = with_stand_ins(name, secrets[0].name) if secrets else name
+        # The oldest Secret gives the stand-ins, so that a second one does not rename the cluster.
+        label = min(secrets, key=attrgetter("created_at")).name if secrets else ""
+        url, name = with_stand_ins(server, label), with_stand_ins(name, label)
         return Cluster(url, name if server else "", secrets, tally, apps_by_url)
 
     def _is_load(self, cluster: Cluster) -> bool:

@@ -15,7 +15,8 @@ class Signals(Record, frozen=True, omit_defaults=True):
     # Watch events a second: in all, and of the busiest kinds, each named as in Pod or Job.batch.
     events: float | None = None
     busiest_kinds: dict[str, float] = {}
-    # The two rates in the quietest interval between two scrapes, which no burst raises.
+    # The reconciliations, and the busiest kind's events, in their quietest interval between two
+    # scrapes. No burst raises these.
     least_reconciles: float | None = None
     least_events: float | None = None
     reachable: bool | None = None

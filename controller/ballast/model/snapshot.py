@@ -86,11 +86,11 @@ class Scrape(Struct, frozen=True):
     reconcile_seconds: Mapping[str, float] = {}
     # None if the page does not tell of memory.
     usage: Usage | None = None
-    # The pod's rates in its last window, and those of its clusters by server.
+    # The pod's rates in its last period, and those of its clusters by server.
     activity: Activity | None = None
     signals: Mapping[str, Signals] = {}
-    # What the Smoother has gathered for the next window. No decision reads it.
-    window: object = None
+    # What the Smoother has gathered for the next period. No decision reads it.
+    period: object = None
 
 
 class Cluster(Struct, frozen=True):

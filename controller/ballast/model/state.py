@@ -188,13 +188,20 @@ class PlannedMove(Record, frozen=True, omit_defaults=True):
     done: bool = False
 
 
-class Plan(Record, frozen=True, omit_defaults=True):
+class PlanRecord(Record, frozen=True, omit_defaults=True):
     """The plan in force. Only in a gated fleet has it any content: moves, or else a shard count."""
 
     id: str
     moves: dict[str, PlannedMove] = {}
     shards: int = 0
     approved: bool = False
+    # A digest of the shards and the bound that its moves were made for.
+    layout: str = ""
+
+    @property
+    def committed(self) -> bool:
+        """Whether it has been approved or begun, so that no other plan may take its place."""
+        return self.approved or any(move.done for move in self.moves.values())
 
 
 class Withdrawal(Record, frozen=True):
@@ -315,6 +322,8 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
     run_seconds: float = 0
     # Its pod is ready, and reconciles nothing.
     stopped: bool = False
+    # Since when it has had Applications to work on, or None while it has none.
+    busy_since: float | None = 0
     # The last restart of its pod's sidecar that its Applications have been nudged for.
     sidecar_restarted_at: float = 0
 
@@ -444,7 +453,7 @@ class State(Record, frozen=True, omit_defaults=True):
     # The count that the workload asks for, and the last one that was not Ballast's doing.
     desired: int = 0
     chosen: int = 0
-    plan: Plan | None = None
+    plan: PlanRecord | None = None
     withdrawn: Withdrawal | None = None
     # The latest entries for the history, which may have yet to be copied there.
     entries: tuple[Entry, ...] = ()

@@ -17,8 +17,9 @@ from cronsim import CronSim, CronSimError
 from ballast.model.messages import quoted
 from ballast.model.policy import Window, WindowKind
 
-# Windows that overlap for ever have no end to find, so the search stops after this many.
-_MOST_STEPS = 2000
+# Windows that overlap for ever have no end to find, so the search stops after this many. That
+# is enough for a week of windows that each last a minute.
+_MOST_STEPS = 11_000
 
 
 def _seconds(window: Window) -> float:

@@ -267,7 +267,7 @@ def _facts_table(report: Report, leader: str | None) -> str:
         facts.append(["Plan:", plan_line(report.plan)])
     if window := report.window:
         until = f" until {window.closes_at}" if window.closes_at else ""
-        later = f"the next opens at {window.opens_at}" if window.opens_at else "no other will open"
+        later = f"the next opens at {window.opens_at}" if window.opens_at else "no other opens soon"
         facts.append(["Window:", f"{'open' if window.open else 'closed'}{until}; {later}"])
     facts += [
         [f"{each.type}:", f"{each.status} ({each.reason}) {each.message}"]

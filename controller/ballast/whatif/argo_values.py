@@ -17,6 +17,8 @@ _EXCLUSIONS = "resource.exclusions"
 _IGNORED = "resource.customizations.ignoreResourceUpdates."
 # Kubernetes' own kinds that no health check reads, and that Argo CD 3 itself excludes by default.
 _DISPENSABLE = ("Endpoints", "EndpointSlice.discovery.k8s.io")
+# The domains whose kinds are commonly made for a managed object of another domain.
+_OFTEN_CHILDREN = ("argoproj.io", "cert-manager.io", "crossplane.io", "upbound.io", "knative.dev")
 _WITHOUT_STATUS = ("ConfigMap", "Secret")
 
 
@@ -40,9 +42,11 @@ def why_not_excluded(
     if kind in _DISPENSABLE:
         return ""
     if not _domain(kind):
-        return "health and the resource tree need Kubernetes' own kinds"
+        return "it is one of Kubernetes' own kinds, which health or a resource tree may need"
     if relatives := [each for each in managed if _domain(each) == _domain(kind)]:
         return f"it may be a child of {some(relatives)} in a resource tree"
+    if _domain(kind) in _OFTEN_CHILDREN:
+        return f"the kinds of {_domain(kind)} are often in a resource tree"
     return f"its changes may be what has {some(restless)} reconciled so often" if restless else ""
 
 
@@ -82,7 +86,8 @@ class ArgoValues:
         """Propose that Argo CD no longer watches the kind in these clusters."""
         if (entries := self._read(_EXCLUSIONS, [])) is None:
             return (
-                f"Add it to {_EXCLUSIONS}. No values are printed, since argocd-cm cannot be read."
+                f"Add it to {_EXCLUSIONS}. No values are printed, since its entries cannot be "
+                "read, or hold a credential."
             )
         name, _, group = kind.partition(".")
         entry = {"apiGroups": [group], "kinds": [name], "clusters": sorted(map(_as_glob, servers))}
@@ -100,7 +105,11 @@ class ArgoValues:
         key = _IGNORED + "_".join(filter(None, (group, plain)))
         own, of_all = self._read(key, {}), self._read(f"{_IGNORED}all", {})
         find = f"See which field changes with `kubectl get {kind} {name} -w -o yaml`"
-        if own is None or of_all is None or kind in _WITHOUT_STATUS:
+        lists = all(
+            each is not None and isinstance(each.get("jsonPointers", []), list)
+            for each in (own, of_all)
+        )
+        if not lists or kind in _WITHOUT_STATUS:
             return f"{find}, and stop that or add the field to {key}."
         pointers = own.get("jsonPointers") or []
         enabled = (self._settings or {}).get("resource.ignoreResourceUpdatesEnabled") != "false"
@@ -108,6 +117,8 @@ class ArgoValues:
             return (
                 f"{find}, and stop that or add the field to {key}. Its status is ignored already."
             )
+        if not enabled:
+            self.losses.append("Every other ignoreResourceUpdates rule comes into force too.")
         self._changed["resource.ignoreResourceUpdatesEnabled"] = "true"
         self._changed[key] = own | {"jsonPointers": list(dict.fromkeys([*pointers, "/status"]))}
         self.losses.append(

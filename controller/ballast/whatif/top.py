@@ -28,7 +28,7 @@ _NOISY_EVENTS = 10
 _LOOP, _CALM = (3, 30), (1.1, 20)
 # An Application must be in the log this often to be named.
 _LOOP_LINES = 10
-_BACKLOG = 10
+_BACKLOG, _SHORT_SECONDS = 10, 30
 _SIZES = {Order.MEMORY: "memory_mib", Order.CPU: "cpu", Order.EVENTS: "signals.events"}
 
 
@@ -137,7 +137,9 @@ def _noisy_kinds(
         for kind, rate in row.signals.busiest_kinds.items():
             if min(rate, lasting) >= _NOISY_EVENTS and 2 * rate > (row.signals.events or 0):
                 by_kind[kind].append(row)
-    unmanaged = [kind for kind in by_kind if kind not in report.managed_kinds]
+    # Argo CD's own work makes the events of its Applications, in the cluster that it runs in.
+    needed = {*report.managed_kinds, "Application.argoproj.io"}
+    unmanaged = [kind for kind in by_kind if kind not in needed]
     unknown = {each.server for each in report.clusters if each.kinds_unknown}
     for kind in unmanaged[:_MOST_FINDINGS]:
         rows = by_kind[kind]
@@ -230,6 +232,8 @@ def _stuck_queues(report: Report, pods: Sequence[TopPod]) -> Iterator[TopFinding
     for pod in pods:
         shard = report.shards[pod.shard]
         least = (shard.activity and shard.activity.least_queued) or 0
+        # In a short look, a queue that is now at its lowest may be about to drain.
+        draining = (pod.seconds or 0) < _SHORT_SECONDS and pod.queued == least
         if shard.stopped:
             message = f"The pod of shard {pod.shard} is ready, and has stopped working."
             gain = f"its {counted(shard.apps, 'Application')} would be reconciled again"
@@ -237,7 +241,7 @@ def _stuck_queues(report: Report, pods: Sequence[TopPod]) -> Iterator[TopFinding
             yield TopFinding(
                 Burden.STOPPED, (pod.shard,), (), message, (shard.detail,), gain, 0, remedy
             )
-        elif least >= _BACKLOG:
+        elif least >= _BACKLOG and not draining:
             workers = (pod.signals.reconcile_seconds or 0) / 60
             yield TopFinding(
                 Burden.BACKLOG,
