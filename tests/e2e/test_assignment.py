@@ -82,7 +82,7 @@ def test_a_lopsided_fleet_is_balanced_and_nothing_else_is_touched(
     }
     outputs = [argocd.items(plural) for plural in ("events", "configmaps", "shardpolicies")]
     unzipped = [gunzipped(each) for each in outputs[1] if "binaryData" in each]
-    assert len(unzipped) == 2
+    assert len(unzipped) == 3
     assert not leaks([outputs, unzipped, operator.get("/metrics").data, operator.log()])
 
 

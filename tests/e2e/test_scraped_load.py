@@ -41,10 +41,14 @@ def test_scraped_load_changes_the_plan_and_outlives_its_source(argocd, start_ope
         eventually(lambda: operator.metric("ballast_handover_duration_seconds_count") == 2)
         eventually(lambda: argocd.holds("Balanced"))
         assert "92 = 2 applications + 90 cachedObjects" in ballast("explain", "a").out
-        for document in (report(), ballast("plan", "--signals", "-o", "json").json()):
+        # The operator has watched the pods reconcile nothing, and one look cannot tell that.
+        for document, spent in (
+            (report(), 0),
+            (ballast("plan", "--signals", "-o", "json").json(), None),
+        ):
             spreads = {each["signal"]: each for each in document["signals"]}
             assert spreads["cachedObjects"]["byShard"] == {"0": 10_000, "1": 10_000}
-            assert spreads["reconcileSeconds"]["total"] is None
+            assert spreads["reconcileSeconds"]["total"] == spent
 
         zero.page = page(OBJECTS)
         eventually(lambda: "pods 0 and 1 each claim" in problems())
