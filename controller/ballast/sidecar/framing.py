@@ -1,11 +1,13 @@
 """Cuts the API server's answers into objects as they arrive, so that each can be edited.
 
 A list or a watch can be far larger than the sidecar's memory, so neither is ever held whole.
+
+`Lines` frames a watch, and `Items` a list. Call a framer's `feed` with each chunk of the body, and
+then its `finish`. Both return what can be sent on, and raise msgspec.DecodeError to end the stream.
 """
 
 import re
 from collections.abc import Callable
-from typing import Protocol
 
 import msgspec
 from msgspec import Raw, Struct
@@ -20,35 +22,10 @@ MAX_OBJECT_BYTES = 32 * 2**20
 _FIRST_ITEM = re.compile(rb'"items":\s*\[\s*(?:(\{\s*"\w+":)|\])')
 
 
-class Framer(Protocol):
-    """Edits a body that arrives in chunks: call `feed` with each of them, and then `finish`.
-
-    Both methods return what can be sent on, and raise msgspec.DecodeError to end the stream.
-    """
-
-    def feed(self, chunk: bytes) -> bytes: ...
-    def finish(self) -> bytes: ...
-
-
-def _check_size(pending: bytearray) -> None:
+def check_size(pending: bytearray) -> None:
+    """Raise msgspec.DecodeError if these bytes of one object are already too many."""
     if len(pending) > MAX_OBJECT_BYTES:
         raise msgspec.DecodeError("an object is too large")
-
-
-class Whole:
-    """Frames an answer that is a single object."""
-
-    def __init__(self, edit: _Edit) -> None:
-        self._edit = edit
-        self._pending = bytearray()
-
-    def feed(self, chunk: bytes) -> bytes:
-        self._pending += chunk
-        _check_size(self._pending)
-        return b""
-
-    def finish(self) -> bytes:
-        return self._edit(bytes(self._pending))
 
 
 class Lines:
@@ -61,7 +38,7 @@ class Lines:
     def feed(self, chunk: bytes) -> bytes:
         self._pending += chunk
         if b"\n" not in chunk:
-            _check_size(self._pending)
+            check_size(self._pending)
             return b""
         *lines, self._pending = self._pending.split(b"\n")
         return b"".join([self._edit(bytes(line)) + b"\n" for line in lines if line])
@@ -119,7 +96,7 @@ class Items:
                 ready += [self._edit(bytes(pending[:end])), b","]
                 del pending[:following]
                 self._read = 0
-        _check_size(pending)
+        check_size(pending)
         return b"".join(ready)
 
     def finish(self) -> bytes:

@@ -30,8 +30,7 @@ from yarl import URL
 
 from ballast.model.messages import BallastError
 from ballast.model.sharing import MASKED
-from ballast.sidecar import framing
-from ballast.sidecar.framing import MAX_OBJECT_BYTES
+from ballast.sidecar.framing import MAX_OBJECT_BYTES, Items, Lines, check_size
 from ballast.sidecar.identity import LOOPBACK, Folder, Upstream
 from ballast.sidecar.masks import Masks, Plural, Subject, carries_mask, subject_of
 
@@ -145,15 +144,14 @@ class _Proxy:
             return "this write would store a mask"
         return "this write would store the shard that only this pod is shown" if our_shard else ""
 
-    def _framer(self, request: web.Request, subject: Subject) -> framing.Framer | None:
-        """Return the framer that masks the answer: a watch, a single object or a list."""
+    def _framer(self, request: web.Request, subject: Subject) -> Lines | Items | None:
+        """Return the framer that masks a watch or a list, or None if the answer is one object."""
         watch = request.query.get("watch", "false").lower() not in _FALSE_VALUES
         if request.method == "GET" and (subject.watch or (watch and not subject.name)):
-            return framing.Lines(partial(self._masks.shown_event, subject.plural))
-        edit = partial(self._masks.shown, subject.plural)
+            return Lines(partial(self._masks.shown_event, subject.plural))
         if subject.name or request.method == "POST":
-            return framing.Whole(edit)
-        return framing.Items(edit)
+            return None
+        return Items(partial(self._masks.shown, subject.plural))
 
     async def _pass_on(
         self, request: web.Request, subject: Subject | None, response: web.StreamResponse
@@ -176,9 +174,11 @@ class _Proxy:
             ssl=self._tls,
         ) as answer:
             self._reachable = True
-            framer = self._framer(request, subject) if subject and answer.status < 300 else None
-            if subject and isinstance(framer, framing.Whole):
-                return await self._pass_single(request, subject, answer, framer)
+            framer = None
+            if subject and answer.status < 300:
+                framer = self._framer(request, subject)
+                if framer is None:
+                    return await self._pass_single(request, subject, answer)
             response.set_status(answer.status)
             outdated = ["content-length"] if framer else []
             response.headers.extend(_end_to_end(answer.headers, *outdated))
@@ -193,16 +193,14 @@ class _Proxy:
         return self._counted("passed", response)
 
     async def _pass_single(
-        self,
-        request: web.Request,
-        subject: Subject,
-        answer: aiohttp.ClientResponse,
-        framer: framing.Whole,
+        self, request: web.Request, subject: Subject, answer: aiohttp.ClientResponse
     ) -> web.StreamResponse:
         """Return the masked object, or 404 for a read of another shard's Application."""
+        body = bytearray()
         async for chunk in answer.content.iter_any():
-            framer.feed(chunk)
-        shown = framer.finish()
+            body += chunk
+            check_size(body)
+        shown = self._masks.shown(subject.plural, bytes(body))
         # Argo CD reads an Application afresh before each pass of a sync or deletion. A 404 then
         # fences off a pod that has just lost the Application.
         is_read = request.method == "GET" and subject.plural is Plural.APPLICATIONS
