@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, field
 
-from ballast.model.memory import MemoryForecast, ShardMemory
+from ballast.model.memory import MemoryForecast, MibRecord, ShardMemory
 from ballast.model.names import API_VERSION
 from ballast.model.placement import MAX_SHARDS, Algorithm, Reason
 from ballast.model.policy import MemoryPolicy, Record
@@ -38,7 +38,7 @@ class FleetPart(Record, frozen=True):
     expected_load: Count
 
 
-class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
+class FleetCluster(MibRecord, frozen=True, omit_defaults=True, kw_only=True):
     """One cluster of a Fleet."""
 
     name: str
@@ -67,8 +67,8 @@ class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
     reconcile_seconds: Amount | None = None
     namespaces: dict[str, Count] = {}
     # What it adds to its pod: as measured, or by an estimate that knows more than `apps`.
-    memory_mib: MiB | None = field(default=None, name="memoryMiB")
-    estimated_mib: MiB | None = field(default=None, name="estimatedMiB")
+    memory_mib: MiB | None = None
+    estimated_mib: MiB | None = None
     # For `ballast split`: the Secret's data.name where that is not `name`, and spec.split's shards.
     argocd_name: str | None = None
     shared_by: tuple[ShardNumber, ...] = ()
@@ -83,7 +83,7 @@ class FleetCluster(Record, frozen=True, omit_defaults=True, kw_only=True):
         return max(1, self.apps if self.load is None else self.load)
 
 
-class FleetShard(Record, frozen=True, omit_defaults=True):
+class FleetShard(MibRecord, frozen=True, omit_defaults=True):
     """How one shard differs from a healthy one of the default weight."""
 
     shard: ShardNumber
@@ -97,32 +97,32 @@ class FleetShard(Record, frozen=True, omit_defaults=True):
     # Its clusters leave to be tried elsewhere, since one of them may be the cause.
     isolating: bool = False
     # These three are for a pod that differs from FleetMemory's. A limit of 0 is none.
-    limit_mib: MiB | None = field(default=None, name="limitMiB")
-    go_mem_limit_mib: MiB | None = field(default=None, name="goMemLimitMiB")
+    limit_mib: MiB | None = None
+    go_mem_limit_mib: MiB | None = None
     gogc: Percent | None = None
     # The most that its pod has used, and what that holds beyond its clusters.
-    peak_mib: MiB | None = field(default=None, name="peakMiB")
-    stray_mib: MiB = field(default=0, name="strayMiB")
+    peak_mib: MiB | None = None
+    stray_mib: MiB = 0
     # Its pod is silent, or reports other than its clusters add up to.
     unconfirmed: bool = False
     # Its pod is not ready, so it gets no cluster that is without an owner.
     unready: bool = False
 
 
-class FleetMemory(Record, frozen=True, omit_defaults=True):
-    base_mib: MiB | None = field(default=None, name="baseMiB")
-    limit_mib: Limit | None = field(default=None, name="limitMiB")
+class FleetMemory(MibRecord, frozen=True, omit_defaults=True):
+    base_mib: MiB | None = None
+    limit_mib: Limit | None = None
     limit_percent: Annotated[int, Meta(ge=1, le=100)] = MemoryPolicy().limit_percent
     enabled: bool = True
-    go_mem_limit_mib: Limit | None = field(default=None, name="goMemLimitMiB")
+    go_mem_limit_mib: Limit | None = None
     gogc: Percent = 100
     # The burst that pods have shown, the one to expect, and the one that would explain a kill. By
     # default an allowance is expected.
-    burst_mib: MiB = field(default=0, name="burstMiB")
-    expected_burst_mib: MiB | None = field(default=None, name="expectedBurstMiB")
-    fatal_burst_mib: MiB = field(default=0, name="fatalBurstMiB")
+    burst_mib: MiB = 0
+    expected_burst_mib: MiB | None = None
+    fatal_burst_mib: MiB = 0
     # No limit under this is named, since a pod was killed at one.
-    fatal_limit_mib: MiB = field(default=0, name="fatalLimitMiB")
+    fatal_limit_mib: MiB = 0
 
 
 # msgspec leaves a default out of its output only if the value is this very object.
@@ -191,7 +191,7 @@ class PlannedShard(Record, frozen=True):
     memory: ShardMemory | None = None
 
 
-class PlannedCluster(Record, frozen=True):
+class PlannedCluster(MibRecord, frozen=True):
     name: str
     server: str
     apps: int
@@ -200,7 +200,7 @@ class PlannedCluster(Record, frozen=True):
     reason: str
     # None for a first placement.
     previous_shard: int | None
-    memory_mib: int | None = field(default=None, name="memoryMiB")
+    memory_mib: int | None = None
 
 
 class PlannedMove(Record, frozen=True):
@@ -212,7 +212,7 @@ class PlannedMove(Record, frozen=True):
     reason: str
 
 
-class Summary(Record, frozen=True):
+class Summary(MibRecord, frozen=True):
     # After the plan no shard is over a bound, which is what the Balanced condition asks too.
     balanced: bool
     busiest_load: int
@@ -220,7 +220,7 @@ class Summary(Record, frozen=True):
     peak_percent: int
     moved_clusters: int
     moved_apps: int
-    busiest_mib: int | None = field(default=None, name="busiestMiB")
+    busiest_mib: int | None = None
     # One for each cluster with Applications that moves, and for each one whose pod restarts.
     caches_built: int = 0
 

@@ -7,6 +7,7 @@ the status and a Plan. capacity.py says how much of this a pod can hold, and
 docs/internals/architecture.md where the default costs come from.
 """
 
+import re
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -21,6 +22,15 @@ MIB = 2**20
 BUILT_IN_KINDS = 58
 # Every pod lists every Application, whichever shard runs it.
 _PER_LISTED_APPLICATION = 0.03
+
+
+def _key_of(name: str) -> str:
+    """Return a field's key in JSON and YAML, such as limitMiB for limit_mib."""
+    return re.sub(r"_(.)", lambda found: found[1].upper(), name.replace("_mib", "MiB"))
+
+
+class MibRecord(Record, frozen=True, rename=_key_of):
+    """A Record whose keys spell the unit as MiB, where plain camelCase would give Mib."""
 
 
 class Costs(Record, frozen=True, omit_defaults=True):
@@ -64,54 +74,42 @@ class Footprint(Record, frozen=True, omit_defaults=True, gc=False):
         return self.factor * costs.of_cluster(apps, self.added_kinds, self.objects)
 
 
-class ShardMemory(Record, frozen=True, omit_defaults=True, kw_only=True):
+class ShardMemory(MibRecord, frozen=True, omit_defaults=True, kw_only=True):
     """The memory of one shard's pod. Each figure is for the whole pod, and includes its base."""
 
     mib: Annotated[int, doc("What it needs between bursts.")] = field(name="nowMiB")
-    peak_mib: Annotated[int | None, doc("The most that it is known to have used.")] = field(
-        default=None, name="peakMiB"
-    )
-    target_mib: Annotated[int, doc("What it needs between bursts after the plan.")] = field(
-        name="targetMiB"
-    )
+    peak_mib: Annotated[int | None, doc("The most that it is known to have used.")] = None
+    target_mib: Annotated[int, doc("What it needs between bursts after the plan.")]
     measured: Annotated[bool, doc("False unless the pod reports the same.")]
     bound_mib: Annotated[int | None, doc("The most that it should use, if memory is balanced.")] = (
-        field(default=None, name="boundMiB")
+        None
     )
-    capacity_mib: Annotated[int | None, doc("No move takes it past this.")] = field(
-        default=None, name="capacityMiB"
-    )
-    limit_mib: Annotated[int | None, doc("Its container's limit.")] = field(
-        default=None, name="limitMiB"
-    )
+    capacity_mib: Annotated[int | None, doc("No move takes it past this.")] = None
+    limit_mib: Annotated[int | None, doc("Its container's limit.")] = None
 
     def past_capacity(self, mib: int) -> bool:
         """Return whether the pod would be past its capacity if it used `mib` in all."""
         return self.capacity_mib is not None and mib > self.capacity_mib
 
 
-class GoMemLimit(Record, frozen=True):
+class GoMemLimit(MibRecord, frozen=True):
     """A memory limit, and the GOMEMLIMIT that makes it enough."""
 
-    limit_mib: Annotated[int, doc("The container's memory limit.")] = field(name="limitMiB")
-    go_mem_limit_mib: Annotated[int, doc("The variable GOMEMLIMIT.")] = field(name="goMemLimitMiB")
+    limit_mib: Annotated[int, doc("The container's memory limit.")]
+    go_mem_limit_mib: Annotated[int, doc("The variable GOMEMLIMIT.")]
 
 
-class MemoryForecast(Record, frozen=True, kw_only=True):
+class MemoryForecast(MibRecord, frozen=True, kw_only=True):
     """The fleet's memory once a plan has been carried out."""
 
     measured: Annotated[bool, doc("False while most of it is an estimate.")]
     priority: Annotated[Priority, doc("What is balanced: load and memory, or the load alone.")]
-    base_mib: Annotated[int, doc("What a pod with no cluster uses.")] = field(name="baseMiB")
-    limit_mib: Annotated[int | None, doc("The lowest of the pods' limits.")] = field(
-        default=None, name="limitMiB"
-    )
-    go_mem_limit_mib: Annotated[int | None, doc("The pods' GOMEMLIMIT, if it takes effect.")] = (
-        field(default=None, name="goMemLimitMiB")
-    )
+    base_mib: Annotated[int, doc("What a pod with no cluster uses.")]
+    limit_mib: Annotated[int | None, doc("The lowest of the pods' limits.")] = None
+    go_mem_limit_mib: Annotated[int | None, doc("The pods' GOMEMLIMIT, if it takes effect.")] = None
     needed_limit_mib: Annotated[
         int, doc("The limit that survives a restart and a burst, with the present Go settings.")
-    ] = field(name="neededLimitMiB")
+    ]
     with_go_mem_limit: Annotated[
         GoMemLimit | None, doc("The smaller limit that does with GOMEMLIMIT. Absent if none.")
     ] = None
@@ -120,22 +118,16 @@ class MemoryForecast(Record, frozen=True, kw_only=True):
     ] = False
     failover_limit_mib: Annotated[
         int | None, doc("The limit that is needed with any one shard lost.")
-    ] = field(default=None, name="failoverLimitMiB")
+    ] = None
     survives_shard_loss: Annotated[
         bool | None, doc("The others can take any one shard's clusters. Absent with no limit.")
     ] = None
     confined_clusters: Annotated[int, doc("How many clusters cannot leave their shard.")] = 0
-    missing_mib: Annotated[int, doc("What the pods lack to hold their clusters.")] = field(
-        name="missingMiB"
-    )
+    missing_mib: Annotated[int, doc("What the pods lack to hold their clusters.")]
     shards_would_help: Annotated[
         bool | None,
         doc("While memory is missing: no cluster alone is too large for a pod. Absent if unknown."),
     ] = None
-
-    @property
-    def basis(self) -> str:
-        return basis(self.measured)
 
     @property
     def remedy(self) -> str:

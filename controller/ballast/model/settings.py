@@ -17,7 +17,7 @@ _Shard = Annotated[int, Meta(ge=0, lt=MAX_SHARDS)]
 
 
 class ShardRanges(Record, frozen=True, cache_hash=True):
-    """Many shards, stored as ranges. It can be used like the tuple of their numbers."""
+    """Many shards, stored as ranges. Iterating over it gives their numbers."""
 
     # The first and the last shard of each range.
     ranges: tuple[tuple[_Shard, _Shard], ...]
@@ -27,9 +27,6 @@ class ShardRanges(Record, frozen=True, cache_hash=True):
 
     def __len__(self) -> int:
         return sum(high + 1 - low for low, high in self.ranges)
-
-    def __getitem__(self, index: int) -> int:
-        return tuple(self)[index]
 
     def __str__(self) -> str:
         return ",".join(f"{low}-{high}" if low < high else str(low) for low, high in self.ranges)

@@ -51,7 +51,7 @@ def memory_table(rows: Mapping[int, ShardMemory]) -> str:
 
 def memory_verdict(forecast: MemoryForecast) -> str:
     """Say whether memory is measured, and what limit the pods need."""
-    return f"Memory is {forecast.basis}. {forecast.verdict}"
+    return f"Memory is {basis(forecast.measured)}. {forecast.verdict}"
 
 
 def pod_line(row: ShardMemory, value: int) -> str:

@@ -259,19 +259,17 @@ def member_of(
 def fleet_of(assessment: Assessment, snapshot: Snapshot) -> Fleet:
     """Return the Fleet that asks the same Question as the operator's assessment of the snapshot."""
     spec, question = assessment.inputs.spec, assessment.targets.question
-    memory = _memory(assessment, snapshot)
+    clusters = tuple(sorted(_clusters(assessment), key=lambda each: each.server))
     settings = (
         _with_pod(_setting(slot, question, spec.weights.passing), assessment.memory.pods)
         for slot in question.slots
     )
     fleet = replace(
-        new_fleet(
-            len(question.slots), tuple(sorted(_clusters(assessment), key=lambda c: c.server))
-        ),
+        new_fleet(len(question.slots), clusters),
         max_load_percent=spec.max_load_percent,
         default_weight=spec.weights.passing,
         ceiling=assessment.topology.ceiling or None,
-        memory=memory,
+        memory=_memory(assessment, snapshot),
         argocd_algorithm=snapshot.argo.algorithm,
         shard_settings=tuple(each for each in settings if each != FleetShard(each.shard)),
         unlisted=tuple(

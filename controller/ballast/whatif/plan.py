@@ -26,7 +26,7 @@ from ballast.model.fleet import (
 from ballast.model.memory import MemoryForecast
 from ballast.model.messages import counted, some
 from ballast.model.names import API_VERSION, LOCAL_SERVER, named
-from ballast.model.placement import MAX_SHARDS, Reason
+from ballast.model.placement import MAX_SHARDS, Algorithm, Reason
 from ballast.model.sharing import Sharing
 from ballast.placement.shares import has_share
 from ballast.whatif.fleet import hashed, is_afloat, pods_of, question_of, shards_now
@@ -58,7 +58,7 @@ def make_plan(
     targets = targets or solve(question_of(fleet, shards))
     placed, stranded = targets.placement.shards, targets.stranded
     if strategy.algorithm:
-        placed, stranded = _by_algorithm(fleet, strategy, shards, targets), {}
+        placed, stranded = _by_algorithm(fleet, strategy.algorithm, shards, targets), {}
 
     planned = tuple(_cluster_rows(fleet, strategy, targets, placed))
     moves = tuple(
@@ -71,13 +71,13 @@ def make_plan(
     rows, forecast = _shard_rows(fleet, planned, targets), None
     if pods := pods_of(fleet, shards):
         rows = _with_memory(rows, fleet, planned, targets, pods)
-        forecast = forecast_fleet(
-            targets, placed, stranded, pods, (r.memory for r in rows if r.memory)
-        )
+        memories = (row.memory for row in rows if row.memory)
+        forecast = forecast_fleet(targets, placed, stranded, pods, memories)
     ours = strategy is Strategy.BALLAST
-    # No limit is known to hold a cluster that may exhaust any pod.
+    # No limit is prescribed from a mere lower bound, or during the search for a cluster that kills
+    # its pod, since that cluster may exhaust any limit.
     searching = any(slot.emptying is Reason.OUT_OF_MEMORY for slot in targets.question.slots)
-    prescribed = forecast if ours and not searching else None
+    prescribed = forecast if forecast and ours and not (searching or forecast.lower_bound) else None
     balance = _balance_after(fleet, rows, planned)
     caches, rebuilding = _rebuilt(fleet, strategy, shards, moves)
     notes = [
@@ -144,11 +144,10 @@ def _server(key: str) -> str:
 
 
 def _by_algorithm(
-    fleet: Fleet, strategy: Strategy, shards: int, targets: Targets
+    fleet: Fleet, algorithm: Algorithm, shards: int, targets: Targets
 ) -> dict[str, int]:
     """Return each item's shard under Argo CD's algorithm, which obeys a shard that is written."""
-    assert strategy.algorithm
-    default = hashed(fleet, strategy.algorithm, shards)
+    default = hashed(fleet, algorithm, shards)
     free = {each.server for each in fleet.clusters if is_afloat(each) or each.held}
     return {
         item.key: default[_server(item.key)]
@@ -257,13 +256,11 @@ def _balance_after(
 def _summary(
     rows: Sequence[PlannedShard], moves: Sequence[PlannedMove], balanced: bool, caches: int
 ) -> Summary:
+    shares = [(row.after.load, row.weight if row.state in _SHARING else 0) for row in rows]
     return Summary(
         balanced=balanced,
         busiest_load=max(row.after.load for row in rows),
-        peak_percent=round(
-            100
-            * peak([(row.after.load, row.weight if row.state in _SHARING else 0) for row in rows])
-        ),
+        peak_percent=round(100 * peak(shares)),
         moved_clusters=len(moves),
         moved_apps=sum(move.apps for move in moves),
         busiest_mib=max((row.memory.target_mib for row in rows if row.memory), default=None),
@@ -295,10 +292,9 @@ def _rebuilt(
 
 
 def _memory_notes(
-    forecast: MemoryForecast,
-    planned: Sequence[PlannedCluster],
-    stranded: Mapping[str, int],
+    forecast: MemoryForecast, planned: Sequence[PlannedCluster], stranded: Mapping[str, int]
 ) -> Iterator[str]:
+    """Yield a note on the clusters that fit nowhere, and one on the memory that is missing."""
     if stranded:
         names = some([each.name for each in planned if each.server in stranded])
         yield f"These should move, and stay because no pod has room for them: {names}."
@@ -306,13 +302,11 @@ def _memory_notes(
         yield f"The pods lack {forecast.missing_mib:,} MiB of capacity. {forecast.remedy}"
 
 
-def _helm_values(forecast: MemoryForecast, shards: int) -> dict[str, Any] | None:
-    """Return the argo-cd chart's values for the smallest limit that will do, if one is known.
+def _helm_values(forecast: MemoryForecast, shards: int) -> dict[str, Any]:
+    """Return the argo-cd chart's values for the smallest limit that will do.
 
     The request is the limit too, since a pod that uses more than its request is evicted first.
     """
-    if forecast.lower_bound:
-        return None
     tight = forecast.with_go_mem_limit
     limit = tight.limit_mib if tight else forecast.needed_limit_mib
     memory = {"memory": f"{limit}Mi"}
@@ -327,8 +321,6 @@ def _prescription_notes(
     forecast: MemoryForecast, pods: Pods, planned: Sequence[PlannedCluster]
 ) -> Iterator[str]:
     """Yield what the limits rest on, when they may be set, and what GOMEMLIMIT costs."""
-    if forecast.lower_bound:
-        return
     now, after = Counter[int | None](), Counter[int | None]()
     for each in planned:
         now[each.previous_shard] += each.memory_mib or 0
@@ -381,12 +373,9 @@ def _balance_notes(
         )
         (cluster,) = named(fleet.clusters, largest.server)
         if Sharing(cluster.server, cluster.name_in_argocd, (0, 1)).fits_the_flag:
-            word = (
-                cluster.name if named(fleet.clusters, cluster.name) == [cluster] else cluster.server
-            )
-            note += (
-                f" To share a cluster, give the same input to: ballast split {shlex.quote(word)}"
-            )
+            is_unique = named(fleet.clusters, cluster.name) == [cluster]
+            word = shlex.quote(cluster.name if is_unique else cluster.server)
+            note += f" To share a cluster, give the same input to: ballast split {word}"
         yield note
     if heavy:
         yield f"Too large for any shard's bound of memory: {some([c.name for c in heavy])}."

@@ -13,11 +13,10 @@ from itertools import accumulate
 from random import Random
 from statistics import fmean
 
-from msgspec import field
 from msgspec.structs import replace
 
 from ballast.model.fleet import Fleet, FleetCluster, Plan, Strategy, new_fleet
-from ballast.model.memory import basis
+from ballast.model.memory import MibRecord, basis
 from ballast.model.messages import BadInput, counted
 from ballast.model.names import API_VERSION
 from ballast.model.placement import MAX_SHARDS
@@ -131,7 +130,7 @@ def _scaled(cluster: FleetCluster, growth: float) -> FleetCluster:
     )
 
 
-class Step(Record, frozen=True):
+class Step(MibRecord, frozen=True):
     """The balance that one strategy reached after one event, and the moves that it took."""
 
     event: Happening
@@ -143,10 +142,10 @@ class Step(Record, frozen=True):
     moved_clusters: int
     # How many of the moved clusters left a shard that still exists.
     unforced_clusters: int
-    busiest_mib: int | None = field(default=None, name="busiestMiB")
+    busiest_mib: int | None = None
 
 
-class Outcome(Record, frozen=True):
+class Outcome(MibRecord, frozen=True):
     """One strategy's results over all runs.
 
     The peak and the memory are the worst of any step. The other figures are means over the steps
@@ -161,7 +160,7 @@ class Outcome(Record, frozen=True):
     turnover_percent: float | None
     drift_percent: float | None
     runs: tuple[tuple[Step, ...], ...]
-    worst_mib: int | None = field(default=None, name="worstMiB")
+    worst_mib: int | None = None
 
 
 class Simulation(Record, frozen=True):

@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec import field
 from msgspec.structs import replace
 
 from ballast.model.fleet import (
@@ -24,6 +23,7 @@ from ballast.model.fleet import (
     Strategy,
     Summary,
 )
+from ballast.model.memory import MibRecord
 from ballast.model.messages import BadInput, counted, quoted, some
 from ballast.model.names import (
     API_VERSION,
@@ -37,13 +37,7 @@ from ballast.model.placement import Item, Slot
 from ballast.model.policy import Record
 from ballast.model.sharing import OWNER, PRESERVED, Sharing
 from ballast.placement import place
-from ballast.whatif.fleet import (
-    load_of_part,
-    member_of,
-    mib_of,
-    part_name,
-    resized,
-)
+from ballast.whatif.fleet import load_of_part, member_of, mib_of, part_name, resized
 from ballast.whatif.plan import make_plan
 
 _ALIAS_CAVEATS = (
@@ -138,16 +132,12 @@ def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> Alias
     rest = replace(
         _with_apps(cluster, remaining), load=load_of_part(cluster, remaining), apps_by_url=None
     )
-    plan = make_plan(
-        replace(fleet, clusters=(*others, rest, *parts)), Strategy.BALLAST, unsplit.count
-    )
+    plan = _plan_after_split(replace(fleet, clusters=(*others, rest, *parts)), unsplit)
     target = {each.server: each.shard for each in plan.clusters}
     aliases = tuple(
         Alias(part.name, part.server, part.apps, target[part.server], group)
         for part, group in zip(parts, groups, strict=True)
     )
-    # The second plan's own "before" would show the cluster as already divided.
-    before = {row.shard: row for row in unsplit.shards}
     return AliasProposal(
         API_VERSION,
         "Split",
@@ -157,11 +147,21 @@ def divide_cluster(fleet: Fleet, unsplit: Plan, wanted: str, into: int) -> Alias
         remaining,
         unsplit=unsplit.summary,
         split=plan.summary,
-        shards=tuple(_starting_from(before.get(row.shard), row) for row in plan.shards),
+        shards=plan.shards,
         oversized_shards=tuple(sorted({target[server] for server in plan.oversized})),
         secrets=tuple(_secret(cluster, n, alias) for n, alias in enumerate(aliases, 1)),
         caveats=(*_alias_caveats(cluster, remaining, counts, into), *_ALIAS_CAVEATS),
     )
+
+
+def _plan_after_split(changed: Fleet, unsplit: Plan) -> Plan:
+    """Return the plan for the changed fleet, with each shard's present figures from `unsplit`.
+
+    The new plan's own figures for the present would show the cluster as split already.
+    """
+    plan = make_plan(changed, Strategy.BALLAST, unsplit.count)
+    before = {row.shard: row for row in unsplit.shards}
+    return replace(plan, shards=tuple(_starting_from(before.get(r.shard), r) for r in plan.shards))
 
 
 def _starting_from(before: PlannedShard | None, row: PlannedShard) -> PlannedShard:
@@ -173,11 +173,9 @@ def _starting_from(before: PlannedShard | None, row: PlannedShard) -> PlannedSha
 
 def _with_apps(cluster: FleetCluster, apps: int) -> FleetCluster:
     """Return the cluster with so many Applications. With none it has no cache, and so no memory."""
-    return (
-        resized(cluster, apps)
-        if apps
-        else replace(cluster, apps=0, memory_mib=None, estimated_mib=None)
-    )
+    if not apps:
+        return replace(cluster, apps=0, memory_mib=None, estimated_mib=None)
+    return resized(cluster, apps)
 
 
 def _groups(counts: Mapping[str, int], into: int) -> list[tuple[str, ...]]:
@@ -239,7 +237,7 @@ def _alias_caveats(
         )
 
 
-class SharingProposal(Record, frozen=True):
+class SharingProposal(MibRecord, frozen=True):
     """What `ballast split` prints for sharing a cluster."""
 
     api_version: str
@@ -251,7 +249,7 @@ class SharingProposal(Record, frozen=True):
     split: Summary
     shards: tuple[PlannedShard, ...]
     # What each member but home pays for its cache of the cluster, at most.
-    cache_mib: int = field(name="cacheMiB")
+    cache_mib: int
     policy: dict[str, Any]
     helm_values: dict[str, Any]
     kustomize_patches: list[dict[str, Any]]
@@ -370,8 +368,7 @@ def share_cluster(
         for each in fleet.clusters
         if each is not cluster and not (each.part and each.server.startswith(f"{cluster.server}#"))
     ]
-    plan = make_plan(replace(fleet, clusters=(*others, *parts)), Strategy.BALLAST, unsplit.count)
-    before = {row.shard: row for row in unsplit.shards}
+    plan = _plan_after_split(replace(fleet, clusters=(*others, *parts)), unsplit)
     sharings = [_sharing(other, other.shared_by) for other in others if len(other.shared_by) > 1]
     sharings.append(_sharing(cluster, members))
     pod = pod_parts(sharings, image)
@@ -383,7 +380,7 @@ def share_cluster(
         members,
         unsplit=unsplit.summary,
         split=plan.summary,
-        shards=tuple(_starting_from(before.get(row.shard), row) for row in plan.shards),
+        shards=plan.shards,
         cache_mib=mib_of(cluster),
         policy={"split": [{"server": s.server, "shards": list(s.shards)} for s in sharings]},
         helm_values={"controller": pod, "configs": {"params": {PRESERVED: OWNER}}},
