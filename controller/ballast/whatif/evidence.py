@@ -85,6 +85,10 @@ class Examination(Struct, frozen=True):
     # Each cluster Secret by its name, with its cluster.
     secrets: Mapping[str, tuple[AssessedCluster, ClusterSecret]]
 
+    def cluster_of(self, problem: Problem) -> AssessedCluster | None:
+        """Return the cluster that the problem is about, or None if it is about something else."""
+        return next((each for each in self.clusters if each.cluster.ref == problem.about), None)
+
 
 def undone_with(problem: Problem, exam: Examination) -> tuple[Undoer | None, list[ClusterSecret]]:
     """Return the tool and all the Secrets that a WillBeUndone problem tells of.
@@ -119,10 +123,8 @@ def evidence(problem: Problem, exam: Examination) -> Iterator[str]:
         yield f"the pods are taken to run the {argo.algorithm} algorithm, {period}"
     elif about.kind == "Secret" and about.name in exam.secrets:
         yield from _describe_cluster(exam.secrets[about.name][0].cluster, exam)
-    elif about.kind == "Cluster":
-        for each in exam.clusters:
-            if each.cluster.ref == about:
-                yield from _describe_cluster(each.cluster, exam)
+    elif about.kind == "Cluster" and (assessed := exam.cluster_of(problem)):
+        yield from _describe_cluster(assessed.cluster, exam)
     elif about.kind == "Shard" and int(about.name) < len(exam.report.shards):
         yield from _describe_shard(int(about.name), exam)
     elif controller and about == controller.workload.ref:

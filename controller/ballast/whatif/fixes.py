@@ -254,8 +254,7 @@ def _resize(workload: Workload, shards: int, exam: Examination) -> Iterator[str]
         )
         return
     if not (controller and controller.dynamic):
-        policy = exam.snapshot.policy
-        ceiling = policy.spec.scaling.ceiling if policy else None
+        ceiling = exam.snapshot.spec.scaling.ceiling
         # A ceiling that is not yet in effect would leave unrecorded clusters without an owner.
         held = ceiling and controller and controller.count == ceiling
         count = max(shards, ceiling) if ceiling and held else shards
@@ -380,10 +379,11 @@ def _write_shard_anew(problem: Problem, exam: Examination) -> Iterator[str]:
 
     Argo CD works out every owner anew only when some shard changes.
     """
-    for each in (each for each in exam.clusters if each.cluster.ref == problem.about):
-        for secret in (secret for secret in each.cluster.secrets if not secret.immutable):
-            if not is_ours(secret, each.record):
-                for shard in (*claimants(exam.snapshot).get(each.cluster.server, ()), each.applied):
+    if assessed := exam.cluster_of(problem):
+        cluster = assessed.cluster
+        for secret in (each for each in cluster.secrets if not each.immutable):
+            if not is_ours(secret, assessed.record):
+                for shard in (*claimants(exam.snapshot).get(cluster.server, ()), assessed.applied):
                     yield exam.shell.patch(secret.ref, {"stringData": {"shard": str(shard)}})
             elif exam.snapshot.policy and exam.snapshot.spec.writes:
                 yield exam.shell.patch(secret.ref, {"data": {"shard": None}}, _AS_BALLAST)
@@ -392,15 +392,15 @@ def _write_shard_anew(problem: Problem, exam: Examination) -> Iterator[str]:
 @_mends(Cause.STALLED)
 def _restart_stalled_pod(problem: Problem, exam: Examination) -> Iterator[str]:
     """Restart a ready pod that reconciles none of its clusters. Otherwise the cause is unknown."""
+    if (assessed := exam.cluster_of(problem)) is None or assessed.applied is None:
+        return
+    shard, move = exam.shards.each[assessed.applied], assessed.record.handover
     rows = [row for row in exam.report.clusters if row.stalled is not None and not row.parts]
-    for each in (each for each in exam.clusters if each.cluster.ref == problem.about):
-        there = [r.stalled for r in rows if r.applied == each.applied and r.signals.applications]
-        move = each.record.handover
-        began_elsewhere = move and move.at > each.cluster.tally.reconciled_at
-        if each.applied is not None and there and all(there) and not began_elsewhere:
-            shard = exam.shards.each[each.applied]
-            if shard.pod and shard.ready and not shard.killed:
-                yield exam.shell.kubectl("delete", Ref("Pod", shard.pod.name))
+    stalled = [r.stalled for r in rows if r.applied == shard.number and r.signals.applications]
+    began_elsewhere = move and move.at > assessed.cluster.tally.reconciled_at
+    pod_is_at_fault = stalled and all(stalled) and not began_elsewhere
+    if pod_is_at_fault and shard.pod and shard.ready and not shard.killed:
+        yield exam.shell.kubectl("delete", Ref("Pod", shard.pod.name))
 
 
 @_mends(Cause.WILL_BE_UNDONE, Cause.CONTESTED)
@@ -621,14 +621,12 @@ def _inspect_crash(problem: Problem, exam: Examination) -> Iterator[str]:
 @_mends(Cause.QUARANTINED)
 def _explain_suspect(problem: Problem, exam: Examination) -> Iterator[str]:
     """Show what the operator knows of the cluster, if one is running."""
-    if not exam.live.leader:
-        return
-    for each in (each.cluster for each in exam.clusters if each.cluster.ref == problem.about):
+    if exam.live.leader and (assessed := exam.cluster_of(problem)):
         yield "# No command mends the cluster itself. This shows what Ballast knows of it:"
-        yield exam.shell.command("ballast", "explain", "--", each.server)
+        yield exam.shell.command("ballast", "explain", "--", assessed.cluster.server)
 
 
 @_mends(Cause.OVERSIZED)
 def _split(problem: Problem, exam: Examination) -> Iterator[str]:
-    for each in (each.cluster for each in exam.clusters if each.cluster.ref == problem.about):
-        yield exam.shell.command("ballast", "split", "--", each.server)
+    if assessed := exam.cluster_of(problem):
+        yield exam.shell.command("ballast", "split", "--", assessed.cluster.server)

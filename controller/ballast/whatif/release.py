@@ -105,7 +105,7 @@ def _owners_without_ballast(inputs: Inputs) -> Owners:
             "the controller's pods disagree on the shard count, so a released cluster could "
             "get two owners. Let the rollout finish, or restart them."
         )
-    ceilings = (snapshot.policy and snapshot.policy.spec.scaling.ceiling, topology.ceiling)
+    ceilings = (snapshot.spec.scaling.ceiling, topology.ceiling)
     if topology.believed > topology.count and topology.believed in ceilings:
         raise BallastError(
             f"{REPLICAS_VARIABLE} is held at a ceiling of {topology.believed}, so Argo CD "
@@ -121,7 +121,7 @@ def plan_release(snapshot: Snapshot, now: float, shards: int | None = None) -> l
     `shards` overrides the shard count. Raises `Halt` if the count is unknown, and `BallastError`
     if the pods disagree on it or believe in a ceiling.
     """
-    spec = PolicySpec(shards=shards or (snapshot.policy.spec.shards if snapshot.policy else None))
+    spec = PolicySpec(shards=shards or snapshot.spec.shards)
     inputs = inputs_of(snapshot, now, spec)
     owners = _owners_without_ballast(inputs)
     unready = _unready(snapshot, owners.count)
