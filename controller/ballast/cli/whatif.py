@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -26,7 +27,7 @@ from ballast.model.signals import Signals
 from ballast.model.snapshot import Snapshot
 from ballast.views.simulation import chart, simulation_text
 from ballast.views.tables import spread, spread_table
-from ballast.views.whatif import fleet_table, plan_text, sharing_text, split_text
+from ballast.views.whatif import diagnosis_text, fleet_table, plan_text, sharing_text, split_text
 from ballast.whatif import plan as whatif
 from ballast.whatif.fleet import fleet_of
 from ballast.whatif.simulate import Shape, run
@@ -35,41 +36,27 @@ from ballast.whatif.survey import survey
 
 MOST_WARNINGS = 10
 
+_file_argument = partial(typer.Argument, metavar="[FILE]", show_default=False)
+_number_option = partial(typer.Option, metavar="N")
+
 File = Annotated[
     str | None,
-    typer.Argument(
-        metavar="[FILE]",
+    _file_argument(
         help="A Fleet file, or kubectl's or argocd's output; - is standard input. Default: the "
-        "live cluster.",
-        show_default=False,
+        "live cluster."
     ),
 ]
-Shards = Annotated[
-    int | None,
-    typer.Option("--shards", min=1, max=MAX_SHARDS, metavar="N", help="What if there were N."),
-]
-MaxLoadPercent = Annotated[
-    int | None,
-    typer.Option(
-        "--max-load-percent",
-        min=100,
-        max=1000,
-        metavar="N",
-        help="What if the bound were N% of a shard's fair share.",
-    ),
-]
-IgnorePins = Annotated[
-    bool,
-    typer.Option("--ignore-pins", help="Let pinned clusters move, hand-set shards included."),
-]
-
 KubectlFile = Annotated[
     str | None,
-    typer.Argument(
-        metavar="[FILE]",
-        help="kubectl's output; - is standard input. Default: the live cluster.",
-        show_default=False,
-    ),
+    _file_argument(help="kubectl's output; - is standard input. Default: the live cluster."),
+]
+Shards = Annotated[int | None, _number_option(min=1, max=MAX_SHARDS, help="What if there were N.")]
+MaxLoadPercent = Annotated[
+    int | None,
+    _number_option(min=100, max=1000, help="What if the bound were N% of a shard's fair share."),
+]
+IgnorePins = Annotated[
+    bool, typer.Option("--ignore-pins", help="Let pinned clusters move, hand-set shards included.")
 ]
 
 
@@ -213,17 +200,12 @@ def _show_with_signals(output: OutputFormat, fleet: Fleet, result: Plan) -> None
 def snapshot(
     file: File = None,
     anonymize: Annotated[
-        bool,
-        typer.Option("--anonymize", help="Replace names, servers, groups and namespaces."),
+        bool, typer.Option("--anonymize", help="Replace names, servers, groups and namespaces.")
     ] = False,
     shards: Annotated[
         int | None,
-        typer.Option(
-            "--shards",
-            min=1,
-            max=MAX_SHARDS,
-            metavar="N",
-            help="The shard count, only where it cannot be discovered.",
+        _number_option(
+            min=1, max=MAX_SHARDS, help="The shard count, only where it cannot be discovered."
         ),
     ] = None,
     output: Output = OutputFormat.YAML,
@@ -240,29 +222,17 @@ def snapshot(
 
 def simulate(
     file: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[FILE]",
-            help="A Fleet file or kubectl's output; - is standard input.",
-            show_default=False,
-        ),
+        str | None, _file_argument(help="A Fleet file or kubectl's output; - is standard input.")
     ] = None,
     shape: Annotated[
         Shape | None,
         typer.Option("--shape", help="A built-in fleet. Default, without FILE or --live: tiered."),
     ] = None,
     live: Annotated[bool, typer.Option("--live", help="Start from the live fleet.")] = False,
-    seed: Annotated[
-        int, typer.Option("--seed", min=0, metavar="N", help="The first run's seed.")
-    ] = 1,
-    runs: Annotated[
-        int, typer.Option("--runs", min=1, max=1000, metavar="N", help="Histories to replay.")
-    ] = 3,
+    seed: Annotated[int, _number_option(min=0, help="The first run's seed.")] = 1,
+    runs: Annotated[int, _number_option(min=1, max=1000, help="Histories to replay.")] = 3,
     drift_steps: Annotated[
-        int,
-        typer.Option(
-            "--drift-steps", min=0, max=1000, metavar="N", help="Steps in which sizes wander."
-        ),
+        int, _number_option(min=0, max=1000, help="Steps in which sizes wander.")
     ] = 20,
     svg: Annotated[
         Path | None, typer.Option("--svg", metavar="FILE", help="Also draw a chart in this file.")
@@ -301,10 +271,7 @@ def split(
         str, typer.Argument(metavar="CLUSTER", help="The cluster's name or server URL.")
     ],
     into: Annotated[
-        int | None,
-        typer.Option(
-            "--into", min=2, max=100, metavar="N", help="Divide it into N aliases, by namespace."
-        ),
+        int | None, _number_option(min=2, max=100, help="Divide it into N aliases, by namespace.")
     ] = None,
     file: File = None,
     shards: Shards = None,
@@ -346,7 +313,6 @@ def doctor(
 ) -> None:
     """Find what would keep Ballast from working, and how to mend it. Changes nothing."""
     from ballast.discovery.offline import snapshot_of
-    from ballast.views.whatif import diagnosis_text
     from ballast.whatif.doctor import diagnose
     from ballast.whatif.evidence import LiveFacts, Shell
 
