@@ -69,11 +69,8 @@ def _in_force(stored: Sequence[Override] | None, now: float) -> list[Override]:
     from ballast.decide.settings import is_too_long
     from ballast.discovery.configmaps import with_masked_servers
 
-    return [
-        o
-        for o in with_masked_servers(stored or ())
-        if o.expires_at > now and not is_too_long(o, now)
-    ]
+    overrides = with_masked_servers(stored or ())
+    return [each for each in overrides if each.expires_at > now and not is_too_long(each, now)]
 
 
 def _caveat(cluster: ClusterReport, keys: Collection[str], spec: PolicySpec, report: Report) -> str:

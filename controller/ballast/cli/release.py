@@ -250,9 +250,8 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], moves: Moves) ->
                 await _nudge(api, moved if moves.nudge else [])
             if left:
                 pause = moves.interval_seconds if moved else _SYNC_WAIT_STEP_SECONDS
-                waiting = (
-                    f"{pause} s" if moved else f"for the syncs of {some([e.name for e in left])}"
-                )
+                names = some([each.name for each in left])
+                waiting = f"{pause} s" if moved else f"for the syncs of {names}"
                 tell(f"Released {len(done)} of {len(releases)}; waiting {waiting}.")
                 await asyncio.sleep(pause)
     finally:

@@ -9,7 +9,6 @@ here give the same results as Argo CD's, which tests/data/argocd-placements.json
 import functools
 import hashlib
 import math
-import struct
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
@@ -44,22 +43,23 @@ def assign(
         return {each.server: 0 for each in registrations}
     ranked = sorted(registrations, key=lambda each: (each.uid, each.server))
     if algorithm is Algorithm.LEGACY:
-        return {each.server: _fnv1a(each.uid) % shards if each.uid else 0 for each in ranked}
+        return {each.server: _legacy_shard(each.uid, shards) for each in ranked}
     if algorithm is Algorithm.ROUND_ROBIN:
         return {each.server: rank % shards for rank, each in enumerate(ranked)}
     return _bounded_load_hashing(ranked, shards)
 
 
-def _fnv1a(text: str) -> int:
+def _legacy_shard(uid: str, shards: int) -> int:
+    """Return the UID's FNV-1a hash modulo the shard count, or 0 for a cluster without a UID."""
     digest = 2166136261
-    for byte in text.encode():
+    for byte in uid.encode():
         digest = (digest ^ byte) * 16777619 % 2**32
-    return digest
+    return digest % shards if uid else 0
 
 
 def _position(key: str) -> int:
-    (position,) = struct.unpack_from("<Q", hashlib.blake2b(key.encode()).digest())
-    return int(position)
+    """Return the key's position on Argo CD's hash ring."""
+    return int.from_bytes(hashlib.blake2b(key.encode()).digest()[:8], "little")
 
 
 @functools.lru_cache(maxsize=3)
@@ -214,15 +214,12 @@ class Owners:
         if cluster.secrets and not cluster.secrets[-1].uid:
             return Owner(None, Certainty.GUESSED)
         if self._argo.algorithm is Algorithm.LEGACY:
-            # The one algorithm that needs no look at the rest of the fleet.
-            shard = assign(Algorithm.LEGACY, [_registration(cluster)], self.believed)[
-                cluster.server
-            ]
+            # Only this algorithm can place a cluster without a look at the rest of the fleet.
+            shard = _legacy_shard(_registration(cluster).uid, self.believed)
         else:
             shard = self._assigned[cluster.server]
-        certainty = (
-            Certainty.CERTAIN if self.agreed and self._can_compute(cluster) else Certainty.GUESSED
-        )
+        certain = self.agreed and self._can_compute(cluster)
+        certainty = Certainty.CERTAIN if certain else Certainty.GUESSED
         return Owner(shard if shard < self.count else None, certainty)
 
     def _by_claims(self, cluster: Cluster, computed: Owner) -> Owner:
@@ -230,10 +227,9 @@ class Owners:
         scrapes, claims = self._claims
         claiming = claims.get(cluster.server, ())
         if len(claiming) == 1 and claiming[0] < self.count:
-            agrees = computed == Owner(claiming[0], Certainty.CERTAIN)
-            return (
-                computed if agrees else Owner(claiming[0], Certainty.CLAIMED, not computed.guessed)
-            )
+            if computed == Owner(claiming[0], Certainty.CERTAIN):
+                return computed
+            return Owner(claiming[0], Certainty.CLAIMED, contradicts=not computed.guessed)
         if claiming:
             return Owner(min(claiming) if min(claiming) < self.count else None, Certainty.GUESSED)
         would_show = self._argo.would_show(cluster)

@@ -19,12 +19,7 @@ from ballast.decide.assessment import Assessment
 from ballast.decide.targets import Targets
 from ballast.model.capacity import Pods
 from ballast.model.decision import NOTHING, Findings, cluster_problem, merged, problem
-from ballast.model.memory import (
-    MemoryForecast,
-    ShardMemory,
-    basis,
-    mostly_measured,
-)
+from ballast.model.memory import MemoryForecast, ShardMemory, basis, mostly_measured
 from ballast.model.objects import Ref
 from ballast.model.placement import Item, Priority, Slot
 from ballast.model.problems import Cause
@@ -185,12 +180,12 @@ def forecast_fleet(
 
     # Advice must still hold once it is followed, though another limit makes another plan.
     # After a kill nothing is balanced, so the limit must hold the clusters where they are.
-    enough = _enough(items, slots, pods, peak) if missing and not pods.any_killed else peak
+    enough = _enough(items, slots, peak) if missing and not pods.any_killed else peak
     if not limited and not pods.any_killed:
         # Once there is a limit, a move that could wait must leave some room.
         enough = math.ceil(peak / (1 - SPARE_CAPACITY))
         if len(items) <= _FEW_CLUSTERS and any(shards[item.key] != item.shard for item in items):
-            enough = _enough(items, slots, pods, enough, least=enough)
+            enough = _enough(items, slots, enough, least=enough)
     after_loss = max([enough, *(mib for mib, _ in losses)])
     if losses and not (limited and survives):
         # Another limit makes another plan, so this bound does not depend on the plan: the emptiest
@@ -254,9 +249,7 @@ def _pack(items: Sequence[Item], roomiest: _Rooms, slots: Mapping[int, Slot]) ->
     return round(max([slots[shard].room() + excess for excess, shard in heap])), max(heap)[0] <= 0
 
 
-def _enough(
-    items: Sequence[Item], slots: Sequence[Slot], pods: Pods, peak: int, least: int = 0
-) -> int:
+def _enough(items: Sequence[Item], slots: Sequence[Slot], peak: int, least: int = 0) -> int:
     """Return a capacity of at least `least` with which the solver leaves nothing missing.
 
     The search starts from the peak of a plan that balances memory and has no limits. If it gives

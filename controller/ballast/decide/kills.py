@@ -190,12 +190,9 @@ def _blame_bursts(shards: Sequence[Shard], pods: Pods, memory: Memory) -> Memory
     """Return the memory with an assumed burst that explains the kill of each of these pods."""
     peaks = dict(memory.peaks)
     for shard in shards:
-        pod, peak, killed_at = (
-            pods.of(shard.number),
-            peaks.get(shard.number),
-            shard.record.killed_at,
-        )
+        peak, killed_at = peaks.get(shard.number), shard.record.killed_at
         if not peak or peak.released_at < killed_at:
+            pod = pods.of(shard.number)
             burst = pods.burst_that_kills(pod, memory.used[shard.number])
             peaks[shard.number] = blamed(peak, pod.limit or 0, burst, killed_at)
     return replace(memory, peaks=peaks, pods=with_peaks(pods, peaks, memory.allowance))

@@ -27,44 +27,35 @@ RESTORE_WINDOW_SECONDS = 600
 # While no pod owns a contested cluster, Ballast tries again after this long.
 OWNERLESS_BACK_OFF_SECONDS = 15
 
-# The first entry with a pattern that is found in the field manager's name applies.
-REMEDIES = (
-    (
-        ("external-secrets", "externalsecret"),
+# The remedy of the first pattern that is found in a field manager's name applies.
+_REMEDIES = {
+    "external-secrets|externalsecret": (
         "Set the chart's value admission.enabled, or see docs/guides/secret-managers.md for "
-        "creationPolicy.",
+        "creationPolicy."
     ),
-    (
-        ("sealed",),
-        'Annotate the live Secret with sealedsecrets.bitnami.com/patch: "true".',
+    "sealed": 'Annotate the live Secret with sealedsecrets.bitnami.com/patch: "true".',
+    "terraform|hashicorp|tofu": (
+        "Add the shard to lifecycle.ignore_changes in the Terraform resource."
     ),
-    (
-        ("terraform", "hashicorp", "tofu"),
-        "Add the shard to lifecycle.ignore_changes in the Terraform resource.",
+    "crossplane": (
+        "Remove shard from the Crossplane resource, and LateInitialize from its managementPolicies."
     ),
-    (
-        ("crossplane",),
-        "Remove shard from the Crossplane resource, and LateInitialize from its "
-        "managementPolicies.",
-    ),
-    (
-        ("^argocd-server",),
+    "^argocd-server": (
         "A client of Argo CD's API rewrites it. For Terraform's argocd_cluster, add shard to "
         "lifecycle.ignore_changes; for Crossplane, remove shard and LateInitialize; for "
-        "`argocd cluster add --upsert`, use `argocd cluster set`.",
+        "`argocd cluster add --upsert`, use `argocd cluster set`."
     ),
-    (
-        ("^argocd-(application-)?controller", "^kustomize-controller", "^helm", "^kubectl"),
+    "^(argocd-(application-)?controller|kustomize-controller|helm|kubectl)": (
         "Remove the shard key from the manifest in Git or Helm's values, and do not sync it "
-        "with Replace or force.",
+        "with Replace or force."
     ),
-)
+}
 
 
 def remedy(manager: str) -> str:
     """Return how to make the tool with this field manager's name leave data.shard alone."""
-    for marks, advice in REMEDIES:
-        if any(re.search(mark, manager.lower()) for mark in marks):
+    for pattern, advice in _REMEDIES.items():
+        if re.search(pattern, manager.lower()):
             return advice
     return "Make that tool leave data.shard alone, or label the Secret ballast.dev/enabled=false."
 

@@ -236,9 +236,8 @@ def _keep_on(
     cluster = facts.cluster
     differing = [secret for secret in cluster.secrets if secret.shard != shard]
     if not differing:
-        record = (
-            replace(record, contested_until=0, restores=()) if record.contested_until else record
-        )
+        if record.contested_until:
+            record = replace(record, contested_until=0, restores=())
         return Ownership(record, shard, None, None, NOTHING)
     record = note_contest(facts, record, differing[0].other_writer, now)
     if not is_contested(facts, record, now):

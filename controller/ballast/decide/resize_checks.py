@@ -129,10 +129,9 @@ def _drain_obstacle(assessment: Assessment, goal: Scale) -> str:
     for each in clusters:
         target = assessment.targets.placement.shards.get(each.cluster.server)
         allowed = each.settings.allowed_shards
-        stays = (each.restriction and target in departing) or (
-            allowed and min(allowed) in departing
-        )
-        if stays and not _cannot_be_recorded(snapshot, each):
+        held = each.restriction and target in departing
+        confined = allowed and min(allowed) in departing
+        if (held or confined) and not _cannot_be_recorded(snapshot, each):
             kept.append(each.cluster.name)
     if kept:
         return f"a pin or hold keeps {some(kept)} on a departing shard. Remove it"

@@ -160,9 +160,8 @@ def _template_count(inputs: Inputs, controller: Controller) -> int:
         raise Halt(
             Cause.UNSUPPORTED_VERSION,
             workload.ref,
-            f"its image is tagged Argo CD {'.'.join(map(str, oldest))}, whose pods do not reliably "
-            f"run the shard that a Secret names. Upgrade to {dotted(OLDEST_VERSION)} "
-            "or later.",
+            f"its image is tagged Argo CD {dotted(oldest)}, whose pods do not reliably run the "
+            f"shard that a Secret names. Upgrade to {dotted(OLDEST_VERSION)} or later.",
         )
     if count is None:
         raise Halt(

@@ -16,7 +16,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from rich.console import Console
-from rich.status import Status
 
 from ballast.decide.argocd import assign
 from ballast.demo.api import RequestFailed, in_parallel
@@ -136,7 +135,7 @@ def tour(keep: bool) -> None:
 
         _heading(1, "Start a throwaway Kubernetes control plane")
         _fetch_programs()
-        with _spinner("Starting etcd and kube-apiserver"):
+        with _console.status("Starting etcd and kube-apiserver"):
             plane = stack.enter_context(ControlPlane(folder))
         _say(
             f"A real kube-apiserver {KUBERNETES_VERSION} is up at {plane.url}. Your own kubeconfig "
@@ -144,7 +143,7 @@ def tour(keep: bool) -> None:
         )
 
         _heading(2, "Load a lopsided fleet")
-        with _spinner("Creating cluster Secrets and Applications"):
+        with _console.status("Creating cluster Secrets and Applications"):
             argocd = ArgoCD(plane.api, _NAMESPACE)
             controller = StandInController(argocd, stateful_set(_SHARDS, free_port()))
             controller.start_all(seconds_ago=3600)
@@ -205,7 +204,7 @@ def _fetch_programs() -> None:
     """Fetch the programs that are not on this machine yet, and say so."""
     for program in ("etcd", "kube-apiserver", "kubectl"):
         if not find_binary(program):
-            with _spinner(f"Fetching {program} from conda-forge"):
+            with _console.status(f"Fetching {program} from conda-forge"):
                 binary(program)
             _console.print(f"    Fetched {program} into {cache_folder()}, for later runs too.")
 
@@ -237,7 +236,7 @@ def _wait_for_balance(
             return None
         return now
 
-    with _spinner("Waiting for the operator") as progress:
+    with _console.status("Waiting for the operator") as progress:
         return operator.wait_until(balanced, "a balanced fleet", 120)
 
 
@@ -288,8 +287,3 @@ def _say(text: str) -> None:
 def _show(block: str) -> None:
     """Print an indented block, keeping its line breaks."""
     _console.print("\n" + textwrap.indent(block.rstrip(), "    "))
-
-
-def _spinner(what: str) -> Status:
-    """Return a context that shows a spinner, if the output is a terminal."""
-    return _console.status(what)

@@ -278,7 +278,6 @@ def read_settings(
     parsed = {_ALGORITHM: algorithm, _NAMESPACES: patterns, _TIMEOUT: timeout, _JITTER: jitter}
     problems = list(doubts.values())
     for setting, reading in readings.items():
-        problems += _explain_ignored(
-            workload, setting, reading, parsed[setting] is not None, configmaps
-        )
+        usable = parsed[setting] is not None
+        problems += _explain_ignored(workload, setting, reading, usable, configmaps)
     return settings, problems

@@ -29,28 +29,24 @@ PROGRAM = "argocd-application-controller"
 PROCESSORS_VARIABLE = "ARGOCD_APPLICATION_CONTROLLER_OPERATION_PROCESSORS"
 PROCESSORS_FLAG = "operation-processors"
 # Only these variables and flags are kept, since others may hold passwords.
-_KEPT_VARIABLES = frozenset(
-    {
-        REPLICAS_VARIABLE,
-        SHARD_VARIABLE,
-        "ARGOCD_CONTROLLER_SHARDING_ALGORITHM",
-        DYNAMIC_VARIABLE,
-        NAME_VARIABLE,
-        "ARGOCD_APPLICATION_NAMESPACES",
-        "ARGOCD_RECONCILIATION_TIMEOUT",
-        "ARGOCD_RECONCILIATION_JITTER",
-        PROCESSORS_VARIABLE,
-    }
+_KEPT_VARIABLES = (
+    REPLICAS_VARIABLE,
+    SHARD_VARIABLE,
+    "ARGOCD_CONTROLLER_SHARDING_ALGORITHM",
+    DYNAMIC_VARIABLE,
+    NAME_VARIABLE,
+    "ARGOCD_APPLICATION_NAMESPACES",
+    "ARGOCD_RECONCILIATION_TIMEOUT",
+    "ARGOCD_RECONCILIATION_JITTER",
+    PROCESSORS_VARIABLE,
 )
-_KEPT_FLAGS = frozenset(
-    {
-        "sharding-method",
-        "application-namespaces",
-        "app-resync",
-        "app-resync-jitter",
-        "metrics-port",
-        PROCESSORS_FLAG,
-    }
+_KEPT_FLAGS = (
+    "sharding-method",
+    "application-namespaces",
+    "app-resync",
+    "app-resync-jitter",
+    "metrics-port",
+    PROCESSORS_FLAG,
 )
 DYNAMIC_FLAG = "dynamic-cluster-distribution-enabled"
 

@@ -243,9 +243,8 @@ class _YamlBuilder:
         self._characters += anchor.characters
         self._aliased_characters += anchor.characters
         if self._aliased_values > _MAX_ALIASED_VALUES:
-            raise _error_at(
-                event, f"aliases expand past the limit of {_MAX_ALIASED_VALUES:,} values"
-            )
+            limit = f"{_MAX_ALIASED_VALUES:,} values"
+            raise _error_at(event, f"aliases expand past the limit of {limit}")
         if self._aliased_characters > _MAX_ALIASED_CHARACTERS:
             limit = f"{_MAX_ALIASED_CHARACTERS:,} characters"
             raise _error_at(event, f"aliases expand past the limit of {limit}")

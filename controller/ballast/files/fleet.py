@@ -155,9 +155,8 @@ def _number(raw: str | float, whole: bool, path: _Path) -> int | float:
     """Return the number that `raw` spells, if it can be read in only one way."""
     text = str(raw).strip()
     if not _NUMBER.fullmatch(text) or (whole and _AMBIGUOUS.fullmatch(text)):
-        raise _Mistake(
-            path, f"must be {_TYPE_NAMES['int' if whole else 'float']}, not {_shown(raw)}"
-        )
+        wanted = _TYPE_NAMES["int" if whole else "float"]
+        raise _Mistake(path, f"must be {wanted}, not {_shown(raw)}")
     number = Decimal(text)
     return int(number) if number == int(number) else float(number)
 
@@ -173,13 +172,11 @@ def _conflicts(fleet: Fleet) -> Iterator[_Mistake]:
         yield _Mistake(("ceiling",), f"must be at least shards, which is {fleet.shards}")
     first_with_shard: dict[int, int] = {}
     for position, setting in enumerate(fleet.shard_settings):
+        path = ("shardSettings", position, "shard")
         if (first := first_with_shard.setdefault(setting.shard, position)) != position:
-            cause = f"a duplicate of shardSettings[{first}]. Merge the two"
-            yield _Mistake(("shardSettings", position, "shard"), cause)
+            yield _Mistake(path, f"a duplicate of shardSettings[{first}]. Merge the two")
         if setting.shard >= fleet.shards:
-            yield _Mistake(
-                ("shardSettings", position, "shard"), _no_such_shard(setting.shard, fleet.shards)
-            )
+            yield _Mistake(path, _no_such_shard(setting.shard, fleet.shards))
     first_with_server: dict[str, int] = {}
     for position, cluster in enumerate(fleet.clusters):
         if (first := first_with_server.setdefault(cluster.server, position)) != position:

@@ -145,11 +145,10 @@ def _check_length(rows: list[Any]) -> None:
 
 def cluster_list(documents: list[Any]) -> Listing | None:
     """Return the listing if the documents are Argo CD's Cluster objects, from its CLI or API."""
+    rows = documents
     match documents:
-        case [list(rows)] | [{"items": list(rows)}]:
-            pass
-        case rows:
-            pass
+        case [list(items)] | [{"items": list(items)}]:
+            rows = items
     first = rows[0] if rows else None
     if not isinstance(first, dict) or "server" not in first or "kind" in first or "apps" in first:
         return None

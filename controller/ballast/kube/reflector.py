@@ -24,7 +24,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from ballast.discovery.inventory import APPLICATION, NODE, Flaw, Inventory, Kind
-from ballast.discovery.wire import Identity, shallow
+from ballast.discovery.wire import Identity, Named, shallow
 from ballast.kube.api import GATHER_BYTES, Api, ApiError, Status, chunks, lines, resource_path
 from ballast.kube.tasks import in_thread
 
@@ -164,10 +164,6 @@ _UNREADABLE = Status(message="the API server's answer could not be read")
 class _Event(Struct, gc=False):
     type: str
     object: Raw
-
-
-class _Bookmark(Struct):
-    metadata: Identity
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
@@ -322,7 +318,7 @@ class Reflector:
         if event.type == "ERROR":
             raise ApiError(msgspec.json.decode(event.object, type=Status))
         if event.type == "BOOKMARK":
-            bookmark = msgspec.json.decode(event.object, type=_Bookmark)
+            bookmark = msgspec.json.decode(event.object, type=Named)
             self._version = bookmark.metadata.resource_version
             return
         identity, record, flaw = self.source.kind.read(event.object, cut)

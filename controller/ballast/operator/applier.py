@@ -30,6 +30,8 @@ _BATCH_SECONDS = 2
 _NUDGING_SECONDS = 0.5
 # The kinds whose writes are made on the condition that the object is as the snapshot had it.
 _GUARDED = (kinds.SECRET, kinds.CONFIGMAP, kinds.STATEFULSET, kinds.ARGO_RESOURCE)
+# There is only one shard count, so the refusal of any resize is kept under this key.
+_RESIZE = "resize"
 
 # Each object's resourceVersion, by kind and name.
 Versions = Mapping[kinds.Kind, Mapping[str, str]]
@@ -52,10 +54,10 @@ class Applier:
         self._watches = watches
         self._writer = writer
         self._metrics = metrics
-        # These six are the Snapshot's fields of the same names.
+        # `with_answers` copies these six into the Snapshot, whose fields describe them.
         self._refusals: dict[str, Refusal] = {}
         self._written: dict[str, float] = {}
-        self._resize_refusal: Refusal | None = None
+        self._resize_refusals: dict[str, Refusal] = {}
         self._resized_at: float | None = None
         self._application_refusals: dict[str, Refusal] = {}
         self._applications_forbidden: Refusal | None = None
@@ -79,7 +81,7 @@ class Applier:
             snapshot,
             refusals=dict(self._refusals),
             written=dict(self._written),
-            resize_refusal=self._resize_refusal,
+            resize_refusal=self._resize_refusals.get(_RESIZE),
             resized_at=self._resized_at,
             application_refusals=dict(self._application_refusals),
             applications_forbidden=self._applications_forbidden,
@@ -98,9 +100,8 @@ class Applier:
         """
         if decision.state is not None:
             version = versions[kinds.CONFIGMAP].get(STATE.configmap)
-            raw = await self._writer.configmap(
-                STATE.configmap, version, state_content(decision.state)
-            )
+            content = state_content(decision.state)
+            raw = await self._writer.configmap(STATE.configmap, version, content)
             self._watches[kinds.CONFIGMAP].assume(raw)
         self._written = {}
         self._resized_at = None
@@ -194,12 +195,8 @@ class Applier:
         async def patch() -> None:
             self._watches[kind].assume(await self._writer.scale(scale, versions[kind][name]))
 
-        refusals = {name: self._resize_refusal} if self._resize_refusal else {}
-        try:
-            if await self._attempt(refusals, name, patch()):
-                self._resized_at = decided_at
-        finally:
-            self._resize_refusal = refusals.get(name)
+        if await self._attempt(self._resize_refusals, _RESIZE, patch()):
+            self._resized_at = decided_at
 
     async def nudge(self, spec: PolicySpec) -> float:
         """Ask Argo CD to refresh the queued Applications, if the policy allows that.

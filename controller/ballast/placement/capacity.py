@@ -147,11 +147,8 @@ def pack_leavers(items: Sequence[Item], slots: Sequence[Slot]) -> dict[str, int]
 
 def _room_now(items: Sequence[Item], slots: Sequence[Slot]) -> dict[int, float]:
     """Return the free MiB of each pod that takes work, before any move."""
-    room = {slot.shard: slot.room() for slot in slots if takes_work(slot)}
-    for item in items:
-        if item.shard in room:
-            room[item.shard] -= item.memory
-    return room
+    used = mib_by_shard(items)
+    return {slot.shard: slot.room(used[slot.shard]) for slot in slots if takes_work(slot)}
 
 
 def _roomiest(item: Item, room: Mapping[int, float]) -> int | None:

@@ -182,7 +182,7 @@ def _run_rounds(items: Sequence[Item], slots: Sequence[Slot], percent: int) -> P
     shards = dict(zip(keys, assignment.at, strict=True))
     moved = sorted(compress(keys, map(ne, assignment.at, began)))
     if Reason.OVER_CAPACITY in reasons.values():
-        _credit_stand_ins(items, shards, reasons)
+        _relabel_substitutes(items, shards, reasons)
     load, *memory = (_bounds(assignment, slots, percent, each) for each in assignment.measures)
     return Placement(
         shards=shards,
@@ -194,7 +194,7 @@ def _run_rounds(items: Sequence[Item], slots: Sequence[Slot], percent: int) -> P
     )
 
 
-def _credit_stand_ins(
+def _relabel_substitutes(
     items: Sequence[Item], shards: Mapping[str, int], reasons: dict[str, Reason]
 ) -> None:
     """Where the search has sent a cluster back to a pod that was too full, relabel what left it.

@@ -7,7 +7,6 @@ installed CRD is out of date.
 
 import functools
 from collections.abc import Iterator
-from enum import Enum
 from typing import Any
 
 import msgspec
@@ -112,10 +111,9 @@ def _field_schema(field: inspect.Field) -> Schema:
     schema = _schema_of(field.type)
     if isinstance(field.default, msgspec.Struct):
         schema["default"] = {}
-    elif isinstance(field.default, Enum):
-        schema["default"] = field.default.value
     elif isinstance(field.default, bool | int | float | str):
-        schema["default"] = field.default
+        # A member of a StrEnum is a str too, and must become a plain one.
+        schema["default"] = msgspec.to_builtins(field.default)
     if key := _LIST_KEYS.get(field.encode_name):
         schema |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
     return schema

@@ -1,6 +1,5 @@
 """The results of plan, snapshot, split and doctor, as text for a terminal."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from textwrap import fill, indent
@@ -31,7 +30,7 @@ def plan_text(plan: Plan) -> str:
     parts = [shards_table(plan.shards, oversized), _changes(plan), _verdict(plan)]
     if plan.memory:
         parts.append(memory_table({row.shard: row.memory for row in plan.shards if row.memory}))
-        parts.append(textwrap.fill(memory_verdict(plan.memory), WIDTH))
+        parts.append(fill(memory_verdict(plan.memory), WIDTH))
     if plan.helm_values:
         title = "As values for the argo-cd chart. Keep any other entries of controller.env:"
         parts.append(f"{title}\n{_as_yaml(plan.helm_values)}")
