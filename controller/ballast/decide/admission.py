@@ -45,9 +45,9 @@ def offer_shards(assessment: Assessment) -> Admission | None:
 def _with_room(assessment: Assessment) -> set[int]:
     """Return the shards that are to take new clusters.
 
-    Best is a usable shard that has the memory for an average cluster, whose intake no warning has
-    lowered, and that is not over its bound. While no shard is all that, the last of these demands
-    is dropped. A narrower choice would put a burst of new clusters on too few shards.
+    Such a shard is usable, has the memory for an average cluster, has no lowered intake, and is
+    within its bound. If no shard meets all those demands, they are dropped from the last one back
+    until some shard does. Stricter demands would put a burst of new clusters on too few shards.
     """
     items, placement = assessment.targets.items, assessment.targets.placement
     load, mib = Counter[int](), Counter[int]()

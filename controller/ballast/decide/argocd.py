@@ -103,7 +103,7 @@ class Certainty(Enum):
 class Owner(Struct, frozen=True, gc=False):
     """The shard whose pod runs a cluster."""
 
-    # None means that no pod owns the cluster or, as a guess, that there is nothing to go by.
+    # None means that no pod owns the cluster or, with GUESSED, that its owner is unknown.
     shard: int | None
     certainty: Certainty
     # The pods run it on another shard than the algorithm in their settings gives.
@@ -164,7 +164,7 @@ def _has_one_uid(cluster: Cluster) -> bool:
 class Owners:
     """Tells which pod runs each cluster of a snapshot.
 
-    The pods take it that there are `believed` shards, of which `count` have a pod. `agreed` is
+    The pods believe that there are `believed` shards, of which `count` have a pod. `agreed` is
     False while some pods believe another number, as they do during a rollout.
     """
 

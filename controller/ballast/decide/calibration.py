@@ -12,8 +12,8 @@ The filter's state is the costs, and each pod's reading is one scalar observatio
 stored, but their covariance is not: every fit starts from the same prior deviations. So a fit is
 the same as least squares with a penalty for leaving the present costs.
 
-A pod that has grown while its clusters stayed the same may be leaking, so strays.py has the first
-word on such growth. Nothing is corrected while every pod is close to its estimate, and results are
+A pod that has grown while its clusters stayed the same may be leaking, so such growth is first
+judged by strays.py. Nothing is corrected while every pod is close to its estimate, and results are
 rounded to three digits, so that noise neither rewrites the state nor moves a cluster.
 """
 
@@ -186,7 +186,7 @@ def _read(
     hosted: Set[str],
     stray: Stray | None,
 ) -> tuple[_Reading | None, Stray | None]:
-    """Return what a pod's memory says of its clusters, if it has come to rest, and its stray.
+    """Return the pod's reading, or None if its memory is not at rest, and its updated stray.
 
     `hosted` has the shared clusters that the shard is a guest of. Memory is not at rest while
     caches are being dropped or filled, or while syncs may have raised all recent readings.
@@ -216,7 +216,7 @@ def _read(
     reading = usage.mib - sum(mib[s] for s in guests)
     explained = estimates.base + sum(mib[s] for s in own)
     if not all(estimates.footprints[s].measured for s in own):
-        # This is the first word on some cluster's size, so it is that size which is in doubt.
+        # Some cluster here was never measured, so any error is put down to its size, not to a leak.
         return _Reading(reading - (stray.mib if stray else 0), own), stray
     if usage.outlasts_a_burst:
         stray = follow(stray, reading - explained, usage.mib, now)
@@ -239,8 +239,8 @@ def _correct(estimates: Estimates, readings: Sequence[_Reading]) -> None:
     read = {server for reading in readings for server in reading.servers}
     if off := [reading for reading in readings if _is_off(estimates, reading)]:
         costs = _fit_costs(estimates, readings)
-        # Empty pods that disagree have no clusters to scale, so they stay off for ever. They count
-        # only while they still move the base.
+        # An empty pod has no clusters to scale, so its error may never go away. It calls for a
+        # correction only while that would still change the base noticeably.
         base_moves = abs(costs.base - estimates.costs.base) > _TOLERANCE * estimates.base / 2
         if base_moves or any(reading.servers for reading in off):
             _rescale(estimates, costs, readings, estimates.footprints.keys() - read)

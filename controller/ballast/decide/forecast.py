@@ -1,8 +1,8 @@
 """Forecasts the pods' memory once a plan is carried out, for the report and for `ballast plan`.
 
 It finds what each pod uses now and after the plan, how much memory is missing, and which limit
-would be enough, also with any one shard lost. No move depends on the forecast. The exception here
-is `shards_to_hold`, from which the recommended shard count is worked out.
+would be enough, also with any one shard lost. No move depends on the forecast. Only
+`shards_to_hold` feeds a decision, since the recommended shard count is worked out from it.
 """
 
 import math
@@ -131,7 +131,7 @@ def shard_memories(
 
 # The fleet
 
-# Among this few clusters, a plan's result may fit while no order of its moves does.
+# With at most this many clusters, a plan's result may fit although no order of its moves does.
 _FEW_CLUSTERS = 50
 # The search for a capacity that is enough raises it by this factor, at most this many times.
 _TRIAL_STEP = 1.06
@@ -178,7 +178,7 @@ def forecast_fleet(
     missing = sum(past_capacity(slots, used).values()) + unplaced
     survives = bool(losses) and not missing and all(fits for _, fits in losses)
 
-    # Advice must still hold once it is followed, though another limit makes another plan.
+    # Setting the advised limit changes the plan, and the limit must be enough for that plan too.
     # After a kill nothing is balanced, so the limit must hold the clusters where they are.
     enough = _enough(items, slots, peak) if missing and not pods.any_killed else peak
     if not limited and not pods.any_killed:
@@ -188,7 +188,7 @@ def forecast_fleet(
             enough = _enough(items, slots, enough, least=enough)
     after_loss = max([enough, *(mib for mib, _ in losses)])
     if losses and not (limited and survives):
-        # Another limit makes another plan, so this bound does not depend on the plan: the emptiest
+        # A new limit would change the plan, so this bound must hold for any plan: the emptiest
         # survivor is never above the mean, and then takes at most the largest cluster.
         largest = max((item.memory for there in movable.values() for item in there), default=0)
         mean = (sum(used.values()) - largest) / (len(working) - 1)

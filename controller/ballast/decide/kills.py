@@ -18,12 +18,12 @@ nothing moves for balance. The first of these causes that fits decides what else
 
 A pod that was killed once by a cluster on trial needs no cause, since that move is undone.
 
-The capacity is from model/capacity.py. It leaves room for a burst, so a pod that a burst kills has
-too much if the other pods could take some of its clusters and survive their own.
+The capacity is from model/capacity.py, and leaves room for a burst. So a kill by a burst counts as
+TOO_MUCH if the other pods could take some of the clusters and still survive their own bursts.
 
-To find a bad cluster, the pod's clusters leave one at a time for each well pod, and are on trial
-there (suspects.py). The likeliest stays. Either a trial fails and that move is undone, or the pod
-is left with the one cluster that kills it. The search stops as soon as the pod stays up.
+To find a bad cluster, the likeliest suspect stays and the others leave. Each healthy pod takes one
+at a time, which is on trial there (suspects.py). Either a trial fails and that move is undone, or
+the pod is left with the one cluster that kills it. The search stops as soon as the pod stays up.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -116,8 +116,8 @@ def judge_kills(inputs: Inputs, shards: Shards, clusters: Clusters, memory: Memo
     for shard in shards.each:
         slot = slots[shard.number]
         if shard.blocked and mending and not shard.draining:
-            # Its pod comes once the killed one is well. So it keeps its clusters, and takes those
-            # of the killed pod that the running ones have no room for.
+            # The StatefulSet creates this shard's pod once the killed one is well. So the shard
+            # keeps its clusters, and takes those that no running pod has room for.
             slots[shard.number] = replace(slot, emptying=None, intake=1)
         elif shard.record.health is not Health.PASSING:
             slots[shard.number] = replace(slot, intake=0)
@@ -306,6 +306,7 @@ def _explain(shard: Shard, cause: KillCause, memory: Memory) -> Findings:
     return problem(Cause.OUT_OF_MEMORY, about, message)
 
 
+# A peak above this part of the limit shows that the limit, and not the Node, caused the kill.
 _NEAR_THE_LIMIT = 0.6
 _OF_A_LEAK = (
     "That looks like a leak, which no move would mend. Restart the pod before it fills, and look "

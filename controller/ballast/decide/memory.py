@@ -141,13 +141,17 @@ def _pod_memory(shard: Shard, template: Container, scrape: Scrape | None, stray:
 
 
 def _next_pod(template: Container, shards: Shards, each: Mapping[int, PodMemory]) -> PodMemory:
-    """Return a pod as it would be made now, with the Go settings of any that is made alike."""
+    """Return a pod as the template would make it now.
+
+    Its Go settings are those of a running pod with the same ones in its spec, if there is any,
+    since that pod's metrics show what is really in effect.
+    """
     alike = (s.number for s in shards.each if s.pod and s.pod.container.go == template.go)
     return PodMemory(template.memory_limit_mib, next((each[n].go for n in alike), template.go))
 
 
 def _is_confirmed(inputs: Inputs, shard: Shard, scrape: Scrape | None, figure: int) -> bool:
-    """Return whether nothing speaks against the figure for a pod's memory between bursts."""
+    """Return whether the pod is ready and answers, and any reading of it agrees with `figure`."""
     last = inputs.snapshot.scrapes.get(shard.pod.name, Scrape()) if shard.pod else Scrape()
     if not shard.ready or last.failures >= inputs.spec.health.probe.failure_threshold:
         return False

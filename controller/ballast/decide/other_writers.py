@@ -78,7 +78,7 @@ def note_contest(
 
 
 def is_contested(facts: ClusterFacts, record: ClusterRecord, now: float) -> bool:
-    """Return whether Ballast has given up on the cluster. With no owner, that soon ends."""
+    """Return whether Ballast has given up on the cluster. If no pod owns it, that ends soon."""
     return record.contested_until > (now if facts.owner.shard is None else 0)
 
 
@@ -101,7 +101,10 @@ def explain_contest(cluster: Cluster, record: ClusterRecord) -> Findings:
 
 
 class Undoer(Enum):
-    """A kind of tool, with what it does to the Secrets in braces and a key for `remedy`."""
+    """A kind of tool that undoes data.shard.
+
+    Each value is a message, in which {} stands for the Secrets, and a manager's name for `remedy`.
+    """
 
     EXTERNAL_SECRETS = "External Secrets owns {}, and removes data.shard at once", "externalsecret"
     SEALED_SECRETS = "Sealed Secrets owns {}, and removes data.shard at the next unseal", "sealed"

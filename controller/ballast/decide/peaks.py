@@ -19,8 +19,9 @@ PEAK_SECONDS = 30 * 24 * 3600
 # It takes some minutes to see what a pod comes back to after a peak, so its burst is worked out
 # again for this long. Any later, clusters that were deleted since would be taken for a burst.
 _FRESH_SECONDS = 900
-# A change of less than the first part is not stored, and a peak within the second is no burst.
+# A change of less than this part is not stored.
 _NOISE = 0.03
+# Two figures within this part of each other count as the same peak, and so show no burst.
 _NEAR = 0.1
 # So many syncs in quick succession keep a pod's processors busy.
 _MANY_SYNCS = 8
@@ -69,7 +70,7 @@ def read_peaks(
 
 
 def _with_last(peak: Peak, last: int, now: float) -> Peak:
-    """Return the Peak with the MiB that the pod now gives as its own, if that is news."""
+    """Return the Peak updated with `last`, the peak that the pod now reports, if that differs."""
     if abs(last - peak.last_mib) <= _NOISE * peak.last_mib:
         return peak
     if last < peak.last_mib or now >= peak.last_at + _FRESH_SECONDS:
@@ -98,8 +99,8 @@ def _burst_shown(
 def _released_at(scrape: Scrape) -> float:
     """Return when the container was seen to go through a release, or 0 if it has not been.
 
-    It must have run many syncs between two scrapes, and by now as many as it has Applications. Any
-    pod reaches that number in time by one sync after another, which is no burst.
+    It must have run as many syncs in all as it has Applications, and many of them between two
+    scrapes. The total alone proves nothing, since any pod reaches it in time by single syncs.
     """
     sample, usage = scrape.sample, scrape.usage
     at_once = usage is not None and usage.most_syncs >= min(_MANY_SYNCS, sample.applications)

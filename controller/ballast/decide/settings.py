@@ -37,7 +37,7 @@ from ballast.model.snapshot import Cluster
 
 MAX_LOAD = 1_000_000_000
 MAX_CHARACTERS = 4096
-# Quotes reach a value through a shell, a template or a word processor, and never belong to it.
+# A shell, a template or a word processor may leave these around a value. They are never part of it.
 _QUOTES = "\"'`\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 _RANGE = re.compile(r"\s*[-\u2010-\u2014\u2212]\s*")
 
@@ -240,8 +240,9 @@ class Declared(Struct, frozen=True):
 
     # The values that could be read.
     settings: Settings
-    # By key: each of those as it was typed, and what is wrong with each of the others.
+    # The text of each of those values, by key.
     typed: Mapping[str, str]
+    # What is wrong with each value that could not be read, by key.
     faults: Mapping[str, str]
     findings: Findings
 
@@ -297,7 +298,7 @@ def _cited(settings: Settings, typed: Mapping[str, str], key: str) -> str:
 
 
 def _out_of_range(settings: Settings, typed: Mapping[str, str], shards: int) -> dict[str, str]:
-    """Return a message for each setting that names no shard among so many, by key."""
+    """Return a message, by key, for each setting that names no shard below `shards`."""
     lowest = {"pin": settings.pin, "allowed-shards": min(settings.allowed_shards or (0,))}
     return {
         key: f"{_cited(settings, typed, key)}: name a shard from 0 to {shards - 1}"

@@ -39,7 +39,7 @@ class SharedCluster(Struct, frozen=True):
     apps: Mapping[str, App]
     # Every precondition holds. Otherwise each Application belongs at home.
     ready: bool
-    # The members that cache the cluster because their sidecar runs, apart from its Secret's shard.
+    # The members whose sidecar has them cache the cluster, other than the shard in its Secret.
     guests: tuple[int, ...]
     # The shards whose pod may be working on an Application that is given to it.
     able: frozenset[int | None]

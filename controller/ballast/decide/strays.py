@@ -1,8 +1,8 @@
-"""Tells the growth of a pod's clusters from memory that only the pod holds, which is its stray.
+"""Follows each pod's *stray*: memory that it holds, and that its clusters do not explain.
 
 A leak and a growing cluster look alike in one reading. Charging a leak to the clusters would move
-them for nothing, so growth that no figure of theirs explains is first put down to the pod. It goes
-to the clusters once it has stopped. A leak never stops, and ends with the pod's next start.
+them for nothing, so growth that their counts do not explain is first charged to the pod. Once it
+has stopped, it is charged to the clusters. A leak never stops, and is gone after a restart.
 """
 
 from msgspec.structs import replace

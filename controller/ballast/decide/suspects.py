@@ -49,7 +49,7 @@ def trial_seconds(inputs: Inputs, shard: Shard) -> float:
 
 
 def trial_ends(inputs: Inputs, move: Handover) -> float:
-    """Return when a cluster is cleared of what befell the shard that it has left, or else 0."""
+    """Return when the cluster's trial after this move ends, or 0 if the move began no trial."""
     if not move.left_failing_shard:
         return 0
     if not move.trial_seconds:
@@ -79,7 +79,8 @@ def quarantine(inputs: Inputs, shards: Shards, clusters: Clusters) -> Clusters:
         and not (each.restriction or each.required_write)
         and each.applied == move.to
     ]
-    # A shard that a suspect has gone back to has its cause, so its other clusters are cleared.
+    # Once a suspect has gone back to a shard, that shard's failure is explained. The other clusters
+    # that left it are then no longer blamed for a crash.
     explained = {move.to for _, move in moved if not move.left_failing_shard}
     in_use = Counter(each.applied for each in clusters if each.cluster.tally.apps) if moved else {}
     changed = {}
@@ -116,9 +117,9 @@ def _judge(
     now, until, here = inputs.now, each.record.quarantined_until, shards.each[move.to]
     source = next((shard for shard in shards.each if shard.number == move.source), None)
     if not move.left_failing_shard:
-        # This was the move back. If the other pod fails without the cluster too, it was not that.
+        # This was the move back. If the other pod fails without the cluster too, it is innocent.
         innocent = source is not None and _failed_at(source) > move.at + SKEW_SECONDS
-        # That says less than a pod that keeps being killed with this cluster alone.
+        # But a pod that keeps being killed with only this cluster is the stronger evidence.
         innocent &= not (alone and here.record.looping)
         recovered = here.record.health is Health.PASSING and now >= move.at + TRIAL_SECONDS
         if innocent or recovered:
@@ -129,7 +130,8 @@ def _judge(
             findings += wake_at(move.at + TRIAL_SECONDS)
         return _with_quarantine(each, until, findings)
 
-    # One crash counts against a cluster that left a crash behind. For any other it takes more.
+    # A cluster that left a crashing pod fails its trial as soon as the new shard turns warning. Any
+    # other cluster fails only if the new shard goes down.
     failed = here.down or (move.trial_seconds > 0 and here.record.health is Health.WARNING)
     failed &= move.at - 1 <= _failed_at(here) <= trial_ends(inputs, move)
     # During a search one kill is put down to the cluster on trial, and the others may stay.

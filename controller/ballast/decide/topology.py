@@ -54,7 +54,7 @@ class Topology(Struct, frozen=True):
     believed: int
     # Every pod has the template's value, so they agree on the clusters that have no shard.
     agreed: bool
-    # The value that each running container read, where its spec does not show it.
+    # The count that each running container is taken to have read, where its spec does not show it.
     pod_counts: dict[str, int]
     rollout: Rollout
     # The ceiling that the variable is held at, which the policy may no longer name. Otherwise 0.

@@ -1,4 +1,4 @@
-"""A snapshot from objects as kubectl prints them, read exactly as the operator reads its own."""
+"""Makes a snapshot from objects as kubectl prints them, with the operator's own decoders."""
 
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
@@ -20,6 +20,8 @@ from ballast.model.snapshot import Snapshot
 
 
 class _Head(Wire):
+    """The fields that tell what an object is, before it is decoded as its kind."""
+
     kind: str = ""
     api_version: str = ""
     metadata: Metadata = msgspec.field(default_factory=Metadata)
@@ -37,7 +39,7 @@ def _head(number: int, document: dict[str, Any]) -> _Head:
 
 
 def _argo_namespace(heads: list[_Head]) -> str:
-    """Where the cluster Secrets are or, without any, the Applications."""
+    """Return the namespace of the cluster Secrets or, if there are none, of the Applications."""
     secrets = [head for head in heads if head.kind == SECRET.name and head.is_cluster]
     apps = [head for head in heads if head.kind == APPLICATION.name]
     found = {head.metadata.namespace for head in secrets or apps} - {""}
@@ -49,6 +51,7 @@ def _argo_namespace(heads: list[_Head]) -> str:
 
 
 def _misspelt(written: Any, read: Any, path: str) -> Iterator[str]:
+    """Yield a message for each key that is in `written`, and that decoding left out of `read`."""
     if isinstance(written, list) and isinstance(read, list | tuple):
         for position, pair in enumerate(zip(written, read, strict=True)):
             yield from _misspelt(*pair, f"{path}[{position}]")
@@ -62,14 +65,14 @@ def _misspelt(written: Any, read: Any, path: str) -> Iterator[str]:
 
 
 def _check_policy(policy: Policy, written: Any) -> None:
-    """No API server has checked a policy in a file."""
+    """Raise BadInput for a defect or an unknown key, since no API server has checked the file."""
     unknown = _misspelt(written, msgspec.to_builtins(policy.spec), "spec")
     if cause := policy.defect or next(unknown, ""):
         raise BadInput(f"{policy.ref}: {cause}")
 
 
 def _gaps(inventory: Inventory, heads: list[_Head]) -> Iterator[Problem]:
-    """Signs that the file is not the whole fleet."""
+    """Yield a problem for each sign that the file does not hold the whole fleet."""
     home, patterns, about = inventory.namespace, inventory.argo().app_namespaces, Ref("The", "file")
     if any(head.kind == CUT_SHORT for head in heads):
         message = "it is one page of a longer list. Get it again without a limit."
@@ -103,6 +106,10 @@ def _gaps(inventory: Inventory, heads: list[_Head]) -> Iterator[Problem]:
 
 
 def snapshot_of(objects: Iterable[dict[str, Any]], namespace: str | None) -> Snapshot:
+    """Return the snapshot of these objects, or raise BadInput for one that cannot be decoded.
+
+    Without a `namespace`, Argo CD's is taken from the objects.
+    """
     documents = list(objects)
     heads = [_head(number, each) for number, each in enumerate(documents, start=1)]
     inventory = Inventory(namespace or _argo_namespace(heads))

@@ -64,7 +64,10 @@ def _converted(document: dict[str, Any]) -> Fleet:
 
 
 def without_credentials(clusters: Sequence[FleetCluster]) -> tuple[FleetCluster, ...]:
-    """Return the clusters with a stand-in for each credential, by the first row with their URL."""
+    """Return the clusters with a stand-in for each credential in their names and URLs.
+
+    A stand-in is made from the number of the first row with that URL, so equal URLs stay equal.
+    """
     rows: dict[str, str] = {}
     masked = []
     for number, each in enumerate(clusters):

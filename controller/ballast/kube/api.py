@@ -36,7 +36,7 @@ _DROPPED = "it was dropped after another request failed"
 
 
 class _StatusMetadata(msgspec.Struct):
-    # With the 410 for a paged list that has expired, the token that lets the list go on.
+    # When a paged list has expired, its 410 carries a token here that lets the list go on.
     token: str = msgspec.field(default="", name="continue")
 
 

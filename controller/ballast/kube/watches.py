@@ -1,7 +1,7 @@
 """Chooses which kinds are read, and says whether what has been read is the whole picture.
 
-Some kinds are always read. Argo CD's settings and the policy, which are among them, decide the
-rest: whether Applications are read in one namespace or in all, and whether AppProjects, Nodes and
+Some kinds are always read. They hold Argo CD's settings and the policy, which decide what else is
+read: whether Applications are read in one namespace or in all, and whether AppProjects, Nodes and
 the ArgoCD resource are needed. The commands list these kinds once, and the operator watches them.
 """
 
@@ -174,7 +174,7 @@ class Watches:
                 self._running[source.kind] = reflector, tasks.create_task(reflector.run())
 
     def failing(self) -> bool:
-        """Return whether a needed kind cannot be read. One that is still being listed can."""
+        """Return whether a needed kind cannot be read. A list that is under way is no failure."""
         trouble = self.trouble()
         return trouble is not None and trouble.reason is not Cause.LISTING
 

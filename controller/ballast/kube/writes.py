@@ -110,7 +110,8 @@ class Writer:
     async def nudge(self, application: str) -> None:
         """Ask Argo CD to refresh an Application, which is given as namespace/name.
 
-        If a refresh is pending, the new pod has not seen that request, and any change wakes it.
+        A refresh that is already pending was asked for before the new pod took over, so that pod
+        has not seen it. Any change wakes the pod, so the annotation NUDGED is set instead.
         """
         version, app = await self.read_afresh(kinds.APPLICATION, application)
         mark = {names.NUDGED: timestamp(time.time())} if app.refreshing else {}
@@ -119,8 +120,8 @@ class Writer:
     async def move_application(self, move: ApplicationMove) -> bytes:
         """Hand an Application to another member, unless it has changed hands or is busy.
 
-        A sync that begins in between makes the patch fail. Either way a 409 is raised. A later sync
-        meets the sidecar's fence.
+        If it has, a 409 is raised, as it is when a sync begins between the read and the patch. If
+        the old pod tries to begin one later, its sidecar answers 404 for the Application.
         """
         version, app = await self.read_afresh(kinds.APPLICATION, move.application)
         if app.owner != move.before or (app.busy and not move.forced):

@@ -26,7 +26,7 @@ class Balance(Struct, frozen=True):
 
     @property
     def conflict(self) -> str:
-        """A sentence if a bound of memory is exceeded, and else ""."""
+        """The sentence that explains why a shard is over its bound of memory, or "" if none is."""
         if not self.by_memory:
             return ""
         return "No move meets both bounds, so the worse excess is kept as small as it can be."
@@ -42,10 +42,11 @@ def judge_balance(
     shards: Iterable[tuple[int, int, float, ShardMemory | None]],
     with_whole_clusters: Container[int | None],
 ) -> Balance:
-    """Return the shards that are over a bound. An oversized cluster is no excuse.
+    """Return the shards that are over a bound, even if an oversized cluster is the cause.
 
-    Each shard is given as its number, its load, its bound and its memory. Memory counts only on
-    those `with_whole_clusters`, since no move takes a shared cluster's cache from a member.
+    Each shard is given as its number, its load, its bound and its memory. Memory is judged only on
+    the shards in `with_whole_clusters`. The others run only parts of shared clusters, whose caches
+    no move can take away.
     """
     by_load, by_memory = set(), set()
     for shard, load, bound, memory in shards:

@@ -7,9 +7,13 @@ parses its cluster's schema, so a burst adds much the same to an idle pod as to 
 Sizes are in MiB under Go's default settings, where a process holds twice its live heap. A pod with
 GOMEMLIMIT collects garbage sooner, and needs less for the same clusters. `GoSettings` converts.
 
-Three sizes of burst are known. The one that pods have *shown* is a fact. The *expected* one is that
-or, until a pod is seen in a release, an allowance. The *assumed* one is larger still if it must be
-to explain a kill. docs/internals/architecture.md has the runs that the constants come from.
+There are three sizes of burst, each at least as large as the one before:
+
+    shown      The largest that a pod has really had.
+    expected   The shown one, raised to an allowance until a pod has been seen in a release.
+    assumed    The expected one, raised as far as it takes to explain a kill.
+
+docs/internals/architecture.md has the runs that the constants come from.
 """
 
 import math
@@ -71,10 +75,11 @@ class PodMemory(Struct, frozen=True):
     stray: int = 0
     # The most that it is known to have used.
     peak: int | None = None
-    # Nothing speaks against its figure: it runs, and any reading of it agrees.
+    # Ballast's figure for its memory can be trusted: it runs, and any reading of it agrees.
     confirmed: bool = True
-    # It was lately killed for memory, and that has happened again and again.
+    # It was lately killed for memory.
     killed: bool = False
+    # It has been killed again and again.
     looping: bool = False
 
     @property
@@ -118,11 +123,11 @@ class Pods(Struct, frozen=True):
     usual: PodMemory
     # A pod at rest may use this part of its limit.
     limit_percent: int
-    # The bursts as for a pod with no clusters. None is smaller than the one before.
+    # What each of the module's three bursts adds to a pod with no clusters.
     shown_burst: int = 0
     expected_burst: int = 0
     assumed_burst: int = 0
-    # A limit at which a pod was killed, and that no pod has since been seen to do with.
+    # A limit at which a pod was killed. It counts until that pod has been through a release.
     fatal_limit: int = 0
 
     def of(self, shard: int) -> PodMemory:
@@ -171,10 +176,12 @@ class Pods(Struct, frozen=True):
         A pod that is past its capacity sheds, and no move takes a pod past it. `used` has the MiB
         that each pod's clusters take now.
 
-        Room is kept for the assumed burst. That guess gives way only to clusters that are sure to
-        go unreconciled, and that would not fit otherwise. Those of a dead pod may take the room of
-        the binary's pages. Those of a pod that is too full to start may take all of it, since that
-        pod holds up every rollout, and the limit is too low for the guess in any case.
+        Room is kept for the assumed burst. As far as that is a guess, it gives way in two cases,
+        if the clusters would otherwise not fit and so would go unreconciled:
+
+        - A pod is dead. The others may then also fill the room of their binary's pages.
+        - A pod is too full to start. Room is then kept only for the shown burst, since that pod
+          holds up every rollout, and the limit is too low for the guess in any case.
         """
         if all(self.room_at_rest(self.of(slot.shard)) is None for slot in slots):
             return tuple(slots)
@@ -238,7 +245,8 @@ class Pods(Struct, frozen=True):
             if failover and self.shown_burst <= largest < guess and survives(shard, guess // 2):
                 # The guess may be too high, so the pod may survive as long as it takes no more.
                 most = min(room, mib)
-            # It sheds for a burst only on evidence, and moves cannot mend one that kills every pod.
+            # A pod sheds only for a burst that was shown or that killed it, and only if the fleet
+            # can be spread so that every pod survives.
             evident = burst if pod.killed else self.shown_burst
             if all_can_survive and not survives(shard, evident):
                 most = safe(shard, evident)

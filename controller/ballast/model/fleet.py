@@ -46,7 +46,7 @@ class FleetCluster(MibRecord, frozen=True, omit_defaults=True, kw_only=True):
     apps: Count
     uid: str | None = None
     shard: int | None = None
-    # Why it has no valid shard, unless it is new. OwnerUnknown beside a shard marks that a guess.
+    # Why it has no valid shard, unless it is new. With OwnerUnknown, any `shard` is only a guess.
     unplaced: Reason | None = None
     # Where a plan under way is taking it or, if it is immovable, where it goes by opting out.
     target: Target | None = None
@@ -91,19 +91,20 @@ class FleetShard(MibRecord, frozen=True, omit_defaults=True):
     intake: Weight | None = None
     drain: bool = False
     critical: bool = False
-    # Its pod was lately killed for memory, and that has happened again and again.
+    # Its pod was lately killed for memory.
     out_of_memory: bool = False
+    # Its pod has been killed again and again.
     crash_looping: bool = False
     # Its clusters leave to be tried elsewhere, since one of them may be the cause.
     isolating: bool = False
-    # These three are for a pod that differs from FleetMemory's. A limit of 0 is none.
+    # These three replace FleetMemory's values for this pod. A limit of 0 means that it has none.
     limit_mib: MiB | None = None
     go_mem_limit_mib: MiB | None = None
     gogc: Percent | None = None
     # The most that its pod has used, and what that holds beyond its clusters.
     peak_mib: MiB | None = None
     stray_mib: MiB = 0
-    # Its pod is silent, or reports other than its clusters add up to.
+    # Its pod gives no metrics, or reports a figure that its clusters do not add up to.
     unconfirmed: bool = False
     # Its pod is not ready, so it gets no cluster that is without an owner.
     unready: bool = False
@@ -167,7 +168,7 @@ class Strategy(StrEnum):
 
     @property
     def algorithm(self) -> Algorithm | None:
-        """None for Ballast's own planner."""
+        """The algorithm of Argo CD that this stands for, or None for Ballast's own planner."""
         return None if self is Strategy.BALLAST else Algorithm(self.removeprefix("argocd-"))
 
 

@@ -41,7 +41,7 @@ class Sharing(Struct, frozen=True, order=True):
 
     @property
     def fits_the_flag(self) -> bool:
-        """Whether the sidecar's --split flag can say this. A masked credential it cannot."""
+        """Whether --split can express this sharing. It cannot if a credential is masked."""
         with suppress(BadInput):
             return "redacted-" not in str(self) and parse_sharings([str(self)]) == (self,)
         return False

@@ -62,7 +62,8 @@ class Applier:
         self._application_refusals: dict[str, Refusal] = {}
         self._applications_forbidden: Refusal | None = None
         self._met_conflict = False
-        # The state already calls these nudged, so a later decision asks for them only once more.
+        # The Applications that wait for a nudge. They are kept here, since the state already counts
+        # them as nudged, and a later decision would ask for them only once more.
         self._nudges: deque[str] = deque()
         # The last nudge that was refused. It is tried again, to see when the cause has gone.
         self._nudge_problem: Problem | None = None

@@ -81,7 +81,7 @@ class Responder:
     def respond(self, packet: bytes, over_tcp: bool) -> bytes | None:
         """Return the answer to a packet, or None if it is no query.
 
-        Were responses answered, two servers could keep answering each other for ever.
+        A response gets no answer, or two servers could keep answering each other for ever.
         """
         if len(packet) < _HEADER_BYTES or int.from_bytes(packet[2:4]) & dns.flags.QR:
             return None

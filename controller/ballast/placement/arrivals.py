@@ -25,8 +25,9 @@ def obey_rules(
 ) -> tuple[list[int | None], dict[str, Reason]]:
     """Return each cluster's shard once the rules are obeyed, and the reason for each change.
 
-    A pinned cluster is on its pin. One that is new or must leave its shard has None, unless no
-    shard takes work. A cluster stays on a shard that exists if it has nowhere else to go.
+    A pinned cluster gets its pin. One that is new or must leave its shard gets None, to be placed
+    later, or the least bad shard at once if none takes work. A cluster that has nowhere else to go
+    stays on its shard, if that exists.
     """
     emptying = {slot.shard: slot.emptying for slot in slots}
     takers = {slot.shard for slot in slots if takes_work(slot)}
@@ -74,9 +75,10 @@ def _place_anywhere(loads: Sequence[int], at: list[int | None], slots: Sequence[
 def place_unplaced(assignment: Assignment) -> None:
     """Give a shard to each cluster that has none, heaviest first.
 
-    A cluster goes to the least full of its next few shards on the ring that it suits and that stay
-    within their fair shares. While any shard is nearly empty, only such shards count. If none of
-    the few will do, the cluster goes to the least bad of all shards.
+    The candidates are the cluster's next few shards on the ring. While any shard is nearly empty,
+    only nearly empty ones count. The cluster goes to the least full candidate that stays within its
+    fair shares, is allowed, has no member of the cluster's group, and has the memory. If there is
+    none, it goes to the least bad of all shards.
     """
     if not assignment.arrivals:
         return

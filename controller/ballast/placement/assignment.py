@@ -32,7 +32,8 @@ _NOWHERE = -1
 
 # A cluster's index, and the shard that it goes to.
 Step = tuple[int, int]
-# Whether some clusters move anyway, and the shards that they are allowed on.
+# A shard's clusters are filed by kind: whether the plan has moved them already, which makes another
+# move nearly free, and the shards that they are allowed on.
 Kind = tuple[bool, frozenset[int] | None]
 
 
@@ -45,10 +46,11 @@ class Measure(Struct, frozen=True):
     share: Mapping[int, float]
     bound: Mapping[int, float]
     target: Mapping[int, float]
-    # The reason for a move that relieves a shard of this.
+    # The reason that a move gets if it relieves a shard in this measure.
     reason: Reason
 
     def fullness(self, shard: int) -> float:
+        """Return the shard's total as a multiple of its share."""
         return self.total[shard] / (self.share[shard] or 1)
 
 
@@ -108,7 +110,7 @@ class Assignment:
             self._ledgers.append((each, totals))
         self.bulk, self.bulk_total = self._ledgers[0]
         self.mib, self.used = self._ledgers[-1] if any(mib) else (mib, dict.fromkeys(on, 0))
-        # The measures with their fair shares, and the same with the shares of their floors.
+        # Each measure is kept twice: with shares by the fair level, and with shares by the floor.
         self.measures, self.floors = list[Measure](), list[Measure]()
         for ledger, (why, (fair, floor)) in zip(self._ledgers[1:], levels.items(), strict=True):
             self.measures.append(self._measure(*ledger, fair, why))
@@ -175,11 +177,11 @@ class Assignment:
         return self.capacity[shard] - self.used[shard]
 
     def holds(self, shard: int, mib: int, spare: float = 0) -> bool:
-        """Return whether so many more MiB fit, and leave the part `spare` of the capacity free."""
+        """Return whether `mib` more fit, with the fraction `spare` of the capacity left free."""
         return mib <= 0 or self.used[shard] + mib <= (1 - spare) * self.capacity[shard]
 
     def offered(self, shard: int) -> float:
-        """Return the shard's share of the bulk, less what a lowered intake takes off that."""
+        """Return the shard's share of the bulk, scaled down if its intake is lowered."""
         return self.bulk_share[shard] * self.intake.get(shard, 0)
 
     def nearly_empty(self, shard: int) -> bool:
@@ -273,7 +275,7 @@ class Assignment:
         return steps
 
     def start_afresh(self) -> bool:
-        """Take where the clusters are for where they began. Return whether any had moved."""
+        """Make the present shards the origins of a new round. Return whether any cluster moved."""
         if self.at == self.origin:
             return False
         self.origin = self.at.copy()

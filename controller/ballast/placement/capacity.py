@@ -25,8 +25,8 @@ def _shed_memory(assignment: Assignment, shard: int) -> bool:
     """Move the best cluster off a pod that is past its capacity, and return whether any could go.
 
     Clusters that move anyway are preferred, and then those that are not reluctant. Among equals,
-    the choice is one that frees enough with a little to spare, or else the largest. The next ones
-    follow for as long as each frees too little.
+    the choice is one that frees enough with a little to spare, or else the largest. More clusters
+    follow in that order, up to the first that would free enough alone. The next call chooses anew.
     """
     start, sizes = assignment.mark(), assignment.mib
     most = max(map(assignment.room, assignment.intake), default=0)
@@ -106,7 +106,7 @@ def moves_without_room(
 def fit_new_clusters(
     items: Sequence[Item], slots: Sequence[Slot], targets: Mapping[str, int]
 ) -> dict[str, int]:
-    """Return a shard for every new cluster, or nothing if all can keep their `targets`.
+    """Return a shard for every new cluster, or {} if all can keep their `targets`.
 
     New clusters are placed at once, so they cannot count on the room that paced moves will make.
     One that does not fit its target now gets the roomiest pod that it does fit, or else the
@@ -130,7 +130,7 @@ def fit_new_clusters(
 
 
 def pack_leavers(items: Sequence[Item], slots: Sequence[Slot]) -> dict[str, int]:
-    """Return a shard for every unpinned cluster on an emptying one, or nothing unless all fit.
+    """Return a new shard for each movable cluster of an emptying shard, or {} if one has none.
 
     Only memory counts: the largest cluster goes first, and each goes to the roomiest pod.
     """

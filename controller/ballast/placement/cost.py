@@ -30,8 +30,11 @@ def shifts_of(sizes: Sequence[int], trades: Iterable[Trade]) -> list[int]:
 
 
 def fare(assignment: Assignment, index: int, source: int, to: int) -> float:
-    """Return how many more shares of bulk the plan moves, with this cluster there and not here."""
-    # A giant is many times the others' share, but no move costs more than a whole pod's caches.
+    """Return how much more bulk the plan moves, in shares, if the cluster goes on to shard `to`.
+
+    `source` is where the plan has it so far. Sending it back to its origin gives a negative result.
+    """
+    # A giant may be many shares, but no move costs more than rebuilding one whole pod's caches.
     origin, bulk = assignment.origin[index], min(1, assignment.bulk[index] / SHARE)
     if source == to:
         return 0
@@ -41,7 +44,7 @@ def fare(assignment: Assignment, index: int, source: int, to: int) -> float:
 class Costs:
     """Each shard's cost and fullness in these measures. Call `update` for a shard that changes.
 
-    With `least`, it also costs a shard to have less than that part of the bulk that it offers.
+    With `least`, a shard also has a cost if it holds under that fraction of the bulk it offers.
     """
 
     def __init__(
@@ -120,7 +123,7 @@ class Costs:
         ]
 
     def _too_little(self, shard: int, shifts: Sequence[int]) -> list[float]:
-        """Return the shard's cost for too little bulk, after each of these changes of that."""
+        """Return the shard's cost for too little bulk, after each of these changes of its bulk."""
         assignment = self._assignment
         lack = self._least * assignment.offered(shard) - assignment.bulk_total[shard]
         scale = assignment.bulk_share[shard] ** -2

@@ -1,7 +1,7 @@
 """Improves a placement by local search, under the one cost of cost.py.
 
-Only a shard that is over a bound, or nearly empty, starts a search. That makes the best move or
-swap, again and again. Where such small steps are stuck, it forces a large cluster out and lets the
+Only a shard that is over a bound, or nearly empty, starts a search. The search makes the best move
+or swap, again and again. When no such step helps, it forces a large cluster out and lets the
 others make way. The result is kept only if it gains enough for the bulk that it moves.
 
 A giant, or pins, can put the busiest shard's floor above the fair shares. The search then runs
@@ -19,10 +19,11 @@ from ballast.placement.assignment import SHARE, Assignment, Measure, Step
 from ballast.placement.cost import Costs, fare, root
 from ballast.placement.steps import PARTNERS, ROUNDING, STEP_PRICE, Stepper
 
-# What a whole search must gain in any case, since the next reading could undo less.
+# A whole search must gain at least this, since a smaller gain could vanish with the next reading.
 _LEAST_GAIN = 0.03
-# What it must gain beyond that. A lower peak spares every pod, so its price is for moving the whole
-# fleet. Any other gain is one shard's, and its price is for moving one share.
+# It must gain more, the more bulk it moves. A lower peak lets every pod be smaller, so the first
+# price is for moving the whole fleet. Any other gain helps only one shard, so the second price is
+# for moving one share.
 _PEAK_PRICE = 0.25
 _SHARE_PRICE = 0.15
 
@@ -31,10 +32,11 @@ _SHARE_PRICE = 0.15
 _NEW_SHARD_AIM = 0.86
 _TOP_UP_AIM = 0.6
 
-# This many of the largest clusters are forced out in turn, if they have this part of a share. That
-# stops once so many trades have been weighed, which takes about a tenth of a second.
+# This many of the largest clusters are forced out in turn.
 _FORCED = 4
+# A cluster with less than this part of a share is not worth forcing out.
 _LARGE = 0.1
+# Forcing stops once this many trades have been weighed, which takes about a tenth of a second.
 _MOST_EFFORT = 60_000
 
 
@@ -96,8 +98,8 @@ class _Search:
     def relieve(self, force: bool) -> Iterator[tuple[int, Reason]]:
         """Relieve each shard that is over a bound, the fullest first.
 
-        With `force`, large clusters are forced out until one shard stays over its bound. That
-        settles the peak, so nothing is forced for the others.
+        With `force`, large clusters are forced out too. Forcing ends with the first shard that
+        stays over its bound, since relieving a less full one can no longer lower the peak.
         """
         costs = self._costs
         for shard in filter(costs.over.__contains__, costs.emptiest_first[::-1]):
@@ -142,8 +144,8 @@ class _Search:
     def _descend(self, involved: set[int], frozen: int | None = None) -> set[int]:
         """Take steps off the fullest of these shards, until all are at target or one is stuck.
 
-        The `frozen` cluster stays. A shard that a step changes is involved too, and all are
-        returned.
+        The `frozen` cluster is never moved. Each shard that a step changes is added to `involved`,
+        which is also returned.
         """
         costs = self._costs
         waiting = set(involved)
@@ -191,7 +193,7 @@ class _Search:
         self._stepper.play(best)
 
     def _largest(self, shards: Iterable[int]) -> list[int]:
-        """Return the few largest movable clusters on these shards, as far as they are large."""
+        """Return the few largest movable clusters on these shards that are worth forcing out."""
         assignment = self._assignment
         tails = (each[-_FORCED:] for shard in shards for each in assignment.movable[shard].values())
         largest = nlargest(_FORCED, chain.from_iterable(tails))

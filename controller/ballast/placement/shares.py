@@ -17,7 +17,8 @@ from ballast.model.placement import Slot
 # A shard that sheds aims this far from its share towards its bound, so that a little growth does
 # not overload it again.
 _TARGET = 0.6
-# With more clusters than this on each shard, their lumps hardly raise the floor above the mean.
+# With more clusters than this on each shard, they can be split so evenly that the floor is hardly
+# above the mean.
 _MOST_CROWDED = 16
 
 
@@ -86,6 +87,6 @@ def fair_level(
         left -= pinned[shard] + giant
         if not left:
             # There are more shards than there is work for, so the last giant sets the level. Pins
-            # that leave the other shards idle do not set it, or they would pass for balance.
+            # must not set it, or a fleet that is all pinned to one shard would count as balanced.
             return (pinned[shard] + giant) / pool[shard] if giant else level
         del pool[shard]

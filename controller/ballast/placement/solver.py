@@ -106,7 +106,7 @@ def _fallback_plans(
 def level_memory(items: Sequence[Item], slots: Sequence[Slot]) -> Placement:
     """Return the plan that evens out memory alone, whatever the load and the capacities.
 
-    In the search, the capacities would forbid some of the moves that make room.
+    The capacities are left out, since they would forbid some of the moves that make room.
     """
     by_memory = [replace(item, load=item.memory, memory=0) for item in items]
     return _solve(by_memory, [replace(slot, capacity=None) for slot in slots], 100)
@@ -197,9 +197,10 @@ def _run_rounds(items: Sequence[Item], slots: Sequence[Slot], percent: int) -> P
 def _relabel_substitutes(
     items: Sequence[Item], shards: Mapping[str, int], reasons: dict[str, Reason]
 ) -> None:
-    """Where the search has sent a cluster back to a pod that was too full, relabel what left it.
+    """Give the reason OVER_CAPACITY to the balancing moves that now relieve a full pod.
 
-    Those moves relieve the pod in its place, so they must not wait as moves for balance do.
+    The search may send back a cluster that left a pod for its capacity, and move others instead.
+    Those moves are then urgent, and must not wait as moves for balance do.
     """
     full = (item for item in items if reasons.get(item.key) is Reason.OVER_CAPACITY)
     relieved = {item.shard for item in full if shards[item.key] == item.shard}
@@ -219,11 +220,11 @@ def _bounds(
     widest = max(measure.bound.values(), default=float("inf"))
     if measure.reason is Reason.MEMORY and (largest := max(sizes)) <= widest:
         # A bound of load is rounded up to a whole Application. Memory comes in whole clusters, so
-        # its bound is raised to what some shard must have, by at most one of those.
+        # its bound is raised to the floor, but to no more than the share plus the largest cluster.
         for shard, floor in assignment.floors[-1].share.items():
             bound[shard] = max(bound[shard], round(min(floor, measure.share[shard] + largest), 6))
-    # A giant shrinks the others' shares. A shard that is over its bound only for that reason, has
-    # nothing to shed and would be within the bound of an even split is given that bound.
+    # A giant shrinks the other shards' shares, which can put one of them over its bound. If that
+    # shard has nothing to shed, and is within the bound of an even split, it gets that bound.
     level = sum(total[shard] for shard in weight) / (sum(weight.values()) or 1)
     for shard, its_weight in weight.items():
         even = round(level * its_weight * percent / 100, 6)

@@ -17,7 +17,8 @@ _LEAST_FARE = 0.005
 # A step is looked for with this many other shards, and among about this many clusters of each.
 PARTNERS = 8
 _SAMPLE = 12
-# While this many more such clusters must go, the next best of a sample need not be weighed anew.
+# While at least this many more clusters of the same size must move, the next best of a sample is
+# moved too, without weighing the sample again.
 _MANY_MORE = 8
 
 ROUNDING = 1e-9
@@ -41,7 +42,7 @@ class Stepper:
     def __init__(self, assignment: Assignment, costs: Costs, kept: Sequence[Measure]) -> None:
         self._assignment = assignment
         self._costs = costs
-        # The most of a measure that a step may bring a shard to, for the shards that have a most.
+        # Each is a measure and, by shard, a total that no step may exceed. Some shards have none.
         self._ceilings: list[tuple[Measure, Mapping[int, float]]] = [(m, m.target) for m in kept]
         if lowered := {shard: part for shard, part in assignment.intake.items() if part < 1}:
             self._ceilings += [
@@ -100,8 +101,8 @@ class Stepper:
     def _move_plainly(self, offer: _Offer, surplus: float, frozen: int | None) -> bool:
         """Make the obvious move, if there is one, and return whether there was.
 
-        It takes a good part of the surplus, or a cluster that is among the giver's heaviest, and
-        leaves the taker under its targets. Most moves in a large fleet are like that.
+        A move is obvious if it leaves the taker under its targets, and its cluster is at least half
+        as large as the surplus or the giver's heaviest. Most moves in a large fleet are like that.
         """
         (giver, taker, out), bulk = offer, self._assignment.bulk
         least = min(surplus, max([bulk[each[-1]] for each in out])) / 2
@@ -148,7 +149,7 @@ class Stepper:
         return [(i, other) for i in leaving for other in self._sample(back, bulk[i] - ideal)]
 
     def _sample(self, kinds: Iterable[Sequence[int]], bulk: float) -> list[int]:
-        """Return all of a few clusters, and of many those near this bulk and at both ends."""
+        """Sample each kind: all of a short list, or else its ends and those near `bulk`."""
         sample, side = set[int](), _SAMPLE // 3
         for each in kinds:
             few = len(each) <= _SAMPLE
@@ -167,8 +168,8 @@ class Stepper:
     ) -> Iterator[_Choice]:
         """Yield the allowed trades that are worth their price, the best first.
 
-        The score is the gain, times the gain for each share that is moved. The gain alone would
-        swap giants for a little more, and the second figure alone would move only the smallest.
+        The score is the gain squared, divided by the bulk that moves. By the gain alone, two giants
+        would swap for a slight advantage. By the gain for each share, only the smallest would move.
         """
         self.effort += len(trades)
         scored = []

@@ -58,8 +58,9 @@ def diagnose(snapshot: Snapshot, live: LiveFacts, shell: Shell, now: float) -> D
     found = survey(installed, now, shards)
     if found.halt:
         report = halted(installed, found.halt)
-        # A survey sees past the halt, so that one run shows all that is to be mended. This one has
-        # no stand-in, which would call a Secret's shard invalid by a count that is only assumed.
+        # A survey sees past the halt, so that one run shows all that is to be mended. This one runs
+        # without the stand-in policy. With it, a Secret's shard could be called invalid by a shard
+        # count that is only assumed.
         problems = _joined(report.problems, survey(snapshot, now, shards).problems)
     else:
         report = act(found.assessment).report
@@ -124,8 +125,8 @@ def _causes_first(problems: Sequence[Problem]) -> list[Problem]:
 def _severity(problem: Problem, halt: Problem | None, exam: Examination) -> Severity:
     """Return how much a problem matters. Whatever halts the operator is an error."""
     undoer, _ = undone_with(problem, exam)
-    # An operator that writes only advises of a tool that will undo a shard, until the tool does.
-    # Doctor need not wait, if that is certain.
+    # To an operator that writes, a tool that will undo a shard is only advice until it has done so.
+    # Doctor calls it a fault at once, if the tool is certain to.
     if problem.advice and not (undoer and undoer.certain):
         return Severity.NOTE
     return Severity.WARNING if problem.reason in _WARNINGS and problem != halt else Severity.ERROR

@@ -73,7 +73,7 @@ class LiveFacts(Struct, frozen=True):
 class Examination(Struct, frozen=True):
     """All that a problem's evidence and its fix are made from."""
 
-    # As it was read. That of the assessment may have a stand-in policy, or no controller.
+    # The snapshot as it was read. The assessment's may have a stand-in policy, or no controller.
     snapshot: Snapshot
     live: LiveFacts
     shell: Shell

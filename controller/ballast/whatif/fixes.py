@@ -35,8 +35,8 @@ _IN_GIT = "# If Helm or Git manages these objects, make the same change there."
 # A shard that is written under Ballast's field manager is Ballast's own, and so is no pin.
 _AS_BALLAST = f"--field-manager={names.FIELD_MANAGER}"
 _DYNAMIC_FLAG = "dynamic-cluster-distribution-enabled"
-# How a problem quotes a want of rights. For a Secret it has no more than the code, unless admission
-# was the cause. A quota or an admission policy refuses in other words.
+# A problem's message has one of these if RBAC refused the request, and neither if a quota or an
+# admission policy did. The second is for Secrets, where the API server's own words are left out.
 _NO_RIGHT = ("is forbidden: User ", "(403 Forbidden)")
 # The chart's default for rbac.maxShards.
 _CHART_SHARDS = 100
@@ -134,7 +134,7 @@ def _grant_rights(problem: Problem, exam: Examination) -> Iterator[str]:
     shell, forbidden = exam.shell, exam.live.forbidden
     for wide in sorted(set(forbidden.values())):
         kinds = sorted(kind for kind, each in forbidden.items() if each is wide)
-        # What the user may then read can call for more kinds, whose role needs another name.
+        # The name is by kind, since a second run may find more kinds that need a role of their own.
         name = f"ballast-list-{kinds[0].partition('.')[0]}"
         role, name = ("clusterrole", f"{name}-{shell.namespace}") if wide else ("role", name)
         yield from _grant(shell, role, name, "list", ",".join(kinds))
@@ -375,9 +375,9 @@ def _restart_claimants(problem: Problem, exam: Examination) -> Iterator[str]:
 
 @_mends(Cause.WRONG_OWNER)
 def _write_shard_anew(problem: Problem, exam: Examination) -> Iterator[str]:
-    """Remove a shard of Ballast's for it to put back, or write any other one twice.
+    """Change the cluster's shard and change it back, so that Argo CD works out every owner anew.
 
-    Argo CD works out every owner anew only when some shard changes.
+    If the value is Ballast's, it is enough to remove it, since the operator puts it back.
     """
     if assessed := exam.cluster_of(problem):
         cluster = assessed.cluster

@@ -1,4 +1,4 @@
-"""Between the Fleet format and the planner's Question, in both directions.
+"""Converts an assessment to a Fleet, and a Fleet to the planner's Question.
 
 `fleet_of` writes an assessment down as a Fleet, which is what `ballast snapshot` prints.
 `question_of` reads a Fleet back as the Question that it was made from, so that a snapshot plans
@@ -74,7 +74,7 @@ def question_of(fleet: Fleet, shards: int) -> Question:
             opting_out[server], due[server] = shard, each.target.reason
             shard = fixed = each.target.shard if shards == fleet.shards else by_algorithm[server]
         else:
-            # Argo CD gives shard 0 whatever names a shard past the last.
+            # Argo CD runs a cluster on shard 0 if its Secret names a shard past the last.
             shard = fixed = by_algorithm[server] if each.shard is None else shard or 0
         allowed = None if each.allowed_shards is None else frozenset(each.allowed_shards)
         mib = mib_of(each) if fleet.memory.enabled else 0
@@ -102,7 +102,7 @@ def is_afloat(cluster: FleetCluster) -> bool:
 
 
 def _by_default(fleet: Fleet, shards: int) -> dict[str, int]:
-    """Return where the fleet's own algorithm puts each cluster, if it is to place any."""
+    """Return where the fleet's algorithm puts each cluster, or {} if no cluster depends on that."""
     needed = any(each.immovable and (each.shard is None or each.target) for each in fleet.clusters)
     return hashed(fleet, fleet.argocd_algorithm, shards) if needed else {}
 
@@ -129,7 +129,7 @@ def hashed(fleet: Fleet, algorithm: Algorithm, shards: int) -> dict[str, int]:
         Registration(c.server, uid(c), c.apps if c.apps_by_url is None else c.apps_by_url)
         for c in fleet.clusters
     ]
-    # No server ends in a slash, so these keys are nobody's.
+    # No server ends in a slash, so these keys cannot be a cluster's.
     registrations += [Registration(f"{c.uid}/", c.uid, c.apps_by_url) for c in fleet.unlisted]
     return assign(algorithm, registrations, shards)
 
@@ -221,7 +221,7 @@ def resized(cluster: FleetCluster, apps: int) -> FleetCluster:
 
 
 def load_of_part(cluster: FleetCluster, apps: int) -> int | None:
-    """Return the load of so many of the cluster's Applications. None: it is their number."""
+    """Return the load of `apps` of the cluster's Applications, or None if it is their number."""
     return cluster.load and round(cluster.load * apps / max(1, cluster.apps))
 
 
@@ -281,7 +281,7 @@ def fleet_of(assessment: Assessment, snapshot: Snapshot) -> Fleet:
 
 
 def _memory(assessment: Assessment, snapshot: Snapshot) -> FleetMemory:
-    """Return what the pods have in common, as far as the Applications do not tell it."""
+    """Return what all pods' memory has in common, leaving out what `pods_of` would assume."""
     if (pods := assessment.memory.pods) is None:
         return FleetMemory(enabled=False)
     limit, go = pods.usual.limit, pods.usual.go
@@ -345,7 +345,7 @@ def _clusters(assessment: Assessment) -> Iterator[FleetCluster]:
 
 
 def _described(assessment: Assessment, assessed: AssessedCluster) -> FleetCluster:
-    """Return the cluster with its names and its costs, and no word yet on its shard."""
+    """Return the cluster with its names and its costs. `_placed` adds its shard."""
     cluster = assessed.cluster
     signals = assessment.loads.signals[cluster.server]
     server, apps = cluster.server, cluster.tally.apps
@@ -415,8 +415,8 @@ def _members(
 ) -> Iterator[FleetCluster]:
     """Yield an entry for each member of a shared cluster that has its cache or Applications."""
     cluster = replace(cluster, shared_by=shared.sharing.shards)
-    # Until the sharing is in effect, the cluster stays whole and its guests only cache it. If its
-    # Secret gives it no owner, it is the sidecars alone that have its Applications run.
+    # Until the sharing is in effect, the cluster stays whole and its guests only cache it. But if
+    # its Secret gives it no owner, the guests' parts are all that runs, so they count.
     ownerless = cluster.immovable and cluster.unplaced is not None
     by_shard = {part.shard: part for part in parts if shared.ready or ownerless}
 

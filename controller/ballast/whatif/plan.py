@@ -49,7 +49,7 @@ _STATES = {
 def make_plan(
     fleet: Fleet, strategy: Strategy, shards: int | None = None, targets: Targets | None = None
 ) -> Plan:
-    """Return where the strategy puts the fleet's clusters on `shards` shards, or on its own.
+    """Return where the strategy puts the clusters on `shards` shards, by default the fleet's.
 
     `targets` are the operator's, if the fleet was made from its assessment and nothing has been
     changed. Every strategy is held to the fair shares and the bounds that come with them.
@@ -271,7 +271,7 @@ def _summary(
 def _rebuilt(
     fleet: Fleet, strategy: Strategy, shards: int, moves: Sequence[PlannedMove]
 ) -> tuple[int, str]:
-    """Return how many caches the plan has built, and a note on that if the shard count changes."""
+    """Return how many caches the plan would build, with a note if the shard count changes."""
     moved = sum(move.apps > 0 for move in moves)
     every = sum(cluster.apps > 0 for cluster in fleet.clusters)
     if shards == fleet.shards:

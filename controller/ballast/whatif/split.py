@@ -82,7 +82,7 @@ class AliasProposal(Record, frozen=True):
     unsplit: Summary
     split: Summary
     shards: tuple[PlannedShard, ...]
-    # Those that would still have a cluster too large for the bound.
+    # The shards that would still have a cluster too large for the bound.
     oversized_shards: tuple[int, ...]
     secrets: tuple[dict[str, Any], ...]
     caveats: tuple[str, ...]
@@ -172,7 +172,7 @@ def _starting_from(before: PlannedShard | None, row: PlannedShard) -> PlannedSha
 
 
 def _with_apps(cluster: FleetCluster, apps: int) -> FleetCluster:
-    """Return the cluster with so many Applications. With none it has no cache, and so no memory."""
+    """Return the cluster with `apps` Applications. With none it has no cache, and so no memory."""
     if not apps:
         return replace(cluster, apps=0, memory_mib=None, estimated_mib=None)
     return resized(cluster, apps)

@@ -16,6 +16,8 @@ from ballast.model.snapshot import Snapshot
 
 
 class Survey(Struct, frozen=True):
+    """An assessment, with what would halt the operator and what a user should be warned of."""
+
     assessment: Assessment
     # Why the operator would write nothing. With none, the assessment is exactly the operator's.
     halt: Problem | None
@@ -60,6 +62,7 @@ def survey(snapshot: Snapshot, now: float, assumed_shards: int | None = None) ->
 
 
 def _count_to_assume(snapshot: Snapshot, cause: Problem, given: int | None) -> int:
+    """Return the shard count to plan with where `cause` keeps the real one from being used."""
     if cause.reason is Cause.SHARDING_NOT_IN_EFFECT:
         return 1
     if given is not None:
