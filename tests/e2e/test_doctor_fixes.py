@@ -399,6 +399,12 @@ def an_external_secret(site):
     site.operate()
 
 
+@scenario("WillBeUndone", "patch externalsecret/prod", choice=second_choice)
+def an_external_secret_before_an_install(site):
+    site.install()
+    site.external_secret("prod")
+
+
 @scenario("WillBeUndone", "patch clusterexternalsecret/", choice=second_choice)
 def a_cluster_external_secret(site):
     site.install()

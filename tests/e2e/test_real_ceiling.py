@@ -4,14 +4,13 @@ import re
 from collections import Counter
 
 import pytest
-import yaml
 
 from ballast.model.names import REPLICAS_VARIABLE
 from tests.e2e import test_real_argocd
-from tests.generated.chart import ROOT
 from tests.support.admission import MUTATING, install_admission, until_admitting
 from tests.support.control_plane import ControlPlane
 from tests.support.isolation import isolated
+from tests.support.manual import applications_of_the_manual
 from tests.support.waiting import eventually
 
 pytestmark = test_real_argocd.pytestmark
@@ -108,10 +107,9 @@ def test_an_argo_cd_that_manages_itself_keeps_the_ceiling_through_an_upgrade(rea
     live = argocd.controller.workload()
     workload = {key: live[key] for key in ("apiVersion", "kind", "spec")}
     workload["metadata"] = {"name": live["metadata"]["name"]}
-    recipe = (
-        (ROOT / "docs/guides/scaling.md").read_text().split("## Helm and Git")[1].split("```")[1]
-    )
-    spec = yaml.safe_load(recipe.removeprefix("yaml"))["spec"]
+    recipe = applications_of_the_manual()["argocd"]["spec"]
+    spec = {"ignoreDifferences": recipe["ignoreDifferences"]}
+    spec["syncPolicy"] = {"syncOptions": recipe["syncPolicy"]["syncOptions"]}
     options = spec["syncPolicy"]["syncOptions"]
     argocd.patch("applications", "self-0", {"spec": spec | {"source": {"path": "self"}}})
     sync("argocd:v3.5.2")

@@ -1,12 +1,10 @@
 """The manual's Application, the health check, doctor and the argocd CLI, with the real Argo CD."""
 
 import os
-import re
 import shutil
 import subprocess
 
 import pytest
-import yaml
 
 from ballast.demo.binaries import binary
 from ballast.demo.control_plane import definitions
@@ -17,6 +15,7 @@ from tests.generated.chart import CHART, ROOT
 from tests.support.argocd import ArgoCD
 from tests.support.control_plane import ControlPlane
 from tests.support.isolation import isolated, loopback_alias
+from tests.support.manual import applications_of_the_manual, blocks_of_the_manual
 from tests.support.real_argocd import RealArgoCD
 from tests.support.waiting import eventually
 
@@ -54,11 +53,11 @@ def test_the_manuals_application_syncs_at_its_first_try_and_shows_the_policys_he
     argocd.set_project(clusterResourceWhitelist=[{"group": "*", "kind": "*"}])
     kubectl("patch", "configmap", "argocd-cm", "--patch-file", ROOT / "deploy/argocd-health.yaml")
     shutil.copytree(CHART, real.folder / "repository/charts/ballast")
+    (real.folder / "repository/ballast-values.yaml").write_text(blocks_of_the_manual()[0])
     repository = real.commit({})
     local = {"ARGOCD_FAKE_IN_CLUSTER": "true", "KUBECONFIG": str(kubeconfig)}
-    real.start(2, ARGOCD_APPLICATION_CONTROLLER_PERSIST_RESOURCE_HEALTH="true", **local)
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guides/install.md").read_text(), re.S)
-    (application,) = (yaml.safe_load(each) for each in blocks if "kind: Application" in each)
+    real.start(3, ARGOCD_APPLICATION_CONTROLLER_PERSIST_RESOURCE_HEALTH="true", **local)
+    application = applications_of_the_manual()["ballast"]
     assert application["spec"]["destination"]["server"] == LOCAL_SERVER
     application["spec"]["source"]["repoURL"] = repository
     argocd.create("applications", application)
@@ -71,6 +70,8 @@ def test_the_manuals_application_syncs_at_its_first_try_and_shows_the_policys_he
     eventually(lambda: status()["sync"]["status"] == "Synced" and health() == "Progressing", 60)
     start_operator()
     eventually(lambda: health() == "Healthy", 60)
+    # Or Argo CD would undo the changes below.
+    argocd.patch("applications", "ballast", {"spec": {"syncPolicy": None}})
     argocd.set_policy(mode="Apply", suspend=True)
     eventually(lambda: health() == "Suspended", 60)
     kubectl("set", "env", f"statefulset/{argocd.controller.name}", f"{REPLICAS_VARIABLE}=1")

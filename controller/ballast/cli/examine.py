@@ -11,7 +11,7 @@ import msgspec
 
 from ballast.cli.live import PROXY_FORBIDDEN, read_report, with_metrics
 from ballast.decide.load import unreachable
-from ballast.discovery.wire import Metadata
+from ballast.discovery.wire import Metadata, Wire
 from ballast.kube.api import Api, ApiError, resource_path
 from ballast.kube.crd_check import outdated_crd
 from ballast.kube.reflector import Source
@@ -40,11 +40,22 @@ async def examine(api: Api) -> tuple[Snapshot, LiveFacts]:
     if snapshot.policy:
         reported, leader = await _ask_operator(api, snapshot.policy)
         problems += reported
+    external = await _external_secrets(api)
     return snapshot, LiveFacts(
         tuple(problems),
         proxy_refusal=proxy_refusal,
         admission_api=await _admission_api(api),
-        external_owners=await _external_owners(api),
+        external_owners={
+            each.metadata.name: owner.name
+            for each in external
+            for owner in each.metadata.owner_references or ()
+            if owner.kind == "ClusterExternalSecret"
+        },
+        merged=frozenset(
+            each.spec.target.name or each.metadata.name
+            for each in external
+            if each.spec.target.creation_policy == "Merge"
+        ),
         leader=leader,
         connected=True,
     )
@@ -61,26 +72,31 @@ async def _admission_api(api: Api) -> str | None:
     return None
 
 
-class _Owned(msgspec.Struct):
+class _Target(Wire):
+    name: str = ""
+    creation_policy: str = ""
+
+
+class _ExternalSpec(Wire):
+    target: _Target = msgspec.field(default_factory=_Target)
+
+
+class _ExternalSecret(Wire):
     metadata: Metadata
+    spec: _ExternalSpec = msgspec.field(default_factory=_ExternalSpec)
 
 
-class _OwnedList(msgspec.Struct):
-    items: list[_Owned]
+class _ExternalList(Wire):
+    items: list[_ExternalSecret]
 
 
-async def _external_owners(api: Api) -> dict[str, str]:
-    """Return the ClusterExternalSecret that makes each ExternalSecret, as far as can be read."""
+async def _external_secrets(api: Api) -> list[_ExternalSecret]:
+    """Return the namespace's ExternalSecrets, or none if they cannot be read."""
     for version in ("v1", "v1beta1"):
         path = resource_path(f"external-secrets.io/{version}", "externalsecrets", api.namespace)
         with contextlib.suppress(ApiError):
-            return {
-                each.metadata.name: owner.name
-                for each in msgspec.json.decode(await api.get(path), type=_OwnedList).items
-                for owner in each.metadata.owner_references or ()
-                if owner.kind == "ClusterExternalSecret"
-            }
-    return {}
+            return msgspec.json.decode(await api.get(path), type=_ExternalList).items
+    return []
 
 
 async def _ask_operator(api: Api, policy: Policy) -> tuple[list[Problem], str | None]:

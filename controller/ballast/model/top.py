@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
+from ballast.model.memory import MibRecord
 from ballast.model.policy import Record
 from ballast.model.signals import Signals
 
@@ -37,23 +38,23 @@ class Evidence(Struct, frozen=True):
     logs: Mapping[int, Sequence[Reconciled]] = {}
 
 
-class TopCluster(Record, frozen=True):
+class TopCluster(MibRecord, frozen=True):
     name: str
     server: str
     # The shards that run it: one, or several if it is shared, or none.
     shards: tuple[int, ...]
-    memory_mib: int | None = field(name="memoryMiB")
+    memory_mib: int | None
     # Its estimated part of those pods' CPU, in cores.
     cpu: float | None
     signals: Signals
 
 
-class TopPod(Record, frozen=True):
+class TopPod(MibRecord, frozen=True):
     shard: int
     pod: str
     health: str
     clusters: int
-    memory_mib: int | None = field(name="memoryMiB")
+    memory_mib: int | None
     cpu: float | None
     queued: float | None
     # The time that its rates are means over.

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from ballast.decide.action import act
+from ballast.decide.other_writers import Undoer
 from ballast.decide.report import halted
 from ballast.model.messages import counted, dotted
 from ballast.model.names import API_VERSION
@@ -83,6 +84,7 @@ def diagnose(snapshot: Snapshot, live: LiveFacts, shell: Shell, now: float) -> D
             fix(each, exam),
         )
         for each in _causes_first(_joined(problems, live.problems))
+        if not _is_ruled_out(each, exam)
     ]
     findings.sort(key=lambda each: list(Severity).index(each.severity))
     return Diagnosis(
@@ -94,6 +96,12 @@ def diagnose(snapshot: Snapshot, live: LiveFacts, shell: Shell, now: float) -> D
         findings=tuple(findings),
         not_checked=tuple(_not_checked(snapshot, live, report)),
     )
+
+
+def _is_ruled_out(problem: Problem, exam: Examination) -> bool:
+    """Return whether the ExternalSecrets disprove what their Secrets alone give cause to fear."""
+    undoer, secrets = undone_with(problem, exam)
+    return undoer is Undoer.ORPHANING and all(each.name in exam.live.merged for each in secrets)
 
 
 def _needed_rights(snapshot: Snapshot) -> Iterator[Problem]:

@@ -64,6 +64,8 @@ class LiveFacts(Struct, frozen=True):
     admission_api: str | None = None
     # By name: the ClusterExternalSecret that makes each ExternalSecret, for those that have one.
     external_owners: Mapping[str, str] = {}
+    # The Secrets that External Secrets only merges into, which keeps their shard.
+    merged: frozenset[str] = frozenset()
     # The holder of the operator's Lease.
     leader: str | None = None
     # False for a file.
