@@ -3,6 +3,10 @@
 import threading
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
+from ballast.demo.api import path_of
+from tests.support.control_plane import ControlPlane
 from tests.support.faults import STATE
 from tests.support.invariants import lopsided
 from tests.support.waiting import consistently, eventually
@@ -123,3 +127,26 @@ def test_a_manifest_can_approve_a_plan_after_the_command_has(
     assert second != first and set(argocd.shards().values()) == {0}
     commit(f"{{approval: Manual, approved: {second}}}")
     eventually(argocd.within_bounds)
+
+
+class TestOnItsOwnApiServer:
+    @pytest.fixture
+    def plane(self, tmp_path):
+        with ControlPlane(tmp_path / "plane") as running:
+            yield running
+
+    def test_an_older_crd_that_hides_the_gates_lets_no_plan_run(
+        self, plane, argocd, start_operator
+    ):
+        lopsided(argocd, clusters=6, budget=5, interval=1, copies=False)
+        argocd.set_policy(rebalance={"approval": "Manual"})
+        operator, versions = start_operator(), argocd.versions()
+        eventually(lambda: argocd.status()["plan"]["id"])
+        crd = path_of("customresourcedefinitions", "shardpolicies.ballast.dev")
+        (version,) = plane.api.get(crd)["spec"]["versions"]
+        del version["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["rebalance"]
+        plane.api.patch(crd, {"spec": {"versions": [version]}})
+        eventually(lambda: "rebalance" not in argocd.get("shardpolicies", "default")["spec"])
+        argocd.set_policy(maxLoadPercent=111)
+        eventually(lambda: operator.metric("ballast_moves_waiting", reason="NoData") == 4)
+        consistently(lambda: argocd.versions() == versions, 2)

@@ -14,7 +14,7 @@ from ballast.model.fleet import Plan
 from ballast.model.placement import Reason
 from ballast.model.settings import Override
 from ballast.model.state import ClusterRecord, State, Target
-from ballast.model.stored import OVERRIDES, REPORT, STATE
+from ballast.model.stored import HISTORY, OVERRIDES, REPORT, STATE
 from ballast.views.configmaps import published
 
 DATA = Path(__file__).parents[1] / "data"
@@ -148,3 +148,9 @@ def test_what_was_stored_under_a_url_with_a_token_still_finds_its_cluster():
     (cluster,) = snapshot.clusters
     assert snapshot.state.clusters == {cluster.server: record}
     assert snapshot.overrides[0].server == cluster.server and "hunter2" not in repr(snapshot)
+
+
+@pytest.mark.parametrize("stored", [STATE, HISTORY], ids=lambda each: each.configmap)
+def test_a_plan_and_a_history_of_0_2_0_open_whole(stored):
+    sample = json.loads((DATA / "stored-0.2.0" / f"{stored.configmap}.json").read_text())
+    assert contained(sample[stored.key], plain(opened(stored, sample)))

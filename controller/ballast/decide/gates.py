@@ -146,6 +146,8 @@ def why_write_waits(inputs: Inputs, assessed: AssessedCluster) -> Delay | None:
 def delay_for_review(assessment: Assessment, assessed: AssessedCluster) -> Delay | None:
     """Return a Delay for a move of a gated plan, until that is approved and a window is open."""
     review, plan, server = assessment.review, assessment.review.plan, assessed.cluster.server
+    if assessment.inputs.snapshot.crd_in_doubt and assessment.targets.reasons[server].only_balances:
+        return delay(Wait.NO_DATA, "an outdated CRD could hide an approval or a window")
     if server in assessment.targets.gated:
         if assessment.inputs.spec.rebalance.approval is Approval.MANUAL:
             if plan is None or server not in plan.moves:

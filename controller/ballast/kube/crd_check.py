@@ -31,33 +31,41 @@ async def outdated_crd(api: Api) -> tuple[Problem, ...]:
     if not (missing := missing_fields(document["components"]["schemas"][_SCHEMA_NAME])):
         return ()
     message = (
-        f"it is out of date, and drops {some(missing)}, so Ballast writes no status and resizes "
-        "nothing. Run `ballast crd | kubectl apply --server-side --force-conflicts -f -`."
+        f"it is out of date, and drops {some(missing)}, so Ballast writes no status, and "
+        "neither resizes nor rebalances. Run `ballast crd | kubectl apply --server-side "
+        "--force-conflicts -f -`."
     )
     about = Ref("CustomResourceDefinition", f"shardpolicies.{GROUP}")
     return (Problem(Cause.OUTDATED_CRD, about, message),)
 
 
 class CrdCheck:
-    """Keeps `problems` up to date, and calls `on_change` when they change.
-
-    Set the event `again` to have the CRD checked at once.
-    """
+    """Keeps `problems` up to date, and calls `on_change` when they change or a doubt ends."""
 
     def __init__(self, api: Api, on_change: Callable[[], None]) -> None:
         self._api = api
         self._on_change = on_change
-        self.again = asyncio.Event()
+        self._again = asyncio.Event()
         self.problems: tuple[Problem, ...] = ()
+        # The CRD may have changed since it was last checked.
+        self.in_doubt = True
+
+    def doubt(self) -> None:
+        """Have the CRD checked at once."""
+        self.in_doubt = True
+        self._again.set()
 
     async def run(self) -> None:
         """Check the CRD from time to time, until cancelled."""
         while True:
-            self.again.clear()
+            self._again.clear()
             pause = _WHILE_OUTDATED_SECONDS
             with contextlib.suppress(ApiError, KeyError, msgspec.DecodeError):
                 if (problems := await outdated_crd(self._api)) != self.problems:
                     self.problems = problems
                     self._on_change()
                 pause = _WHILE_OUTDATED_SECONDS if problems else _WHILE_CURRENT_SECONDS
-            await sleep_unless(self.again, pause)
+            if self.in_doubt and not self._again.is_set():
+                self.in_doubt = False
+                self._on_change()
+            await sleep_unless(self._again, pause)

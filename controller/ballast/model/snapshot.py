@@ -235,6 +235,8 @@ class Snapshot(Struct, frozen=True):
     pods_unasked: bool = False
     # The pods were scraped only once, all together, so two claims on a cluster count at once.
     simultaneous: bool = False
+    # The CRD is outdated or is being checked, so the policy may have more than `spec` shows.
+    crd_in_doubt: bool = False
     # The admission policy is installed.
     admission: bool = False
     # The shards that spec.split names for each server.

@@ -170,7 +170,7 @@ class Loop:
         if policy and self._policy_seen != (policy.ref, policy.generation, policy.spec):
             self._policy_seen = policy.ref, policy.generation, policy.spec
             log.info("%s is at generation %d", policy.ref, policy.generation)
-            self._crd.again.set()
+            self._crd.doubt()
         own_problems = (*self._crd.problems, *self._publisher.problems, *self._applier.problems)
         return replace(
             self._applier.with_answers(snapshot),
@@ -178,6 +178,7 @@ class Loop:
             scrapes=dict(self._scraper.scrapes),
             claims_pending=self._scraper.claims_pending,
             pods_unasked=self._scraper.pods_unasked,
+            crd_in_doubt=self._crd.in_doubt or bool(self._crd.problems),
         )
 
     def _watch_for(self, decision: Decision) -> None:

@@ -257,7 +257,7 @@ class Publisher:
         if self._crd.problems:
             return
         if (await self._writer.read_afresh(kinds.POLICY, policy.ref.name))[1].spec != policy.spec:
-            self._crd.again.set()
+            self._crd.doubt()
             raise ApiError(Status(409, "Conflict", "it has changed"))
         patch = msgspec.to_builtins(status)
         same_admission = status.admission == policy.status.admission
