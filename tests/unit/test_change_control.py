@@ -15,7 +15,7 @@ from tests.support.gated import AT_NINE, NINE, approve, gated, shown, waits
 from tests.support.memory import MemoryWorld
 from tests.support.resizing import AutoWorld
 from tests.support.seeds import in_batches
-from tests.support.world import server_of
+from tests.support.world import START, server_of
 
 MANUAL = {"approval": "Manual"}
 GATES = pytest.mark.parametrize("gate", [MANUAL, {"windows": AT_NINE}], ids=["approval", "window"])
@@ -66,6 +66,7 @@ def test_taking_the_approval_back_stops_the_plan():
     world.run(1)
     world.set_policy(rebalance={"approved": ""})
     assert world.run(600).plan.id == plan and len(world.writes) == 1
+    assert [each.kind for each in world.history.entries] == ["Approved", "Moved", "Revoked"]
 
 
 @pytest.mark.parametrize(
@@ -297,6 +298,7 @@ def test_no_pod_is_restarted_for_a_recommendation_outside_a_window():
 def test_a_count_that_is_asked_for_waits_for_no_gate(gate):
     world = needing(3, **gate)
     world.set_policy(scaling={"shards": 2})
+    assert world.step().report.plan.ends_at
     world.play(600)
     assert world.scales == [2]
 
@@ -371,3 +373,10 @@ def test_no_history_makes_a_gated_move_that_was_not_shown_approved_and_in_time(k
             raise
         seen += history.seen
     assert seen["moves"] and seen["Approval"] and seen["Window"]
+
+
+def test_the_end_that_is_foretold_allows_for_a_cooldown():
+    world = gated({"a": 10, "b": 10}, 0, 2, {"cooldownSeconds": 900})
+    (moved,) = (name for name, shard in world.shards().items() if shard)
+    world.annotate(moved, {"allowed-shards": 0})
+    assert world.run(60).plan.ends_at == timestamp(START + 960)

@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.support.world import UNPACED, World
+from ballast.model.placement import Reason
+from ballast.model.state import ClusterRecord, State, Target
+from tests.support.world import UNPACED, World, server_of
 
 
 def targets(world):
@@ -133,3 +135,19 @@ def test_a_cluster_that_is_bound_elsewhere_is_first_recorded_where_it_runs():
     world.set_policy(mode="Apply", moves={"maxPerInterval": 0})
     world.run(10)
     assert world.shards() == running and 1 in running.values()
+
+
+def test_a_plan_that_release_0_1_0_left_half_done_is_finished_as_it_stands():
+    world = World(3, moves={"maxPerInterval": 1, "settleSeconds": 0})
+    apps = {"big0": 6, "big1": 6, "c0": 3, "c1": 2, "c2": 2, "c3": 3, "c4": 3}
+    world.add_all(apps, dict.fromkeys(apps, 0) | {"c2": 2, "big0": 1})
+    left = {"c1": 1, "c3": 2, "c4": 2}
+    records = {server_of(name): ClusterRecord(shard) for name, shard in world.shards().items()}
+    records |= {
+        server_of(n): ClusterRecord(0, target=Target(to, Reason.FILL)) for n, to in left.items()
+    }
+    world.save(State(records, count=3, layout="a digest of that release"))
+    world.run(150)
+    assert {server: to for _, server, to in world.writes} == {
+        server_of(n): to for n, to in left.items()
+    }

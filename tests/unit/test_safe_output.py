@@ -6,8 +6,10 @@ import msgspec
 import pytest
 import yaml
 
+from ballast.cli.live import find_cluster
 from ballast.discovery.credentials import cluster_name, server_url
 from ballast.discovery.metrics import read_page
+from ballast.model.messages import BadInput
 from ballast.model.names import API_VERSION
 from ballast.model.state import ClusterRecord, State
 from ballast.views.text import table
@@ -186,3 +188,12 @@ def test_a_cluster_whose_password_changes_stays_the_same_cluster(password):
     world.set_apps("a", 3)
     (after,) = world.snapshot().clusters
     assert after.server == before.server and len(world.inventory.apps_of(after.server)) == 3
+
+
+def test_a_command_takes_a_url_with_a_credential_and_never_repeats_it():
+    world = _fleet_with_password("hunter2")
+    world.add("c", server=server_url("https://c.invalid?code=hunter2"))
+    assert find_cluster(world.run(), "https://c.invalid?code=hunter2").name == "c"
+    with pytest.raises(BadInput) as refusal:
+        find_cluster(world.report, "https://d.invalid?code=hunter2")
+    assert "hunter" not in str(refusal.value)

@@ -38,7 +38,7 @@ class BusyWorld(ScrapedWorld):
             self.edit_apps(name, kinds=frozenset({"Deployment.apps", "Rollout.argoproj.io"}))
         self.events = {(name, "Pod"): 1 for name in "abcd"}
         self.reconciles = dict.fromkeys("abcd", 2)
-        self.queued, self.lost = Counter(), set()
+        self.queued, self.lost, self.seconds_each = Counter(), set(), 0.1
 
     def page_of(self, shard):
         names = [name for name, at in self.shards().items() if at == shard]
@@ -57,7 +57,7 @@ class BusyWorld(ScrapedWorld):
             lines.append(f"argocd_app_reconcile_count{{{labels}}} {self.totals[name]}")
         lines.append(f"process_cpu_seconds_total {self.totals[shard]:.3f}")
         lines.append(f'workqueue_depth{{name="app_reconciliation_queue"}} {self.queued[shard]}')
-        seconds = {name: self.totals[name] / 10 for name in names}
+        seconds = {name: self.totals[name] * self.seconds_each for name in names}
         text = page(dict.fromkeys(names, 100), seconds, names * 4) + "\n".join(lines) + "\n"
         for name in self.lost:
             status = f'k8s_version="1.33",server="{server_of(name)}"}}'
@@ -362,3 +362,25 @@ def test_a_pod_has_not_stopped_because_a_cluster_comes_back_from_a_rest():
 )
 def test_an_exclusion_with_a_credential_is_known_so_that_it_is_not_printed(url, holds):
     assert has_credential(f"- clusters: ['{url}', 'https://*']") is holds
+
+
+def test_a_pods_row_is_the_sum_of_its_clusters_rows_right_after_a_move():
+    world = noisy()
+    world.annotate("b", {"pin": 1})
+    top = world.scrape(1).top()
+    for pod in top.pods:
+        rows = [row.signals for row in top.clusters if row.shards == (pod.shard,)]
+        assert pod.signals.applications == sum(each.applications for each in rows)
+        assert pod.signals.events == sum(each.events or 0 for each in rows)
+
+
+def test_a_pod_that_has_finished_nothing_since_it_started_is_not_told_to_add_workers():
+    world = BusyWorld()
+    world.queued[1], world.reconciles["c"], world.reconciles["d"] = 22, 0, 0
+    assert world.scrape(3).finding().reason == "Stopped"
+
+
+def test_workers_that_wait_long_over_each_application_are_a_finding():
+    world = BusyWorld()
+    world.seconds_each = 30
+    assert {each.reason for each in world.scrape().top().findings} == {"SlowReconciles"}

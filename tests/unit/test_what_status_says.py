@@ -87,3 +87,12 @@ def test_explain_gives_a_move_as_a_plan_does():
     move = {"from": 2, "to": world.shards()["c2"], "at": "2027-01-15T08:00:00Z", "reason": "Drain"}
     assert document["handover"] == move | {"confirmed": False}
     assert (document["stalled"], document["hold"]) == (False, None)
+
+
+def test_a_small_pinned_cluster_is_not_blamed_for_what_large_ones_cause():
+    world = World(3, moves=UNPACED, memory={"enabled": False})
+    world.add_all({"a": 20, "b": 20, "c": 20, "d": 20}, {"a": 0, "b": 0, "c": 1, "d": 2})
+    world.add("small", apps=1, shard=0, ours=True, settings={"pin": 0})
+    world.annotate("a", {"allowed-shards": 0})
+    world.annotate("b", {"allowed-shards": 0})
+    assert world.run(60).condition("Balanced").reason == "BoundOutOfReach"

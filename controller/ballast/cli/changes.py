@@ -21,7 +21,7 @@ from ballast.model.policy import Approval
 
 if TYPE_CHECKING:
     from ballast.kube.api import Api
-    from ballast.model.history import History
+    from ballast.model.history import Entry, History
 
 
 def approve(
@@ -95,6 +95,7 @@ def history(
 ) -> None:
     """Show what has moved and why, with kills, failovers and resizes. Needs no operator."""
     from ballast.cli import live
+    from ballast.discovery.credentials import shown
     from ballast.model.history import MAX_ENTRIES
     from ballast.model.messages import timestamp
     from ballast.views.history import history_document, history_text
@@ -103,10 +104,11 @@ def history(
     stored = live.with_api(kubeconfig, context, namespace, _read_history).entries
     if len(stored) >= MAX_ENTRIES and stored[0].at > earliest:
         tell(f"note: the history is full, and goes back only to {timestamp(stored[0].at)}.")
-    entries = [
-        each
-        for each in sorted(stored, key=lambda each: each.at)
-        if each.at >= earliest
-        and (cluster is None or cluster == each.cluster or cluster.rstrip("/") == each.server != "")
-    ]
+
+    def is_wanted(entry: "Entry") -> bool:
+        return cluster is None or cluster.rstrip("/") in filter(None, (entry.cluster, entry.server))
+
+    entries = [e for e in sorted(stored, key=lambda e: e.at) if e.at >= earliest and is_wanted(e)]
+    if cluster is not None and not any(map(is_wanted, stored)):
+        tell(f"note: no entry names {quoted(shown(cluster))}. `ballast history` lists them all.")
     show(output, history_document(entries), lambda: history_text(entries))

@@ -19,6 +19,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ballast.cli.options import tell
+from ballast.discovery.credentials import cluster_name, shown
 from ballast.discovery.inventory import CONFIGMAP, POLICY, Inventory, Kind, in_force
 from ballast.discovery.metrics import Smoother
 from ballast.discovery.wire import at_any_depth
@@ -29,7 +30,7 @@ from ballast.kube.reflector import Source, pages, read_page
 from ballast.kube.watches import read_once
 from ballast.kube.writes import Writer
 from ballast.model.messages import BallastError, some
-from ballast.model.names import FIELD_MANAGER, the_one_named
+from ballast.model.names import FIELD_MANAGER, masked, the_one_named
 from ballast.model.objects import Pod, Policy
 from ballast.model.policy import PolicySpec
 from ballast.model.report import ClusterReport, Report
@@ -280,6 +281,10 @@ async def read_plan(api: Api) -> Report:
 
 def find_cluster(report: Report, name: str) -> ClusterReport:
     """Return the one cluster with this server, name or Secret, or raise `BadInput`."""
+    if cluster_name(name) != name:
+        # The URL has a credential, which the report lacks and no message may repeat.
+        alike = [each.server for each in report.clusters if masked(each.server) == shown(name)]
+        name = alike[0] if len(alike) == 1 else shown(name)
     return the_one_named(report.clusters, name, "ballast status -o yaml")
 
 

@@ -81,7 +81,11 @@ def _of_shards(assessment: Assessment) -> Iterator[Entry]:
     if (count := assessment.topology.desired) != previous.desired and previous.desired:
         ours = previous.resize if previous.resize and previous.resize.draining else None
         ours = ours if ours and ours.to == count else None
-        why, plan = ("Auto", ours.plan) if ours else ("SetByOthers", "")
+        why, plan = (
+            ("Asked" if assessment.inputs.spec.scaling.shards else "Recommended", ours.plan)
+            if ours
+            else ("SetByOthers", "")
+        )
         yield Entry(now, Happened.RESIZED, source=previous.desired, to=count, reason=why, plan=plan)
 
 
@@ -92,5 +96,7 @@ def _of_plans(
     if withdrawn and withdrawn != inputs.previous.withdrawn:
         cause = withdrawn.cause[:_LONGEST_TEXT]
         yield Entry(inputs.now, Happened.WITHDRAWN, reason=cause, plan=withdrawn.id)
-    if plan and plan.approved and not (before and before.id == plan.id and before.approved):
-        yield Entry(inputs.now, Happened.APPROVED, plan=plan.id)
+    if plan and plan.approved != bool(before and before.id == plan.id and before.approved):
+        yield Entry(
+            inputs.now, Happened.APPROVED if plan.approved else Happened.REVOKED, plan=plan.id
+        )

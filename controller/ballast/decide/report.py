@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import mmh3
+from msgspec.structs import replace
 
 from ballast.decide.admission import offer_shards
 from ballast.decide.applications import ApplicationPlan
@@ -18,6 +19,7 @@ from ballast.decide.pacing import Paced
 from ballast.decide.resize import ResizeStep
 from ballast.decide.review import estimate_end
 from ballast.decide.sizing import Sizing
+from ballast.decide.targets import cooldown_ends
 from ballast.model.balance import judge_balance
 from ballast.model.decision import Findings
 from ballast.model.messages import counted, some, timestamp
@@ -40,6 +42,7 @@ from ballast.model.report import (
     degraded,
     not_ready,
 )
+from ballast.model.signals import Activity
 from ballast.model.snapshot import Sample, Snapshot
 from ballast.model.status import PlanStatus, WindowStatus
 from ballast.model.windows import open_until
@@ -214,9 +217,21 @@ def _shard_rows(
             drained=number in drained,
             safe_to_remove=number > highest_needed,
             memory=forecast.by_shard.get(number),
-            activity=scrapes[number].activity if number in scrapes else None,
+            activity=_in_sum(scrapes[number].activity, here) if number in scrapes else None,
             stopped=shard.record.stopped,
         )
+
+
+def _in_sum(activity: Activity | None, rows: Sequence[ClusterReport]) -> Activity | None:
+    """Return a pod's activity with the sums of its clusters' rows, so that the two always agree.
+
+    A pod that runs a part of a shared cluster keeps its own figures, since no row has that part's.
+    """
+    if activity is None or any(row.parts for row in rows):
+        return activity
+    names = ("applications", "cached_objects", "reconcile_seconds", "reconciles", "events")
+    sums = {name: round(sum(getattr(row.signals, name) or 0 for row in rows), 2) for name in names}
+    return replace(activity, signals=replace(activity.signals, **sums))
 
 
 def _drained(assessment: Assessment, clusters: Sequence[ClusterReport]) -> set[int]:
@@ -263,19 +278,25 @@ def _plan(
     moving = [each.signals.applications for each in clusters if each.pending]
     if not (moving or shards):
         return None
-    gated = bool(plan or assessment.targets.gated)
+    # A resize that someone asked for waits for no gate, whatever plan stands beside it.
+    gated = bool(plan and plan.shards) if shards else bool(plan or assessment.targets.gated)
     manual = inputs.spec.rebalance.approval is Approval.MANUAL
     ends_at = None
     if inputs.spec.writes and not (gated and manual and not (plan and plan.approved)):
         # Under a ceiling only the pods that come or go take time, and otherwise every pod does.
         staying = min(shards, assessment.topology.count) if inputs.spec.scaling.ceiling else 0
         pods = max(shards, assessment.topology.count) - staying if shards else 0
-        start = max(inputs.now, lasting.due_at)
-        ends_at = estimate_end(inputs, start, len(moving), pods, gated)
+        start = inputs.now if shards else max(inputs.now, lasting.due_at)
+        cooling = [c.server for c in clusters if c.waiting and c.waiting.reason is Wait.COOLDOWN]
+        cool_at = [cooldown_ends(inputs, assessment.clusters.by_server[each]) for each in cooling]
+        last_at = max(cool_at, default=start)
+        by_budget = estimate_end(inputs, start, len(moving), pods, gated)
+        by_cooldown = estimate_end(inputs, last_at, cool_at.count(last_at), pods, gated)
+        ends_at = by_budget and by_cooldown and max(by_budget, by_cooldown)
     return PlanStatus(
         moves=len(moving),
         applications=sum(moving),
-        provisional=lasting.provisional and not plan,
+        provisional=lasting.provisional and not (plan or shards),
         id=plan.id if plan else (resize and resize.plan) or None,
         shards=shards or None,
         ends_at=timestamp(ends_at) if ends_at else None,
@@ -353,7 +374,10 @@ def _balanced(
     ]:
         message = f"{where}. Moves wait for {some(unwell)}, which takes little until it is well."
         return condition(Balanced.WAITING_FOR_SHARD, message)
-    if held := [f"{cluster.name} ({cluster.hold})" for cluster in there if cluster.hold]:
+    fixed = [cluster for cluster in there if cluster.hold]
+    # A small part of their shards' load is not what keeps those over the bound.
+    if fixed and 10 * sum(c.load for c in fixed) >= min(rows[c.applied or 0].load for c in fixed):
+        held = [f"{cluster.name} ({cluster.hold})" for cluster in fixed]
         message = f"{where}, with load that Ballast may not move: {some(held)}."
         return condition(Balanced.IMMOVABLE_LOAD, message)
     if any(shards.each[number].slot.emptying for number in over):

@@ -181,7 +181,7 @@ def manifest_caution(assessment: Assessment) -> Problem | None:
     message = (
         f"the field manager {workload.installer} applies it. After a resize, an upgrade or a "
         "rollback with another count fails half done, or undoes the resize. Give each upgrade the "
-        "live count: see docs/guides/scaling.md."
+        "live count, unless Argo CD applies it and ignores the count: see docs/guides/scaling.md."
     )
     return Problem(Cause.COUNT_IN_MANIFEST, workload.ref, message, advice=True)
 

@@ -62,9 +62,9 @@ class Proposal(Struct, frozen=True):
     """The targets of a decision, and what became of the stored plan's moves."""
 
     targets: Targets
-    # All of its moves if it goes on, with those that have been made marked as done.
-    continuing: Mapping[str, PlannedMove] = {}
-    # Why the stored plan is withdrawn, or "".
+    # The stored plan of moves, with those that have been made marked as done. None if it is over.
+    stored: PlanRecord | None = None
+    # Why that plan is withdrawn, or "" if it goes on.
     withdrawal_cause: str = ""
 
 
@@ -73,7 +73,8 @@ class Proposal(Struct, frozen=True):
 
 def propose(inputs: Inputs, clusters: Clusters, question: Question) -> Proposal:
     """Return the solver's targets or, in a gated fleet, the due moves and the plan beside them."""
-    if not inputs.spec.rebalance.gated:
+    plan = inputs.previous.plan or _inherited(inputs, clusters, question)
+    if not (inputs.spec.rebalance.gated or (plan and plan.moves)):
         return Proposal(solve(question))
     stored = {
         key: each for key, each in question.under_way.items() if not each.reason.only_balances
@@ -84,26 +85,39 @@ def propose(inputs: Inputs, clusters: Clusters, question: Question) -> Proposal:
     fresh = solve(rest) if due.reasons or due.stranded else ungated
 
     shard_of = {item.key: item.shard for item in rest.items}
-    before = inputs.previous.plan.moves if inputs.previous.plan else {}
-    continuing = {
+    moves = {
         server: replace(move, done=move.done or shard_of.get(server) == move.to)
-        for server, move in before.items()
+        for server, move in (plan.moves.items() if plan else ())
     }
-    left = {
-        server: move for server, move in continuing.items() if not move.done and server in shard_of
-    }
-    if not left:
+    left = {server: move for server, move in moves.items() if not move.done and server in shard_of}
+    if not (plan and left):
         return Proposal(_joined(question, due, fresh))
+    plan = replace(plan, moves=moves)
+    if flaw := _flaw_in_premises(inputs, clusters, rest, plan.layout, left):
+        return Proposal(_joined(question, due, fresh), plan, flaw)
     targets = {server: Target(move.to, move.reason) for server, move in left.items()}
-    flaw = _flaw_in_premises(inputs, clusters, rest, left)
-    if not flaw:
-        planned, objections = follow(replace(rest, under_way=targets))
-        flaw = _flaw_in_outcome(
-            clusters, planned, objections, fresh, begun=len(left) < len(continuing)
-        )
-    if flaw:
-        return Proposal(_joined(question, due, fresh), withdrawal_cause=flaw)
-    return Proposal(_joined(question, due, planned), continuing)
+    planned, objections = follow(replace(rest, under_way=targets))
+    flaw = _flaw_in_outcome(clusters, planned, objections, fresh, begun=len(left) < len(moves))
+    return Proposal(_joined(question, due, fresh if flaw else planned), plan, flaw)
+
+
+def _inherited(inputs: Inputs, clusters: Clusters, question: Question) -> PlanRecord | None:
+    """Return the plan that release 0.1.0 left half done, so that it is finished as it stands.
+
+    That release stored only each cluster's target, and not `desired`.
+    """
+    if inputs.previous.desired:
+        return None
+    open_shards = {slot.shard for slot in question.slots if not slot.emptying}
+    moves = {
+        server: PlannedMove(each.baseline, target.shard, target.reason)
+        for server, each in clusters.by_server.items()
+        if (target := each.record.target) and target.shard in open_shards
+        if target.reason.only_balances
+        and each.baseline in open_shards
+        and each.baseline is not None
+    }
+    return replace(new_plan(inputs.now, moves), layout=_shards_of(question)) if moves else None
 
 
 def _due_moves(ungated: Targets) -> Targets:
@@ -158,12 +172,16 @@ def _shards_of(question: Question) -> str:
 
 
 def _flaw_in_premises(
-    inputs: Inputs, clusters: Clusters, question: Question, left: Mapping[str, PlannedMove]
+    inputs: Inputs,
+    clusters: Clusters,
+    question: Question,
+    layout: str,
+    left: Mapping[str, PlannedMove],
 ) -> str:
     """Return what has changed that the moves which are `left` were made for, or "" if nothing."""
     if inputs.spec.suspend:
         return "the policy was suspended"
-    if inputs.previous.plan and _shards_of(question) != inputs.previous.plan.layout:
+    if _shards_of(question) != layout:
         return "the shards or the bound have changed, or a pod has failed"
     for item in (item for item in question.items if item.key in left):
         name = clusters.by_server[item.key].cluster.name
@@ -221,11 +239,10 @@ def withdraw(plan: PlanRecord, cause: str) -> tuple[Withdrawal, Findings]:
 
 def review_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> Review:
     """Return the plan in force after this decision, and the state of the windows."""
-    control, before = inputs.spec.rebalance, inputs.previous.plan
-    withdrawn = inputs.previous.withdrawn
+    control, withdrawn = inputs.spec.rebalance, inputs.previous.withdrawn
     findings = list(_explain_windows(inputs))
-    if before and proposal.withdrawal_cause:
-        withdrawn, told = withdraw(before, proposal.withdrawal_cause)
+    if proposal.stored and proposal.withdrawal_cause:
+        withdrawn, told = withdraw(proposal.stored, proposal.withdrawal_cause)
         findings.append(told)
     if plan := _next_plan(inputs, proposal, lasting):
         plan = with_approval(inputs, plan)
@@ -248,10 +265,12 @@ def review_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> Review:
 def _next_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> PlanRecord | None:
     """Return the stored plan if it goes on, or else a new one if the moves are settled."""
     before, targets = inputs.previous.plan, proposal.targets
-    if before and (proposal.continuing or (before.shards and inputs.spec.rebalance.gated)):
-        return replace(before, moves=dict(proposal.continuing))
+    if proposal.stored and not proposal.withdrawal_cause:
+        return proposal.stored
+    if before and before.shards and inputs.spec.rebalance.gated:
+        return before
     if not inputs.spec.rebalance.gated:
-        if before and targets.resumed and targets.reasons:
+        if before and not before.moves and targets.resumed and targets.reasons:
             return PlanRecord(before.id)
         settled = not (lasting.provisional or inputs.spec.suspend)
         balances = any(why.only_balances for why in targets.kinds)

@@ -31,6 +31,7 @@ class Happened(StrEnum):
     SHARD_BACK = "ShardBack"
     RESIZED = "Resized"
     APPROVED = "Approved"
+    REVOKED = "Revoked"
     WITHDRAWN = "Withdrawn"
 
 

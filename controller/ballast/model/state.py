@@ -189,7 +189,7 @@ class PlannedMove(Record, frozen=True, omit_defaults=True):
 
 
 class PlanRecord(Record, frozen=True, omit_defaults=True):
-    """The plan in force. Only in a gated fleet has it any content: moves, or else a shard count."""
+    """The plan in force. One that is fixed has its moves, or else a shard count."""
 
     id: str
     moves: dict[str, PlannedMove] = {}

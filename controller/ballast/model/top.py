@@ -68,6 +68,7 @@ class Burden(StrEnum):
     NOISY_KIND = "NoisyKind"
     RECONCILE_LOOP = "ReconcileLoop"
     UNREACHABLE = "Unreachable"
+    SLOW_RECONCILES = "SlowReconciles"
     BACKLOG = "Backlog"
     STOPPED = "Stopped"
 

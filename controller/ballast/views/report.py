@@ -251,7 +251,7 @@ def _verdict(report: Report) -> str:
     balanced = report.condition("Balanced")
     idle = "" if mode_name(report) == Mode.APPLY else f" {mode_name(report)}: nothing is written."
     if report.plan:
-        return f"OK: nothing is wrong, and there is a plan ({plan_line(report.plan)}).{idle}"
+        return f"OK: nothing is wrong, and some work is pending ({plan_line(report.plan)}).{idle}"
     uneven = f"but not balanced ({balanced.reason})" if balanced and not balanced.status else ""
     return f"OK: nothing is wrong, {uneven or 'and the shards are balanced'}.{idle}"
 

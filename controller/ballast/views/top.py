@@ -95,8 +95,10 @@ def _values(settings: dict[str, str], losses: Sequence[str]) -> str:
 def top_text(top: Top, order: Order) -> str:
     """Return the pods, the largest clusters, the findings and any values that mend them."""
     seconds = max((pod.seconds or 0 for pod in top.pods), default=0)
-    origin = "the operator's report" if top.source == "Report" else "the pods"
-    note = f"From {origin}, over {seconds} s. ~CPU is an estimate, and a dash means no data."
+    origin = f"Rates are means over the last {seconds} s."
+    if top.source == "Report":
+        origin = f"Rates are means over {seconds} s, and up to two minutes old."
+    note = f"{origin} ~CPU is an estimate, and a dash means no data."
     parts = [_pods_table(top), _clusters_table(top, order), *([note] if seconds else [])]
     parts += map(_finding, top.findings)
     if seconds and not top.findings:

@@ -99,24 +99,26 @@ class ArgoValues:
         )
         return "Exclude it there, with the values below."
 
-    def ignore_updates(self, kind: str, name: str) -> str:
+    def ignore_updates(self, kind: str, name: str, cluster: str) -> str:
         """Propose that a change of the kind's status no longer has an Application reconciled."""
         plain, _, group = kind.partition(".")
         key = _IGNORED + "_".join(filter(None, (group, plain)))
         own, of_all = self._read(key, {}), self._read(f"{_IGNORED}all", {})
-        find = f"See which field changes with `kubectl get {kind} {name} -w -o yaml`"
+        find = f"Watch {kind} {name} in {cluster}, to see which field changes"
+        by_hand = (
+            f"{find}. If Git sets that field, stop what changes it. If not, you can add it "
+            f"to {key}, which hides its changes in every {kind} until the next refresh."
+        )
         lists = all(
             each is not None and isinstance(each.get("jsonPointers", []), list)
             for each in (own, of_all)
         )
         if not lists or kind in _WITHOUT_STATUS:
-            return f"{find}, and stop that or add the field to {key}."
+            return by_hand
         pointers = own.get("jsonPointers") or []
         enabled = (self._settings or {}).get("resource.ignoreResourceUpdatesEnabled") != "false"
         if enabled and "/status" in (*pointers, *(of_all.get("jsonPointers") or ())):
-            return (
-                f"{find}, and stop that or add the field to {key}. Its status is ignored already."
-            )
+            return f"{by_hand} Its status is ignored already."
         if not enabled:
             self.losses.append("Every other ignoreResourceUpdates rule comes into force too.")
         self._changed["resource.ignoreResourceUpdatesEnabled"] = "true"

@@ -110,7 +110,8 @@ def _owners_without_ballast(inputs: Inputs) -> Owners:
         raise BallastError(
             f"{REPLICAS_VARIABLE} is held at a ceiling of {topology.believed}, so Argo CD "
             "would put clusters on pods that do not exist. First remove spec.scaling.ceiling "
-            f"from the ShardPolicy, and have the variable set to {topology.count}."
+            f"from the ShardPolicy with kubectl, and have the variable set to {topology.count}. "
+            "Ballast sets it if the scaling mode is Auto."
         )
     return Owners(snapshot, topology.believed, topology.count)
 

@@ -28,7 +28,10 @@ _NOISY_EVENTS = 10
 _LOOP, _CALM = (3, 30), (1.1, 20)
 # An Application must be in the log this often to be named.
 _LOOP_LINES = 10
+# So many waiting Applications are a backlog. A look at a pod is short below so many seconds.
 _BACKLOG, _SHORT_SECONDS = 10, 30
+# A reconciliation is slow from this many seconds.
+_SLOW_SECONDS = 10
 _SIZES = {Order.MEMORY: "memory_mib", Order.CPU: "cpu", Order.EVENTS: "signals.events"}
 
 
@@ -196,7 +199,7 @@ def _loops(
             who = f"Application {some([each.application for each in culprits])} of {row.name}"
             remedy = "Find what keeps changing it, refreshing it or undoing its syncs."
             if kind := culprits[0].kind:
-                remedy = values.ignore_updates(kind, culprits[0].name)
+                remedy = values.ignore_updates(kind, culprits[0].name, row.name)
         cores = _part_of_cpu(row, _CPU_OF_A_RECONCILE * max(0, rate - asked) / 60)
         yield TopFinding(
             Burden.RECONCILE_LOOP,
@@ -228,21 +231,34 @@ def _unreachable(clusters: Sequence[TopCluster]) -> Iterator[TopFinding]:
 
 
 def _stuck_queues(report: Report, pods: Sequence[TopPod]) -> Iterator[TopFinding]:
-    """Yield each pod that has stopped working, or whose queue never drains."""
+    """Yield each pod that has stopped working, works slowly, or never drains its queue."""
+    out_of_reach = {each.applied for each in report.clusters if each.signals.reachable is False}
     for pod in pods:
         shard = report.shards[pod.shard]
         least = (shard.activity and shard.activity.least_queued) or 0
         # In a short look, a queue that is now at its lowest may be about to drain.
         draining = (pod.seconds or 0) < _SHORT_SECONDS and pod.queued == least
-        if shard.stopped:
+        spent, done = pod.signals.reconcile_seconds or 0, pod.signals.reconciles
+        if shard.stopped or (least >= _BACKLOG and done == 0):
+            why = (
+                shard.detail or f"it finished none of {least:,.0f} Applications in {pod.seconds} s"
+            )
             message = f"The pod of shard {pod.shard} is ready, and has stopped working."
             gain = f"its {counted(shard.apps, 'Application')} would be reconciled again"
             remedy = "If its clusters, Redis and the repo-server can be reached, delete the pod."
+            yield TopFinding(Burden.STOPPED, (pod.shard,), (), message, (why,), gain, 0, remedy)
+        elif done and spent >= max(60, _SLOW_SECONDS * done) and pod.shard not in out_of_reach:
             yield TopFinding(
-                Burden.STOPPED, (pod.shard,), (), message, (shard.detail,), gain, 0, remedy
+                Burden.SLOW_RECONCILES,
+                (pod.shard,),
+                (),
+                f"The workers of shard {pod.shard} take long over each Application.",
+                (f"{spent / done:,.0f} s for a reconciliation, {spent / 60:,.1f} workers busy",),
+                "those workers would be free",
+                0,
+                "Unless the pod lacks CPU, they wait for Redis, the repo-server or a cluster.",
             )
         elif least >= _BACKLOG and not draining:
-            workers = (pod.signals.reconcile_seconds or 0) / 60
             yield TopFinding(
                 Burden.BACKLOG,
                 (pod.shard,),
@@ -250,7 +266,7 @@ def _stuck_queues(report: Report, pods: Sequence[TopPod]) -> Iterator[TopFinding
                 f"The queue of shard {pod.shard} never drains.",
                 (
                     f"at least {least:,.0f} Applications waited throughout {pod.seconds} s",
-                    f"{workers:,.1f} workers were busy reconciling",
+                    f"{spent / 60:,.1f} workers were busy reconciling",
                 ),
                 "changes would reach its Applications without that wait",
                 0,
