@@ -84,8 +84,9 @@ def measure(fleet, options):
         with fleet.operator() as operator:
             meters.until_synced(operator)
             until_measured(fleet, operator)
-            response.watch_idle(fleet, operator, options)
+            # This comes first, because the operator is not idle until it has published its rates.
             time_top(fleet)
+            response.watch_idle(fleet, operator, options)
             show("Peak memory", f"{meters.peak_mb(operator):.0f} MB")
         response.latency(fleet, options)
     # Later parts start from estimates again.

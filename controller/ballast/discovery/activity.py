@@ -5,7 +5,6 @@ when a period ends. Even then they stay as they were unless they differ plainly,
 is a write of the report.
 """
 
-import heapq
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
@@ -18,6 +17,9 @@ _PERIOD_SECONDS = 120
 # A pod's first period ends after this many intervals, so that there are figures soon.
 FIRST_INTERVALS = 2
 _BUSIEST_KINDS = 3
+# Only this many kinds are added up through a period, since all kinds of all clusters would take
+# much memory. A kind that drops out and comes back is counted from its return.
+_FOLLOWED_KINDS = 5
 # A figure differs plainly if by over a fifth, and by more than its entry here.
 _PLAIN_PART = 0.2
 _NOISE = {
@@ -58,36 +60,42 @@ def intervals_between(earlier: Sample, later: Sample, seconds: float) -> dict[st
     return intervals
 
 
+def _busiest(events: Mapping[str, float], most: int) -> dict[str, float]:
+    """Return the kinds with the most events, the busiest first. Ties go by name."""
+    return dict(sorted(sorted(events.items()), key=itemgetter(1), reverse=True)[:most])
+
+
 class _Sums:
     """The intervals of one cluster, or of a whole pod, added up."""
 
     def __init__(self) -> None:
-        self.seconds = self.reconcile_seconds = self.reconciles = 0.0
+        self.seconds = self.reconcile_seconds = self.reconciles = self.all_events = 0.0
         self.events: dict[str, float] = {}
         self.least_reconciles = float("inf")
-        # The lowest rate of each kind that has had events in every interval.
+        # The lowest rate of each of those kinds that has had events in every interval.
         self.least_events: dict[str, float] | None = None
 
     def add(self, each: Interval) -> None:
         self.seconds += each.seconds
         self.reconcile_seconds += each.reconcile_seconds
         self.reconciles += each.reconciles
-        for kind, count in each.events.items():
-            self.events[kind] = self.events.get(kind, 0) + count
+        self.all_events += sum(each.events.values())
+        sums = self.events | {k: self.events.get(k, 0) + n for k, n in each.events.items()}
+        self.events = _busiest(sums, _FOLLOWED_KINDS)
         self.least_reconciles = min(self.least_reconciles, each.reconciles / each.seconds)
-        rates = {kind: count / each.seconds for kind, count in each.events.items()}
+        rates = {k: each.events[k] / each.seconds for k in self.events if k in each.events}
         least = rates if self.least_events is None else self.least_events
         self.least_events = {kind: min(least[kind], rates[kind]) for kind in least.keys() & rates}
 
     def signals(self, applications: int, objects: float | None) -> Signals:
-        busiest = heapq.nlargest(_BUSIEST_KINDS, sorted(self.events.items()), itemgetter(1))
+        busiest = list(_busiest(self.events, _BUSIEST_KINDS).items())
         rates = ((kind, round(count / self.seconds, 1)) for kind, count in busiest)
         return Signals(
             applications=applications,
             cached_objects=objects,
             reconcile_seconds=round(60 * self.reconcile_seconds / self.seconds, 2),
             reconciles=round(60 * self.reconciles / self.seconds, 1),
-            events=round(sum(self.events.values()) / self.seconds, 1),
+            events=round(self.all_events / self.seconds, 1),
             busiest_kinds={kind: rate for kind, rate in rates if rate},
             least_reconciles=round(60 * self.least_reconciles, 1),
             least_events=round((self.least_events or {}).get(busiest[0][0], 0), 1)
