@@ -87,7 +87,8 @@ def measure(fleet, options):
             # This comes first, because the operator is not idle until it has published its rates.
             time_top(fleet)
             response.watch_idle(fleet, operator, options)
-            show("Peak memory", f"{meters.peak_mb(operator):.0f} MB")
+            peak = meters.peak_mb(operator)
+            show("Peak memory", f"{peak:.0f} MB", "at most 200 MB", peak <= 200)
         response.latency(fleet, options)
     # Later parts start from estimates again.
     fleet.argocd.delete("configmaps", STATE_CONFIGMAP)
