@@ -134,12 +134,12 @@ def check_the_pods(argocd, expect):
 
 
 def check_the_activity(argocd, expect):
-    """A pod whose counters grow with the clock, and that cannot reach c1."""
+    """A pod whose counters grow with the clock, and that cannot reach one cluster."""
 
     def busy():
-        up, server = time.monotonic() - began, f'server="{server_of("c0")}"'
-        text = page({"c0": 40, "c1": 0}, {"c0": up / 10})
-        lost = f'"1.33",server="{server_of("c1")}"}}'
+        up, server = time.monotonic() - began, f'server="{server_of(noisy)}"'
+        text = page({noisy: 40, down: 0}, {noisy: up / 10})
+        lost = f'"1.33",server="{server_of(down)}"}}'
         return text.replace(f"{lost} 1", f"{lost} 0") + (
             f'argocd_cluster_events_total{{group="",kind="Pod",{server}}} {50 * up:.0f}\n'
             f"process_cpu_seconds_total {up / 2:.3f}\n"
@@ -147,14 +147,16 @@ def check_the_activity(argocd, expect):
 
     began, shards = time.monotonic(), argocd.shards()
     argocd.set_policy(health={"probe": {"intervalSeconds": 1}})
-    c0, c1, fifty = f"c0 {shards['c0']}", f"c1 {shards['c1']}", Between(25, 100)
+    # A shard's figures are the sum of its clusters', so the noisy one must be on shard 0.
+    noisy, down = sorted(shards, key=lambda name: str(shards[name]))[:2]
+    c0, c1, fifty = f"{noisy} 0", f"{down} {shards[down]}", Between(25, 100)
     with MetricsPod(pod_ip(0), page=busy) as pod:
         argocd.controller.start_pod(0, metrics_port=pod.port)
         return expect(
             {
                 "CPU by shard": by_shard(Between(0.25, 1)),
                 "Watch events by shard": by_shard(fifty),
-                "Busiest kinds": {"c0 Pod": fifty},
+                "Busiest kinds": {f"{noisy} Pod": fifty},
                 "Clusters by events": {c0: fifty, c1: 0},
                 "Clusters by time reconciling": {c0: Between(3, 12), c1: 0},
                 "Clusters by cached objects": {c0: 40},
