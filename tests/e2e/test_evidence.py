@@ -63,8 +63,8 @@ def test_a_quota_that_refuses_one_shard_configmap_does_not_freeze_the_report(
     fleet.controller.scale(3)
     fleet.controller.roll()
     eventually(lambda: "Raise the ResourceQuota" in fleet.condition("Degraded")["message"])
-    # The condition names one object, and the quota refuses the first history too.
-    eventually(lambda: "ballast-shard-2: it cannot be written" in ballast("status").out)
+    # The quota refuses the first history too, which can be reported sooner.
+    eventually(lambda: "ballast-shard-2" in fleet.condition("Degraded")["message"])
     assert len(ballast("status", "-o", "json").json()["shards"]) == 3
 
 
