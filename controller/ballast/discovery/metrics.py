@@ -7,6 +7,7 @@ Scrape, with steady figures for its memory and for each of its clusters.
 import functools
 import math
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from operator import itemgetter
@@ -18,7 +19,7 @@ from ballast.discovery.credentials import server_url
 from ballast.model.capacity import GoSettings
 from ballast.model.memory import MIB, Costs
 from ballast.model.names import kind_name
-from ballast.model.snapshot import Sample, Scrape, Usage
+from ballast.model.snapshot import ByKind, Sample, Scrape, Usage
 
 # Reading one page
 
@@ -46,7 +47,7 @@ _QUEUE = re.compile(
 _CPU = re.compile(rb"\nprocess_cpu_seconds_total ([0-9]{1,15}(?:\.[0-9]+)?(?:e\+?0?[0-9])?)(?!\S)")
 # Go's client library writes labels in the order of their names.
 _EVENTS = re.compile(
-    rb'\nargocd_cluster_events_total\{group="([a-z0-9.-]{0,253})",kind="([\w-]{1,63})",'
+    rb'\nargocd_cluster_events_total\{group="([a-z0-9.-]{0,253}",kind="[\w-]{1,63})",'
     rb'server="([^"\n]+)"\} ([0-9]{1,15}(?:\.[0-9]+)?(?:e\+?[01]?[0-9])?)(?!\S)'
 )
 _ANY_SERIES = re.compile(rb"^[a-z]+_[\w:]*(?:\{[^\n]*\})? (?:[-+0-9]|NaN)", re.MULTILINE)
@@ -66,10 +67,10 @@ def _unmasked(label: bytes) -> str:
     return text.decode(errors="replace")
 
 
-@functools.lru_cache(maxsize=4096)
-def _kind_name(group: bytes, kind: bytes) -> str:
-    """Return a kind's name. The cache lets all clusters share one string."""
-    return kind_name(group.decode(), kind.decode())
+@functools.lru_cache(maxsize=1024)
+def _kind_names(labels: tuple[bytes, ...]) -> tuple[str, ...]:
+    """Return the kinds that _EVENTS has found. The cache lets clusters share one tuple."""
+    return tuple(sys.intern(kind_name(*each.decode().split('",kind="'))) for each in labels)
 
 
 def page_defect(page: bytes) -> str:
@@ -164,9 +165,9 @@ def read_page(
             by_url[server_of(label)] += value
         return dict(by_url)
 
-    events: dict[str, dict[str, float]] = defaultdict(dict)
-    for group, kind, label, text in _EVENTS.findall(page):
-        events[server_of(label)][_kind_name(group, kind)] = float(text)
+    events: dict[bytes, dict[bytes, bytes]] = defaultdict(dict)
+    for kind, label, text in _EVENTS.findall(page):
+        events[label][kind] = text
     cpu = _CPU.search(page)
 
     # A cache that failed to fill has an age too, and only some of its objects.
@@ -194,7 +195,10 @@ def read_page(
         syncs=round(sum(sums[b"app_sync_total"].values())),
         queued=sum(map(int, depths)) if depths else None,
         reconcile_counts=by_server(b"app_reconcile_count"),
-        events=dict(events),
+        events={
+            server_of(label): ByKind.of(_kind_names(tuple(counts)), map(float, counts.values()))
+            for label, counts in events.items()
+        },
         cpu_seconds=float(cpu[1]) if cpu else None,
     )
 

@@ -1,6 +1,7 @@
 """The snapshot, which is everything that one decision is made from."""
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -24,6 +25,27 @@ from ballast.model.state import State
 
 # No refused write is ever put off for longer than this.
 LONGEST_RETRY_SECONDS = 600
+
+
+class ByKind(Struct, frozen=True, gc=False):
+    """A number for each kind of one cluster. With thousands of clusters, dicts are too large."""
+
+    kinds: tuple[str, ...] = ()
+    numbers: Sequence[float] = ()
+
+    @classmethod
+    def of(cls, kinds: tuple[str, ...], numbers: Iterable[float]) -> "ByKind":
+        return cls(kinds, array("d", list(numbers)))
+
+    def items(self) -> Iterable[tuple[str, float]]:
+        return zip(self.kinds, self.numbers, strict=True)
+
+    def ordered_as(self, kinds: tuple[str, ...]) -> Sequence[float]:
+        """Return the numbers of these kinds, with 0 for any that is missing here."""
+        if kinds == self.kinds:
+            return self.numbers
+        known = dict(self.items())
+        return [known.get(kind, 0) for kind in kinds]
 
 
 class Sample(Struct, frozen=True):
@@ -55,7 +77,7 @@ class Sample(Struct, frozen=True):
     # These three count from the pod's start: each cluster's reconciliations, its watch events by
     # kind, and the seconds of CPU.
     reconcile_counts: Mapping[str, float] = {}
-    events: Mapping[str, Mapping[str, float]] = {}
+    events: Mapping[str, ByKind] = {}
     cpu_seconds: float | None = None
 
 
