@@ -3,7 +3,8 @@
 import hashlib
 import uuid
 
-from ballast.demo.argocd import CLUSTER_LABEL, ago, server_of
+from ballast.demo.argocd import ago, server_of
+from ballast.model.names import SECRET_TYPE_LABEL
 
 KINDS = ("ConfigMap", "Service", "Deployment", "ServiceAccount", "Role", "RoleBinding", "Ingress")
 # A cluster's Applications are spread over this many AppProjects.
@@ -79,5 +80,5 @@ def entries():
     """Half name a cluster and half select by label. None of them changes a placement."""
     enabled = {"settings": {"enabled": "true"}}
     by_name = [enabled | {"name": f"cluster-{n}"} for n in range(500)]
-    selectors = ({CLUSTER_LABEL: "cluster", "team": f"team-{n}"} for n in range(500))
+    selectors = ({SECRET_TYPE_LABEL: "cluster", "team": f"team-{n}"} for n in range(500))
     return by_name + [enabled | {"matchLabels": labels} for labels in selectors]

@@ -15,12 +15,12 @@ import msgspec
 import urllib3
 
 from ballast.demo.api import in_parallel
-from ballast.demo.argocd import CLUSTER_LABEL, encoded
-from ballast.model.names import FIELD_MANAGER
+from ballast.model.names import FIELD_MANAGER, SECRET_TYPE_LABEL
 from tests.benchmarks import documents
 from tests.support import manifests
 from tests.support.argocd import ArgoCD
 from tests.support.control_plane import ControlPlane
+from tests.support.manifests import encoded
 from tests.support.processes import Operator
 from tests.support.waiting import eventually
 
@@ -82,7 +82,7 @@ class Fleet:
         self._seed_applications()
 
     def _add_placed_cluster(self, name, shard):
-        metadata = {"name": name, "labels": {CLUSTER_LABEL: "cluster"}}
+        metadata = {"name": name, "labels": {SECRET_TYPE_LABEL: "cluster"}}
         data = encoded(manifests.cluster_data(name) | {"shard": shard})
         secret = {"metadata": metadata, "data": data}
         self.argocd.create("secrets", secret, fieldManager=FIELD_MANAGER)

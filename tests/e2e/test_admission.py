@@ -6,12 +6,14 @@ from contextlib import closing
 
 import pytest
 
-from ballast.demo.argocd import CLUSTER_LABEL, encoded, server_of
+from ballast.demo.argocd import server_of
+from ballast.model.names import SECRET_TYPE_LABEL
 from tests.generated.chart import ROOT
 from tests.support.admission import MUTATING, install_admission, until_admitting, would_get
 from tests.support.control_plane import ControlPlane
 from tests.support.history import History
 from tests.support.killer import Killer
+from tests.support.manifests import encoded
 from tests.support.waiting import consistently, eventually
 from tests.support.world import UNPACED
 
@@ -79,7 +81,7 @@ def test_writers_that_replace_or_recreate_leave_every_shard_in_place(
 
     # With Ballast down, a cluster is added and its manager rewrites it.
     typed = {"name": "late", "server": server_of("late"), "config": "{}"}
-    metadata = {"name": "late", "labels": {CLUSTER_LABEL: "cluster"}}
+    metadata = {"name": "late", "labels": {SECRET_TYPE_LABEL: "cluster"}}
     late = json.dumps(
         {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": typed}
     )
@@ -128,7 +130,7 @@ def test_an_empty_shard_in_a_manifest_is_no_pin(argocd, operator, kubectl, part)
     argocd.set_policy(adoptExisting=False)
     values = {"name": "blank", "server": server_of("blank"), "shard": ""}
     secret = {"apiVersion": "v1", "kind": "Secret"}
-    secret["metadata"] = {"name": "blank", "labels": {CLUSTER_LABEL: "cluster"}}
+    secret["metadata"] = {"name": "blank", "labels": {SECRET_TYPE_LABEL: "cluster"}}
     secret[part] = encoded(values) if part == "data" else values
     for _ in range(2):
         kubectl("apply", "--server-side", "--force-conflicts", "-f-", stdin=json.dumps(secret))
@@ -158,7 +160,7 @@ def test_it_leaves_alone_what_ballast_would(plane, argocd, new_argocd, operator)
     operator.kill()
     assert would_get(argocd, "ours", labels={"team": "other"}) is not None
     assert would_get(argocd, labels={"ballast.dev/enabled": "false"}) is None
-    assert would_get(argocd, labels={CLUSTER_LABEL: "repository"}) is None
+    assert would_get(argocd, labels={SECRET_TYPE_LABEL: "repository"}) is None
     assert would_get(argocd, immutable=True) is None
     assert would_get(argocd, server="") is None
 

@@ -3,10 +3,10 @@
 import threading
 from contextlib import contextmanager
 
-from ballast.demo.argocd import CLUSTER_LABEL, encoded
+from ballast.model.names import SECRET_TYPE_LABEL
 from tests.support.faults import PATCH_SECRETS, RIGHTS
 from tests.support.invariants import lopsided
-from tests.support.manifests import cluster_data
+from tests.support.manifests import cluster_data, encoded
 from tests.support.rbac import token_with
 from tests.support.waiting import consistently, eventually
 
@@ -59,7 +59,7 @@ def test_it_does_not_fight_a_tool_that_strips_the_shard(argocd, proxy, start_ope
     argocd.install(shards=3)
     argocd.set_policy(discovery={"allowOverrides": True})
     declared = {
-        "metadata": {"name": "prod", "labels": {CLUSTER_LABEL: "cluster"}},
+        "metadata": {"name": "prod", "labels": {SECRET_TYPE_LABEL: "cluster"}},
         "data": encoded(cluster_data("prod")),
     }
     argocd.create("secrets", declared, fieldManager=RIVAL)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from ballast.demo.argocd import CLUSTER_LABEL, server_of
+from ballast.demo.argocd import server_of
 from ballast.demo.processes import LOOPBACK, environment, free_port
+from ballast.model.names import SECRET_TYPE_LABEL
 from tests.support.admission import MUTATING, install_admission, until_admitting
 from tests.support.control_plane import ControlPlane
 from tests.support.isolation import isolated
@@ -48,7 +49,7 @@ def store(token):
 
 def external_secret(name):
     data = {"name": name, "server": server_of(name), "config": '{"bearerToken": "{{ .token }}"}'}
-    template = {"metadata": {"labels": {CLUSTER_LABEL: "cluster"}}, "data": data}
+    template = {"metadata": {"labels": {SECRET_TYPE_LABEL: "cluster"}}, "data": data}
     return resource(
         "ExternalSecret",
         name,

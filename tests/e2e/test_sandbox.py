@@ -11,8 +11,8 @@ import pytest
 import urllib3
 
 from ballast.demo.api import RequestFailed
-from ballast.demo.argocd import REPLICAS_VARIABLE
 from ballast.demo.processes import answers, free_port
+from ballast.model.names import REPLICAS_VARIABLE
 from tests.support.api import Client
 from tests.support.leaks import leaks
 from tests.support.manifests import InstallShape

@@ -7,9 +7,11 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from ballast.demo.argocd import CLUSTER_LABEL, encoded, server_of
+from ballast.demo.argocd import server_of
 from ballast.demo.processes import LOOPBACK
+from ballast.model.names import SECRET_TYPE_LABEL
 from tests.generated.chart import CHART
+from tests.support.manifests import encoded
 from tests.support.waiting import eventually
 
 ROOT = "/apis/admissionregistration.k8s.io/v1"
@@ -32,7 +34,7 @@ def install_admission(plane, argocd):
 def would_get(argocd, name="trial", **fields):
     """The shard of a cluster Secret, if one were created now."""
     data = encoded({"name": name, "server": fields.pop("server", server_of(name))})
-    labels = {CLUSTER_LABEL: "cluster", **fields.pop("labels", {})}
+    labels = {SECRET_TYPE_LABEL: "cluster", **fields.pop("labels", {})}
     secret = {"metadata": {"name": name, "labels": labels}, "data": data, **fields}
     value = argocd.create("secrets", secret, dryRun="All")["data"].get("shard")
     return value and int(base64.b64decode(value))

@@ -1,18 +1,26 @@
-"""The demo's stand-in Argo CD, with everything that tests do to it and read from it."""
+"""A stand-in Argo CD, with everything that tests do to it and read from it."""
 
+import itertools
+import json
+import re
+from base64 import b64decode
 from collections import Counter
 from collections.abc import Mapping
 
 from ballast.demo import argocd as demo
 from ballast.demo.api import in_parallel, path_of
-from ballast.demo.argocd import APP_LABEL, POLICY, ago, encoded, server_of
+from ballast.demo.argocd import POLICY, ago, server_of
+from ballast.model.names import SECRET_TYPE_LABEL
 from tests.support import manifests
 from tests.support.api import Namespace
 from tests.support.controller import create_controller
-from tests.support.manifests import InstallShape
+from tests.support.manifests import InstallShape, encoded
+
+# The stand-in's own label, by which it finds a cluster's Applications.
+APP_LABEL = "sandbox.ballast.dev/cluster"
 
 
-class ArgoCD(demo.ArgoCD, Namespace):
+class ArgoCD(Namespace):
     """A new namespace for Argo CD's objects. A cluster goes by the name of its Secret.
 
     For anything not covered here, use Namespace's get, find, items, create, patch and delete.
@@ -20,6 +28,8 @@ class ArgoCD(demo.ArgoCD, Namespace):
 
     def __init__(self, api, namespace):
         super().__init__(api, namespace)
+        api.create(path_of("namespaces"), {"metadata": {"name": namespace}})
+        self._serial = itertools.count()
         self._servers = {}
 
     # Installing and configuring
@@ -105,8 +115,9 @@ class ArgoCD(demo.ArgoCD, Namespace):
     def _add_app_of(self, cluster, by_name=False, resources=0):
         server = self._servers.get(cluster, server_of(cluster)).rstrip("/")
         destination = {"name": cluster} if by_name else {"server": server}
-        app = manifests.application(self._next_app_name(cluster), destination, resources)
-        self._create_app(cluster, app)
+        app = manifests.application(f"{cluster}-{next(self._serial)}", destination, resources)
+        app["metadata"]["labels"] = {APP_LABEL: cluster}
+        self.create("applications", app)
 
     def delete_apps(self, cluster, count=None):
         """Delete a cluster's first `count` Applications, or all of them."""
@@ -133,6 +144,50 @@ class ArgoCD(demo.ArgoCD, Namespace):
 
     # Reading back
 
+    def apps(self, cluster=""):
+        """Return the Applications that were added for one cluster, or for all."""
+        selector = f"{APP_LABEL}={cluster}" if cluster else APP_LABEL
+        return self.items("applications", labelSelector=selector)
+
+    def reconcile_one_app(self, cluster):
+        """Mark one of a cluster's Applications as reconciled now, which confirms a move."""
+        if apps := self.apps(cluster):
+            self.patch("applications", apps[0]["metadata"]["name"], demo.reconciled_patch())
+
+    def secrets(self):
+        """Return the cluster Secrets by name."""
+        found = self.items("secrets", labelSelector=f"{SECRET_TYPE_LABEL}=cluster")
+        return {secret["metadata"]["name"]: secret for secret in found}
+
+    def shards(self):
+        """Return each Secret's `data.shard`: a number, the text if it is no number, or None."""
+        return {name: _shard_in(secret) for name, secret in self.secrets().items()}
+
+    def shard_configmaps(self):
+        """Return the ConfigMap that Ballast publishes for each shard."""
+        found = self.items("configmaps", labelSelector="ballast.dev/shard")
+        return {int(each["metadata"]["labels"]["ballast.dev/shard"]): each for each in found}
+
+    def published(self):
+        """Return each cluster's shard according to the shard ConfigMaps."""
+        return {
+            cluster["name"]: shard
+            for shard, configmap in self.shard_configmaps().items()
+            for cluster in json.loads(configmap["data"]["clusters.json"])
+        }
+
+    def status(self, name=POLICY):
+        """Return a policy's status, or an empty one until it reflects the latest spec."""
+        policy = self.get("shardpolicies", name)
+        status = policy.get("status", {})
+        generation = policy["metadata"]["generation"]
+        return status if status.get("observedGeneration") == generation else {}
+
+    def holds(self, kind):
+        """Return whether a condition of the policy is True: `holds("Ready")`."""
+        conditions = self.status().get("conditions", ())
+        return any(each["type"] == kind and each["status"] == "True" for each in conditions)
+
     def versions(self):
         """Return each Secret's resourceVersion. While these stay equal, no Secret has changed."""
         return {name: s["metadata"]["resourceVersion"] for name, s in self.secrets().items()}
@@ -158,3 +213,10 @@ class ArgoCD(demo.ArgoCD, Namespace):
         selector = ",".join(f"{field}={value}" for field, value in wanted.items() if value)
         found = self.items("events", fieldSelector=selector)
         return sorted(found, key=lambda event: int(event["metadata"]["resourceVersion"]))
+
+
+def _shard_in(secret):
+    if "shard" not in secret.get("data", {}):
+        return None
+    text = b64decode(secret["data"]["shard"]).decode(errors="replace")
+    return int(text) if re.fullmatch(r"-?[0-9]+", text) else text

@@ -1,13 +1,15 @@
-"""The demo's stand-in application controller, in every install shape and under a test's control."""
+"""A stand-in application controller, in every install shape and under a test's control."""
 
 import json
 import secrets
 import time
+import zlib
 from copy import deepcopy
 
-from ballast.demo import argocd as demo
-from ballast.demo.argocd import REPLICAS_VARIABLE, ago, owner_reference, pod_ip
+from ballast.demo.api import in_parallel
+from ballast.demo.argocd import ago, pod_ip, ready_status
 from ballast.demo.processes import free_port
+from ballast.model.names import REPLICAS_VARIABLE
 from tests.support import manifests
 from tests.support.manifests import InstallShape
 
@@ -20,15 +22,19 @@ def create_controller(home, shards, shape, env, args):
     return kind.get(shape, StandInController)(home, workload, port)
 
 
-class StandInController(demo.StandInController):
+class StandInController:
     """A StatefulSet whose Pods a test starts, fails and replaces, one step at a time if need be.
 
     Each Pod claims to serve its metrics at `(pod_ip(shard), metrics_port)`, on loopback.
     Nothing listens there unless a test does.
     """
 
+    plural = "statefulsets"
+    _revision_label = "controller-revision-hash"
+
     def __init__(self, home, workload, metrics_port):
-        super().__init__(home, workload)
+        self._home, self.name = home, workload["metadata"]["name"]
+        home.create(self.plural, workload)
         self.metrics_port = metrics_port
 
     def believed(self):
@@ -125,6 +131,114 @@ class StandInController(demo.StandInController):
         """Set the replicas and the shard count, even where a test removed that variable."""
         self.edit(replicas=shards, env={REPLICAS_VARIABLE: str(shards)})
         self.roll()
+
+    def workload(self):
+        """Return the workload as it is stored now."""
+        return self._home.get(self.plural, self.name)
+
+    def pods(self):
+        """Return the Pods that the workload selects, by shard, whoever created them."""
+        labels = self.workload()["spec"]["selector"]["matchLabels"]
+        selector = ",".join(f"{key}={value}" for key, value in labels.items())
+        found = self._home.items("pods", labelSelector=selector)
+        return {self._shard_of(pod): pod for pod in found}
+
+    def start_all(self, seconds_ago=0):
+        """Create the Pods of a workload that has none, as ready since `seconds_ago`."""
+        workload = self.workload()
+        shards = range(workload["spec"]["replicas"])
+        in_parallel(lambda shard: self._create_ready_pod(workload, shard, seconds_ago), shards)
+        self._update_status()
+
+    def _rollout_steps(self):
+        """Return what a StatefulSet would do to its Pods, in order.
+
+        It creates the missing Pods. Then, from the highest shard down, it deletes the surplus
+        Pods and replaces the outdated ones.
+        """
+        workload = self.workload()
+        pods = self.pods()
+        wanted = range(workload["spec"]["replicas"])
+        steps = [("create", shard) for shard in wanted if shard not in pods]
+        for shard in sorted(pods, reverse=True):
+            if shard not in wanted:
+                steps.append(("delete", shard))
+            elif self._revision_of(pods[shard]) != self._revision(workload):
+                steps += [("delete", shard), ("create", shard)]
+        return steps
+
+    def delete_pod(self, shard):
+        """Delete a shard's Pod, without replacing it."""
+        self._home.delete("pods", self.pods()[shard]["metadata"]["name"])
+        self._update_status()
+
+    def _create_ready_pod(self, workload, shard, seconds_ago=0):
+        pod = self._home.create("pods", self._pod_manifest(workload, shard))
+        self._set_pod_status(pod, ready_status(pod, pod_ip(shard), seconds_ago))
+
+    def _set_pod_status(self, pod, status):
+        self._home.patch("pods", f"{pod['metadata']['name']}/status", {"status": status})
+
+    def _pod_manifest(self, workload, shard):
+        pod = deepcopy(workload["spec"]["template"])
+        metadata = pod["metadata"]
+        metadata["name"] = f"{self.name}-{shard}"
+        metadata["labels"] |= {
+            self._revision_label: self._revision(workload),
+            "apps.kubernetes.io/pod-index": str(shard),
+            "statefulset.kubernetes.io/pod-name": metadata["name"],
+        }
+        metadata["ownerReferences"] = [owner_reference(workload)]
+        return pod
+
+    def _shard_of(self, pod):
+        return int(pod["metadata"]["name"].rpartition("-")[2])
+
+    def _revision(self, workload):
+        """Return a name for the workload's Pod template, which changes when the template does."""
+        digest = zlib.crc32(json.dumps(workload["spec"]["template"], sort_keys=True).encode())
+        return f"{self.name}-{digest:08x}"
+
+    def _revision_of(self, pod):
+        return str(pod["metadata"]["labels"][self._revision_label])
+
+    def _update_status(self):
+        """Write the workload's status from its Pods."""
+        status = self._status(self.workload(), self.pods())
+        self._home.patch(self.plural, f"{self.name}/status", {"status": status})
+
+    def _status(self, workload, pods):
+        """Return a StatefulSet's status. Its current revision changes when a rollout is done."""
+        revision = self._revision(workload)
+        revisions = [self._revision_of(pod) for pod in pods.values()]
+        ready = sum(map(_is_ready, pods.values()))
+        done = revisions.count(revision) == len(pods) == ready == workload["spec"]["replicas"]
+        current = revision if done else workload["status"].get("currentRevision", revision)
+        return {
+            "observedGeneration": workload["metadata"]["generation"],
+            "replicas": len(pods),
+            "readyReplicas": ready,
+            "availableReplicas": ready,
+            "updatedReplicas": revisions.count(revision),
+            "updateRevision": revision,
+            "currentRevision": current,
+            "currentReplicas": revisions.count(current),
+        }
+
+
+def _is_ready(pod):
+    return any(status["ready"] for status in pod["status"].get("containerStatuses", ()))
+
+
+def owner_reference(owner):
+    """Return the entry of `ownerReferences` that names `owner` as an object's controller."""
+    return {
+        "apiVersion": owner["apiVersion"],
+        "kind": owner["kind"],
+        "name": owner["metadata"]["name"],
+        "uid": owner["metadata"]["uid"],
+        "controller": True,
+    }
 
 
 class _OperatedController(StandInController):

@@ -9,13 +9,14 @@ from base64 import b64decode
 from pathlib import Path
 
 from ballast.decide.argocd import assign
-from ballast.demo.argocd import REPLICAS_VARIABLE, owner_reference, server_of
+from ballast.demo.argocd import server_of
 from ballast.demo.binaries import binary
 from ballast.demo.processes import environment
-from ballast.model.names import LOCAL_NAME, LOCAL_SERVER
+from ballast.model.names import LOCAL_NAME, LOCAL_SERVER, REPLICAS_VARIABLE
 from ballast.model.placement import Algorithm, Registration
 from tests.generated.chart import CHART, ROOT
 from tests.support.cli import run_ballast
+from tests.support.controller import owner_reference
 from tests.support.memory import BASE, memory_page
 from tests.support.rbac import rule, token_of, token_with
 from tests.support.scraping import page

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import urllib3
 
-from ballast.demo.argocd import encoded, server_of
+from ballast.demo.argocd import server_of
+from tests.support.manifests import encoded
 from tests.support.waiting import eventually
 
 

@@ -1,10 +1,12 @@
 """Argo CD's objects in the variants that tests need, built from the demo's plain ones."""
 
 import json
+from base64 import b64encode
 from enum import StrEnum
 
 from ballast.demo import argocd as demo
-from ballast.demo.argocd import CLUSTER_LABEL, REPLICAS_VARIABLE, ago, encoded, server_of
+from ballast.demo.argocd import ago, server_of
+from ballast.model.names import REPLICAS_VARIABLE, SECRET_TYPE_LABEL
 
 # The credential in every cluster Secret. Wherever else it shows up, it has leaked.
 MARKER = "marker-credential-7f3a9c1e5b"
@@ -21,7 +23,7 @@ def cluster_secret(name, data, labels=None, annotations=None, immutable=False):
     return {
         "metadata": {
             "name": name,
-            "labels": {CLUSTER_LABEL: "cluster", **(labels or {})},
+            "labels": {SECRET_TYPE_LABEL: "cluster", **(labels or {})},
             "annotations": annotations,
         },
         "data": {key: value for key, value in values.items() if value is not None},
@@ -121,3 +123,12 @@ def pod_status(pod, ip, ready=True, crashed="", seconds_ago=0):
         if not ready:
             container["state"] = {"waiting": {"reason": "CrashLoopBackOff"}}
     return status
+
+
+def encoded(data):
+    """Return `data` in base64, as a Secret holds it. None stays, for removals in a merge patch."""
+    return {key: None if value is None else _base64(value) for key, value in data.items()}
+
+
+def _base64(value):
+    return b64encode(value if isinstance(value, bytes) else str(value).encode()).decode()

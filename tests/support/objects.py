@@ -1,14 +1,14 @@
 """Kubernetes objects as kubectl prints them, and the snapshot that they give."""
 
-from ballast.demo.argocd import CLUSTER_LABEL
 from ballast.discovery.offline import snapshot_of
+from ballast.model.names import SECRET_TYPE_LABEL
 from tests.support import manifests
 from tests.support.manifests import InstallShape
 
 
 def secret(secret_name, annotations=None, **data):
     values = manifests.encoded(manifests.cluster_data(secret_name) | data)
-    metadata = {"name": secret_name, "labels": {CLUSTER_LABEL: "cluster"}}
+    metadata = {"name": secret_name, "labels": {SECRET_TYPE_LABEL: "cluster"}}
     return {
         "kind": "Secret",
         "metadata": metadata | {"annotations": annotations},

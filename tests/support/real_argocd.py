@@ -12,8 +12,8 @@ from pathlib import Path
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from ballast.demo.argocd import REPLICAS_VARIABLE
 from ballast.demo.processes import LOOPBACK, answers, environment, free_port
+from ballast.model.names import REPLICAS_VARIABLE
 from tests.support.isolation import assert_only_loopback
 from tests.support.peers import peer
 from tests.support.processes import Process

@@ -4,9 +4,8 @@ import json
 from collections import defaultdict
 
 from ballast.demo.api import in_parallel, path_of
-from ballast.demo.argocd import REPLICAS_VARIABLE
 from ballast.demo.processes import LOOPBACK, free_port
-from ballast.model.names import LOCAL_SERVER
+from ballast.model.names import LOCAL_SERVER, REPLICAS_VARIABLE
 from ballast.model.sharing import OWNER, Sharing
 from tests.support.api import Namespace
 from tests.support.rbac import token_with

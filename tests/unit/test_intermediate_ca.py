@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from ballast.kube.api import Api
-from ballast.kube.config import Access
+from ballast.model.names import Access
 from ballast.sidecar.identity import LOOPBACK, upstream_of_kubeconfig
 
 

@@ -5,20 +5,20 @@ import sys
 
 import pytest
 
-CLIENTS = {"aiohttp", "ballast.kube", "kopf", "kubernetes"}
+CLIENTS = {"kopf", "kubernetes"}
 
 
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [
         ("application()", CLIENTS),
-        ("application(['status'])", CLIENTS | {"ballast.decide"}),
+        ("application(['plan'])", CLIENTS | {"aiohttp", "ballast.kube"}),
         (
             "application(['sidecar']); import ballast.sidecar.proxy",
             {"ballast.decide", "ballast.kube", "kopf", "kubernetes"},
         ),
     ],
-    ids=["help", "status", "sidecar"],
+    ids=["help", "plan", "sidecar"],
 )
 def test_start_up_loads_no_more_than_it_needs(code, unwanted):
     script = f"import sys; from ballast.cli.main import application; {code}; print(*sys.modules)"

@@ -5,12 +5,16 @@ The command only adds the shard to the drains in ballast-state. The operator mak
 only a report that a running leader made after it had seen the drain.
 """
 
+import asyncio
 import contextlib
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
-from ballast.cli.options import Context, Kubeconfig, Namespace, tell
+from ballast.cli import live
+from ballast.cli.options import tell
+from ballast.kube.api import Api
+from ballast.kube.lease import REPORT_STATE, LeaseRecord, read_lease
 from ballast.model.messages import BadInput, BallastError, counted, some
 from ballast.model.placement import Reason
 from ballast.model.policy import PolicySpec
@@ -18,10 +22,6 @@ from ballast.model.problems import Cause
 from ballast.model.report import ClusterReport, Report
 from ballast.model.state import Health, State
 from ballast.model.stored import STATE
-
-if TYPE_CHECKING:
-    from ballast.kube.api import Api
-    from ballast.kube.lease import LeaseRecord
 
 _POLL_SECONDS = 0.5
 # While one of these lasts, some pod may still go by an earlier shard count.
@@ -33,36 +33,24 @@ _COUNT_UNSETTLED = (
 )
 
 
-def drain(
-    shard: Annotated[int, typer.Argument(help="The shard's number.", min=0)],
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Until it is safe to remove.")] = False,
-    undo: Annotated[bool, typer.Option("--undo", help="Let it take clusters again.")] = False,
-    timeout: Annotated[int, typer.Option(help="Seconds that --wait waits.", min=1)] = 3600,
+async def drain(
+    api: Api,
+    shard: Annotated[int, Argument(help="The shard's number.", min=0)],
+    wait: Annotated[bool, Option("--wait", help="Until it is safe to remove.")] = False,
+    undo: Annotated[bool, Option("--undo", help="Let it take clusters again.")] = False,
+    seconds: Annotated[int, Option("--timeout", help="Seconds that --wait waits.", min=1)] = 3600,
 ) -> None:
     """Empty a shard, at the policy's pace."""
-    from ballast.cli import live
-
     if wait and undo:
         raise BadInput("--wait goes with a drain, not with --undo.")
-
-    async def work(api: "Api") -> None:
-        if undo:
-            await _undo(api, shard)
-        else:
-            version = await _start(api, shard)
-            if wait:
-                await _wait(api, shard, timeout, version)
-
-    live.with_api(kubeconfig, context, namespace, work)
+    if undo:
+        return await _undo(api, shard)
+    version = await _start(api, shard)
+    return await _wait(api, shard, seconds, version) if wait else None
 
 
-async def _start(api: "Api", shard: int) -> str:
+async def _start(api: Api, shard: int) -> str:
     """Store the drain, and return the resourceVersion of the state that has it."""
-    from ballast.cli import live
-
     report = await live.read_plan(api)
     spec = await live.read_spec(api)
 
@@ -83,10 +71,8 @@ async def _start(api: "Api", shard: int) -> str:
     return version
 
 
-async def _undo(api: "Api", shard: int) -> None:
+async def _undo(api: Api, shard: int) -> None:
     """Remove a stored drain. One that the policy or a resize asks for cannot be undone here."""
-    from ballast.cli import live
-
     report, _ = await live.read_report(api)
     spec = await live.read_spec(api)
     was_drained = False
@@ -141,16 +127,11 @@ def _warn_if_nothing_moves(report: Report, spec: PolicySpec) -> None:
         tell("warning: nothing moves while Ballast is stopped, suspended or in Observe mode.")
 
 
-async def _wait(api: "Api", shard: int, seconds: int, drain_version: str) -> None:
+async def _wait(api: Api, shard: int, seconds: int, drain_version: str) -> None:
     """Print the progress of a drain until the shard is empty, or raise after `seconds`.
 
     `drain_version` is the resourceVersion of the state that has the drain.
     """
-    import asyncio
-
-    from ballast.cli import live
-    from ballast.kube.lease import read_lease
-
     told = ""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
@@ -178,14 +159,12 @@ async def _wait(api: "Api", shard: int, seconds: int, drain_version: str) -> Non
 
 
 def _leader_has_seen(
-    drain_version: str, lease: "LeaseRecord | None", first_lease: "LeaseRecord | None"
+    drain_version: str, lease: LeaseRecord | None, first_lease: "LeaseRecord | None"
 ) -> bool:
     """Return whether a leader that was alive after the drain says that its report includes it.
 
     `first_lease` was read just after the drain was stored, so any other Lease was written later.
     """
-    from ballast.kube.lease import REPORT_STATE
-
     if lease is None or lease == first_lease:
         return False
     # An operator of the first release does not write this annotation, and is taken on trust.

@@ -3,8 +3,6 @@
 There are two ways to learn about the fleet. `read_report` fetches the report that the operator has
 stored, and judges from the Lease whether it is current. `read_snapshot` lists Argo CD's objects and
 scrapes its pods, and so needs no operator.
-
-This module is slow to import, so the commands import it only when they run.
 """
 
 import asyncio
@@ -24,13 +22,12 @@ from ballast.discovery.inventory import CONFIGMAP, POLICY, Inventory, Kind, in_f
 from ballast.discovery.metrics import Smoother
 from ballast.discovery.wire import at_any_depth
 from ballast.kube.api import JSON_PATCH, Api, ApiError, resource_path
-from ballast.kube.config import Access
 from ballast.kube.lease import RENEW_EVERY, REPORT_AS_OF, REPORT_BEHIND, LeaseRecord, read_lease
 from ballast.kube.reflector import Source, pages, read_page
 from ballast.kube.watches import read_once
 from ballast.kube.writes import Writer
 from ballast.model.messages import BallastError, some
-from ballast.model.names import FIELD_MANAGER, masked, the_one_named
+from ballast.model.names import FIELD_MANAGER, Access, masked, the_one_named
 from ballast.model.objects import Pod, Policy
 from ballast.model.policy import PolicySpec
 from ballast.model.report import ClusterReport, Report
@@ -45,16 +42,11 @@ T = TypeVar("T")
 # Connecting
 
 
-def with_api(
-    kubeconfig: str | None,
-    context: str | None,
-    namespace: str | None,
-    work: Callable[[Api], Awaitable[T]],
-) -> T:
+def with_api(access: Access, work: Callable[[Api], Awaitable[T]]) -> T:
     """Connect, run `work` in a new event loop, and return its result."""
 
     async def main() -> T:
-        async with Api(Access(kubeconfig, context, namespace)) as api:
+        async with Api(access) as api:
             return await work(api)
 
     try:

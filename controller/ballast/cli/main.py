@@ -4,14 +4,17 @@ import importlib
 import os
 import shlex
 import sys
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Callable, Iterable
+from functools import partial, wraps
+from inspect import Signature, iscoroutinefunction, signature
+from typing import Annotated, Any
 
-import typer
+from typer import Exit, Option, Typer
 
 from ballast import __version__
 from ballast.cli.options import tell
 from ballast.model.messages import BallastError
+from ballast.model.names import Access
 
 # The module of this package in which each command is a function of the same name.
 _COMMANDS = {
@@ -39,23 +42,56 @@ _CONNECTION_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig")
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"ballast {__version__}")
-        raise typer.Exit
+        raise Exit
 
 
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
+_VERSION = Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+
+
+def _root(version: Annotated[bool, _VERSION] = False) -> None:
     """Spread Argo CD's clusters evenly over its shards, and move few."""
 
 
-def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
+def _access(
+    kubeconfig: Annotated[str | None, Option(help="The kubeconfig file.", metavar="FILE")] = None,
+    context: Annotated[str | None, Option(help="The kubeconfig context.", metavar="NAME")] = None,
+    namespace: Annotated[
+        str | None,
+        Option(
+            "--namespace", "-n", help="Argo CD's namespace. Default: the context's.", metavar="NAME"
+        ),
+    ] = None,
+) -> Access:
+    return Access(kubeconfig, context, namespace)
+
+
+def _with_connection_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Give kubectl's three flags to a command whose first parameter is `access` or `api`.
+
+    The first gets the flags' values. The second is for a coroutine, and gets a connection.
+    """
+    own, flags = dict(signature(command).parameters), signature(_access).parameters
+    if not (own.pop("access", None) or own.pop("api", None)):
+        return command
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        access = _access(*map(given.pop, flags))
+        if iscoroutinefunction(command):
+            from ballast.cli.live import with_api
+
+            with_api(access, partial(command, **given))
+        else:
+            command(access, **given)
+
+    # Typer reads a command's flags from its signature.
+    run.__signature__ = Signature([*own.values(), *flags.values()])  # type: ignore[attr-defined]
+    return run
+
+
+def application(commands: Iterable[str] = _COMMANDS) -> Typer:
     """Return the typer application, importing only the modules of the given commands."""
-    app = typer.Typer(
+    app = Typer(
         no_args_is_help=True,
         # Rich tracebacks can print local variables, which may hold a Secret.
         pretty_exceptions_enable=False,
@@ -65,7 +101,7 @@ def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
     app.callback()(_root)
     for name in commands:
         module = importlib.import_module(f"ballast.cli.{_COMMANDS[name]}")
-        app.command()(getattr(module, name))
+        app.command()(_with_connection_flags(getattr(module, name)))
     return app
 
 

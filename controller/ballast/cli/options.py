@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import Annotated
 
 import msgspec
-import typer
+from typer import Option
 
 from ballast.model.messages import BadInput, quoted
 from ballast.views.text import printable
@@ -22,19 +22,7 @@ class OutputFormat(StrEnum):
     YAML = "yaml"
 
 
-Kubeconfig = Annotated[
-    str | None, typer.Option("--kubeconfig", help="The kubeconfig file.", metavar="FILE")
-]
-Context = Annotated[
-    str | None, typer.Option("--context", help="The kubeconfig context.", metavar="NAME")
-]
-Namespace = Annotated[
-    str | None,
-    typer.Option(
-        "--namespace", "-n", help="Argo CD's namespace. Default: the context's.", metavar="NAME"
-    ),
-]
-Output = Annotated[OutputFormat, typer.Option("--output", "-o", help="The output format.")]
+Output = Annotated[OutputFormat, Option("--output", "-o", help="The output format.")]
 
 
 def seconds_of(text: str, flag: str, most_days: int) -> float:

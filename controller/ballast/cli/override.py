@@ -6,29 +6,31 @@ checked here with the operator's own parsers, so that a mistake is reported to w
 
 import time
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
-from ballast.cli.options import (
-    Context,
-    Kubeconfig,
-    Namespace,
-    Output,
-    OutputFormat,
-    seconds_of,
-    show,
-    tell,
+from ballast.cli import live
+from ballast.cli.options import Output, OutputFormat, seconds_of, show, tell
+from ballast.decide.settings import (
+    MAX_OVERRIDE_DAYS,
+    PARSERS,
+    BadSetting,
+    is_too_long,
+    nearest_key,
+    parse,
 )
+from ballast.discovery.configmaps import with_masked_servers
+from ballast.discovery.credentials import with_stand_ins
+from ballast.kube.api import Api
 from ballast.model.messages import BadInput, BallastError, quoted, timestamp
 from ballast.model.names import PREFIX
 from ballast.model.policy import PolicySpec
 from ballast.model.report import ClusterReport, Report, Restriction
 from ballast.model.settings import Override
+from ballast.model.stored import OVERRIDES
+from ballast.views.report import HOLD_EXPLANATIONS
 from ballast.views.text import table
-
-if TYPE_CHECKING:
-    from ballast.kube.api import Api
 
 _MAX_REASON_LENGTH = 200
 
@@ -38,8 +40,6 @@ def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float)
 
     The bare word `hold` stands for a hold until the time `end`.
     """
-    from ballast.decide.settings import PARSERS, BadSetting, nearest_key, parse
-
     values: dict[str, str] = {}
     for word in words:
         key, equals, text = word.partition("=")
@@ -66,17 +66,12 @@ def assignments(words: Sequence[str], spec: PolicySpec, shards: int, end: float)
 
 def _in_force(stored: Sequence[Override] | None, now: float) -> list[Override]:
     """Return the overrides that have not expired, and do not last longer than is allowed."""
-    from ballast.decide.settings import is_too_long
-    from ballast.discovery.configmaps import with_masked_servers
-
     overrides = with_masked_servers(stored or ())
     return [each for each in overrides if each.expires_at > now and not is_too_long(each, now)]
 
 
 def _caveat(cluster: ClusterReport, keys: Collection[str], spec: PolicySpec, report: Report) -> str:
     """Say why the overrides of `keys` will not do what their author expects, or return ""."""
-    from ballast.views.report import HOLD_EXPLANATIONS
-
     enabling = cluster.hold is Restriction.UNMANAGED and "enabled" in keys
     if report.stale_cause:
         return f"warning: {report.staleness}"
@@ -96,27 +91,20 @@ def _table(overrides: Sequence[Override]) -> str:
     return table(header, rows) if rows else "No overrides are in force."
 
 
-def override(
+async def override(
+    api: Api,
     cluster: Annotated[
-        str | None, typer.Argument(help="A cluster's name, server or Secret. None lists them all.")
+        str | None, Argument(help="A cluster's name, server or Secret. None lists them all.")
     ] = None,
     settings: Annotated[
-        list[str] | None, typer.Argument(help="KEY=VALUE, as in the annotations, or `hold`.")
+        list[str] | None, Argument(help="KEY=VALUE, as in the annotations, or `hold`.")
     ] = None,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
     output: Output = OutputFormat.TABLE,
-    duration: Annotated[str, typer.Option("--for", help="When it expires.", metavar="TIME")] = "1h",
-    reason: Annotated[str, typer.Option(help="Why, for whoever reads `explain`.")] = "",
-    clear: Annotated[bool, typer.Option("--clear", help="Remove its overrides.")] = False,
+    duration: Annotated[str, Option("--for", help="When it expires.", metavar="TIME")] = "1h",
+    reason: Annotated[str, Option(help="Why, for whoever reads `explain`.")] = "",
+    clear: Annotated[bool, Option("--clear", help="Remove its overrides.")] = False,
 ) -> None:
     """Override a cluster's settings for a while, without editing its Secret."""
-    from ballast.cli import live
-    from ballast.decide.settings import MAX_OVERRIDE_DAYS
-    from ballast.discovery.credentials import with_stand_ins
-    from ballast.model.stored import OVERRIDES
-
     if clear and (cluster is None or settings):
         raise BadInput("--clear takes a cluster and no settings.")
     if len(reason) > _MAX_REASON_LENGTH:
@@ -124,41 +112,30 @@ def override(
     now = time.time()
     end = round(now + seconds_of(duration, "--for", MAX_OVERRIDE_DAYS))
 
-    async def work(api: "Api") -> list[Override]:
-        spec = await live.read_spec(api)
-        if settings and not spec.discovery.allow_overrides:
-            raise BallastError(
-                "overrides are off. Set spec.discovery.allowOverrides in the policy."
-            )
-        server = None
-        if cluster is not None:
-            report = await live.read_plan(api)
-            found = live.find_cluster(report, cluster)
-            server = found.server
-        if server and (settings or clear):
-            values = assignments(settings or (), spec, len(report.shards), end)
-            added = [Override(server, key, text, end, reason) for key, text in values.items()]
+    spec = await live.read_spec(api)
+    if settings and not spec.discovery.allow_overrides:
+        raise BallastError("overrides are off. Set spec.discovery.allowOverrides in the policy.")
+    server = None
+    if cluster is not None:
+        report = await live.read_plan(api)
+        found = live.find_cluster(report, cluster)
+        server = found.server
+    if server and (settings or clear):
+        values = assignments(settings or (), spec, len(report.shards), end)
+        added = [Override(server, key, text, end, reason) for key, text in values.items()]
 
-            def change(before: tuple[Override, ...] | None) -> tuple[Override, ...]:
-                current = _in_force(before, now)
-                # An earlier release stored a digest where the server now has a stand-in.
-                labels = found.secrets or [""]
-                its_own = [
-                    o
-                    for o in current
-                    if server in (with_stand_ins(o.server, each) for each in labels)
-                ]
-                kept = [o for o in current if not (o in its_own and (clear or o.key in values))]
-                return (*kept, *added)
+        def stays(old: Override) -> bool:
+            # An earlier release stored a digest where the server now has a stand-in.
+            servers = (with_stand_ins(old.server, each) for each in found.secrets or [""])
+            return server not in servers or not (clear or old.key in values)
 
-            await live.update_stored(api, OVERRIDES, change)
-            if values and (caveat := _caveat(found, values, spec, report)):
-                tell(caveat)
-        overrides, _ = await live.read_stored(api, OVERRIDES)
-        listed = [each for each in _in_force(overrides, now) if server in (None, each.server)]
-        if listed and not spec.discovery.allow_overrides:
-            tell("These are ignored, since spec.discovery.allowOverrides is off in the policy.")
-        return listed
-
-    overrides = live.with_api(kubeconfig, context, namespace, work)
-    show(output, {"overrides": overrides}, lambda: _table(overrides))
+        await live.update_stored(
+            api, OVERRIDES, lambda before: (*filter(stays, _in_force(before, now)), *added)
+        )
+        if values and (caveat := _caveat(found, values, spec, report)):
+            tell(caveat)
+    stored, _ = await live.read_stored(api, OVERRIDES)
+    listed = [each for each in _in_force(stored, now) if server in (None, each.server)]
+    if listed and not spec.discovery.allow_overrides:
+        tell("These are ignored, since spec.discovery.allowOverrides is off in the policy.")
+    show(output, {"overrides": listed}, lambda: _table(listed))

@@ -6,29 +6,37 @@ nudges. Last, it gives up its claim on the shard count. It makes these writes it
 operator may be uninstalled by now. A run that was interrupted can simply be repeated.
 """
 
+import asyncio
 import sys
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
 from msgspec.structs import replace
+from typer import Option, confirm
 
-from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
+from ballast.cli import live
+from ballast.cli.live import ATTEMPTS, with_api
+from ballast.cli.options import Output, OutputFormat, show, tell
+from ballast.decide.argocd import written_shard
+from ballast.decide.handover import MAX_RENUDGES, NUDGE_DELAY_SECONDS, to_nudge
+from ballast.decide.inputs import Halt
+from ballast.discovery.inventory import ARGO_RESOURCE, SECRET, STATEFULSET, Inventory
+from ballast.kube.api import Api, ApiError
+from ballast.kube.watches import read_once
+from ballast.kube.writes import Writer
+from ballast.model.history import Entry, Happened, History
 from ballast.model.messages import BadInput, BallastError, counted, some
-from ballast.model.names import API_VERSION, REPLICAS_VARIABLE
+from ballast.model.names import API_VERSION, REPLICAS_VARIABLE, Access
+from ballast.model.objects import Workload
 from ballast.model.policy import Mode, Moves
 from ballast.model.problems import Cause
 from ballast.model.state import State
-from ballast.model.stored import STATE
+from ballast.model.stored import HISTORY, STATE
 from ballast.views.text import table
-
-if TYPE_CHECKING:
-    from ballast.discovery.inventory import Inventory
-    from ballast.kube.api import Api
-    from ballast.model.objects import Workload
-    from ballast.whatif.release import Release
+from ballast.whatif.release import Release, moves_home, plan_release, still_shared
 
 # Each Application that comes home makes the home pod compare it.
 _SECONDS_BETWEEN_APPLICATIONS = 0.05
@@ -39,37 +47,29 @@ _SYNC_WAIT_STEP_SECONDS = 10
 
 
 def release(
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
+    access: Access,
     output: Output = OutputFormat.TABLE,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would move.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, on a terminal.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show what would move.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask, on a terminal.")] = False,
     max_moves: Annotated[
-        int | None, typer.Option(help="Moves in each interval. Default: the policy's.", min=1)
+        int | None, Option(help="Moves in each interval. Default: the policy's.", min=1)
     ] = None,
     interval: Annotated[
-        int | None, typer.Option(help="The interval in seconds. Default: the policy's.", min=0)
+        int | None, Option(help="The interval in seconds. Default: the policy's.", min=0)
     ] = None,
     shards: Annotated[
-        int | None, typer.Option(help="The shard count, if it cannot be found.", min=1, max=1000)
+        int | None, Option(help="The shard count, if it cannot be found.", min=1, max=1000)
     ] = None,
     split: Annotated[
-        bool, typer.Option("--split", help="Only bring shared clusters' Applications home.")
+        bool, Option("--split", help="Only bring shared clusters' Applications home.")
     ] = False,
 ) -> None:
     """Remove the shards that Ballast wrote, and let Argo CD place those clusters again."""
-    from ballast.cli import live
-    from ballast.decide.inputs import Halt
-    from ballast.kube.watches import read_once
-    from ballast.whatif.release import plan_release
-
-    with_api = partial(live.with_api, kubeconfig, context, namespace)
-    inventory = with_api(read_once)
+    inventory = with_api(access, read_once)
     snapshot = inventory.snapshot()
     if snapshot.halt:
         raise BallastError(str(snapshot.halt))
-    was_shared = _unshare(inventory, dry_run, yes, with_api)
+    was_shared = _unshare(access, inventory, dry_run, yes)
     if split:
         if not was_shared:
             tell("No Application is shared.")
@@ -84,9 +84,13 @@ def release(
     document = {"apiVersion": API_VERSION, "kind": "Release", "algorithm": algorithm}
     show(output, {**document, "releases": releases}, lambda: _table(releases, algorithm))
     sys.stdout.flush()
+    elsewhere = {each.server for each in releases}.union(still_shared(snapshot))
+    others = (each for each in snapshot.clusters if each.server not in elsewhere)
+    if names := [each.name for each in others if written_shard(each) is not None]:
+        tell(f"note: the shard of {some(names)} stays, since it was not written by Ballast.")
     if dry_run:
         return
-    with_api(_refuse_while_in_force)
+    with_api(access, _refuse_while_in_force)
     _check_destinations(releases)
     if releases:
         _confirm("Remove these values?", yes)
@@ -94,9 +98,9 @@ def release(
         budget = max_moves or moves.max_per_interval or Moves().max_per_interval
         pause = moves.interval_seconds if interval is None else interval
         paced = replace(moves, max_per_interval=budget, interval_seconds=pause)
-        with_api(lambda api: _carry_out(api, releases, paced))
+        with_api(access, lambda api: _carry_out(api, releases, paced))
     if snapshot.controller and snapshot.controller.workload.ref.kind == "StatefulSet":
-        with_api(partial(_give_back_count, snapshot.controller.workload))
+        with_api(access, partial(_give_back_count, snapshot.controller.workload))
 
 
 def _confirm(question: str, yes: bool) -> None:
@@ -105,28 +109,21 @@ def _confirm(question: str, yes: bool) -> None:
     Call this outside the event loop, where Ctrl-C still interrupts the prompt.
     """
     if sys.stdin.isatty() and not yes:
-        typer.confirm(question, abort=True, err=True)
+        confirm(question, abort=True, err=True)
 
 
-def _unshare(
-    inventory: "Inventory",
-    dry_run: bool,
-    yes: bool,
-    with_api: Callable[[Callable[["Api"], Awaitable[None]]], object],
-) -> bool:
+def _unshare(access: Access, inventory: Inventory, dry_run: bool, yes: bool) -> bool:
     """Bring shared Applications home, and return whether anything was shared.
 
     The Applications' owner annotations must be removed before the sidecar is.
     """
-    from ballast.whatif.release import still_shared
-
     snapshot = inventory.snapshot()
     away = inventory.apps.annotated()
     if away:
         tell(f"Shared clusters have {counted(len(away), 'Application')} to bring home.")
         if not dry_run:
             _confirm("Bring them home?", yes)
-            with_api(_bring_home)
+            with_api(access, _bring_home)
     shared = still_shared(snapshot)
     if names := [each.name for each in snapshot.clusters if each.server in shared]:
         when = "After that" if away and dry_run else "Now"
@@ -134,20 +131,12 @@ def _unshare(
     return bool(away or names)
 
 
-async def _bring_home(api: "Api") -> None:
+async def _bring_home(api: Api) -> None:
     """Remove the owner annotation of every Application, reading them again until none is left.
 
     One that is syncing or being deleted is waited for. The wait fails once nothing has moved for
     the policy's `moves.syncWaitSeconds`.
     """
-    import asyncio
-
-    from ballast.cli import live
-    from ballast.kube.api import ApiError
-    from ballast.kube.watches import read_once
-    from ballast.kube.writes import Writer
-    from ballast.whatif.release import moves_home
-
     policy = await live.read_policy(api)
     if policy and policy.spec.split and policy.spec.mode is Mode.APPLY and await live.leader(api):
         raise BallastError("the operator would share them again. First remove spec.split.")
@@ -180,7 +169,7 @@ async def _bring_home(api: "Api") -> None:
     tell(f"Brought {counted(moved, 'Application')} home.")
 
 
-def _table(releases: Sequence["Release"], algorithm: str) -> str:
+def _table(releases: Sequence[Release], algorithm: str) -> str:
     """Return a table of the clusters that would move, and a summary of the whole release."""
     moving = [each for each in releases if each.moves]
     apps = counted(sum(each.apps for each in moving), "Application")
@@ -195,7 +184,7 @@ def _table(releases: Sequence["Release"], algorithm: str) -> str:
     return f"{listed}\n\n{summary}" if moving else summary
 
 
-def _check_destinations(releases: Sequence["Release"]) -> None:
+def _check_destinations(releases: Sequence[Release]) -> None:
     """Raise if a released cluster could land on a pod that is missing or not ready."""
     if orphans := [each.name for each in releases if each.to is None]:
         raise BallastError(
@@ -209,10 +198,8 @@ def _check_destinations(releases: Sequence["Release"]) -> None:
         )
 
 
-async def _refuse_while_in_force(api: "Api") -> None:
+async def _refuse_while_in_force(api: Api) -> None:
     """Raise if an operator is running with a policy in Apply mode."""
-    from ballast.cli import live
-
     policy = await live.read_policy(api)
     if policy and policy.spec.mode is Mode.APPLY and await live.leader(api):
         raise BallastError(
@@ -221,13 +208,8 @@ async def _refuse_while_in_force(api: "Api") -> None:
         )
 
 
-async def _carry_out(api: "Api", releases: Sequence["Release"], moves: Moves) -> None:
+async def _carry_out(api: Api, releases: Sequence[Release], moves: Moves) -> None:
     """Release the clusters in batches, each with as many moves as the budget allows."""
-    import asyncio
-
-    from ballast.cli import live
-    from ballast.kube.watches import read_once
-
     done: set[str] = set()
     left, moved_at = list(releases), time.monotonic()
     try:
@@ -242,6 +224,7 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], moves: Moves) ->
                 left.remove(each)
                 if any([await _remove_shard(api, name, each.values) for name in each.secrets]):
                     done.add(each.server)
+                    await _add_to_history(api, each)
                 else:
                     tell(f"Left {each.name} alone: its shard has changed meanwhile.")
                 await asyncio.sleep(_SECONDS_BETWEEN_CLUSTERS)
@@ -263,16 +246,17 @@ async def _carry_out(api: "Api", releases: Sequence["Release"], moves: Moves) ->
         tell(f"Released {counted(len(done), 'cluster')}.")
 
 
-async def _nudge(api: "Api", servers: Sequence[str]) -> None:
+async def _add_to_history(api: Api, each: Release) -> None:
+    """Write the move down, if it is one, and if there is a history that the user may add to."""
+    at, to = api.last_answered_at(), None if each.guessed else each.to
+    entry = Entry(at, Happened.MOVED, each.name, each.server, each.apps, each.source, to, "Release")
+    with suppress(BallastError):
+        if each.moves and (await live.read_stored(api, HISTORY))[0]:
+            await live.update_stored(api, HISTORY, lambda old: (old or History()).with_entry(entry))
+
+
+async def _nudge(api: Api, servers: Sequence[str]) -> None:
     """Refresh these clusters' Applications, and again any that their former pods then spoil."""
-    import asyncio
-
-    from ballast.cli import live
-    from ballast.decide.handover import MAX_RENUDGES, NUDGE_DELAY_SECONDS, to_nudge
-    from ballast.kube.api import ApiError
-    from ballast.kube.watches import read_once
-    from ballast.kube.writes import Writer
-
     since = api.last_answered_at() + 1
     for turn in range(1 + MAX_RENUDGES if servers else 0):
         await asyncio.sleep(NUDGE_DELAY_SECONDS)
@@ -291,11 +275,8 @@ async def _nudge(api: "Api", servers: Sequence[str]) -> None:
                     return
 
 
-async def _give_back_count(workload: "Workload", api: "Api") -> None:
+async def _give_back_count(workload: Workload, api: Api) -> None:
     """Remove Ballast from the controller's field managers, so that Helm may set the count again."""
-    from ballast.cli import live
-    from ballast.discovery.inventory import ARGO_RESOURCE, STATEFULSET
-
     kind, name = (
         (ARGO_RESOURCE, workload.owner) if workload.owner else (STATEFULSET, workload.ref.name)
     )
@@ -303,16 +284,11 @@ async def _give_back_count(workload: "Workload", api: "Api") -> None:
         tell(f"Gave up the shard count of {kind.name} {name}, so an upgrade may set it again.")
 
 
-async def _remove_shard(api: "Api", name: str, values: Sequence[int | None]) -> bool:
+async def _remove_shard(api: Api, name: str, values: Sequence[int | None]) -> bool:
     """Remove a Secret's `data.shard` if it is still one of `values`, and return whether it was.
 
     A paced release takes long, so the Secret may have changed since it was listed.
     """
-    from ballast.cli.live import ATTEMPTS
-    from ballast.discovery.inventory import SECRET
-    from ballast.kube.api import ApiError
-    from ballast.kube.writes import Writer
-
     for _ in range(ATTEMPTS):
         if not (raw := await api.find(api.path(SECRET, name))):
             return False

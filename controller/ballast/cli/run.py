@@ -13,10 +13,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Option
 
-from ballast.cli.options import Context, Kubeconfig, Namespace
 from ballast.model.messages import BadInput
+from ballast.model.names import Access
 from ballast.model.sharing import parse_sharings
 from ballast.views.text import printable
 
@@ -69,32 +69,26 @@ def _address(flag: str, text: str) -> tuple[str, int]:
 
 
 def run(
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
+    access: Access,
     listen: Annotated[
-        str, typer.Option(help="Where to serve HTTP. :PORT is every address.", metavar="HOST:PORT")
+        str, Option(help="Where to serve HTTP. :PORT is every address.", metavar="HOST:PORT")
     ] = "127.0.0.1:8080",
     dns_listen: Annotated[
-        str | None, typer.Option(help="Where to serve DNS. Off without it.", metavar="HOST:PORT")
+        str | None, Option(help="Where to serve DNS. Off without it.", metavar="HOST:PORT")
     ] = None,
-    dns_zone: Annotated[str, typer.Option(help="The DNS zone.", metavar="NAME")] = (
-        "ballast.internal"
-    ),
+    dns_zone: Annotated[str, Option(help="The DNS zone.", metavar="NAME")] = ("ballast.internal"),
     dns_weight_scale: Annotated[
-        int, typer.Option(help="Multiplies SRV weights. Use 256 for HAProxy.", min=1, max=65535)
+        int, Option(help="Multiplies SRV weights. Use 256 for HAProxy.", min=1, max=65535)
     ] = 1,
     identity: Annotated[
         str | None,
-        typer.Option(help="This replica's name in the Lease. Must be unique.", metavar="NAME"),
+        Option(help="This replica's name in the Lease. Must be unique.", metavar="NAME"),
     ] = None,
     lease_seconds: Annotated[
-        int, typer.Option(help="How long a silent leader keeps the Lease.", min=2, max=600)
+        int, Option(help="How long a silent leader keeps the Lease.", min=2, max=600)
     ] = 15,
-    log_level: Annotated[
-        _LogLevel, typer.Option(help="The least that is logged.")
-    ] = _LogLevel.INFO,
-    log_format: Annotated[_LogFormat, typer.Option(help="The log's format.")] = _LogFormat.TEXT,
+    log_level: Annotated[_LogLevel, Option(help="The least that is logged.")] = _LogLevel.INFO,
+    log_format: Annotated[_LogFormat, Option(help="The log's format.")] = _LogFormat.TEXT,
 ) -> None:
     """Run the operator for one Argo CD namespace."""
     import asyncio
@@ -102,7 +96,6 @@ def run(
     import dns.exception
     import dns.name
 
-    from ballast.kube.config import Access
     from ballast.operator.process import Options, operate
 
     try:
@@ -110,7 +103,7 @@ def run(
     except dns.exception.DNSException as error:
         raise BadInput(f"--dns-zone {dns_zone!r} is no domain name: {error}") from None
     options = Options(
-        access=Access(kubeconfig, context, namespace),
+        access=access,
         listen=_address("--listen", listen),
         dns_listen=_address("--dns-listen", dns_listen) if dns_listen else None,
         dns_zone=zone,
@@ -133,31 +126,25 @@ def _ordinal() -> int:
 def sidecar(
     directory: Annotated[
         Path,
-        typer.Option("--dir", metavar="DIR", help="Where to write the controller's kubeconfig."),
+        Option("--dir", metavar="DIR", help="Where to write the controller's kubeconfig."),
     ],
     split: Annotated[
         list[str],
-        typer.Option(
+        Option(
             metavar="NAME=SERVER@0,1,2", help="A cluster and its shards, home first. Repeatable."
         ),
     ],
     shard: Annotated[
         int | None,
-        typer.Option(
-            min=0, metavar="N", help="This pod's shard. Default: the host name's ordinal."
-        ),
+        Option(min=0, metavar="N", help="This pod's shard. Default: the host name's ordinal."),
     ] = None,
     kubeconfig: Annotated[
         Path | None,
-        typer.Option(
-            metavar="FILE", help="Has the API server's address and CA. Default: the pod's."
-        ),
+        Option(metavar="FILE", help="Has the API server's address and CA. Default: the pod's."),
     ] = None,
     listen: Annotated[
         str | None,
-        typer.Option(
-            metavar="HOST:PORT", help="Where to serve /healthz and /metrics. Off without it."
-        ),
+        Option(metavar="HOST:PORT", help="Where to serve /healthz and /metrics. Off without it."),
     ] = None,
 ) -> None:
     """Experimental: run beside a controller pod, so that shards can share one cluster."""
@@ -178,7 +165,7 @@ def sidecar(
 
 def demo(
     keep: Annotated[
-        bool, typer.Option("--keep", help="Stay up afterwards, to explore, until Ctrl-C.")
+        bool, Option("--keep", help="Stay up afterwards, to explore, until Ctrl-C.")
     ] = False,
 ) -> None:
     """Watch the operator balance a fleet on a throwaway local control plane."""

@@ -1,17 +1,19 @@
 """`ballast status` and `ballast explain`, which print the report that the operator has stored."""
 
+import asyncio
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
-import typer
+from typer import Argument, Option
 
-from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
+from ballast.cli import live
+from ballast.cli.options import Output, OutputFormat, show, tell
+from ballast.kube.api import Api
 from ballast.model.report import Report
-
-if TYPE_CHECKING:
-    from ballast.kube.api import Api
+from ballast.views.report import cluster_document, explanation, overview, report_document
+from ballast.views.tables import spread, spread_table
 
 _WATCH_SECONDS = 1
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -25,9 +27,6 @@ def _separator(output: OutputFormat) -> str:
 
 
 def _print(report: Report, leader: str | None, output: OutputFormat, signals: bool) -> None:
-    from ballast.views.report import overview, report_document
-    from ballast.views.tables import spread, spread_table
-
     document = report_document(report, leader)
     text = overview(report, leader, time.time())
     if signals:
@@ -39,47 +38,33 @@ def _print(report: Report, leader: str | None, output: OutputFormat, signals: bo
     sys.stdout.flush()
 
 
-def status(
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
+async def status(
+    api: Api,
     output: Output = OutputFormat.TABLE,
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Print it at each change.")] = False,
+    watch: Annotated[bool, Option("--watch", "-w", help="Print it at each change.")] = False,
     signals: Annotated[
-        bool, typer.Option("--signals", help="Also show how evenly each load signal is spread.")
+        bool, Option("--signals", help="Also show how evenly each load signal is spread.")
     ] = False,
 ) -> None:
     """Show the shards, what is pending and why, and any problems."""
-    import asyncio
-
-    from ballast.cli import live
-
-    async def follow(api: "Api") -> None:
-        shown = await live.read_report(api)
-        _print(*shown, output, signals)
-        while watch:
-            await asyncio.sleep(_WATCH_SECONDS)
-            current = await live.retrying(lambda: live.read_report(api))
-            if current != shown:
-                shown = current
-                print(_separator(output), end="")
-                _print(*shown, output, signals)
-
-    live.with_api(kubeconfig, context, namespace, follow)
+    shown = await live.read_report(api)
+    _print(*shown, output, signals)
+    while watch:
+        await asyncio.sleep(_WATCH_SECONDS)
+        current = await live.retrying(lambda: live.read_report(api))
+        if current != shown:
+            shown = current
+            print(_separator(output), end="")
+            _print(*shown, output, signals)
 
 
-def explain(
-    cluster: Annotated[str, typer.Argument(help="A cluster's name, server URL or Secret.")],
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
+async def explain(
+    api: Api,
+    cluster: Annotated[str, Argument(help="A cluster's name, server URL or Secret.")],
     output: Output = OutputFormat.TABLE,
 ) -> None:
     """Say where a cluster runs, where it should, and what stands in the way."""
-    from ballast.cli import live
-    from ballast.views.report import cluster_document, explanation
-
-    report = live.with_api(kubeconfig, context, namespace, live.read_plan)
+    report = await live.read_plan(api)
     found = live.find_cluster(report, cluster)
     if report.stale:
         tell(f"warning: {report.staleness}")

@@ -2,29 +2,32 @@
 
 import contextlib
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
-import typer
+from typer import Option
 
-from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
+from ballast.cli import live
+from ballast.cli.options import Output, OutputFormat, show, tell
+from ballast.decide import decide
+from ballast.discovery.activity import FIRST_INTERVALS
+from ballast.discovery.argo_settings import GENERAL
+from ballast.discovery.credentials import has_credential
+from ballast.discovery.inventory import CONFIGMAP, POD
+from ballast.discovery.logs import read_log
+from ballast.kube.api import Api, ApiError
 from ballast.model.messages import BadInput, BallastError
 from ballast.model.report import Report
 from ballast.model.top import Burden, Evidence, Order, Top
-
-if TYPE_CHECKING:
-    from ballast.kube.api import Api
+from ballast.views.top import top_text
+from ballast.whatif.survey import as_if_installed
+from ballast.whatif.top import make_top
 
 _LOG_QUERY = "sinceSeconds=120&tailLines=3000&limitBytes=8000000"
 
 
-async def _read_report(api: "Api") -> tuple[Report, str]:
+async def _read_report(api: Api) -> tuple[Report, str]:
     """Return a report with the pods' activity, and whether it is from the Report or the Pods."""
-    from ballast.cli import live
-    from ballast.decide import decide
-    from ballast.discovery.activity import FIRST_INTERVALS
-    from ballast.whatif.survey import as_if_installed
-
     with contextlib.suppress(BallastError):
         report, _ = await live.read_report(api)
         if not report.stale and any(shard.activity for shard in report.shards):
@@ -38,14 +41,8 @@ async def _read_report(api: "Api") -> tuple[Report, str]:
     return report, "Pods"
 
 
-async def _read_evidence(api: "Api", report: Report, first: Top) -> Evidence:
+async def _read_evidence(api: Api, report: Report, first: Top) -> Evidence:
     """Return argocd-cm, and the logs of the pods that loop, as far as the user may read them."""
-    from ballast.discovery.argo_settings import GENERAL
-    from ballast.discovery.credentials import has_credential
-    from ballast.discovery.inventory import CONFIGMAP, POD
-    from ballast.discovery.logs import read_log
-    from ballast.kube.api import ApiError
-
     settings, logs = None, {}
     with contextlib.suppress(ApiError):
         settings = msgspec.json.decode(await api.get(api.path(CONFIGMAP, GENERAL))).get("data", {})
@@ -60,29 +57,19 @@ async def _read_evidence(api: "Api", report: Report, first: Top) -> Evidence:
     return Evidence(settings, logs)
 
 
-def top(
-    by: Annotated[Order, typer.Option("--by", help="What the largest has most of.")] = Order.MEMORY,
+async def top(
+    api: Api,
+    by: Annotated[Order, Option("--by", help="What the largest has most of.")] = Order.MEMORY,
     shard: Annotated[
-        int | None, typer.Option("--shard", min=0, metavar="N", help="Only this shard.")
+        int | None, Option("--shard", min=0, metavar="N", help="Only this shard.")
     ] = None,
     output: Output = OutputFormat.TABLE,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
 ) -> None:
     """Show what each pod's load is made of, and what would lighten it. Changes nothing."""
-    from ballast.cli import live
-    from ballast.views.top import top_text
-    from ballast.whatif.top import make_top
-
-    async def work(api: "Api") -> Top:
-        report, source = await _read_report(api)
-        if shard is not None and shard >= len(report.shards):
-            raise BadInput(f"there is no shard {shard}. The last is {len(report.shards) - 1}.")
-        result = make_top(report, source, by, shard, Evidence())
-        if result.findings:
-            result = make_top(report, source, by, shard, await _read_evidence(api, report, result))
-        return result
-
-    result = live.with_api(kubeconfig, context, namespace, work)
+    report, source = await _read_report(api)
+    if shard is not None and shard >= len(report.shards):
+        raise BadInput(f"there is no shard {shard}. The last is {len(report.shards) - 1}.")
+    result = make_top(report, source, by, shard, Evidence())
+    if result.findings:
+        result = make_top(report, source, by, shard, await _read_evidence(api, report, result))
     show(output, result, lambda: top_text(result, by))

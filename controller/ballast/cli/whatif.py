@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-import typer
 from msgspec.structs import replace
+from typer import Argument, Exit, Option
 
 from ballast import __version__
-from ballast.cli.options import Context, Kubeconfig, Namespace, Output, OutputFormat, show, tell
+from ballast.cli.options import Output, OutputFormat, show, tell
 from ballast.decide.targets import Targets
 from ballast.files.contents import read
 from ballast.files.documents import MAX_BYTES
@@ -22,6 +22,7 @@ from ballast.files.fleet import anonymized
 from ballast.files.listings import Listing
 from ballast.model.fleet import Fleet, Plan, Strategy
 from ballast.model.messages import BadInput, counted
+from ballast.model.names import Access
 from ballast.model.placement import MAX_SHARDS
 from ballast.model.signals import Signals
 from ballast.model.snapshot import Snapshot
@@ -36,8 +37,8 @@ from ballast.whatif.survey import survey
 
 MOST_WARNINGS = 10
 
-_file_argument = partial(typer.Argument, metavar="[FILE]", show_default=False)
-_number_option = partial(typer.Option, metavar="N")
+_file_argument = partial(Argument, metavar="[FILE]", show_default=False)
+_number_option = partial(Option, metavar="N")
 
 File = Annotated[
     str | None,
@@ -56,7 +57,7 @@ MaxLoadPercent = Annotated[
     _number_option(min=100, max=1000, help="What if the bound were N% of a shard's fair share."),
 ]
 IgnorePins = Annotated[
-    bool, typer.Option("--ignore-pins", help="Let pinned clusters move, hand-set shards included.")
+    bool, Option("--ignore-pins", help="Let pinned clusters move, hand-set shards included.")
 ]
 
 
@@ -77,18 +78,12 @@ def _contents_of(file: str) -> Iterator[Fleet | Listing | list[dict[str, Any]]]:
         raise BadInput(f"{'standard input' if file == '-' else file}: {error}") from None
 
 
-def _load(
-    file: str | None,
-    kubeconfig: str | None,
-    context: str | None,
-    namespace: str | None,
-    assumed_shards: int | None,
-) -> _Subject:
+def _load(file: str | None, access: Access, assumed_shards: int | None) -> _Subject:
     """Return the fleet in the file or, without one, in the live cluster."""
     if file is None:
         from ballast.cli.live import read_snapshot, with_api
 
-        return _discovered(with_api(kubeconfig, context, namespace, read_snapshot), assumed_shards)
+        return _discovered(with_api(access, read_snapshot), assumed_shards)
     with _contents_of(file) as found:
         if isinstance(found, Fleet):
             return _Subject(found)
@@ -99,7 +94,7 @@ def _load(
             return _Subject(fleet)
         from ballast.discovery.offline import snapshot_of
 
-        return _discovered(snapshot_of(found, namespace), assumed_shards)
+        return _discovered(snapshot_of(found, access.namespace), assumed_shards)
 
 
 def _what_if(
@@ -151,26 +146,24 @@ def _discovered(snapshot: Snapshot, assumed_shards: int | None) -> _Subject:
 
 
 def plan(
+    access: Access,
     file: File = None,
     shards: Shards = None,
     strategy: Annotated[
-        Strategy, typer.Option("--strategy", help="Who places the clusters.")
+        Strategy, Option("--strategy", help="Who places the clusters.")
     ] = Strategy.BALLAST,
     compare: Annotated[
-        bool, typer.Option("--compare", help="Set Ballast beside Argo CD's three algorithms.")
+        bool, Option("--compare", help="Set Ballast beside Argo CD's three algorithms.")
     ] = False,
     signals: Annotated[
-        bool, typer.Option("--signals", help="Show how evenly each measure of cost is spread.")
+        bool, Option("--signals", help="Show how evenly each measure of cost is spread.")
     ] = False,
     max_load_percent: MaxLoadPercent = None,
     ignore_pins: IgnorePins = False,
     output: Output = OutputFormat.TABLE,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
 ) -> None:
     """Show where each cluster would go, and what would move. Changes nothing."""
-    subject = _load(file, kubeconfig, context, namespace, shards)
+    subject = _load(file, access, shards)
     fleet, targets = _what_if(subject, shards, max_load_percent, ignore_pins)
     result = whatif.make_plan(fleet, strategy, shards, targets)
     if compare:
@@ -198,9 +191,10 @@ def _show_with_signals(output: OutputFormat, fleet: Fleet, result: Plan) -> None
 
 
 def snapshot(
+    access: Access,
     file: File = None,
     anonymize: Annotated[
-        bool, typer.Option("--anonymize", help="Replace names, servers, groups and namespaces.")
+        bool, Option("--anonymize", help="Replace names, servers, groups and namespaces.")
     ] = False,
     shards: Annotated[
         int | None,
@@ -209,49 +203,44 @@ def snapshot(
         ),
     ] = None,
     output: Output = OutputFormat.YAML,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
 ) -> None:
     """Print the fleet as a Fleet file, which holds no credentials."""
-    fleet = _load(file, kubeconfig, context, namespace, shards).fleet
+    fleet = _load(file, access, shards).fleet
     if anonymize:
         fleet = anonymized(fleet)
     show(output, fleet, lambda: fleet_table(fleet))
 
 
 def simulate(
+    access: Access,
     file: Annotated[
         str | None, _file_argument(help="A Fleet file or kubectl's output; - is standard input.")
     ] = None,
     shape: Annotated[
         Shape | None,
-        typer.Option("--shape", help="A built-in fleet. Default, without FILE or --live: tiered."),
+        Option("--shape", help="A built-in fleet. Default, without FILE or --live: tiered."),
     ] = None,
-    live: Annotated[bool, typer.Option("--live", help="Start from the live fleet.")] = False,
+    live: Annotated[bool, Option("--live", help="Start from the live fleet.")] = False,
     seed: Annotated[int, _number_option(min=0, help="The first run's seed.")] = 1,
     runs: Annotated[int, _number_option(min=1, max=1000, help="Histories to replay.")] = 3,
     drift_steps: Annotated[
         int, _number_option(min=0, max=1000, help="Steps in which sizes wander.")
     ] = 20,
     svg: Annotated[
-        Path | None, typer.Option("--svg", metavar="FILE", help="Also draw a chart in this file.")
+        Path | None, Option("--svg", metavar="FILE", help="Also draw a chart in this file.")
     ] = None,
     shards: Shards = None,
     max_load_percent: MaxLoadPercent = None,
     ignore_pins: IgnorePins = False,
     output: Output = OutputFormat.TABLE,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
 ) -> None:
     """Replay seeded changes of shards, clusters and Applications under every strategy."""
-    live = live or (file is None and any((kubeconfig, context, namespace)))
+    live = live or (file is None and any(access))
     if sum([file is not None, shape is not None, live]) > 1:
         raise BadInput("give only one fleet: a FILE, a --shape or the live one")
     subject: Shape | Fleet = shape or Shape.TIERED
     if live or file is not None:
-        subject = _load(file, kubeconfig, context, namespace, shards).fleet
+        subject = _load(file, access, shards).fleet
 
     def adjust(fleet: Fleet) -> Fleet:
         fleet = _what_if(_Subject(fleet), shards, max_load_percent, ignore_pins).fleet
@@ -267,9 +256,8 @@ def simulate(
 
 
 def split(
-    cluster: Annotated[
-        str, typer.Argument(metavar="CLUSTER", help="The cluster's name or server URL.")
-    ],
+    access: Access,
+    cluster: Annotated[str, Argument(metavar="CLUSTER", help="The cluster's name or server URL.")],
     into: Annotated[
         int | None, _number_option(min=2, max=100, help="Divide it into N aliases, by namespace.")
     ] = None,
@@ -277,23 +265,18 @@ def split(
     shards: Shards = None,
     ignore_pins: IgnorePins = False,
     output: Output = OutputFormat.TABLE,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
     members: Annotated[
         str | None,
-        typer.Option(
-            metavar="0,1,2", help="The shards that share it, home first. Default: all usable."
-        ),
+        Option(metavar="0,1,2", help="The shards that share it, home first. Default: all usable."),
     ] = None,
     image: Annotated[
-        str, typer.Option(metavar="NAME", help="Ballast's image, for the sidecar.")
+        str, Option(metavar="NAME", help="Ballast's image, for the sidecar.")
     ] = f"argocd-ballast:{__version__}",
 ) -> None:
     """Show how shards could share one large cluster, or divide it into aliases. Changes nothing."""
     if members is not None and (into or not re.fullmatch(r"[0-9]{1,3}(, ?[0-9]{1,3})*", members)):
         raise BadInput("write --members as shard numbers, such as 0,1,2, and without --into")
-    subject = _load(file, kubeconfig, context, namespace, shards)
+    subject = _load(file, access, shards)
     fleet, targets = _what_if(subject, shards, None, ignore_pins)
     unsplit = whatif.make_plan(fleet, Strategy.BALLAST, shards, targets)
     if into is None:
@@ -305,11 +288,9 @@ def split(
 
 
 def doctor(
+    access: Access,
     file: KubectlFile = None,
     output: Output = OutputFormat.TABLE,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    namespace: Namespace = None,
 ) -> None:
     """Find what would keep Ballast from working, and how to mend it. Changes nothing."""
     from ballast.discovery.offline import snapshot_of
@@ -320,7 +301,7 @@ def doctor(
         from ballast.cli.examine import examine
         from ballast.cli.live import with_api
 
-        snapshot, live = with_api(kubeconfig, context, namespace, examine)
+        snapshot, live = with_api(access, examine)
     else:
         with _contents_of(file) as found:
             if not isinstance(found, list):
@@ -328,8 +309,8 @@ def doctor(
                     "it lists clusters, but not the controller or the Secrets. Give doctor "
                     "kubectl's output, or give this file to `ballast plan`"
                 )
-            snapshot, live = snapshot_of(found, namespace), LiveFacts()
-    shell = Shell(snapshot.namespace, context, kubeconfig)
+            snapshot, live = snapshot_of(found, access.namespace), LiveFacts()
+    shell = Shell(snapshot.namespace, access.context, access.kubeconfig)
     diagnosis = diagnose(snapshot, live, shell, time.time())
     show(output, diagnosis, lambda: diagnosis_text(diagnosis))
-    raise typer.Exit(0 if diagnosis.ok else 1)
+    raise Exit(0 if diagnosis.ok else 1)

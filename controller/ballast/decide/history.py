@@ -16,8 +16,6 @@ from ballast.model.history import MAX_ENTRIES, Entry, Happened
 from ballast.model.placement import Reason
 from ballast.model.state import Change, Health, PlanRecord, ShardRecord, Withdrawal
 
-_LONGEST_NAME, _LONGEST_TEXT = 100, 200
-
 
 def unrecorded_entries(assessment: Assessment, step: ResizeStep) -> tuple[Entry, ...]:
     """Return the entries to save: this decision's, after any that the history has yet to get."""
@@ -42,7 +40,7 @@ def _of_clusters(assessment: Assessment) -> Iterator[Entry]:
         if intent.hands_over and intent.change is not Change.ALIGN:
             yield _of_write(assessment, landed)
     for server in assessment.handovers.confirmed:
-        yield Entry(assessment.inputs.now, Happened.CONFIRMED, server=server[-_LONGEST_TEXT:])
+        yield Entry(assessment.inputs.now, Happened.CONFIRMED, server=server)
 
 
 def _of_write(assessment: Assessment, landed: Landed) -> Entry:
@@ -53,8 +51,8 @@ def _of_write(assessment: Assessment, landed: Landed) -> Entry:
     return Entry(
         at=intent.at,
         kind=kind or (Happened.FAILED_OVER if failed_over else Happened.MOVED),
-        cluster=landed.name[:_LONGEST_NAME],
-        server=landed.server[-_LONGEST_TEXT:],
+        cluster=landed.name,
+        server=landed.server,
         applications=landed.apps,
         source=None if intent.guessed or intent.change is Change.PLACE else intent.source,
         to=intent.to,
@@ -74,19 +72,16 @@ def _of_shards(assessment: Assessment) -> Iterator[Entry]:
             why = "Evicted" if record.evicted else "OutOfMemory"
             yield Entry(record.killed_at, Happened.KILLED, source=shard.number, reason=why)
         if record.health is Health.CRITICAL and before.health is not Health.CRITICAL:
-            detail = shard.detail[:_LONGEST_TEXT]
-            yield Entry(now, Happened.SHARD_DOWN, source=shard.number, reason=detail)
+            yield Entry(now, Happened.SHARD_DOWN, source=shard.number, reason=shard.detail)
         elif before.health is Health.CRITICAL and record.health is not Health.CRITICAL:
             yield Entry(now, Happened.SHARD_BACK, source=shard.number)
     if (count := assessment.topology.desired) != previous.desired and previous.desired:
-        ours = previous.resize if previous.resize and previous.resize.draining else None
-        ours = ours if ours and ours.to == count else None
-        why, plan = (
-            ("Asked" if assessment.inputs.spec.scaling.shards else "Recommended", ours.plan)
-            if ours
-            else ("SetByOthers", "")
-        )
-        yield Entry(now, Happened.RESIZED, source=previous.desired, to=count, reason=why, plan=plan)
+        entry = Entry(now, Happened.RESIZED, source=previous.desired, to=count)
+        if (ours := previous.resize) and ours.draining and ours.to == count:
+            why = "Asked" if assessment.inputs.spec.scaling.shards else "Recommended"
+            yield replace(entry, reason=why, plan=ours.plan)
+        else:
+            yield replace(entry, reason="SetByOthers")
 
 
 def _of_plans(
@@ -94,9 +89,7 @@ def _of_plans(
 ) -> Iterator[Entry]:
     before = inputs.previous.plan
     if withdrawn and withdrawn != inputs.previous.withdrawn:
-        cause = withdrawn.cause[:_LONGEST_TEXT]
-        yield Entry(inputs.now, Happened.WITHDRAWN, reason=cause, plan=withdrawn.id)
+        yield Entry(inputs.now, Happened.WITHDRAWN, reason=withdrawn.cause, plan=withdrawn.id)
     if plan and plan.approved != bool(before and before.id == plan.id and before.approved):
-        yield Entry(
-            inputs.now, Happened.APPROVED if plan.approved else Happened.REVOKED, plan=plan.id
-        )
+        kind = Happened.APPROVED if plan.approved else Happened.REVOKED
+        yield Entry(inputs.now, kind, plan=plan.id)

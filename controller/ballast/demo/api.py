@@ -124,30 +124,3 @@ class Client:
 def _decoded(answer: bytes) -> Json:
     document: Json = json.loads(answer)
     return document
-
-
-class Namespace:
-    """A Client's methods for one namespace, by plural and name: `get("pods", "web-0")`."""
-
-    def __init__(self, api: Client, namespace: str) -> None:
-        self.api = api
-        self.namespace = namespace
-
-    def path(self, plural: str, name: str = "") -> str:
-        return path_of(plural, name, self.namespace)
-
-    def get(self, plural: str, name: str) -> Json:
-        return self.api.get(self.path(plural, name))
-
-    def items(self, plural: str, **query: Any) -> list[Json]:
-        return self.api.items(self.path(plural), **query)
-
-    def create(self, plural: str, body: Json, **query: Any) -> Json:
-        return self.api.create(self.path(plural), body, **query)
-
-    def patch(self, plural: str, name: str, body: Json, **query: Any) -> Json:
-        return self.api.patch(self.path(plural, name), body, **query)
-
-    def delete(self, plural: str, name: str = "", **query: Any) -> None:
-        """Delete the named object if it exists or, without a name, all objects of the kind."""
-        self.api.delete(self.path(plural, name), **query)

@@ -10,27 +10,26 @@ import sys
 import tempfile
 import textwrap
 import time
-from collections import Counter
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+from statistics import mode
 
+from msgspec.structs import replace
 from rich.console import Console
 
-from ballast.decide.argocd import assign
-from ballast.demo.api import RequestFailed, in_parallel
-from ballast.demo.argocd import ArgoCD, StandInController, server_of, shard_policy, stateful_set
+from ballast.demo import argocd
+from ballast.demo.api import Client, RequestFailed, in_parallel, path_of
 from ballast.demo.binaries import KUBERNETES_VERSION, binary, cache_folder, find_binary
 from ballast.demo.control_plane import ControlPlane
-from ballast.demo.processes import BALLAST, LOOPBACK, Process, environment, free_port
-from ballast.model.memory import Costs
+from ballast.demo.processes import BALLAST, LOOPBACK, Process, free_port
+from ballast.discovery.workloads import PROGRAM
+from ballast.model.fleet import Fleet, FleetCluster, Strategy, Summary, Unlisted, new_fleet
 from ballast.model.messages import BallastError
-from ballast.model.names import LOCAL_SERVER, shard_configmap
-from ballast.model.placement import Algorithm, Registration
+from ballast.model.names import SECRET_TYPE_LABEL, shard_configmap
+from ballast.model.stored import REPORT
 from ballast.views.text import bar, table
-
-# The shard of each cluster, by the cluster's name.
-_Placement = Mapping[str, int]
+from ballast.whatif.plan import carried_out, compare, make_plan
 
 _CLUSTER_NAMES = """
     amsterdam bogota cairo chicago dallas dublin frankfurt jakarta lagos lima london madrid
@@ -40,6 +39,7 @@ _CLUSTER_NAMES = """
 _LARGE = (90, 72, 60, 48)
 _SMALL = (36, 30, 28, 25, 24, 22, 20, 18, 17, 16, 15, 14, 12, 11, 10, 9, 8, 6, 5, 4)
 
+_APPS = sum(_LARGE + _SMALL)
 _NAMESPACE = "argocd"
 _SHARDS = 3
 # The policy's `spec.moves`, much faster than the default.
@@ -48,84 +48,73 @@ _PACE = {"maxPerInterval": 2, "intervalSeconds": 1, "cooldownSeconds": 0, "settl
 _console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-class _Fleet:
-    """Creates the made-up clusters and Applications, and describes placements of them as text."""
+def _path(plural: str, name: str = "") -> str:
+    return path_of(plural, name, _NAMESPACE)
 
-    def __init__(self, argocd: ArgoCD, shards: int) -> None:
-        self._argocd = argocd
-        names = _CLUSTER_NAMES.split()
-        self._uids = {name: argocd.add_cluster(name)["metadata"]["uid"] for name in names}
-        self.apps = dict.fromkeys(names, 0)
-        # Argo CD's default algorithm hashes the Secrets' UIDs, which are random. So that every
-        # run is lopsided, the large clusters are chosen now, from those on the fullest shard.
-        placed = self.placed_by(Algorithm.LEGACY, shards)
-        crowded = Counter(placed.values()).most_common(1)[0][0]
-        large = [name for name in names if placed[name] == crowded][: len(_LARGE)]
-        small = [name for name in names if name not in large]
-        self.apps = dict(zip(large + small, _LARGE + _SMALL, strict=True))
-        self.total = sum(self.apps.values())
-        for name, count in self.apps.items():
-            argocd.add_apps(name, count)
 
-    def placed_by(self, algorithm: Algorithm, shards: int) -> _Placement:
-        """Return the shard that one of Argo CD's own algorithms gives each cluster."""
-        known = [Registration(server_of(n), uid, self.apps[n]) for n, uid in self._uids.items()]
-        placed = assign(algorithm, [Registration(LOCAL_SERVER, "", 0), *known], shards)
-        return {name: placed[server_of(name)] for name in self.apps}
-
-    def recorded(self) -> _Placement:
-        """Return the shard of each cluster whose Secret names one."""
-        return {name: n for name, n in self._argocd.shards().items() if isinstance(n, int)}
-
-    def bars(self, placed: _Placement, shards: int) -> str:
-        """Return a bar chart of each shard's Applications, with its clusters and memory."""
-        loads = self._loads(placed)
-        clusters = Counter(placed.values())
-        memory = self._memory(placed, shards)
-        # Every chart is scaled to the whole fleet, so that the charts can be compared.
-        return "\n".join(
-            f"shard {n}  {bar(loads[n], self.total, 20)} {loads[n]:4} apps {clusters[n]:3} clusters"
-            f"  {loads[n] * shards / self.total:4.0%} of fair  {memory[n]:4} MiB"
-            for n in range(shards)
-        )
-
-    def moves(self, before: _Placement, after: _Placement) -> str:
-        """Return a table of the clusters whose shard changed."""
-        rows = [
-            (name, self.apps[name], f"shard {before[name]} -> {after[name]}")
-            for name in self._moved(before, after)
+def _load_fleet(api: Client) -> Fleet:
+    """Create the made-up clusters and their Applications. Return them as Argo CD places them."""
+    clusters = []
+    for name in _CLUSTER_NAMES.split():
+        metadata = {"name": name, "labels": {SECRET_TYPE_LABEL: "cluster"}}
+        data = {"name": name, "server": argocd.server_of(name), "config": "{}"}
+        uid = api.create(_path("secrets"), {"metadata": metadata, "stringData": data})["metadata"][
+            "uid"
         ]
-        return table(("MOVED", "APPS", ""), rows, right=["APPS"])
+        clusters.append(FleetCluster(name=name, server=argocd.server_of(name), apps=0, uid=uid))
+    # Argo CD's algorithms also count the local cluster.
+    fleet = replace(new_fleet(_SHARDS, tuple(clusters)), unlisted=(Unlisted(""),))
+    # Its default algorithm hashes the Secrets' UIDs, which are random. So that every run is
+    # lopsided, the largest sizes go to the clusters of the fullest shard.
+    fleet = carried_out(fleet, make_plan(fleet, Strategy.LEGACY))
+    crowded = mode(each.shard for each in fleet.clusters)
+    large = [each for each in fleet.clusters if each.shard == crowded][: len(_LARGE)]
+    ordered = zip(
+        large + [c for c in fleet.clusters if c not in large], _LARGE + _SMALL, strict=True
+    )
+    sized = tuple(replace(each, apps=apps) for each, apps in ordered)
+    apps = (
+        argocd.application(f"{c.name}-{n}", {"server": c.server})
+        for c in sized
+        for n in range(c.apps)
+    )
+    in_parallel(partial(api.create, _path("applications")), apps)
+    return replace(fleet, clusters=sized)
 
-    def comparison(self, before: _Placement, after: _Placement, old: int, new: int) -> str:
-        """Return a table of what going from `old` to `new` shards costs under each algorithm."""
-        runs = {"Ballast": (before, after)}
-        for each in Algorithm:
-            runs[f"Argo CD {each}"] = (self.placed_by(each, old), self.placed_by(each, new))
-        rows = []
-        for title, (start, end) in runs.items():
-            moved = self._moved(start, end)
-            peak = max(self._loads(end).values()) * new / self.total
-            apps = sum(self.apps[name] for name in moved)
-            mib = max(self._memory(end, new))
-            rows.append((title, len(moved), apps, f"{peak:.0%} of fair", mib))
-        header = ("", "MOVES", "APPS MOVED", "BUSIEST SHARD", "MOST MiB")
-        return table(header, rows, right=header[1:])
 
-    def _moved(self, before: _Placement, after: _Placement) -> list[str]:
-        return [name for name in self.apps if before[name] != after[name]]
+def _show_shards(fleet: Fleet) -> None:
+    """Print a bar chart of each shard's Applications, with its clusters and estimated memory."""
+    # Every chart is scaled to the whole fleet, so that the charts can be compared.
+    lines = (
+        f"shard {row.shard}  {bar(apps, _APPS, 20)} {apps:4} apps {row.before.clusters:3} clusters"
+        f"  {apps * fleet.shards / _APPS:4.0%} of fair  {row.memory.mib:4} MiB"
+        for row in make_plan(fleet, Strategy.BALLAST).shards
+        for apps in [row.before.apps]
+        if row.memory
+    )
+    _show("\n".join(lines))
 
-    def _memory(self, placed: _Placement, shards: int) -> list[int]:
-        """Return each pod's memory in MiB, as the operator estimates it when it cannot measure."""
-        costs = Costs()
-        pods = [costs.of_empty_pod(self.total)] * shards
-        for name, shard in placed.items():
-            pods[shard] += round(costs.of_cluster(self.apps[name]))
-        return pods
 
-    def _loads(self, placed: _Placement) -> Counter[int]:
-        """Return the number of Applications on each shard."""
-        return Counter(shard for name, shard in placed.items() for _ in range(self.apps[name]))
+def _show_moves(before: Fleet, after: Fleet) -> Summary:
+    """Print the clusters whose shard has changed, and the shards. Return what that comes to."""
+    pairs = zip(before.clusters, after.clusters, strict=True)
+    rows = [(a.name, a.apps, f"shard {a.shard} -> {b.shard}") for a, b in pairs if a != b]
+    _show(table(("MOVED", "APPS", ""), rows, right=["APPS"]))
+    _show_shards(after)
+    summary = make_plan(after, Strategy.BALLAST).summary
+    return replace(summary, moved_clusters=len(rows), moved_apps=sum(row[1] for row in rows))
+
+
+def _comparison(before: Fleet, ours: Summary) -> str:
+    """Return a table of what one more shard has cost, and would under Argo CD's algorithms."""
+    runs = {f"Argo CD {c.strategy.algorithm}": c.one_more_shard for c in compare(before)[1:]}
+    rows = (
+        (title, run.moved_clusters, run.moved_apps, f"{run.peak_percent}% of fair", run.busiest_mib)
+        for title, run in {"Ballast": ours, **runs}.items()
+        if run
+    )
+    header = ("", "MOVES", "APPS MOVED", "BUSIEST SHARD", "MOST MiB")
+    return table(header, rows, right=header[1:])
 
 
 def tour(keep: bool) -> None:
@@ -144,18 +133,18 @@ def tour(keep: bool) -> None:
 
         _heading(2, "Load a lopsided fleet")
         with _console.status("Creating cluster Secrets and Applications"):
-            argocd = ArgoCD(plane.api, _NAMESPACE)
-            controller = StandInController(argocd, stateful_set(_SHARDS, free_port()))
-            controller.start_all(seconds_ago=3600)
-            fleet = _Fleet(argocd, _SHARDS)
-        found = fleet.placed_by(Algorithm.LEGACY, _SHARDS)
+            api = plane.api
+            api.create(path_of("namespaces"), {"metadata": {"name": _NAMESPACE}})
+            api.create(_path("statefulsets"), argocd.stateful_set(_SHARDS, port := free_port()))
+            argocd.roll(api, _NAMESPACE, seconds_ago=3600)
+            found = _load_fleet(api)
         _say(
-            f"{len(fleet.apps)} made-up clusters run {fleet.total} Applications on {_SHARDS} "
+            f"{len(found.clusters)} made-up clusters run {_APPS} Applications on {_SHARDS} "
             "shards. Argo CD's default algorithm ignores a cluster's size, and in this fleet the "
             "four largest share a shard. Memory is Ballast's estimate here; beside a real Argo CD "
             "it is measured."
         )
-        _show(fleet.bars(found, _SHARDS))
+        _show_shards(found)
 
         _heading(3, "Run Ballast")
         _say(
@@ -163,36 +152,36 @@ def tour(keep: bool) -> None:
             "no shard has over 110% of its fair share. (It is hurried here. The default pace is "
             "5 moves a minute.)"
         )
-        argocd.create("shardpolicies", shard_policy(moves=_PACE))
+        api.create(_path("shardpolicies"), argocd.shard_policy(moves=_PACE))
         kubeconfig = plane.kubeconfig(_NAMESPACE)
         address = f"{LOOPBACK}:{free_port()}"
-        operator = stack.enter_context(_start_operator(kubeconfig, address, folder))
-        balanced = _wait_for_balance(operator, argocd, fleet, found, _SHARDS)
-        _show(fleet.moves(found, balanced))
-        _show(fleet.bars(balanced, _SHARDS))
+        command = [*BALLAST, "run", "--kubeconfig", kubeconfig, "--listen", address]
+        operator = stack.enter_context(Process(command, folder / "ballast.log", cwd=folder))
+        balanced = _wait_for_balance(operator, api, found)
+        _show_moves(found, balanced)
 
         _heading(4, "Add a shard")
         _say(
             f"The controller is scaled to {_SHARDS + 1}. That restarts every pod, which rebuilds "
-            f"all {len(fleet.apps)} clusters' caches; spec.scaling.ceiling would avoid it. Then "
-            "Ballast fills the new shard."
+            f"all {len(found.clusters)} clusters' caches; spec.scaling.ceiling would avoid it. "
+            "Then Ballast fills the new shard."
         )
-        controller.scale(_SHARDS + 1)
-        grown = _wait_for_balance(operator, argocd, fleet, balanced, _SHARDS + 1)
-        _show(fleet.moves(balanced, grown))
-        _show(fleet.bars(grown, _SHARDS + 1))
+        api.patch(_path("statefulsets", PROGRAM), argocd.stateful_set(_SHARDS + 1, port))
+        argocd.roll(api, _NAMESPACE)
+        grown = _wait_for_balance(operator, api, replace(balanced, shards=_SHARDS + 1))
+        summary = _show_moves(balanced, grown)
         _say(
             "Each move builds one more cache. Under a ceiling those are the only ones, and "
             "Argo CD's own algorithms cannot have one. What they would move in this step:"
         )
-        _show(fleet.comparison(balanced, grown, _SHARDS, _SHARDS + 1))
+        _show(_comparison(balanced, summary))
 
         _heading(5, "Look with kubectl")
         _kubectl(plane, "get", "shardpolicy")
         _kubectl(plane, "get", "configmap", shard_configmap(0), "-o", "jsonpath={.data.summary}")
 
         if keep:
-            _stay_up(operator, address, argocd, controller, kubeconfig)
+            _stay_up(operator, address, api, found, kubeconfig)
     _console.print("\nDone. Everything is stopped and removed.", style="bold")
     if not keep:
         _console.print("To explore it yourself: `ballast demo --keep`, or `make demo ARGS=--keep`.")
@@ -209,40 +198,33 @@ def _fetch_programs() -> None:
             _console.print(f"    Fetched {program} into {cache_folder()}, for later runs too.")
 
 
-def _start_operator(kubeconfig: Path, address: str, folder: Path) -> Process:
-    command = [*BALLAST, "run", "-n", _NAMESPACE, "--kubeconfig", kubeconfig, "--listen", address]
-    return Process(command, folder / "ballast.log", environment(kubeconfig), cwd=folder)
+def _reconcile(api: Client, cluster: str) -> None:
+    """Mark an Application of the cluster as reconciled now, as its shard would after a move."""
+    api.patch(_path("applications", f"{cluster}-0"), argocd.reconciled_patch())
 
 
-def _wait_for_balance(
-    operator: Process, argocd: ArgoCD, fleet: _Fleet, before: _Placement, shards: int
-) -> _Placement:
-    """Wait until the operator has balanced the fleet over `shards`, and return the placement.
+def _wait_for_balance(operator: Process, api: Client, fleet: Fleet) -> Fleet:
+    """Wait until the operator has balanced the fleet over its shards, and return it as placed."""
 
-    Meanwhile, reconcile an Application of each moved cluster, as its new shard would.
-    """
+    def placed() -> dict[str, int | None]:
+        time.sleep(0.2)
+        if not api.get(_path("shardpolicies", argocd.POLICY)).get("status", {}).get("shards"):
+            return {}
+        report = REPORT.decode(api.get(_path("configmaps", REPORT.configmap))["binaryData"])
+        in_parallel(partial(_reconcile, api), (c.name for c in report.clusters if c.unconfirmed))
+        # The operator publishes the status last, so kubectl then shows all of this too.
+        rows = api.get(_path("shardpolicies", argocd.POLICY))["status"]["shardLoads"]
+        shown = [row["load"] for row in rows] == [shard.load for shard in report.shards]
+        done = report.holds("Balanced") and all(each.explicit for each in report.clusters)
+        shards = {each.name: each.applied for each in report.clusters}
+        return shards if shown and done and len(set(shards.values())) == fleet.shards else {}
 
-    def balanced() -> _Placement | None:
-        status = argocd.status()
-        now = fleet.recorded()
-        moved = [name for name in now if now[name] != before[name]]
-        progress.update(f"{len(now)} of {len(before)} clusters recorded, {len(moved)} moved")
-        if status.get("unconfirmedMoves"):
-            in_parallel(argocd.reconcile_one_app, moved)
-        busy = status.get("pendingMoves") or status.get("unconfirmedMoves")
-        all_placed = len(now) == len(before) and len(set(now.values())) == shards
-        if busy or not all_placed or not argocd.holds("Balanced") or argocd.published() != now:
-            time.sleep(0.3)
-            return None
-        return now
-
-    with _console.status("Waiting for the operator") as progress:
-        return operator.wait_until(balanced, "a balanced fleet", 120)
+    with _console.status("Waiting for the operator"):
+        shards = operator.wait_until(placed, "a balanced fleet", 120)
+    return replace(fleet, clusters=tuple(replace(c, shard=shards[c.name]) for c in fleet.clusters))
 
 
-def _stay_up(
-    operator: Process, address: str, argocd: ArgoCD, controller: StandInController, kubeconfig: Path
-) -> None:
+def _stay_up(operator: Process, address: str, api: Client, fleet: Fleet, kubeconfig: Path) -> None:
     """Print commands to try, then stand in for Argo CD until Ctrl-C."""
     folders = shlex.quote(f"{binary('kubectl').parent}:{Path(sys.executable).parent}")
     with suppress(KeyboardInterrupt):
@@ -259,10 +241,10 @@ def _stay_up(
         while operator.running:
             # Any request may fail, since the user may have changed or deleted any object.
             with suppress(RequestFailed):
-                controller.roll()
-            for name in argocd.secrets():
+                argocd.roll(api, _NAMESPACE)
+            for each in fleet.clusters:
                 with suppress(RequestFailed):
-                    argocd.reconcile_one_app(name)
+                    _reconcile(api, each.name)
             time.sleep(3)
         raise BallastError(f"The operator exited: {operator.log()[-1000:]}")
 

@@ -12,21 +12,22 @@ import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from email.utils import parsedate_to_datetime
+from functools import partial
 from socket import SO_RCVLOWAT, SOL_SOCKET
-from typing import Self
+from typing import TYPE_CHECKING, Self
 from urllib.parse import quote, urlencode
 
 import aiohttp
 import msgspec
-from kubernetes.aio.client.rest import RESTClientObject
-from kubernetes.aio.config import ConfigException
 from yarl import URL
 
 from ballast import __version__
 from ballast.discovery.inventory import Kind
-from ballast.kube import config
 from ballast.model.messages import BadInput, BallastError
-from ballast.model.names import FIELD_MANAGER
+from ballast.model.names import FIELD_MANAGER, Access
+
+if TYPE_CHECKING:
+    from kubernetes.aio.client.rest import RESTClientObject
 
 DEADLINE_SECONDS = 10
 JSON = "application/json"
@@ -111,22 +112,13 @@ async def _error_in(response: aiohttp.ClientResponse) -> ApiError | None:
     return ApiError(status, min(60, int(wait)) if wait.isdecimal() else 0)
 
 
-async def _authorization(rest: RESTClientObject) -> dict[str, str]:
-    """Return the headers that carry the current credentials."""
-    try:
-        settings = await rest.configuration.auth_settings()
-    except (ConfigException, OSError):
-        raise BadInput("the service account's token cannot be read") from None
-    return {each["key"]: each["value"].strip() for each in settings.values() if each["value"]}
-
-
 class Api:
     """A connection to the API server, for use in `async with`.
 
     `namespace` is Argo CD's, and is known once the connection has been entered.
     """
 
-    def __init__(self, access: config.Access) -> None:
+    def __init__(self, access: Access) -> None:
         self._access = access
         self._rest: RESTClientObject | None = None
         self._connecting = asyncio.Lock()
@@ -152,12 +144,18 @@ class Api:
     async def __aexit__(self, *_: object) -> None:
         await self.reset()
 
-    async def _client(self) -> RESTClientObject:
+    async def _client(self) -> "RESTClientObject":
         """Return the HTTP client, loading the credentials at first and again after a reset."""
+        # The Kubernetes client takes longer to load than all else that `ballast --help` needs.
+        from kubernetes.aio.client.rest import RESTClientObject
+
+        from ballast.kube import config
+
         async with self._connecting:
             if self._rest is None:
                 configuration, namespace = await config.load(self._access)
                 self.namespace = self.namespace or namespace
+                self._authorization = partial(config.authorization, configuration)
                 self._host = configuration.host
                 if configuration.proxy:
                     self._host += f" through the proxy {URL(configuration.proxy).origin()}"
@@ -181,7 +179,7 @@ class Api:
             await rest.close()
 
     @contextlib.contextmanager
-    def _unless_reset(self, rest: RESTClientObject) -> Iterator[None]:
+    def _unless_reset(self, rest: "RESTClientObject") -> Iterator[None]:
         """Turn any failure into a connection error if a reset has closed `rest` meanwhile.
 
         aiohttp fails in several ways when its session closes under a request, even by an assertion.
@@ -223,7 +221,7 @@ class Api:
             async with asyncio.timeout(deadline):
                 try:
                     rest = await self._client()
-                    sent |= await _authorization(rest)
+                    sent |= await self._authorization()
                 except BadInput as error:
                     raise ApiError(Status(401, "Unauthorized", str(error))) from None
                 with self._unless_reset(rest):

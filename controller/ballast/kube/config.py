@@ -24,24 +24,15 @@ from urllib.parse import urlsplit
 import yaml
 from kubernetes.aio.client import Configuration
 from kubernetes.aio.config import ConfigException, incluster_config, kube_config
-from msgspec import Struct
 from yarl import URL
 
 from ballast.model.messages import BadInput, quoted, some
-from ballast.model.names import NAMESPACE_PATTERN
+from ballast.model.names import NAMESPACE_PATTERN, Access
 
 # The keys and values of one cluster, user or context in a kubeconfig.
 _Settings = dict[str, Any]
 # The parsed kubeconfig files, in their order of precedence.
 _Files = dict[Path, dict[str, Any]]
-
-
-class Access(Struct, frozen=True):
-    """The flags --kubeconfig, --context and --namespace. None is kubectl's default."""
-
-    kubeconfig: str | None = None
-    context: str | None = None
-    namespace: str | None = None
 
 
 # Choosing a proxy
@@ -352,3 +343,12 @@ async def load(access: Access) -> tuple[Configuration, str]:
     if not NAMESPACE_PATTERN.fullmatch(namespace):
         raise BadInput(f"{quoted(namespace)} is no namespace's name. Name Argo CD's with -n.")
     return configuration, namespace
+
+
+async def authorization(configuration: Configuration) -> dict[str, str]:
+    """Return the headers that carry the current credentials."""
+    try:
+        settings = await configuration.auth_settings()
+    except (ConfigException, OSError):
+        raise BadInput("the service account's token cannot be read") from None
+    return {each["key"]: each["value"].strip() for each in settings.values() if each["value"]}

@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import field
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from ballast.model.policy import Record
 
-# With the lengths that decide/history.py allows, so many always fit in a ConfigMap.
+# So many entries always fit in a ConfigMap, since their texts are cut to these lengths.
 MAX_ENTRIES = 2000
+_LONGEST_NAME, _LONGEST_TEXT = 100, 200
 
 
 class Happened(StrEnum):
@@ -53,6 +54,11 @@ class Entry(Record, frozen=True, omit_defaults=True):
     unwatched_until: float | None = None
     serial: int = 0
 
+    def __post_init__(self) -> None:
+        force_setattr(self, "cluster", self.cluster[:_LONGEST_NAME])
+        force_setattr(self, "server", self.server[-_LONGEST_TEXT:])
+        force_setattr(self, "reason", self.reason[:_LONGEST_TEXT])
+
 
 class History(Record, frozen=True, omit_defaults=True):
     """The latest entries, in the order in which they were noticed."""
@@ -73,3 +79,7 @@ class History(Record, frozen=True, omit_defaults=True):
             elif (at := last.get(each.server)) is not None and not entries[at].unwatched_until:
                 entries[at] = replace(entries[at], unwatched_until=each.at)
         return History(tuple(entries[-MAX_ENTRIES:]), serial)
+
+    def with_entry(self, entry: Entry) -> "History":
+        """Return the history with a command's entry, which needs no serial number."""
+        return replace(self, entries=(*self.entries, entry)[-MAX_ENTRIES:])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from ballast.model.messages import BadInput, quoted, some
 
@@ -61,6 +61,14 @@ def kind_name(group: str, kind: str) -> str:
 
 def shard_configmap(shard: int) -> str:
     return f"ballast-shard-{shard}"
+
+
+class Access(NamedTuple):
+    """The flags --kubeconfig, --context and --namespace. None is kubectl's default."""
+
+    kubeconfig: str | None = None
+    context: str | None = None
+    namespace: str | None = None
 
 
 class NamedCluster(Protocol):

@@ -16,8 +16,8 @@ from msgspec import Struct
 
 from ballast import __version__
 from ballast.kube.api import Api
-from ballast.kube.config import Access
 from ballast.model.messages import BallastError
+from ballast.model.names import Access
 from ballast.operator.dns import Responder, serve_dns
 from ballast.operator.http import LatestReport, serve_http
 from ballast.operator.loop import Loop

@@ -5,23 +5,14 @@ schema. The tables here add what a type annotation cannot say. The same schema t
 installed CRD is out of date.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
+from ballast.model import policy
 from ballast.model.names import GROUP, VERSION
-from ballast.model.policy import (
-    ClusterEntry,
-    LoadBlend,
-    PolicySpec,
-    Probe,
-    Scaling,
-    SplitEntry,
-    Weights,
-)
 from ballast.model.status import PolicyStatus
 
 Schema = dict[str, Any]
@@ -29,29 +20,29 @@ Schema = dict[str, Any]
 # A CEL rule and its message, by the struct that it checks. The rules guard with has(), because the
 # API server checks a default of {} before it fills in the defaults of that object's fields.
 _RULES: dict[type, tuple[str, str]] = {
-    Scaling: (
+    policy.Scaling: (
         "!has(self.minShards) || (!has(self.maxShards) || self.minShards <= self.maxShards) && "
         "(!has(self.ceiling) || self.minShards <= self.ceiling)",
         "minShards must not exceed maxShards, or the ceiling",
     ),
-    ClusterEntry: (
+    policy.ClusterEntry: (
         "has(self.name) != has(self.matchLabels)",
         "give either name or matchLabels",
     ),
-    SplitEntry: (
+    policy.SplitEntry: (
         "self.shards.all(a, self.shards.exists_one(b, a == b))",
         "name each shard once",
     ),
-    LoadBlend: (
+    policy.LoadBlend: (
         "!has(self.applications) || self.applications > 0.0 || self.perCluster > 0.0 || "
         "self.resources > 0.0 || self.cachedObjects > 0.0 || self.reconcileSeconds > 0.0",
         "give at least one part of the load a factor above 0",
     ),
-    Weights: (
+    policy.Weights: (
         "!has(self.nodeLabel) || self.nodeLabel.indexOf('/') <= 253",
         "the prefix of nodeLabel must not exceed 253 characters",
     ),
-    Probe: (
+    policy.Probe: (
         "!has(self.path) || !self.path.contains('healthz')",
         "Argo CD's /healthz says nothing, and writes in dynamic mode: use /metrics",
     ),
@@ -131,7 +122,7 @@ def schema() -> Schema:
             "spec": {
                 "description": "What Ballast should do. Leave a field out to get its default.",
                 "default": {},
-                **_schema_of(inspect.type_info(PolicySpec)),
+                **_schema_of(inspect.type_info(policy.PolicySpec)),
             },
             "status": {
                 "description": "What Ballast last saw and decided.",
@@ -145,21 +136,15 @@ def fields(of: Schema, path: str = "") -> Iterator[tuple[str, Schema]]:
     """Yield the dotted path and the schema of every field in a schema, at any depth."""
     for name, field in of.get("properties", {}).items():
         yield path + name, field
-        if "items" in field:
-            yield from fields(field["items"], f"{path}{name}[].")
-        else:
-            yield from fields(field, f"{path}{name}.")
-
-
-@functools.cache
-def _own_fields() -> tuple[str, ...]:
-    return tuple(path for path, _ in fields(schema()))
+        yield from fields(
+            field.get("items", field), path + name + ("[]." if "items" in field else ".")
+        )
 
 
 def missing_fields(installed: Schema) -> list[str]:
     """Return the paths of this release's fields that an installed CRD would silently drop."""
     known = dict(fields(installed))
-    return [path for path in _own_fields() if path not in known]
+    return [path for path, _ in fields(schema()) if path not in known]
 
 
 _SCALE = {
@@ -167,18 +152,18 @@ _SCALE = {
     "statusReplicasPath": ".status.shards",
     "labelSelectorPath": ".status.selector",
 }
-# What `kubectl get` shows: name, type, path and priority. Priority 1 shows only with `-o wide`.
+# What `kubectl get` shows: name, type and path. A column with the priority 1 needs `-o wide`.
 _COLUMNS = (
-    ("Mode", "string", ".status.mode", 0),
-    ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status', 0),
-    ("Balanced", "string", '.status.conditions[?(@.type=="Balanced")].status', 0),
-    ("Degraded", "string", '.status.conditions[?(@.type=="Degraded")].status', 0),
-    ("Shards", "integer", ".status.shards", 0),
-    ("Clusters", "integer", ".status.clusters", 0),
-    ("Apps", "integer", ".status.applications", 0),
-    ("Peak%", "integer", ".status.peakLoadPercent", 0),
-    ("Pending", "integer", ".status.pendingMoves", 0),
-    ("Age", "date", ".metadata.creationTimestamp", 0),
+    ("Mode", "string", ".status.mode"),
+    ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+    ("Balanced", "string", '.status.conditions[?(@.type=="Balanced")].status'),
+    ("Degraded", "string", '.status.conditions[?(@.type=="Degraded")].status'),
+    ("Shards", "integer", ".status.shards"),
+    ("Clusters", "integer", ".status.clusters"),
+    ("Apps", "integer", ".status.applications"),
+    ("Peak%", "integer", ".status.peakLoadPercent"),
+    ("Pending", "integer", ".status.pendingMoves"),
+    ("Age", "date", ".metadata.creationTimestamp"),
     ("Recommended", "integer", ".status.recommendedShards", 1),
     ("Status", "string", '.status.conditions[?(@.type=="Degraded")].message', 1),
 )
@@ -186,11 +171,15 @@ _COLUMNS = (
 
 def manifest() -> dict[str, Any]:
     """Return the CustomResourceDefinition."""
-    columns = [
-        {"name": name, "type": kind, "jsonPath": path}
-        | ({"priority": priority} if priority else {})
-        for name, kind, path, priority in _COLUMNS
-    ]
+    keys = ("name", "type", "jsonPath", "priority")
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}, "scale": _SCALE},
+        "additionalPrinterColumns": [dict(zip(keys, each, strict=False)) for each in _COLUMNS],
+        "schema": {"openAPIV3Schema": schema()},
+    }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -210,16 +199,7 @@ def manifest() -> dict[str, Any]:
                 "singular": "shardpolicy",
                 "categories": ["ballast"],
             },
-            "versions": [
-                {
-                    "name": VERSION,
-                    "served": True,
-                    "storage": True,
-                    "subresources": {"status": {}, "scale": _SCALE},
-                    "additionalPrinterColumns": columns,
-                    "schema": {"openAPIV3Schema": schema()},
-                }
-            ],
+            "versions": [version],
         },
     }
 

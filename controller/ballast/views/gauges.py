@@ -1,31 +1,36 @@
 """The fleet's Prometheus gauges, each a function of one report.
 
 They are computed at each scrape, so no series outlives its shard or cluster. `GAUGES` lists them,
-and is also the source of the metrics reference. The functions above it each build one kind of
-gauge, or sample a gauge that is the only one of its kind.
+and is also the source of the metrics reference. Most gauges read one value from each of some
+rows of the report, such as its shards. The functions above the list give those rows.
 """
 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from enum import StrEnum
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct
 
-from ballast.model.memory import MIB, MemoryForecast, ShardMemory
+from ballast.model.memory import MIB
 from ballast.model.placement import Reason
 from ballast.model.problems import Cause
-from ballast.model.report import ClusterReport, Part, Report, Restriction, ShardReport, Vitals, Wait
-from ballast.model.signals import Activity
+from ballast.model.report import ClusterReport, Report, Restriction, Wait
+from ballast.model.signals import Signals
 from ballast.model.state import Health
 from ballast.views.report import mode_name, shard_number
 from ballast.views.tables import spread
 
 _Labels = tuple[object, ...]
 _Samples = Iterable[tuple[_Labels, float]]
+_Rows = Iterable[tuple[_Labels, Any]]
+# The name of a row's attribute, or a function of the row.
+_Value = str | Callable[[Any], float | None]
 
 # A fleet can have thousands of clusters, so no gauge has a series for every one.
-_MAX_LISTED_CLUSTERS = 100
+_MOST = 100
 _MAX_STALLED_CLUSTERS = 20
 
 
@@ -38,10 +43,37 @@ class Gauge(Struct, frozen=True):
     samples: Callable[[Report], _Samples]
 
 
-def _known(name: str, values: Iterable[tuple[_Labels, float | None]]) -> _Samples:
-    """Return the samples that have a value, turning a report's MiB into bytes if the name asks."""
+def _gauge(
+    labels: tuple[str, ...], rows: Callable[[Report], _Rows], name: str, text: str, value: _Value
+) -> Gauge:
+    """Return a gauge with a series for each row that has a value, in bytes if the name says so."""
+    read = attrgetter(value) if isinstance(value, str) else value
     unit = MIB if name.endswith("_bytes") else 1
-    return [(labels, unit * value) for labels, value in values if value is not None]
+
+    def samples(report: Report) -> _Samples:
+        # Clusters may share a name, but two series may not share their labels.
+        sums = defaultdict[_Labels, float](float)
+        for key, row in rows(report):
+            if row is not None and (amount := read(row)) is not None:
+                sums[key] += unit * amount
+        return sums.items()
+
+    return Gauge(name, text, labels, samples)
+
+
+_single = partial(_gauge, (), lambda report: [((), report)])
+_forecast = partial(_gauge, (), lambda report: [((), report.memory)])
+_shard = partial(_gauge, ("shard",), lambda r: (((s.shard,), s) for s in r.shards))
+_memory = partial(_gauge, ("shard",), lambda r: (((s.shard,), s.memory) for s in r.shards))
+_activity = partial(_gauge, ("shard",), lambda r: (((s.shard,), s.activity) for s in r.shards))
+_vital = partial(_gauge, ("shard",), lambda r: (((pod.shard,), pod) for pod in r.vitals))
+
+
+def _parts(report: Report) -> _Rows:
+    return (((each.name, part.shard), part) for each in report.clusters for part in each.parts)
+
+
+_part = partial(_gauge, ("name", "shard"), _parts)
 
 
 def _member_rows(report: Report) -> Iterator[ClusterReport]:
@@ -49,64 +81,25 @@ def _member_rows(report: Report) -> Iterator[ClusterReport]:
     return (row for cluster in report.clusters for row in cluster.by_member())
 
 
-def _single(name: str, text: str, value: Callable[[Report], float]) -> Gauge:
-    return Gauge(name, text, (), lambda report: [((), value(report))])
+def _first(clusters: Iterable[ClusterReport], size: Callable[[ClusterReport], Any]) -> _Rows:
+    """Return the rows of the largest clusters, by this size and then by load."""
+    largest = heapq.nlargest(_MOST, clusters, lambda each: (size(each) or 0, each.load))
+    return (((each.name, shard_number(each.applied)), each) for each in largest)
 
 
-def _of_forecast(name: str, text: str, value: Callable[[MemoryForecast], float | None]) -> Gauge:
-    def samples(report: Report) -> _Samples:
-        return _known(name, [((), value(report.memory))]) if report.memory else []
-
-    return Gauge(name, text, (), samples)
+_largest = partial(
+    _gauge, ("name", "shard"), lambda report: _first(_member_rows(report), attrgetter("memory_mib"))
+)
 
 
-def _by_shard(name: str, text: str, value: Callable[[ShardReport], float]) -> Gauge:
-    return Gauge(name, text, ("shard",), lambda r: [((s.shard,), value(s)) for s in r.shards])
+def _highest(name: str, text: str, value: Callable[[Signals], float | None]) -> Gauge:
+    """Return a gauge of a signal, for the clusters in use that have most of it."""
 
+    def rows(report: Report) -> _Rows:
+        in_use = (each for each in report.clusters if each.signals.applications)
+        return _first(in_use, lambda each: value(each.signals))
 
-def _pod_memory(name: str, text: str, value: Callable[[ShardMemory], float | None]) -> Gauge:
-    def samples(report: Report) -> _Samples:
-        return _known(name, (((s.shard,), value(s.memory)) for s in report.shards if s.memory))
-
-    return Gauge(name, text, ("shard",), samples)
-
-
-def _pod_vital(name: str, text: str, value: Callable[[Vitals], float | None]) -> Gauge:
-    def samples(report: Report) -> _Samples:
-        return _known(name, (((pod.shard,), value(pod)) for pod in report.vitals))
-
-    return Gauge(name, text, ("shard",), samples)
-
-
-def _of_largest(
-    name: str, text: str, value: Callable[[ClusterReport], float | None], by_value: bool = False
-) -> Gauge:
-    """Return a gauge of the largest clusters: `by_value`, or else by memory and then load."""
-
-    def size(cluster: ClusterReport) -> tuple[float, int]:
-        return (value(cluster) if by_value else cluster.memory_mib) or 0, cluster.load
-
-    def samples(report: Report) -> _Samples:
-        in_use = (c for c in report.clusters if c.signals.applications)
-        rows = in_use if by_value else _member_rows(report)
-        largest = heapq.nlargest(_MAX_LISTED_CLUSTERS, rows, size)
-        values = (((c.name, shard_number(c.applied)), value(c)) for c in largest)
-        # Clusters may share a name, but two series may not share their labels.
-        sums: dict[_Labels, float] = defaultdict(float)
-        for labels, amount in _known(name, values):
-            sums[labels] += amount
-        return sums.items()
-
-    return Gauge(name, text, ("name", "shard"), samples)
-
-
-def _by_part(name: str, text: str, value: Callable[[Part], float]) -> Gauge:
-    """Return a gauge with a series for each shard's part of each shared cluster."""
-
-    def samples(report: Report) -> _Samples:
-        return {(c.name, p.shard): value(p) for c in report.clusters for p in c.parts}.items()
-
-    return Gauge(name, text, ("name", "shard"), samples)
+    return _gauge(("name", "shard"), rows, name, text, lambda each: value(each.signals))
 
 
 def _count(name: str, text: str, test: Callable[[ClusterReport], object]) -> Gauge:
@@ -114,31 +107,26 @@ def _count(name: str, text: str, test: Callable[[ClusterReport], object]) -> Gau
     return _single(name, text, lambda report: sum(bool(test(c)) for c in report.clusters))
 
 
-def _count_by_reason(
-    name: str, text: str, reasons: type[StrEnum], reason_of: Callable[[ClusterReport], object]
+def _by_reason(
+    name: str, text: str, reasons: Callable[[Report], Iterable[str]], *zero: str
 ) -> Gauge:
-    """Return a gauge that counts clusters by reason. A reason that none has gets a 0."""
+    """Return a gauge that counts each reason. Those in `zero` have a series even with a 0."""
 
     def samples(report: Report) -> _Samples:
-        counts = Counter(map(reason_of, report.clusters))
-        return [((reason,), counts[reason]) for reason in reasons]
+        counts = Counter(reasons(report))
+        return [((reason,), counts[reason]) for reason in zero or counts]
 
     return Gauge(name, text, ("reason",), samples)
 
 
-def _condition_reason(name: str, text: str, kind: str) -> Gauge:
-    """Return a gauge that is 1, and whose label is the reason of one of the conditions."""
-
-    def samples(report: Report) -> _Samples:
-        return [((each.reason,), 1) for each in report.conditions if each.type == kind]
-
-    return Gauge(name, text, ("reason",), samples)
+def _condition(name: str, text: str, kind: str) -> Gauge:
+    return _by_reason(name, text, lambda r: (c.reason for c in r.conditions if c.type == kind))
 
 
 def _latest_moves(report: Report) -> _Samples:
     moves = ((c.name, c.handover) for c in report.clusters if c.handover)
     moves = (each for each in moves if each[1].reason is not Reason.NEW_CLUSTER)
-    latest = heapq.nlargest(_MAX_LISTED_CLUSTERS, moves, lambda move: move[1].at)
+    latest = heapq.nlargest(_MOST, moves, lambda move: move[1].at)
     # Oldest first, so that the newer move wins where two have the same labels.
     return {
         (name, shard_number(move.source), move.to, move.reason): move.at
@@ -160,20 +148,8 @@ def _busiest_kinds(report: Report) -> _Samples:
     rates = (
         (r, c.name, kind) for c in report.clusters for kind, r in c.signals.busiest_kinds.items()
     )
-    busiest = heapq.nlargest(_MAX_LISTED_CLUSTERS, rates)
+    busiest = heapq.nlargest(_MOST, rates)
     return {(name, kind): rate for rate, name, kind in reversed(busiest)}.items()
-
-
-def _pod_activity(name: str, text: str, value: Callable[[Activity], float | None]) -> Gauge:
-    def samples(report: Report) -> _Samples:
-        return _known(name, (((s.shard,), value(s.activity)) for s in report.shards if s.activity))
-
-    return Gauge(name, text, ("shard",), samples)
-
-
-def _problems(report: Report) -> _Samples:
-    counts = Counter(problem.reason for problem in report.problems if not problem.advice)
-    return [((reason,), count) for reason, count in counts.items()]
 
 
 def _stalled(report: Report) -> _Samples:
@@ -181,150 +157,108 @@ def _stalled(report: Report) -> _Samples:
     return [((name,), 1) for name in {c.name for c in stalled[:_MAX_STALLED_CLUSTERS]}]
 
 
+def _mode(report: Report) -> _Samples:
+    return [((mode_name(report),), 1)]
+
+
+def _waits(report: Report) -> Iterator[str]:
+    return (each.waiting.reason for each in report.clusters if each.waiting)
+
+
+def _holds(report: Report) -> Iterator[str]:
+    return (each.hold for each in report.clusters if each.hold)
+
+
+def _faults(report: Report) -> Iterator[str]:
+    return (each.reason for each in report.problems if not each.advice)
+
+
 GAUGES = (
     _single("shards", "Shards that every running pod knows.", lambda r: len(r.shards)),
-    _single(
-        "recommended_shards",
-        "Shards that load and memory need.",
-        lambda r: r.recommended_shards or 0,
-    ),
+    _single("recommended_shards", "Shards that load and memory need.", "recommended_shards"),
     _single(
         "imbalance_ratio",
-        "The busiest shard's load divided by its part of an even split.",
+        "The busiest shard's load over its part of an even split.",
         lambda r: round(r.peak, 4),
     ),
     _single("balanced", "1 if the Balanced condition is true.", lambda r: r.holds("Balanced")),
     _single("observing", "1 in Observe mode.", lambda r: r.mode == "Observe"),
-    Gauge(
-        "mode_info",
-        "1 for Apply, Observe or Suspended.",
-        ("mode",),
-        lambda r: [((mode_name(r),), 1)],
-    ),
+    Gauge("mode_info", "1 for Apply, Observe or Suspended.", ("mode",), _mode),
     _single(
         "frozen",
         "1 while half or more of the shards look critical.",
-        lambda r: any(problem.reason == Cause.FROZEN for problem in r.problems),
+        lambda r: Cause.FROZEN in _faults(r),
     ),
-    _by_shard("shard_applications", "Applications on a shard.", lambda s: s.apps),
-    _by_shard("shard_clusters", "Clusters on a shard.", lambda s: s.clusters),
-    _by_shard("shard_weight", "A shard's effective weight.", lambda s: s.weight),
-    _by_shard("shard_load", "The load on a shard.", lambda s: s.load),
-    _by_shard("shard_target_load", "A shard's load after the plan.", lambda s: s.target_load),
-    _by_shard("shard_bound", "The most load that a shard should have.", lambda s: s.bound),
-    _by_shard("shard_draining", "1 while a shard is drained.", lambda s: s.draining),
-    _pod_memory("shard_memory_bytes", "What a pod needs between bursts.", lambda m: m.mib),
-    _pod_memory(
-        "shard_memory_peak_bytes",
-        "The most that a pod is known to have used.",
-        lambda m: m.peak_mib,
-    ),
-    _pod_memory(
-        "shard_target_memory_bytes",
-        "What it needs between bursts after the plan.",
-        lambda m: m.target_mib,
-    ),
-    _pod_memory(
-        "shard_memory_bound_bytes", "The most that a pod should use.", lambda m: m.bound_mib
-    ),
-    _pod_memory(
-        "shard_memory_capacity_bytes", "No move takes a pod past this.", lambda m: m.capacity_mib
-    ),
-    _pod_memory("shard_memory_limit_bytes", "A pod's memory limit.", lambda m: m.limit_mib),
-    _pod_memory("shard_memory_measured", "1 if measured, 0 if estimated.", lambda m: m.measured),
-    _pod_vital(
-        "shard_resident_memory_bytes",
-        "What a pod used at its last scrape.",
-        lambda v: v.resident_mib,
-    ),
-    _pod_vital(
-        "shard_queue_depth", "Applications that wait for a refresh or a sync.", lambda v: v.queued
-    ),
-    _pod_vital(
-        "shard_restarts",
-        "Restarts of the controller in a shard's present Pod.",
-        lambda v: v.restarts,
-    ),
-    _pod_vital(
-        "shard_crash_looping", "1 while a pod crashes again and again.", lambda v: v.crash_looping
-    ),
-    _of_largest(
-        "cluster_load",
-        f"The load of the {_MAX_LISTED_CLUSTERS} largest clusters.",
-        lambda c: c.load,
-    ),
-    _of_largest(
-        "cluster_memory_bytes", "What each of those adds to its pod.", lambda c: c.memory_mib
-    ),
-    _of_largest(
+    _shard("shard_applications", "Applications on a shard.", "apps"),
+    _shard("shard_clusters", "Clusters on a shard.", "clusters"),
+    _shard("shard_weight", "A shard's effective weight.", "weight"),
+    _shard("shard_load", "The load on a shard.", "load"),
+    _shard("shard_target_load", "A shard's load after the plan.", "target_load"),
+    _shard("shard_bound", "The most load that a shard should have.", "bound"),
+    _shard("shard_draining", "1 while a shard is drained.", "draining"),
+    _memory("shard_memory_bytes", "What a pod needs between bursts.", "mib"),
+    _memory("shard_memory_peak_bytes", "The most that a pod is known to have used.", "peak_mib"),
+    _memory("shard_target_memory_bytes", "A pod's need at rest after the plan.", "target_mib"),
+    _memory("shard_memory_bound_bytes", "The most that a pod should use.", "bound_mib"),
+    _memory("shard_memory_capacity_bytes", "No move takes a pod past this.", "capacity_mib"),
+    _memory("shard_memory_limit_bytes", "A pod's memory limit.", "limit_mib"),
+    _memory("shard_memory_measured", "1 if measured, 0 if estimated.", "measured"),
+    _vital("shard_resident_memory_bytes", "What a pod used at its last scrape.", "resident_mib"),
+    _vital("shard_queue_depth", "Applications that wait for a refresh or a sync.", "queued"),
+    _vital("shard_restarts", "Restarts of the controller in a shard's present Pod.", "restarts"),
+    _vital("shard_crash_looping", "1 while a pod crashes again and again.", "crash_looping"),
+    _largest("cluster_load", f"The load of the {_MOST} largest clusters.", "load"),
+    _largest("cluster_memory_bytes", "What each of those adds to its pod.", "memory_mib"),
+    _highest(
         "cluster_cached_objects",
-        f"The objects in the {_MAX_LISTED_CLUSTERS} largest caches.",
-        lambda c: c.signals.cached_objects,
-        by_value=True,
+        f"The objects in the {_MOST} largest caches.",
+        lambda s: s.cached_objects,
     ),
-    _of_largest(
+    _highest(
         "cluster_reconcile_seconds_per_minute",
-        f"The workers' time, for the {_MAX_LISTED_CLUSTERS} clusters that take most.",
-        lambda c: c.signals.reconcile_seconds,
-        by_value=True,
+        f"The workers' time, for the {_MOST} clusters that take most.",
+        lambda s: s.reconcile_seconds,
     ),
-    _of_largest(
-        "cluster_events_per_second",
-        f"Watch events, for the {_MAX_LISTED_CLUSTERS} clusters that send most.",
-        lambda c: c.signals.events,
-        by_value=True,
+    _highest(
+        "cluster_events_per_second", f"Watch events of the {_MOST} busiest.", lambda s: s.events
     ),
-    _of_largest(
+    _highest(
         "cluster_unreachable",
-        f"1 for up to {_MAX_LISTED_CLUSTERS} clusters that their pods cannot connect to.",
-        lambda c: c.signals.reachable is False or None,
-        by_value=True,
+        f"1 for up to {_MOST} clusters that their pods cannot connect to.",
+        lambda s: s.reachable is False or None,
     ),
     Gauge(
         "kind_events_per_second",
-        f"The {_MAX_LISTED_CLUSTERS} busiest kinds, of at most three for each cluster.",
+        f"The {_MOST} busiest kinds, of at most three for each cluster.",
         ("name", "kind"),
         _busiest_kinds,
     ),
-    _pod_activity("shard_cpu_cores", "The CPU that a pod uses.", lambda a: a.cpu),
-    _pod_activity("shard_events_per_second", "A pod's watch events.", lambda a: a.signals.events),
+    _activity("shard_cpu_cores", "The CPU that a pod uses.", "cpu"),
+    _activity("shard_events_per_second", "A pod's watch events.", "signals.events"),
     Gauge(
         "move_timestamp_seconds",
-        f"The last move of each of the {_MAX_LISTED_CLUSTERS} clusters that moved last.",
+        f"The last move of each of the {_MOST} clusters that moved last.",
         ("name", "from", "to", "reason"),
         _latest_moves,
     ),
-    _of_forecast(
-        "memory_missing_bytes",
-        "What the pods lack to hold their clusters.",
-        lambda m: m.missing_mib,
-    ),
-    _of_forecast(
+    _forecast("memory_missing_bytes", "What the pods lack to hold their clusters.", "missing_mib"),
+    _forecast(
         "memory_needed_limit_bytes",
         "The limit that survives a restart and a burst.",
-        lambda m: m.needed_limit_mib,
+        "needed_limit_mib",
     ),
-    _of_forecast(
-        "memory_failover_limit_bytes",
-        "The same with any one shard lost.",
-        lambda m: m.failover_limit_mib,
-    ),
-    _of_forecast(
+    _forecast("memory_failover_limit_bytes", "The same with one shard lost.", "failover_limit_mib"),
+    _forecast(
         "survives_shard_loss",
         "1 if the other pods can take any one shard's clusters.",
-        lambda m: m.survives_shard_loss,
+        "survives_shard_loss",
     ),
     Gauge("shard_health", "1 for the state that a shard is in.", ("shard", "state"), _health),
     Gauge("shard_signal", "A shard's sum of each load signal.", ("shard", "signal"), _signals),
-    _by_part("split_applications", "A member's part of a shared cluster.", lambda p: p.apps),
-    _by_part("split_target_applications", "The same after the plan.", lambda p: p.target_apps),
+    _part("split_applications", "A member's part of a shared cluster.", "apps"),
+    _part("split_target_applications", "The same after the plan.", "target_apps"),
     _count("moves_pending", "Clusters that are not at their target.", lambda c: c.pending),
-    _count_by_reason(
-        "moves_waiting",
-        "Clusters whose move or other write waits, by what for.",
-        Wait,
-        lambda c: c.waiting and c.waiting.reason,
-    ),
+    _by_reason("moves_waiting", "Clusters whose move or other write waits, by why.", _waits, *Wait),
     _count("handovers_unconfirmed", "Moves not yet confirmed.", lambda c: c.unconfirmed),
     _count("handovers_overdue", "Moves unconfirmed past the deadline.", lambda c: c.overdue),
     _count("clusters_stalled", "Clusters that nobody reconciles.", lambda c: c.stalled),
@@ -339,19 +273,14 @@ GAUGES = (
         "Clusters that two pods claim, or none.",
         lambda c: c.claimed_by is not None or c.target is None,
     ),
-    _count_by_reason(
-        "clusters_held",
-        "Clusters that Ballast may not move, by why.",
-        Restriction,
-        lambda c: c.hold,
-    ),
+    _by_reason("clusters_held", "Clusters that may not be moved, by why.", _holds, *Restriction),
     Gauge(
         "stalled_cluster_info",
         f"1 for each of the {_MAX_STALLED_CLUSTERS} largest stalled clusters.",
         ("name",),
         _stalled,
     ),
-    Gauge("problems", "Problems in the policy's status, by reason.", ("reason",), _problems),
-    _condition_reason("balance_info", "1 for the Balanced condition's reason.", "Balanced"),
-    _condition_reason("resize_info", "1 for the Resizing condition's reason, in Auto.", "Resizing"),
+    _by_reason("problems", "Problems in the policy's status, by reason.", _faults),
+    _condition("balance_info", "1 for the Balanced condition's reason.", "Balanced"),
+    _condition("resize_info", "1 for the Resizing condition's reason, in Auto.", "Resizing"),
 )

@@ -34,16 +34,10 @@ def history_document(entries: Sequence[Entry]) -> dict[str, Any]:
 def _row(entry: Entry) -> list[object]:
     shards = " -> ".join(str(each) for each in (entry.source, entry.to) if each is not None)
     seconds = _unwatched_seconds(entry)
-    return [
-        timestamp(entry.at),
-        entry.kind,
-        clipped(entry.cluster, 40) or "-",
-        f"{shards} shards" if entry.kind == Happened.RESIZED else shards or "-",
-        figure(entry.applications),
-        "-" if seconds is None else f"{seconds:,} s",
-        entry.plan or "-",
-        entry.reason,
-    ]
+    shards += " shards" if entry.kind == Happened.RESIZED else ""
+    what = timestamp(entry.at), entry.kind, clipped(entry.cluster, 40) or "-", shards or "-"
+    unwatched = "-" if seconds is None else f"{seconds:,} s"
+    return [*what, figure(entry.applications), unwatched, entry.plan or "-", entry.reason]
 
 
 def history_text(entries: Sequence[Entry]) -> str:

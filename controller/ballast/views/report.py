@@ -6,7 +6,6 @@ shapes.
 """
 
 import math
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +19,18 @@ from ballast.model.policy import Mode
 from ballast.model.report import Balanced, ClusterReport, Report, Restriction, ShardReport
 from ballast.model.status import PlanStatus
 from ballast.views.status import problem_lines
-from ballast.views.tables import memory_table, memory_verdict, pod_line
-from ballast.views.text import WIDTH, bar, clipped, figure, printable, table, wrapped
+from ballast.views.tables import memory_text, pod_line
+from ballast.views.text import (
+    bar,
+    bulleted,
+    clipped,
+    figure,
+    more,
+    paragraphs,
+    printable,
+    table,
+    wrapped,
+)
 from ballast.views.top import SIGNAL_COLUMNS, activity_line, signal_cells
 
 _NAME_WIDTH = 48
@@ -29,6 +38,7 @@ _MAX_CLUSTER_ROWS = 40
 _MAX_PENDING_ROWS = 20
 _MAX_SHARD_PROBLEMS = 10
 _NEW_ADVICE_SECONDS = 900
+_PROBLEMS = "PROBLEMS AND ADVICE"
 _PROVISIONAL = "These moves are provisional: figures are missing, or the imbalance has yet to last."
 
 # Why Ballast may not move a cluster, as a clause about that cluster.
@@ -61,16 +71,6 @@ def _name(cluster: ClusterReport) -> str:
     return clipped(cluster.name, _NAME_WIDTH)
 
 
-def _more(total: int, shown: int, where: str) -> list[str]:
-    """Return a line that says where to find the rows that were left out, if any were."""
-    return [f"... and {total - shown:,} more: see {where}"] if total > shown else []
-
-
-def bulleted(line: str) -> str:
-    """Return the text as one wrapped item of a list."""
-    return wrapped(line, "- ")
-
-
 def _cluster_notes(cluster: ClusterReport) -> str:
     shared = len(cluster.parts) > 1
     marks = {
@@ -100,40 +100,28 @@ def _shard_notes(shard: ShardReport) -> str:
     return "; ".join(filter(None, (_drain_note(shard), shard.detail, over)))
 
 
-def _pending_table(clusters: Sequence[ClusterReport]) -> list[str]:
-    """Return the lines that list the largest of the clusters that are to move, if any are."""
+def _pending_table(clusters: Sequence[ClusterReport]) -> str:
+    """Return a table of the largest of the clusters that are to move, or "" if none is."""
     moving = sorted((c for c in clusters if c.reason), key=lambda c: (-c.load, c.server))
-    if not moving:
-        return []
     rows = [
-        [
-            _name(c),
-            c.load,
-            f"{shard_number(c.applied)} -> {shard_number(c.target)}",
-            c.reason,
-            c.waiting or "under way",
-        ]
+        [_name(c), c.load, move, c.reason, c.waiting or "under way"]
         for c in moving[:_MAX_PENDING_ROWS]
+        for move in [f"{shard_number(c.applied)} -> {shard_number(c.target)}"]
     ]
-    listed = table(["PENDING", "LOAD", "MOVE", "REASON", "WAITING FOR"], rows, right=["LOAD"])
-    return ["", listed, *_more(len(moving), _MAX_PENDING_ROWS, "`ballast status -o yaml`")]
+    header = ["PENDING", "LOAD", "MOVE", "REASON", "WAITING FOR"]
+    rest = more(len(moving), _MAX_PENDING_ROWS, "more: see `ballast status -o yaml`")
+    return table(header, rows, right=["LOAD"]) + rest if rows else ""
 
 
-def _parts_table(clusters: Sequence[ClusterReport]) -> list[str]:
-    """Return the lines that list each shard's part of each shared cluster, if there is one."""
+def _parts_table(clusters: Sequence[ClusterReport]) -> str:
+    """Return a table of each shard's part of each shared cluster, or "" if there is none."""
     rows = [
-        [
-            _name(c),
-            part.shard,
-            part.apps,
-            part.target_apps,
-            c.waiting if c.waiting and part.apps > part.target_apps else "",
-        ]
+        [_name(c), p.shard, p.apps, p.target_apps, (p.apps > p.target_apps and c.waiting) or ""]
         for c in clusters
-        for part in c.parts
+        for p in c.parts
     ]
     header = ["SHARED", "SHARD", "APPS", "TARGET", "WAITING FOR"]
-    return ["", table(header, rows, right=header[1:4])] if rows else []
+    return table(header, rows, right=header[1:4]) if rows else ""
 
 
 def shard_heading(report: Report, shard: ShardReport, members: Sequence[ClusterReport]) -> str:
@@ -170,47 +158,30 @@ def shard_tables(members: Sequence[ClusterReport], moving: Sequence[ClusterRepor
 
     `members` must come largest first. `moving` are the clusters that are to arrive or leave.
     """
-    lines = []
-    if members:
-        rows = [
-            [
-                _name(c),
-                c.load,
-                c.signals.applications,
-                figure(c.memory_mib),
-                *signal_cells(c.signals),
-                _cluster_notes(c),
-            ]
-            for c in members[:_MAX_CLUSTER_ROWS]
-        ]
-        header = ["CLUSTER", "LOAD", "APPS", "MiB", *SIGNAL_COLUMNS, "NOTES"]
-        lines += ["", table(header, rows, right=header[1:-1])]
-        lines += _more(len(members), _MAX_CLUSTER_ROWS, "clusters.json")
-    lines += _pending_table(moving)
-    if problems := [f"{_name(c)}: {clipped(each, 600)}" for c in members for each in c.problems]:
-        lines += ["", "PROBLEMS", *map(bulleted, problems[:_MAX_SHARD_PROBLEMS])]
-        lines += _more(len(problems), _MAX_SHARD_PROBLEMS, "`ballast status`")
-    return "".join(f"{line}\n" for line in lines)
+
+    def row(each: ClusterReport) -> list[object]:
+        sizes = each.load, each.signals.applications, figure(each.memory_mib)
+        return [_name(each), *sizes, *signal_cells(each.signals), _cluster_notes(each)]
+
+    header = ["CLUSTER", "LOAD", "APPS", "MiB", *SIGNAL_COLUMNS, "NOTES"]
+    listed = table(header, map(row, members[:_MAX_CLUSTER_ROWS]), right=header[1:-1])
+    listed += more(len(members), _MAX_CLUSTER_ROWS, "more: see clusters.json")
+    problems = [f"{_name(c)}: {clipped(each, 600)}" for c in members for each in c.problems]
+    told = bulleted("PROBLEMS", problems[:_MAX_SHARD_PROBLEMS])
+    told += more(len(problems), _MAX_SHARD_PROBLEMS, "more: see `ballast status`")
+    text = paragraphs(listed if members else "", _pending_table(moving), told)
+    return text and f"\n{text}\n"
 
 
 def _shards_table(report: Report) -> str:
     full = max(max(s.load, s.bound) for s in report.shards)
+
+    def row(each: ShardReport) -> list[object]:
+        loads = each.load, each.target_load, math.floor(each.bound), bar(each.load, full)
+        return [each.shard, each.health, each.weight, each.clusters, *loads, _shard_notes(each)]
+
     header = ["SHARD", "HEALTH", "WEIGHT", "CLUSTERS", "LOAD", "TARGET", "BOUND", "", "NOTES"]
-    rows = [
-        [
-            shard.shard,
-            shard.health,
-            shard.weight,
-            shard.clusters,
-            shard.load,
-            shard.target_load,
-            math.floor(shard.bound),
-            bar(shard.load, full),
-            _shard_notes(shard),
-        ]
-        for shard in report.shards
-    ]
-    return table(header, rows, right=header[2:7])
+    return table(header, map(row, report.shards), right=header[2:7])
 
 
 def _fleet_size(report: Report) -> str:
@@ -277,33 +248,23 @@ def _facts_table(report: Report, leader: str | None) -> str:
     return table(["Namespace:", report.namespace], facts)
 
 
-def _problems_section(problems: Sequence[str]) -> list[str]:
-    return ["", "PROBLEMS AND ADVICE", *map(bulleted, problems)] if problems else []
-
-
 def overview(report: Report, leader: str | None, now: float) -> str:
     """Return the text of `ballast status`. Advice that has stood for a while is only named."""
-    lines = [printable(_verdict(report)), "", _facts_table(report, leader)]
+    parts = [printable(_verdict(report)), _facts_table(report, leader)]
     if report.shards:
-        lines += ["", _shards_table(report)]
-        if report.memory:
-            lines += ["", memory_table({s.shard: s.memory for s in report.shards if s.memory})]
-            lines += ["", textwrap.fill(memory_verdict(report.memory), WIDTH)]
-        lines += [*_parts_table(report.clusters), *_pending_table(report.clusters)]
-        lines += [_PROVISIONAL] if report.provisional else []
+        parts += [_shards_table(report), memory_text(report.shards, report.memory)]
+        parts += [_parts_table(report.clusters), _pending_table(report.clusters)]
+        parts += [_PROVISIONAL] if report.provisional else []
     if unconfirmed := [_name(cluster) for cluster in report.clusters if cluster.unconfirmed]:
-        lines += ["", printable(f"Not yet confirmed by the new owner: {some(unconfirmed, 5)}.")]
+        parts.append(printable(f"Not yet confirmed by the new owner: {some(unconfirmed, 5)}."))
     if unrecorded := [c for c in report.clusters if c.waiting and not c.reason and not c.explicit]:
-        lines += ["", f"The shard of {counted(len(unrecorded), 'cluster')} is not recorded yet."]
+        parts.append(f"The shard of {counted(len(unrecorded), 'cluster')} is not recorded yet.")
     old = {reason for reason, at in report.advised_at.items() if at < now - _NEW_ADVICE_SECONDS}
-    told = tuple(each for each in report.problems if not (each.advice and each.reason in old))
-    lines += _problems_section(problem_lines(msgspec.structs.replace(report, problems=told)))
+    told = [each for each in report.problems if not (each.advice and each.reason in old)]
+    parts.append(bulleted(_PROBLEMS, problem_lines(told)))
     if old:
-        lines += [
-            "",
-            wrapped(f"Advice as before: {some(old, 10)}. `ballast doctor` spells it out."),
-        ]
-    return "\n".join(lines)
+        parts.append(wrapped(f"Advice as before: {some(old, 10)}. `ballast doctor` spells it out."))
+    return paragraphs(*parts)
 
 
 def _load(cluster: ClusterReport) -> str:
@@ -331,11 +292,8 @@ def _confirmed(cluster: ClusterReport) -> str:
         return "cannot be told: each of its Applications had an error of its own"
     if cluster.handover.confirmed:
         return "yes"
-    return (
-        "no, and overdue"
-        if cluster.overdue
-        else "not yet: its Applications have yet to be reconciled"
-    )
+    waiting = "not yet: its Applications have yet to be reconciled"
+    return "no, and overdue" if cluster.overdue else waiting
 
 
 def _last_move(cluster: ClusterReport) -> str:
@@ -385,10 +343,8 @@ def explanation(cluster: ClusterReport) -> str:
     values = values_of(cluster.settings)
     sources = cluster.settings.sources
     settings = [[key, values.get(key, "-"), sources.get(key, "default")] for key in PARSERS]
-    lines = [table(facts[0], facts[1:]), "", table(["SETTING", "VALUE", "SOURCE"], settings)]
-    lines += _parts_table([cluster])
-    lines += _problems_section(cluster.problems)
-    return "\n".join(lines)
+    tables = table(facts[0], facts[1:]), table(["SETTING", "VALUE", "SOURCE"], settings)
+    return paragraphs(*tables, _parts_table([cluster]), bulleted(_PROBLEMS, cluster.problems))
 
 
 def _cluster_fields(cluster: ClusterReport) -> dict[str, Any]:

@@ -2,13 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
 
 from ballast.model.messages import counted, timestamp
 from ballast.model.objects import Policy
 from ballast.model.policy import Mode
 from ballast.model.problems import Problem
-from ballast.model.report import Condition, Ready, Report, Restriction, degraded, not_ready
+from ballast.model.report import (
+    Condition,
+    Ready,
+    Report,
+    Restriction,
+    ShardReport,
+    degraded,
+    not_ready,
+)
 from ballast.model.status import ConditionStatus, PartStatus, PolicyStatus, ShardStatus
 from ballast.views.text import clipped, printable
 
@@ -24,9 +34,7 @@ def _conditions(
     policy: Policy, conditions: Iterable[Condition], generation: int, now: float
 ) -> tuple[ConditionStatus, ...]:
     """Return the conditions, each with its old transition time if its status is unchanged."""
-    since = {
-        (each.type, each.status): each.last_transition_time for each in policy.status.conditions
-    }
+    since = {(c.type, c.status): c.last_transition_time for c in policy.status.conditions}
     return tuple(
         ConditionStatus(
             type=each.type,
@@ -40,10 +48,10 @@ def _conditions(
     )
 
 
-def problem_lines(report: Report) -> tuple[str, ...]:
+def problem_lines(problems: Sequence[Problem]) -> tuple[str, ...]:
     """Return a line for each of the first problems, and one that counts the rest."""
-    lines = [_message(str(each)) for each in report.problems[:_MAX_PROBLEMS]]
-    if (more := len(report.problems) - _MAX_PROBLEMS) > 0:
+    lines = [_message(str(each)) for each in problems[:_MAX_PROBLEMS]]
+    if (more := len(problems) - _MAX_PROBLEMS) > 0:
         lines.append(f"{more:,} more: see `ballast status -o yaml`")
     return tuple(lines)
 
@@ -67,22 +75,26 @@ def _mode(policy: Policy) -> str | None:
     return Ready.SUSPENDED.value if spec.suspend and spec.mode is Mode.APPLY else spec.mode.value
 
 
+def _shard_status(shard: ShardReport) -> ShardStatus:
+    """Return those of the shard's figures that the status has too."""
+    figures = {name: getattr(shard, name) for name in ShardStatus.__struct_fields__}
+    return ShardStatus(**figures | {"health": shard.health.value, "bound": math.floor(shard.bound)})
+
+
 def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
     """Return the status of the policy in force. A report without shards gives no figures."""
-    conditions = _conditions(policy, report.conditions, report.generation, now)
-    if not report.shards:
-        return PolicyStatus(
-            report.generation,
-            conditions,
-            problems=problem_lines(report),
-            mode=_mode(policy),
-            # The admission policy reads this field, and must go on working while Ballast cannot.
-            admission=policy.status.admission,
-        )
-    clusters = report.clusters
-    return PolicyStatus(
+    status = PolicyStatus(
         observed_generation=report.generation,
-        conditions=conditions,
+        conditions=_conditions(policy, report.conditions, report.generation, now),
+        problems=problem_lines(report.problems),
+        mode=_mode(policy),
+    )
+    if not report.shards:
+        # The admission policy reads this field, and must go on working while Ballast cannot.
+        return replace(status, admission=policy.status.admission)
+    clusters = report.clusters
+    return replace(
+        status,
         workload=report.workload,
         shards=len(report.shards),
         recommended_shards=report.recommended_shards,
@@ -95,23 +107,8 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
         unconfirmed_moves=sum(each.unconfirmed for each in clusters),
         hand_set_pins=sum(each.hold is Restriction.HAND_SET for each in clusters),
         stalled_clusters=sum(bool(each.stalled) for each in clusters),
-        shard_loads=tuple(
-            ShardStatus(
-                shard=each.shard,
-                health=each.health.value,
-                weight=each.weight,
-                load=each.load,
-                bound=math.floor(each.bound),
-                clusters=each.clusters,
-                draining=each.draining,
-                safe_to_remove=each.safe_to_remove,
-                memory=each.memory,
-            )
-            for each in report.shards
-        ),
+        shard_loads=tuple(map(_shard_status, report.shards)),
         waiting=_waiting_lines(report),
-        problems=problem_lines(report),
-        mode=_mode(policy),
         recommendation_basis=report.recommendation_basis,
         memory=report.memory,
         selector=report.selector or None,

@@ -4,63 +4,49 @@ There are two: each pod's memory, and how evenly each load signal is spread over
 helps a user to choose the blend of signals in `spec.load`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from itertools import starmap
 
+from ballast.model.fleet import PlannedShard
 from ballast.model.memory import MemoryForecast, ShardMemory, basis
 from ballast.model.policy import Record
+from ballast.model.report import ShardReport
 from ballast.model.signals import Signals
-from ballast.views.text import bar, figure, table
+from ballast.views.text import bar, figure, paragraphs, table, wrapped
 
 
 def _remark(row: ShardMemory) -> str:
     """Say whether a pod's memory is measured, and when it is past its capacity."""
-    remarks = [basis(row.measured)]
-    if row.past_capacity(row.target_mib):
-        remarks.append(
-            "stays past its capacity" if row.past_capacity(row.mib) else "ends past its capacity"
-        )
-    elif row.past_capacity(row.mib):
-        remarks.append("past its capacity now")
-    return ", ".join(remarks)
+    now, after = row.past_capacity(row.mib), row.past_capacity(row.target_mib)
+    if after:
+        return f"{basis(row.measured)}, {'stays' if now else 'ends'} past its capacity"
+    return basis(row.measured) + (", past its capacity now" if now else "")
 
 
-def memory_table(rows: Mapping[int, ShardMemory]) -> str:
-    """Return a table of each shard's memory, now and after the plan.
+def memory_text(shards: Iterable[ShardReport | PlannedShard], fleet: MemoryForecast | None) -> str:
+    """Return a table of each pod's memory, now and after the plan, above the limit that they need.
 
     A full bar is the highest limit or the busiest pod, whichever is more.
     """
+    if not (rows := {each.shard: each.memory for each in shards if each.memory}):
+        return ""
     full = max(max(row.mib, row.target_mib, row.limit_mib or 0) for row in rows.values())
+
+    def line(shard: int, row: ShardMemory) -> list[object]:
+        now, after = ((figure(mib), bar(mib, full, 12)) for mib in (row.mib, row.target_mib))
+        marks = map(figure, (row.bound_mib, row.capacity_mib, row.peak_mib, row.limit_mib))
+        return [shard, *now, *after, *marks, _remark(row)]
+
     header = ["SHARD", "MiB NOW", "", "AFTER", "", "BOUND", "CAPACITY", "PEAK", "LIMIT", ""]
-    lines = (
-        [
-            shard,
-            figure(row.mib),
-            bar(row.mib, full, 12),
-            figure(row.target_mib),
-            bar(row.target_mib, full, 12),
-            figure(row.bound_mib),
-            figure(row.capacity_mib),
-            figure(row.peak_mib),
-            figure(row.limit_mib),
-            _remark(row),
-        ]
-        for shard, row in rows.items()
-    )
-    return table(header, lines, right=set(header) - {""})
-
-
-def memory_verdict(forecast: MemoryForecast) -> str:
-    """Say whether memory is measured, and what limit the pods need."""
-    return f"Memory is {basis(forecast.measured)}. {forecast.verdict}"
+    verdict = f"Memory is {basis(fleet.measured)}. {fleet.verdict}" if fleet else ""
+    listed = table(header, starmap(line, rows.items()), right=set(header) - {""})
+    return paragraphs(listed, wrapped(verdict))
 
 
 def pod_line(row: ShardMemory, value: int) -> str:
     """Describe `value` MiB of a pod's memory, beside that pod's capacity, limit and peak."""
-    limit = "with no limit"
-    if row.limit_mib is not None:
-        limit = (
-            f"of a capacity of {figure(row.capacity_mib)} and a limit of {figure(row.limit_mib)}"
-        )
+    limit = f"of a capacity of {figure(row.capacity_mib)} and a limit of {figure(row.limit_mib)}"
+    limit = limit if row.limit_mib else "with no limit"
     peak = f". Its peak is {row.peak_mib:,}" if row.peak_mib else ""
     return f"{value:,} MiB ({basis(row.measured)}), {limit}{peak}"
 

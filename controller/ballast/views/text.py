@@ -66,3 +66,19 @@ def bar(value: float, full: float, width: int = 24) -> str:
 def clipped(text: str, limit: int) -> str:
     """Return at most `limit` characters of the text, ending in dots if any were cut."""
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def more(total: int, shown: int, rest: str) -> str:
+    """Return a further line for the rows that were left out of a table, or "" if none were."""
+    return f"\n... and {total - shown:,} {rest}" if total > shown else ""
+
+
+def paragraphs(*parts: str) -> str:
+    """Return the parts that are not empty, with a blank line between them."""
+    return "\n\n".join(filter(None, parts))
+
+
+def bulleted(title: str, items: Iterable[str]) -> str:
+    """Return a title above a list of wrapped items, or "" if there are no items."""
+    lines = [wrapped(each, "- ") for each in items]
+    return "\n".join([title, *lines]) if lines else ""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from textwrap import indent
 
 from ballast.model.signals import Signals
-from ballast.model.top import Order, Top, TopFinding
-from ballast.views.text import clipped, figure, table, wrapped
+from ballast.model.top import Order, Top, TopCluster, TopFinding, TopPod
+from ballast.views.text import clipped, figure, more, table, wrapped
 
 _MOST_ROWS = 30
 SIGNAL_COLUMNS = ("OBJECTS", "RECONCILE s/min", "EVENTS/s")
@@ -36,39 +36,34 @@ def activity_line(signals: Signals) -> str:
     return "; ".join(text for text, known in parts.items() if known) or "no data"
 
 
-def _millicores(cores: float | None) -> str:
-    return "-" if cores is None else f"{1000 * cores:,.0f}m"
+def _use(row: TopPod | TopCluster) -> list[object]:
+    """Return the cells that a pod's row and a cluster's have in common."""
+    cpu = "-" if row.cpu is None else f"{1000 * row.cpu:,.0f}m"
+    return [row.signals.applications, figure(row.memory_mib), cpu, *signal_cells(row.signals)]
 
 
 def _pods_table(top: Top) -> str:
     header = ["SHARD", "HEALTH", "CLUSTERS", "APPS", "MiB", "CPU", *SIGNAL_COLUMNS, "QUEUE"]
-    rows = (
-        [
-            *(pod.shard, pod.health, pod.clusters, pod.signals.applications),
-            *(figure(pod.memory_mib), _millicores(pod.cpu), *signal_cells(pod.signals)),
-            figure(pod.queued),
-        ]
-        for pod in top.pods
-    )
+    rows = ([p.shard, p.health, p.clusters, *_use(p), figure(p.queued)] for p in top.pods)
     return table(header, rows, right=header[2:])
 
 
 def _clusters_table(top: Top, order: Order) -> str:
-    header = ["CLUSTER", "SHARD", "APPS", "MiB", "~CPU", *SIGNAL_COLUMNS, "REACHED"]
-    by_events = order is Order.EVENTS
-    rows = (
-        [
-            *(clipped(row.name, 40), ",".join(map(str, row.shards)) or "none"),
-            *(row.signals.applications, figure(row.memory_mib), _millicores(row.cpu)),
-            *(*signal_cells(row.signals), _REACHED[row.signals.reachable]),
-            busiest_kinds(row.signals) if by_events else "",
+    def row(each: TopCluster) -> list[object]:
+        kinds = busiest_kinds(each.signals) if order is Order.EVENTS else ""
+        shards = ",".join(map(str, each.shards)) or "none"
+        return [
+            clipped(each.name, 40),
+            shards,
+            *_use(each),
+            _REACHED[each.signals.reachable],
+            kinds,
         ]
-        for row in top.clusters[:_MOST_ROWS]
-    )
-    text = table([*header, "BUSIEST KINDS" if by_events else ""], rows, right=header[1:-1])
-    if (more := len(top.clusters) - _MOST_ROWS) > 0:
-        text += f"\n... and {more:,} smaller ones, which -o yaml lists"
-    return text
+
+    header = ["CLUSTER", "SHARD", "APPS", "MiB", "~CPU", *SIGNAL_COLUMNS, "REACHED"]
+    header.append("BUSIEST KINDS" if order is Order.EVENTS else "")
+    text = table(header, map(row, top.clusters[:_MOST_ROWS]), right=header[1:-2])
+    return text + more(len(top.clusters), _MOST_ROWS, "smaller ones, which -o yaml lists")
 
 
 def _finding(each: TopFinding) -> str:

@@ -11,15 +11,25 @@ from ballast.model.fleet import Contender, Fleet, FleetCluster, Plan, PlannedSha
 from ballast.model.messages import counted, some
 from ballast.model.placement import Reason
 from ballast.model.problems import DiagnosedProblem, Diagnosis, Severity
-from ballast.views.report import bulleted
-from ballast.views.tables import memory_table, memory_verdict
-from ballast.views.text import WIDTH, bar, figure, printable, table, wrapped
+from ballast.views.tables import memory_text
+from ballast.views.text import (
+    WIDTH,
+    bar,
+    bulleted,
+    figure,
+    more,
+    paragraphs,
+    printable,
+    table,
+    wrapped,
+)
 from ballast.whatif.split import SIDECAR_MIB, AliasProposal, SharingProposal
 
 MOST_ROWS = 50
 _STATES = {"OutOfMemory": "out of memory"}
 
 MOST_OF_A_REASON, MOST_LINES = 5, 12
+_BEFORE = "Nothing was changed. Before you do this:"
 _REST = "which -o yaml lists"
 
 
@@ -28,9 +38,7 @@ def plan_text(plan: Plan) -> str:
     servers = set(plan.oversized)
     oversized = {each.shard for each in plan.clusters if each.server in servers}
     parts = [shards_table(plan.shards, oversized), _changes(plan), _verdict(plan)]
-    if plan.memory:
-        parts.append(memory_table({row.shard: row.memory for row in plan.shards if row.memory}))
-        parts.append(fill(memory_verdict(plan.memory), WIDTH))
+    parts.append(memory_text(plan.shards, plan.memory))
     if plan.helm_values:
         title = "As values for the argo-cd chart. Keep any other entries of controller.env:"
         parts.append(f"{title}\n{_as_yaml(plan.helm_values)}")
@@ -38,8 +46,7 @@ def plan_text(plan: Plan) -> str:
         unplaced = (each for each in plan.clusters if each.previous_shard is None)
         known = all(each.reason != Reason.OWNER_UNKNOWN for each in unplaced)
         parts.append(_comparison(plan.comparison, known))
-    parts.append("\n".join(map(printable, plan.notes)))
-    return "\n\n".join(filter(None, parts))
+    return paragraphs(*parts, "\n".join(map(printable, plan.notes)))
 
 
 def shards_table(shards: Sequence[PlannedShard], oversized: Collection[int] = ()) -> str:
@@ -57,21 +64,12 @@ def shards_table(shards: Sequence[PlannedShard], oversized: Collection[int] = ()
             remarks.append("over the bound")
         return ", ".join(remarks)
 
-    rows = (
-        [
-            row.shard,
-            f"{row.before.load:,}",
-            bar(row.before.load, full, 20),
-            f"{row.after.load:,}",
-            bar(row.after.load, full, 20),
-            f"{int(row.bound):,}",
-            row.after.clusters,
-            remark(row),
-        ]
-        for row in shards
-    )
+    def line(row: PlannedShard) -> list[object]:
+        before, after = ((figure(c.load), bar(c.load, full, 20)) for c in (row.before, row.after))
+        return [row.shard, *before, *after, f"{int(row.bound):,}", row.after.clusters, remark(row)]
+
     header = ["SHARD", "BEFORE", "", "AFTER", "", "BOUND", "CLUSTERS", ""]
-    return table(header, rows, right=set(header) - {""})
+    return table(header, map(line, shards), right=set(header) - {""})
 
 
 def _changes(plan: Plan) -> str:
@@ -80,14 +78,10 @@ def _changes(plan: Plan) -> str:
     changes += [
         (c.name, c.apps, "-", c.shard, c.reason) for c in plan.clusters if c.previous_shard is None
     ]
-    if not changes:
-        return ""
     changes.sort(key=lambda change: (-change[1], change[0]))
     header = ["CLUSTER", "APPS", "FROM", "TO", "REASON"]
-    text = table(header, changes[:MOST_ROWS], right=header[1:4])
-    if len(changes) > MOST_ROWS:
-        text += f"\n... and {len(changes) - MOST_ROWS:,} smaller ones, which -o yaml lists"
-    return text
+    text = table(header, changes[:MOST_ROWS], right=header[1:4]) if changes else ""
+    return text + more(len(changes), MOST_ROWS, f"smaller ones, {_REST}")
 
 
 def _verdict(plan: Plan) -> str:
@@ -121,20 +115,14 @@ def _comparison(contenders: Sequence[Contender], owners_known: bool) -> str:
             return "-"
         return f"{counted(summary.moved_apps, 'app')} in {counted(summary.moved_clusters, 'move')}"
 
-    rows = (
-        [
-            each.strategy,
-            f"{each.summary.busiest_load:,}",
-            bar(each.summary.busiest_load, full, 12),
-            f"{each.summary.peak_percent}%",
-            figure(each.summary.busiest_mib),
-            moved(each.summary) if owners_known else "unknown",
-            moved(each.one_more_shard),
-        ]
-        for each in contenders
-    )
+    def row(each: Contender) -> list[object]:
+        summary, load = each.summary, each.summary.busiest_load
+        peak = figure(load), bar(load, full, 12), f"{summary.peak_percent}%"
+        moves = moved(summary) if owners_known else "unknown", moved(each.one_more_shard)
+        return [each.strategy, *peak, figure(summary.busiest_mib), *moves]
+
     header = ["STRATEGY", "BUSIEST", "", "OF EVEN", "MOST MiB", "TO GET THERE", "TO ADD A SHARD"]
-    return table(header, rows, right=["BUSIEST", *header[3:]])
+    return table(header, map(row, contenders), right=["BUSIEST", *header[3:]])
 
 
 def _restriction(cluster: FleetCluster) -> str:
@@ -147,20 +135,13 @@ def _restriction(cluster: FleetCluster) -> str:
 
 def fleet_table(fleet: Fleet) -> str:
     """Return a Fleet's clusters as a table."""
-    rows = (
-        [
-            each.name,
-            each.server,
-            f"{each.apps:,}",
-            f"{each.planned_load:,}",
-            figure(each.memory_mib),
-            "-" if each.shard is None else each.shard,
-            _restriction(each),
-        ]
-        for each in fleet.clusters
-    )
+
+    def row(each: FleetCluster) -> list[object]:
+        figures = map(figure, (each.apps, each.planned_load, each.memory_mib, each.shard))
+        return [each.name, each.server, *figures, _restriction(each)]
+
     header = ["CLUSTER", "SERVER", "APPS", "LOAD", "MiB", "SHARD", ""]
-    return table(header, rows, right=header[2:6])
+    return table(header, map(row, fleet.clusters), right=header[2:6])
 
 
 def split_text(split: AliasProposal) -> str:
@@ -171,18 +152,12 @@ def split_text(split: AliasProposal) -> str:
         verdict += " On this many shards the split does not help."
     # Without allow_unicode, PyYAML escapes everything that a terminal could act on.
     secrets = yaml.safe_dump_all(split.secrets, explicit_start=True, sort_keys=False)
-    caveats = (
-        fill(printable(each), 100, initial_indent="- ", subsequent_indent="  ")
-        for each in split.caveats
-    )
-    return "\n\n".join(
-        [
-            table(["ALIAS", "APPS", "SHARD", "NAMESPACES"], rows, right=["APPS", "SHARD"]),
-            shards_table(split.shards, split.oversized_shards),
-            verdict,
-            f"The alias Secrets, for Argo CD's namespace, without credentials:\n{secrets.rstrip()}",
-            "\n".join(["Nothing was changed. Before you do this:", *caveats]),
-        ]
+    return paragraphs(
+        table(["ALIAS", "APPS", "SHARD", "NAMESPACES"], rows, right=["APPS", "SHARD"]),
+        shards_table(split.shards, split.oversized_shards),
+        verdict,
+        f"The alias Secrets, for Argo CD's namespace, without credentials:\n{secrets.rstrip()}",
+        bulleted(_BEFORE, split.caveats),
     )
 
 
@@ -201,24 +176,22 @@ def sharing_text(shared: SharingProposal) -> str:
         f"every pod gets a sidecar of about {SIDECAR_MIB} MiB. If memory is what you lack, see "
         "--into."
     )
-    memory = {row.shard: row.memory for row in shared.shards if row.memory}
     patches = (
         f"{_as_yaml([{'target': each['target']}])}\n  patch: |\n"
         + indent(_as_yaml(each["patch"]), " " * 4)
         for each in shared.kustomize_patches
     )
-    parts = [
+    return paragraphs(
         "Experimental: this divides CPU and not memory, and rests on an alpha Argo CD annotation.",
         shards_table(shared.shards),
         gain,
-        memory_table(memory) if memory else "",
+        memory_text(shared.shards, None),
         fill(cost, WIDTH),
         f"1. In Ballast's Helm values:\n{_as_yaml({'policy': {'spec': shared.policy}})}",
         f"2. In argo-helm's values:\n{_as_yaml(shared.helm_values)}",
         "\n".join(["Or in your kustomization:", "patches:", *patches]),
-        "\n".join(["Nothing was changed. Before you do this:", *map(bulleted, shared.caveats)]),
-    ]
-    return "\n\n".join(filter(None, parts))
+        bulleted(_BEFORE, shared.caveats),
+    )
 
 
 def _listed(title: str, lines: Sequence[str], limit: int) -> Iterator[str]:
@@ -228,13 +201,10 @@ def _listed(title: str, lines: Sequence[str], limit: int) -> Iterator[str]:
 
 
 def _finding(each: DiagnosedProblem) -> str:
+    title = printable(f"{each.severity.upper()} {each.reason}: {each.about}")
+    seen = _listed("Seen:", each.evidence, MOST_OF_A_REASON)
     return "\n".join(
-        [
-            printable(f"{each.severity.upper()} {each.reason}: {each.about}"),
-            wrapped(each.message, "  "),
-            *_listed("Seen:", each.evidence, MOST_OF_A_REASON),
-            *_listed("Fix:", each.fix, MOST_LINES),
-        ]
+        [title, wrapped(each.message, "  "), *seen, *_listed("Fix:", each.fix, MOST_LINES)]
     )
 
 
