@@ -52,6 +52,11 @@ def test_release_shows_the_moves_then_makes_them_at_a_pace(argocd, proxy, start_
     done = ballast("release", "--max-moves", 2, "--interval", 1, kubeconfig=proxy.kubeconfig)
     assert "Left c5 alone" in done.err and "Released 5 clusters" in done.err
     assert not leaks(done)
+    assert "the shard of by-hand stays" in done.err
+    entries = ballast("history", "-o", "json").json()["entries"]
+    assert [
+        (e["cluster"], e["from"], e["to"]) for e in entries if e.get("reason") == "Release"
+    ] == [(name, pins[name], natural[name]) for name in ("c1", "c2", "c3", "c4")]
     assert argocd.shards() == dict.fromkeys(OURS) | {"by-hand": 2, "c5": by_hand}
     for name, secret in argocd.secrets().items():
         assert secret["data"]["config"] == before[name]["data"]["config"]

@@ -229,3 +229,11 @@ def test_a_swap_is_found_among_the_allowed_shards_however_roomy_the_others_are()
     items = [replace(i, allowed=two) for i in running([65, 55], [50, 40])]
     items += [Item(f"other-{shard}", 94, shard, fixed_shard=shard) for shard in range(2, 14)]
     assert sorted(totals(items, place(items, slots(14)))[:2]) == [105, 105]
+
+
+def test_a_move_that_relieves_a_full_pod_in_place_of_another_is_as_urgent():
+    # Shedding picks d, the smallest that is enough. The search sends it back and moves b instead.
+    sizes = {"a": (3, 0, 60), "b": (6, 1, 80), "c": (7, 1, 90), "d": (6, 1, 30)}
+    items = [Item(key, load, shard, memory=mib) for key, (load, shard, mib) in sizes.items()]
+    placement = place(items, [Slot(shard, capacity=180) for shard in range(2)])
+    assert placement.reasons == {"b": Reason.OVER_CAPACITY}

@@ -167,8 +167,7 @@ def _leader_has_seen(
     """
     if lease is None or lease == first_lease:
         return False
-    # An operator of the first release does not write this annotation, and is taken on trust.
-    seen = lease.metadata.annotations.get(REPORT_STATE, drain_version)
+    seen = lease.metadata.annotations.get(REPORT_STATE, "")
     return seen.isdecimal() and int(seen) >= int(drain_version)
 
 

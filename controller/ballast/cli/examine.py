@@ -11,7 +11,7 @@ import msgspec
 
 from ballast.cli.live import PROXY_FORBIDDEN, read_report, with_metrics
 from ballast.decide.load import unreachable
-from ballast.discovery.wire import Metadata, Wire
+from ballast.discovery.wire import Described, Wire
 from ballast.kube.api import Api, ApiError, resource_path
 from ballast.kube.crd_check import outdated_crd
 from ballast.kube.reflector import Source
@@ -81,8 +81,7 @@ class _ExternalSpec(Wire):
     target: _Target = msgspec.field(default_factory=_Target)
 
 
-class _ExternalSecret(Wire):
-    metadata: Metadata
+class _ExternalSecret(Described):
     spec: _ExternalSpec = msgspec.field(default_factory=_ExternalSpec)
 
 

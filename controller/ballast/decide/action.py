@@ -1,5 +1,7 @@
 """The second half of a decision: what to write now, what to remember, and what to report."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from ballast.decide.applications import ApplicationPlan, after_sidecar_restarts, plan_applications
@@ -52,23 +54,21 @@ def act(assessment: Assessment) -> Decision:
 def _next_records(assessment: Assessment, paced: Paced) -> dict[str, ClusterRecord]:
     """Return each cluster's record, by server, with what the later stages have added to it."""
     clusters = assessment.clusters
-    records = {server: each.record for server, each in clusters.by_server.items()}
-    for server, footprint in assessment.memory.footprints.items():
-        records[server] = replace(records[server], footprint=footprint)
-    for server, handover in assessment.handovers.advanced.items():
-        records[server] = replace(records[server], handover=handover)
-    for server, since in assessment.claims.misclaimed_since.items():
-        records[server] = replace(records[server], misclaimed_since=since)
-    for server, since in paced.syncing_since.items():
-        records[server] = replace(records[server], syncing_since=since)
-    for server, intent in paced.intents.items():
-        records[server] = replace(records[server], intent=intent)
     balances = any(reason.only_balances for reason in assessment.targets.kinds)
     # A suspended policy stores no plan, so suspending it is a way to have one made afresh.
     tentative = assessment.lasting.provisional or assessment.inputs.spec.suspend
     settled = paced.moved or (balances and not tentative)
-    for server, target in targets_to_store(clusters, assessment.targets, settled).items():
-        records[server] = replace(records[server], target=target)
+    changes: dict[str, Mapping[str, object]] = {
+        "footprint": assessment.memory.footprints,
+        "handover": assessment.handovers.advanced,
+        "misclaimed_since": assessment.claims.misclaimed_since,
+        "syncing_since": paced.syncing_since,
+        "intent": paced.intents,
+        "target": targets_to_store(clusters, assessment.targets, settled),
+    }
+    records = {server: each.record for server, each in clusters.by_server.items()}
+    for name, by_server in changes.items():
+        records |= {s: replace(records[s], **{name: value}) for s, value in by_server.items()}
     return records | departed_records(assessment.inputs, clusters.absent)
 
 

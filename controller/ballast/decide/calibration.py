@@ -90,7 +90,7 @@ def calibrate(
 ) -> dict[int, Stray]:
     """Correct the estimates by the pods' scrapes, and return each pod's stray by shard."""
     _recount(estimates, scrapes)
-    changes = _Changes(estimates, inputs, clusters)
+    reader = _Reader(estimates, inputs, clusters)
     readings, strays = list[_Reading](), {}
     for shard in shards.each:
         stray, scrape = inputs.previous.strays.get(shard.number), scrapes.get(shard.number)
@@ -103,9 +103,7 @@ def calibrate(
         # A pod that was just killed has yet to grow back, so its memory does not count.
         if scrape and not shard.killed:
             hosted = {s for s, each in shared.by_server.items() if shard.number in each.guests}
-            reading, stray = _read(
-                estimates, inputs, clusters, changes, shard, scrape, hosted, stray
-            )
+            reading, stray = reader.read(shard, scrape, hosted, stray)
             readings += filter(None, [reading])
         if stray:
             strays[shard.number] = stray
@@ -159,71 +157,69 @@ class _Reading(Struct, frozen=True):
     servers: Sequence[str]
 
 
-class _Changes:
-    """What moves have lately done to each pod, by shard."""
+class _Reader:
+    """Reads the pods' memory, in the light of what moves have lately done to each shard."""
 
     def __init__(self, estimates: Estimates, inputs: Inputs, clusters: Clusters) -> None:
-        # The MiB of the caches that it may still be dropping.
-        self.dropping = defaultdict[int | None, float](float)
+        self._estimates, self._assessed, self._now = estimates, clusters.by_server, inputs.now
+        # By shard: the MiB of the caches that it may still be dropping.
+        self._dropping = defaultdict[int | None, float](float)
         # When a cluster last came to it, and when one last left.
-        self.came_at = defaultdict[int | None, float](float)
-        self.left_at = self.came_at.copy()
+        self._came_at = defaultdict[int | None, float](float)
+        self._left_at = self._came_at.copy()
         for server, each in clusters.by_server.items():
             if move := each.record.handover:
-                self.came_at[move.to] = max(self.came_at[move.to], move.at)
-                self.left_at[move.source] = max(self.left_at[move.source], move.at)
+                self._came_at[move.to] = max(self._came_at[move.to], move.at)
+                self._left_at[move.source] = max(self._left_at[move.source], move.at)
                 if inputs.now < move.at + SETTLE_SECONDS:
-                    self.dropping[move.source] += estimates.mib[server]
+                    self._dropping[move.source] += estimates.mib[server]
 
+    def read(
+        self, shard: Shard, scrape: Scrape, hosted: Set[str], stray: Stray | None
+    ) -> tuple[_Reading | None, Stray | None]:
+        """Return the pod's reading, or None if its memory is not at rest, and its updated stray.
 
-def _read(
-    estimates: Estimates,
-    inputs: Inputs,
-    clusters: Clusters,
-    changes: _Changes,
-    shard: Shard,
-    scrape: Scrape,
-    hosted: Set[str],
-    stray: Stray | None,
-) -> tuple[_Reading | None, Stray | None]:
-    """Return the pod's reading, or None if its memory is not at rest, and its updated stray.
+        `hosted` has the shared clusters that the shard is a guest of. Memory is not at rest while
+        caches are being dropped or filled, or while syncs may have raised all recent readings.
+        """
+        estimates, mib, assessed, now = (
+            self._estimates,
+            self._estimates.mib,
+            self._assessed,
+            self._now,
+        )
+        sample, usage = scrape.sample, scrape.usage
+        # A shared cluster is sized by its home alone, and taken to cost each guest the same.
+        guests = sample.cached & hosted
+        own = sorted((sample.cached - guests) & mib.keys())
+        if usage is None or usage.mib is None or (guests and not own):
+            return None, stray
+        changed_at = max(shard.pod.started_at if shard.pod else 0, self._came_at[shard.number])
 
-    `hosted` has the shared clusters that the shard is a guest of. Memory is not at rest while
-    caches are being dropped or filled, or while syncs may have raised all recent readings.
-    """
-    mib, assessed, now = estimates.mib, clusters.by_server, inputs.now
-    sample, usage = scrape.sample, scrape.usage
-    # A shared cluster is sized by its home alone, and taken to cost each guest the same.
-    guests = sample.cached & hosted
-    own = sorted((sample.cached - guests) & mib.keys())
-    if usage is None or usage.mib is None or (guests and not own):
-        return None, stray
-    changed_at = max(shard.pod.started_at if shard.pod else 0, changes.came_at[shard.number])
+        filling = (sample.claimed - sample.cached - sample.unreachable) & mib.keys()
+        unsettled = self._dropping[shard.number]
+        unsettled += sum(mib[s] for s in filling if assessed[s].cluster.tally.witnesses)
+        if now < changed_at + _NEW_SECONDS:
+            # An older pod's caches can be young too, as when tokens rotate, but are no smaller.
+            young = (s for s in own if sample.cache_ages.get(s, 0) < SETTLE_SECONDS)
+            # For a cluster that was never measured, a young cache is a better guide than none.
+            unsettled += sum(mib[s] for s in young if estimates.footprints[s].measured)
+        if not usage.outlasts_a_burst:
+            unsettled += _SYNC_MIB * sum(assessed[s].cluster.tally.busy for s in own)
+        if unsettled > _MOST_UNSETTLED * usage.mib:
+            return None, stray
 
-    filling = (sample.claimed - sample.cached - sample.unreachable) & mib.keys()
-    unsettled = changes.dropping[shard.number]
-    unsettled += sum(mib[s] for s in filling if assessed[s].cluster.tally.witnesses)
-    if now < changed_at + _NEW_SECONDS:
-        # An older pod's caches can be young too, as when tokens rotate, but they are no smaller.
-        young = (s for s in own if sample.cache_ages.get(s, 0) < SETTLE_SECONDS)
-        # For a cluster that was never measured, a young cache is a better guide than none.
-        unsettled += sum(mib[s] for s in young if estimates.footprints[s].measured)
-    if not usage.outlasts_a_burst:
-        unsettled += _SYNC_MIB * sum(assessed[s].cluster.tally.busy for s in own)
-    if unsettled > _MOST_UNSETTLED * usage.mib:
-        return None, stray
-
-    reading = usage.mib - sum(mib[s] for s in guests)
-    explained = estimates.base + sum(mib[s] for s in own)
-    if not all(estimates.footprints[s].measured for s in own):
-        # Some cluster here was never measured, so any error is put down to its size, not to a leak.
-        return _Reading(reading - (stray.mib if stray else 0), own), stray
-    if usage.outlasts_a_burst:
-        stray = follow(stray, reading - explained, usage.mib, now)
-    forgotten = now >= changes.left_at[shard.number] + _MANIFEST_SECONDS
-    if stray and forgotten and has_stopped(stray, now) and stray.mib > _TOLERANCE * usage.mib:
-        return _Reading(reading, own), None
-    return _Reading(min(reading, explained), own), stray
+        reading = usage.mib - sum(mib[s] for s in guests)
+        explained = estimates.base + sum(mib[s] for s in own)
+        if not all(estimates.footprints[s].measured for s in own):
+            # A cluster here was never measured, so any error is put down to it, and not to a leak.
+            return _Reading(reading - (stray.mib if stray else 0), own), stray
+        if usage.outlasts_a_burst:
+            stray = follow(stray, reading - explained, usage.mib, now)
+        forgotten = now >= self._left_at[shard.number] + _MANIFEST_SECONDS
+        if stray and forgotten and has_stopped(stray, now) and stray.mib > _TOLERANCE * usage.mib:
+            return _Reading(reading, own), None
+        return _Reading(min(reading, explained), own), stray
 
 
 # The correction

@@ -12,19 +12,11 @@ from collections.abc import Iterator, Mapping, Set
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ballast.decide import ownership
 from ballast.decide.argocd import Certainty, Owner, Owners, written_shard
 from ballast.decide.health import Shards
 from ballast.decide.inputs import ClusterFacts, FleetFacts, Inputs, ShardFacts
 from ballast.decide.other_writers import Undone, explain_undoing, predict_undoing
-from ballast.decide.ownership import (
-    explain_false_pins,
-    explain_guesses,
-    explain_immovable,
-    has_our_shard,
-    is_enabled,
-    resolve_ownership,
-    restrict,
-)
 from ballast.decide.settings import (
     Entries,
     accept,
@@ -159,8 +151,8 @@ def assess_clusters(inputs: Inputs, topology: Topology, shards: Shards, cache: C
     findings = merged(
         [
             *[each.findings for each in telling],
-            explain_immovable(inputs.policy, restricted),
-            explain_guesses(inputs.policy, guessed),
+            ownership.explain_immovable(inputs.policy, restricted),
+            ownership.explain_guesses(inputs.policy, guessed),
             *explain_undoing(undone, writing=spec.writes and snapshot.policy is not None),
             check_unused(inputs.policy, spec, snapshot.clusters, topology.desired),
         ]
@@ -242,7 +234,7 @@ def _assess(
     record, landed, news = _follow_intent(facts, record, now)
 
     declared = read_declared(cluster, entries, discovery.parameters)
-    written = has_our_shard(cluster, record)
+    written = ownership.has_our_shard(cluster, record)
     accepted = accept(cluster, declared, record.settings, written, fleet.desired)
     record = replace(record, settings=accepted.last_good)
     settings, overridden = apply_overrides(
@@ -252,25 +244,18 @@ def _assess(
         settings = with_value(settings, "pin", facts.home, "home in spec.split")
     gone = check_shards_exist(cluster, settings, fleet.desired)
 
-    owned = resolve_ownership(
-        facts,
-        record,
-        settings,
-        fleet,
-        now,
-        lambda: default_owners.by_default(cluster) if default_owners else None,
-    )
-    owned = restrict(owned, settings, fleet, now)
+    owned = ownership.resolve_ownership(facts, record, settings, fleet, now, default_owners)
+    owned = ownership.restrict(owned, settings, fleet, now)
     record = _with_signals(facts, owned.record, fleet.spec.scrapes)
     seen_on = owned.baseline if facts.admission and record.shard is None else None
     record = replace(record, seen_on=seen_on)
 
-    false_pins = explain_false_pins(cluster)
+    false_pins = ownership.explain_false_pins(cluster)
     findings = merged((news, accepted.findings, overridden, gone, false_pins, owned.findings))
     # Three things keep an assessment from being used again. A record that has changed may bear
     # the time. An override can become valid with no deadline. And where a cluster that opts out
     # would go depends on the other clusters.
-    opting_out = written and not is_enabled(settings, fleet.spec)
+    opting_out = written and not ownership.is_enabled(settings, fleet.spec)
     lasts = record == facts.record and not facts.overrides and not opting_out
     return AssessedCluster(
         cluster=cluster,

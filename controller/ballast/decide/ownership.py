@@ -30,19 +30,14 @@ After that, `restrict` applies what can keep in place even a cluster that Ballas
 or a hold.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ballast.decide.argocd import Certainty, Owner, written_shard
+from ballast.decide import other_writers
+from ballast.decide.argocd import Certainty, Owner, Owners, written_shard
 from ballast.decide.inputs import ClusterFacts, FleetFacts
-from ballast.decide.other_writers import (
-    explain_contest,
-    is_contested,
-    is_undone_at_once,
-    note_contest,
-)
 from ballast.model.decision import NOTHING, Findings, cluster_problem, merged, problem, wake_at
 from ballast.model.messages import counted, quoted, some
 from ballast.model.names import FALSE_PIN, FIELD_MANAGER, LOCAL_SERVER, PREFIX
@@ -120,12 +115,12 @@ def resolve_ownership(
     settings: Settings,
     fleet: FleetFacts,
     now: float,
-    owner_if_released: Callable[[], Owner | None],
+    defaults: Owners | None,
 ) -> Ownership:
     """Return the cluster's baseline, restriction and required write, by the table above.
 
-    `owner_if_released` gives the owner that Argo CD would choose if the Secrets named none, or None
-    while the pods disagree. It is a function, since it may take a look at the whole fleet.
+    `defaults` tells which owner Argo CD would choose if the Secrets named none. It is None while
+    the pods disagree.
     """
     secrets, spec = facts.cluster.secrets, fleet.spec
     if spec.mode is Mode.OBSERVE and all(secret.shard_text is None for secret in secrets):
@@ -142,7 +137,8 @@ def resolve_ownership(
     elif not enabled and (foreign or not (ours or (fleet.ceiling and record.shard is not None))):
         owned = _leave_alone(facts, record.disowned(), Restriction.UNMANAGED)
     elif not enabled and usable:
-        owned = _opt_out(facts, record, usable, owner_if_released(), fleet, now)
+        afterwards = defaults.by_default(facts.cluster) if defaults else None
+        owned = _opt_out(facts, record, usable, afterwards, fleet, now)
     elif foreign and (not spec.adopt_existing or min(foreign) >= fleet.count):
         owned = _keep_hand_set(facts, record.disowned(), foreign, settings.pin, fleet.count, now)
     elif foreign:
@@ -151,7 +147,7 @@ def resolve_ownership(
         owned = Ownership(record, None, None, Change.PLACE, NOTHING)
     elif usable:
         owned = _keep_ours(facts, record, usable, now)
-    elif is_undone_at_once(facts):
+    elif other_writers.is_undone_at_once(facts):
         owned = _leave_alone(facts, record.disowned(), Restriction.WILL_BE_UNDONE)
     else:
         owned = _without_valid_value(facts, record, fleet, now)
@@ -239,10 +235,10 @@ def _keep_on(
         if record.contested_until:
             record = replace(record, contested_until=0, restores=())
         return Ownership(record, shard, None, None, NOTHING)
-    record = note_contest(facts, record, differing[0].other_writer, now)
-    if not is_contested(facts, record, now):
+    record = other_writers.note_contest(facts, record, differing[0].other_writer, now)
+    if not other_writers.is_contested(facts, record, now):
         return Ownership(record, shard, None, change, NOTHING)
-    findings = explain_contest(cluster, record)
+    findings = other_writers.explain_contest(cluster, record)
     if facts.owner.shard is None:
         findings += wake_at(record.contested_until)
     return _leave_alone(facts, record, Restriction.CONTESTED, findings)

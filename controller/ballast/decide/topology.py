@@ -71,19 +71,17 @@ def read_topology(inputs: Inputs) -> Topology:
         return _of_controller(inputs, controller)
     declared, previous = inputs.spec.shards, inputs.previous
     if not declared:
-        raise Halt(
-            Cause.NO_SHARD_COUNT,
-            Ref("Namespace", inputs.snapshot.namespace),
+        message = (
             "it has no Argo CD application controller, so the shard count is unknown. Run "
-            "Ballast in Argo CD's namespace, or set spec.shards in the ShardPolicy.",
+            "Ballast in Argo CD's namespace, or set spec.shards in the ShardPolicy."
         )
+        raise Halt(Cause.NO_SHARD_COUNT, Ref("Namespace", inputs.snapshot.namespace), message)
     if previous.discovered and declared != previous.count:
-        raise Halt(
-            Cause.NO_SHARD_COUNT,
-            inputs.policy,
+        message = (
             f"the application controller is gone, and had {counted(previous.count, 'shard')}. "
-            f"If it will not return, set spec.shards to {previous.count} before any other count.",
+            f"If it will not return, set spec.shards to {previous.count} before any other count."
         )
+        raise Halt(Cause.NO_SHARD_COUNT, inputs.policy, message)
     return assumed_topology(inputs, declared)
 
 
@@ -118,12 +116,11 @@ def _of_controller(inputs: Inputs, controller: Controller) -> Topology:
     unsharded = [m.pod.name for m in controller.pods if m.shard and counts[m.pod.name] == 1]
     if unsharded and desired > 1:
         # No shard number would take a cluster away from such a pod.
-        raise Halt(
-            Cause.SHARDING_NOT_IN_EFFECT,
-            workload.ref,
+        message = (
             "sharding is not in effect: a pod that started without a shard count handles every "
-            f"cluster. Restart {some(unsharded)}, or let the rollout finish.",
+            f"cluster. Restart {some(unsharded)}, or let the rollout finish."
         )
+        raise Halt(Cause.SHARDING_NOT_IN_EFFECT, workload.ref, message)
     believed = min([template, *counts.values()])
     count = min(desired, believed)
     old = [name for name, each in counts.items() if each != template]
@@ -157,35 +154,29 @@ def _template_count(inputs: Inputs, controller: Controller) -> int:
     containers = (workload.container, *(member.pod.container for member in controller.pods))
     oldest = min((each.version for each in containers if each.version), default=OLDEST_VERSION)
     if oldest < OLDEST_VERSION:
-        raise Halt(
-            Cause.UNSUPPORTED_VERSION,
-            workload.ref,
+        message = (
             f"its image is tagged Argo CD {dotted(oldest)}, whose pods do not reliably run the "
-            f"shard that a Secret names. Upgrade to {dotted(OLDEST_VERSION)} or later.",
+            f"shard that a Secret names. Upgrade to {dotted(OLDEST_VERSION)} or later."
         )
+        raise Halt(Cause.UNSUPPORTED_VERSION, workload.ref, message)
     if count is None:
-        raise Halt(
-            Cause.NO_SHARD_COUNT,
-            workload.ref,
+        message = (
             f"Ballast cannot read the source of {REPLICAS_VARIABLE}. Make it a literal, or set "
-            "spec.shards in the ShardPolicy to the same number.",
+            "spec.shards in the ShardPolicy to the same number."
         )
+        raise Halt(Cause.NO_SHARD_COUNT, workload.ref, message)
     if controller.one_identity and (workload.replicas > 1 or count > 1):
         remedy = "Remove ARGOCD_CONTROLLER_SHARD from its pod template"
         if workload.ref.kind == "Deployment":
             remedy = f"Set {DYNAMIC_VARIABLE}=true in its pod template, or use a StatefulSet"
-        raise Halt(
-            Cause.SHARDING_NOT_IN_EFFECT,
-            workload.ref,
-            f"sharding is not in effect: every pod takes itself for the same shard. {remedy}.",
-        )
+        message = f"sharding is not in effect: every pod takes itself for the same shard. {remedy}."
+        raise Halt(Cause.SHARDING_NOT_IN_EFFECT, workload.ref, message)
     if count == 1 and workload.replicas > 1:
-        raise Halt(
-            Cause.SHARDING_NOT_IN_EFFECT,
-            workload.ref,
+        message = (
             f"sharding is not in effect: each of its {workload.replicas} pods handles every "
-            f"cluster. Set {REPLICAS_VARIABLE}={workload.replicas} in its pod template.",
+            f"cluster. Set {REPLICAS_VARIABLE}={workload.replicas} in its pod template."
         )
+        raise Halt(Cause.SHARDING_NOT_IN_EFFECT, workload.ref, message)
     if min(count, workload.replicas) > MAX_SHARDS:
         message = f"it has more than {MAX_SHARDS} shards, Ballast's limit. Scale it down."
         raise Halt(Cause.TOO_MANY_SHARDS, workload.ref, message)
@@ -216,12 +207,11 @@ def _explain_rollout(
 ) -> Findings:
     """Return a problem for a rollout that is stuck, or advice about one that is advancing."""
     if rollout.stuck:
-        return problem(
-            Cause.ROLLOUT_STUCK,
-            workload,
+        message = (
             "its rollout makes no progress. Finish it or roll it back. Meanwhile Ballast uses "
-            f"the {counted(count, 'shard')} that every pod knows.",
+            f"the {counted(count, 'shard')} that every pod knows."
         )
+        return problem(Cause.ROLLOUT_STUCK, workload, message)
     if not rollout.active:
         return NOTHING
     message = (
@@ -264,14 +254,13 @@ def _explain_counts(
     ref, replicas = controller.workload.ref, controller.workload.replicas
     if old and not controller.literal:
         variable = f"{REPLICAS_VARIABLE} from valueFrom"
-        yield problem(
-            Cause.RESTART_NEEDED,
-            ref,
+        message = (
             f"with {'dynamic distribution' if controller.dynamic else variable}, a pod keeps the "
             f"shard count that it started with, and {some(old)} started with another. Ballast "
             f"uses {counted(count, 'shard')} until you restart them: kubectl rollout restart "
-            f"{ref.kind.lower()}/{ref.name} -n {inputs.snapshot.namespace}",
+            f"{ref.kind.lower()}/{ref.name} -n {inputs.snapshot.namespace}"
         )
+        yield problem(Cause.RESTART_NEEDED, ref, message)
     if template == replicas == 1 and inputs.spec.scaling.mode is not ScalingMode.AUTO:
         message = (
             "it has one pod, which runs every cluster, so there is nothing to balance. To turn "

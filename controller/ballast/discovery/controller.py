@@ -11,15 +11,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from ballast.discovery.argo_settings import ConfigMaps, read_variable
 from ballast.discovery.configmaps import ABSENT, SHARD_MAP
 from ballast.discovery.wire import go_integer, go_true
-from ballast.discovery.workloads import DYNAMIC_FLAG, PROCESSORS_FLAG, PROCESSORS_VARIABLE, PROGRAM
+from ballast.discovery.workloads import PROCESSORS_FLAG, PROCESSORS_VARIABLE, PROGRAM
+from ballast.model import names
 from ballast.model.messages import quoted, some
-from ballast.model.names import (
-    DYNAMIC_VARIABLE,
-    NAME_VARIABLE,
-    REPLICAS_VARIABLE,
-    REVISION_LABEL,
-    SHARD_VARIABLE,
-)
 from ballast.model.objects import ArgoResource, Container, Pod, Ref, Workload
 from ballast.model.problems import Cause, Problem
 from ballast.model.snapshot import Controller, ControllerPod
@@ -43,11 +37,11 @@ def choose_workload(workloads: Collection[Workload]) -> tuple[Workload | None, P
             f"more than one application controller runs here ({listed}), so the shard "
             "count is ambiguous. Scale the one that is not in use to 0."
         )
-        if any(SHARD_VARIABLE in each.container.env for each in running):
+        if any(names.SHARD_VARIABLE in each.container.env for each in running):
             message = (
-                f"the shards have a workload each, set by {SHARD_VARIABLE} ({listed}). Ballast "
-                "does not support that layout. Leave them running, or replace them with one "
-                "StatefulSet of as many replicas."
+                f"the shards have a workload each, set by {names.SHARD_VARIABLE} ({listed}). "
+                "Ballast does not support that layout. Leave them running, or replace them with "
+                "one StatefulSet of as many replicas."
             )
         return ranked[0], Problem(Cause.AMBIGUOUS_WORKLOAD, ranked[0].ref, message)
     return (ranked[0] if ranked else None), None
@@ -71,9 +65,11 @@ def _ordinal(workload: Workload, name: str) -> int | None:
 
 
 def _asks_for_dynamic(container: Container, configmaps: ConfigMaps) -> bool:
-    if DYNAMIC_FLAG in container.flags:
-        return go_true(container.flags[DYNAMIC_FLAG])
-    return (read_variable(container, DYNAMIC_VARIABLE, configmaps).text or "").lower() == "true"
+    if names.DYNAMIC_FLAG in container.flags:
+        return go_true(container.flags[names.DYNAMIC_FLAG])
+    return (
+        read_variable(container, names.DYNAMIC_VARIABLE, configmaps).text or ""
+    ).lower() == "true"
 
 
 def contradictions(workload: Workload, configmaps: ConfigMaps) -> Iterator[Problem]:
@@ -83,16 +79,16 @@ def contradictions(workload: Workload, configmaps: ConfigMaps) -> Iterator[Probl
     """
     if not _asks_for_dynamic(workload.container, configmaps):
         return
-    name = read_variable(workload.container, NAME_VARIABLE, configmaps)
+    name = read_variable(workload.container, names.NAME_VARIABLE, configmaps)
     if workload.ref.kind != "Deployment":
         message = (
             "it has dynamic cluster distribution turned on, which works only in a Deployment. "
-            f"Remove {DYNAMIC_VARIABLE}, or run the controller as a Deployment."
+            f"Remove {names.DYNAMIC_VARIABLE}, or run the controller as a Deployment."
         )
     elif not name.doubt and (name.text or PROGRAM) != workload.ref.name:
         message = (
             f"its pods take the shard count from a Deployment named {quoted(name.text or PROGRAM)}."
-            f" Set {NAME_VARIABLE}={workload.ref.name} in its pod template."
+            f" Set {names.NAME_VARIABLE}={workload.ref.name} in its pod template."
         )
     else:
         return
@@ -125,14 +121,14 @@ def node_multipliers(
 
 def _literal_count(container: Container, configmaps: ConfigMaps) -> int | None:
     """Return the shard count in a container's own spec, or None if it is read from elsewhere."""
-    variable = container.env.get(REPLICAS_VARIABLE)
+    variable = container.env.get(names.REPLICAS_VARIABLE)
     if variable is None:
-        return 1 if read_variable(container, REPLICAS_VARIABLE, configmaps).unwired else None
+        return 1 if read_variable(container, names.REPLICAS_VARIABLE, configmaps).unwired else None
     return None if variable.value is None else _shard_count(variable.value)
 
 
 def _is_outdated(pod: Pod, workload: Workload) -> bool:
-    revision = pod.labels.get(REVISION_LABEL)
+    revision = pod.labels.get(names.REVISION_LABEL)
     return bool(workload.update_revision) and revision not in (None, workload.update_revision)
 
 
@@ -172,9 +168,9 @@ def find_controller(
         )
         for pod in pods_of(workload, pods)
     )
-    told = read_variable(container, REPLICAS_VARIABLE, configmaps)
+    told = read_variable(container, names.REPLICAS_VARIABLE, configmaps)
     told_count = None if told.doubt else _shard_count(told.text)
-    fixed_shard = go_integer(read_variable(container, SHARD_VARIABLE, configmaps).text)
+    fixed_shard = go_integer(read_variable(container, names.SHARD_VARIABLE, configmaps).text)
     # A pod takes its shard from the number at the end of its name, unless a variable fixes it.
     numbered = stateful and (fixed_shard is None or fixed_shard < 0)
     return Controller(

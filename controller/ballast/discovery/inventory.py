@@ -23,7 +23,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ballast.discovery import applications, workloads
+from ballast.discovery import applications, wire, workloads
 from ballast.discovery.argo_settings import read_settings
 from ballast.discovery.configmaps import ABSENT, ConfigMap, decode_configmap
 from ballast.discovery.controller import (
@@ -36,17 +36,7 @@ from ballast.discovery.controller import (
 from ballast.discovery.credentials import server_url
 from ballast.discovery.routing import Router
 from ballast.discovery.secrets import decode_secret
-from ballast.discovery.wire import (
-    CUT,
-    MAX_DEPTH,
-    Identity,
-    Metadata,
-    Named,
-    Wire,
-    at_any_depth,
-    seconds,
-    shallow,
-)
+from ballast.discovery.wire import Identity
 from ballast.model import names
 from ballast.model.objects import (
     App,
@@ -78,13 +68,13 @@ class Flaw(Struct, frozen=True):
 
 
 _TOO_DEEP = Flaw(
-    f"it is nested more than {MAX_DEPTH} levels deep. Ballast has no use for that part and skips "
-    "it, but other tools may fail on it.",
+    f"it is nested more than {wire.MAX_DEPTH} levels deep. Ballast has no use for that part and "
+    "skips it, but other tools may fail on it.",
     harmless=True,
 )
 
 
-_decode_name = msgspec.json.Decoder(Named).decode
+_decode_name = msgspec.json.Decoder(wire.Named).decode
 
 
 class Kind(Struct, frozen=True):
@@ -99,7 +89,7 @@ class Kind(Struct, frozen=True):
 
     def decode(self, raw: bytes) -> tuple[Identity, Any]:
         """Return an object's identity and record. Unlike `read`, raise if it is malformed."""
-        return at_any_depth(self.trim, raw)
+        return wire.at_any_depth(self.trim, raw)
 
     def read(self, raw: bytes, cut: bool = False) -> tuple[Identity, Any, Flaw | None]:
         """Return an object's identity, its record and any flaw in it.
@@ -112,12 +102,12 @@ class Kind(Struct, frozen=True):
             identity, record = self.trim(raw)
         except Exception as error:
             if isinstance(error, RecursionError) and not cut:
-                return self.read(shallow(raw), cut=True)
+                return self.read(wire.shallow(raw), cut=True)
             # Only a ValidationError is known to quote nothing of the object, such as a credential.
             cause = error if isinstance(error, msgspec.ValidationError) else type(error).__name__
             flaw = Flaw(f"it cannot be read ({cause}). Correct it, or delete it.")
-            return at_any_depth(_decode_name, raw).metadata, None, flaw
-        was_cut = cut and CUT in bytes(raw)
+            return wire.at_any_depth(_decode_name, raw).metadata, None, flaw
+        was_cut = cut and wire.CUT in bytes(raw)
         return identity, record, (_TOO_DEEP if was_cut else None)
 
     def key(self, identity: Identity) -> str:
@@ -129,28 +119,27 @@ class Kind(Struct, frozen=True):
         return f"{identity.namespace}/{identity.name}" if self is APPLICATION else identity.name
 
 
-class _Policy(Wire):
-    metadata: Metadata
+class _Policy(wire.Described):
     spec: Any = None
     status: Any = None
 
 
 def _decode_policy(raw: bytes) -> tuple[Identity, Policy]:
     """Decode a ShardPolicy. A bad spec becomes its `defect`, and a bad status is left out."""
-    wire = msgspec.json.decode(raw, type=_Policy)
-    metadata = wire.metadata
+    policy = msgspec.json.decode(raw, type=_Policy)
+    metadata = policy.metadata
     try:
-        spec = msgspec.convert(wire.spec or {}, PolicySpec, strict=False)
+        spec = msgspec.convert(policy.spec or {}, PolicySpec, strict=False)
         defect = ""
     except msgspec.ValidationError as error:
         spec = PolicySpec()
         defect = f"its spec is invalid ({error}). Correct that field."
     try:
-        status = msgspec.convert(wire.status or {}, PolicyStatus)
+        status = msgspec.convert(policy.status or {}, PolicyStatus)
     except msgspec.ValidationError:
         status = PolicyStatus()
     ref = Ref("ShardPolicy", metadata.name, metadata.uid)
-    created_at = seconds(metadata.creation_timestamp)
+    created_at = wire.seconds(metadata.creation_timestamp)
     return metadata, Policy(ref, metadata.generation, created_at, spec, defect, status)
 
 
@@ -165,15 +154,10 @@ def in_force(policies: Iterable[Policy]) -> tuple[Policy | None, list[Problem]]:
         return policy.created_at, policy.status.shards is None, policy.ref.name
 
     ranked = sorted(policies, key=seniority)
-    problems = [
-        Problem(
-            Cause.DUPLICATE_POLICY,
-            each.ref,
-            f"it is ignored, since the older {ranked[0].ref} is in force. Delete one of the two.",
-        )
-        for each in ranked[1:]
-    ]
-    return (ranked[0] if ranked else None), problems
+    if not ranked:
+        return None, []
+    message = f"it is ignored, since the older {ranked[0].ref} is in force. Delete one of the two."
+    return ranked[0], [Problem(Cause.DUPLICATE_POLICY, each.ref, message) for each in ranked[1:]]
 
 
 def _workload_kind(name: str) -> Kind:

@@ -14,32 +14,17 @@ from typing import Any
 
 import msgspec
 
+from ballast.discovery import wire
 from ballast.discovery.credentials import cluster_name, server_url
-from ballast.discovery.wire import (
-    FieldManager,
-    Identity,
-    ManagedMetadata,
-    Wire,
-    go_integer,
-    go_true,
-    seconds,
-)
-from ballast.model.names import (
-    FALSE_PIN,
-    FIELD_MANAGER,
-    PREFIX,
-    RETRY,
-    SEALED_PATCH,
-    SKIP_RECONCILE,
-)
+from ballast.model import names
 from ballast.model.objects import ClusterSecret, Ref
 
 
-class _SecretMetadata(ManagedMetadata):
+class _SecretMetadata(wire.ManagedMetadata):
     annotations: dict[str, str] | None = None
 
 
-class _Data(Wire):
+class _Data(wire.Wire):
     """msgspec decodes the base64 of a field that is typed as bytes."""
 
     server: bytes | None = None
@@ -48,7 +33,7 @@ class _Data(Wire):
     config: bytes | None = None
 
 
-class _Secret(Wire):
+class _Secret(wire.Wire):
     metadata: _SecretMetadata
     data: _Data | None = None
     immutable: bool | None = None
@@ -57,13 +42,13 @@ class _Secret(Wire):
 _decode = msgspec.json.Decoder(_Secret).decode
 
 
-def decode_secret(raw: bytes) -> tuple[Identity, ClusterSecret]:
+def decode_secret(raw: bytes) -> tuple[wire.Identity, ClusterSecret]:
     """Return a Secret's identity and its record, neither of which holds a credential."""
     secret = _decode(raw)
     metadata = secret.metadata
     data = secret.data or _Data()
     # The metadata itself is not returned, since the last-applied annotation may copy data.config.
-    identity = Identity(metadata.name, metadata.namespace, metadata.resource_version)
+    identity = wire.Identity(metadata.name, metadata.namespace, metadata.resource_version)
     if defect := _defect(data):
         # Argo CD lists a Secret that lacks only its server, so that one counts in its algorithms.
         ranked = not (data.server or b"").rstrip(b"/") and not _config_defect(data.config)
@@ -72,7 +57,7 @@ def decode_secret(raw: bytes) -> tuple[Identity, ClusterSecret]:
     annotations = metadata.annotations or {}
     labels = metadata.labels or {}
     # The retry annotation is no setting, so it is taken out of those that the record keeps.
-    retry = annotations.pop(RETRY, "")
+    retry = annotations.pop(names.RETRY, "")
     shard_text = None if data.shard is None else data.shard.decode(errors="replace")
     shard_managers = [each for each in metadata.managed_fields or () if _owns_shard(each)]
     return identity, ClusterSecret(
@@ -81,17 +66,19 @@ def decode_secret(raw: bytes) -> tuple[Identity, ClusterSecret]:
         server=server_url((data.server or b"").decode()),
         cluster_name=cluster_name((data.name or b"").decode()),
         shard_text=shard_text and shard_text[:100],
-        shard=go_integer(shard_text),
+        shard=wire.go_integer(shard_text),
         shard_managers=tuple(each.manager for each in shard_managers),
         shard_declared=_is_declared(data.shard, shard_managers, annotations),
         other_writer=_other_writer(metadata),
         made_from=_made_from(metadata),
         immutable=bool(secret.immutable),
-        skipped=go_true(annotations.get(SKIP_RECONCILE)),
+        skipped=wire.go_true(annotations.get(names.SKIP_RECONCILE)),
         labels=labels,
-        annotations={key: value for key, value in annotations.items() if key.startswith(PREFIX)},
-        created_at=seconds(metadata.creation_timestamp),
-        false_pin=FALSE_PIN in annotations or FALSE_PIN in labels,
+        annotations={
+            key: value for key, value in annotations.items() if key.startswith(names.PREFIX)
+        },
+        created_at=wire.seconds(metadata.creation_timestamp),
+        false_pin=names.FALSE_PIN in annotations or names.FALSE_PIN in labels,
         retry=retry[-40:],
     )
 
@@ -113,7 +100,7 @@ def _defect(data: _Data) -> str:
     return ""
 
 
-class _Tls(Wire):
+class _Tls(wire.Wire):
     insecure: bool | None = None
     server_name: str | None = None
     cert_data: str | None = None
@@ -121,13 +108,13 @@ class _Tls(Wire):
     ca_data: str | None = None
 
 
-class _Exec(Wire):
+class _Exec(wire.Wire):
     command: str | None = None
     args: list[str | None] | None = None
     env: dict[str, str | None] | None = None
 
 
-class _Config(Wire):
+class _Config(wire.Wire):
     """The types that Argo CD demands of data.config. It ignores a Secret that breaks them."""
 
     username: str | None = None
@@ -168,26 +155,26 @@ def _config_defect(config: bytes | None) -> str:
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
-class _AppliedData(Wire):
+class _AppliedData(wire.Wire):
     shard: bytes | None = None
 
 
-class _AppliedStringData(Wire):
+class _AppliedStringData(wire.Wire):
     shard: str | None = None
 
 
-class _AppliedManifest(Wire):
+class _AppliedManifest(wire.Wire):
     data: _AppliedData | None = None
     string_data: _AppliedStringData | None = None
 
 
-def _owns_shard(manager: FieldManager) -> bool:
+def _owns_shard(manager: wire.FieldManager) -> bool:
     fields = manager.fields_v1
     return "f:shard" in (fields.data or ()) or "f:shard" in (fields.string_data or ())
 
 
 def _is_declared(
-    shard: bytes | None, shard_managers: list[FieldManager], annotations: dict[str, str]
+    shard: bytes | None, shard_managers: list[wire.FieldManager], annotations: dict[str, str]
 ) -> bool:
     """Return whether a manifest has the key `shard`, so that its tool will keep writing it."""
     if any(each.operation == "Apply" for each in shard_managers):
@@ -219,9 +206,12 @@ def _other_writer(metadata: _SecretMetadata) -> str:
     others = [
         each
         for each in metadata.managed_fields or ()
-        if each.manager != FIELD_MANAGER and (each.fields_v1.data or each.fields_v1.string_data)
+        if each.manager != names.FIELD_MANAGER
+        and (each.fields_v1.data or each.fields_v1.string_data)
     ]
-    latest = max(others, key=lambda each: (_owns_shard(each), seconds(each.time)), default=None)
+    latest = max(
+        others, key=lambda each: (_owns_shard(each), wire.seconds(each.time)), default=None
+    )
     name = latest.manager if latest else ""
     if metadata.owner_references:
         name = f"{name} (for a {metadata.owner_references[0].kind})".lstrip()
@@ -233,7 +223,10 @@ def _made_from(metadata: _SecretMetadata) -> Ref | None:
 
     Return None if Sealed Secrets is told to patch it, since that keeps the keys of others.
     """
-    if not metadata.owner_references or (metadata.annotations or {}).get(SEALED_PATCH) == "true":
+    if (
+        not metadata.owner_references
+        or (metadata.annotations or {}).get(names.SEALED_PATCH) == "true"
+    ):
         return None
     owner = metadata.owner_references[0]
     return Ref(owner.kind, owner.name)

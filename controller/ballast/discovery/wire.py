@@ -46,6 +46,12 @@ class Metadata(Identity):
     owner_references: list[OwnerReference] | None = None
 
 
+class Described(Wire):
+    """An object of which all the metadata is read."""
+
+    metadata: Metadata
+
+
 class _ManagedFields(Wire):
     data: dict[str, Any] | None = field(default=None, name="f:data")
     # Only a server-side apply of a Secret leaves this. The API server stores those keys under data.

@@ -14,11 +14,17 @@ from msgspec import field
 from msgspec.structs import replace
 
 from ballast.discovery.credentials import cluster_name, server_url
-from ballast.discovery.wire import Identity, ManagedMetadata, Metadata, Wire, go_integer, seconds
+from ballast.discovery.wire import Described, Identity, ManagedMetadata, Wire, go_integer, seconds
 from ballast.model.capacity import GoSettings
 from ballast.model.memory import MIB
 from ballast.model.messages import BadInput
-from ballast.model.names import DYNAMIC_VARIABLE, NAME_VARIABLE, REPLICAS_VARIABLE, SHARD_VARIABLE
+from ballast.model.names import (
+    DYNAMIC_FLAG,
+    DYNAMIC_VARIABLE,
+    NAME_VARIABLE,
+    REPLICAS_VARIABLE,
+    SHARD_VARIABLE,
+)
 from ballast.model.objects import ArgoResource, Container, Pod, Ref, Variable, Workload
 from ballast.model.placement import Algorithm
 from ballast.model.sharing import Sidecar, parse_sharings
@@ -47,8 +53,8 @@ _KEPT_FLAGS = (
     "app-resync-jitter",
     "metrics-port",
     PROCESSORS_FLAG,
+    DYNAMIC_FLAG,
 )
-DYNAMIC_FLAG = "dynamic-cluster-distribution-enabled"
 
 
 class _ConfigMapRef(Wire):
@@ -108,20 +114,14 @@ class PodSpec(Wire):
     resources: _Resources | None = None
 
 
-def _flags(words: list[str]) -> dict[str, str]:
-    """Return the values of the flags that Ballast reads, by name without the dashes."""
-    flags: dict[str, str] = {}
+def _flags(words: list[str]) -> dict[str, list[str]]:
+    """Return every value of each flag, given as `--flag value` or as `--flag=value`."""
+    flags: dict[str, list[str]] = {}
     for word, following in itertools.pairwise([*words, ""]):
-        if not word.startswith("--"):
-            continue
-        name, equals, value = word.removeprefix("--").partition("=")
-        if name == DYNAMIC_FLAG:
-            flags[name] = value if equals else "true"
-        elif name in _KEPT_FLAGS:
-            value = value if equals else following
-            # This flag is a list that may be given in parts. Of any other, the last value wins.
-            adds_up = name == "application-namespaces" and name in flags
-            flags[name] = f"{flags[name]},{value}" if adds_up else value
+        if word.startswith("--"):
+            name, equals, value = word.removeprefix("--").partition("=")
+            bare = "true" if name == DYNAMIC_FLAG else following
+            flags.setdefault(name, []).append(value if equals else bare)
     return flags
 
 
@@ -191,29 +191,14 @@ def _go_settings(env: list[_EnvVar]) -> GoSettings:
     return GoSettings.of(percent, limit)
 
 
-def _flag_values(words: list[str], flag: str) -> list[str]:
-    """Return every value of a flag, whether given as `--flag value` or as `--flag=value`."""
-    return [
-        following if word == flag else word.removeprefix(f"{flag}=")
-        for word, following in itertools.pairwise([*words, ""])
-        if word == flag or word.startswith(f"{flag}=")
-    ]
-
-
-def _last_value(words: list[str], flag: str) -> str | None:
-    return next(reversed(_flag_values(words, flag)), None)
-
-
 def _find_sidecar(spec: PodSpec, controller: _Container) -> Sidecar | None:
     """Return the settings of Ballast's sidecar, if the pod has one, with any defect in them."""
-    commands = (each.words for each in (*spec.init_containers, *spec.containers))
-    words = next(
-        (each for each in commands if "sidecar" in each and _flag_values(each, "--split")), None
-    )
-    if words is None:
+    containers = (*spec.init_containers, *spec.containers)
+    commands = (_flags(each.words) for each in containers if "sidecar" in each.words)
+    if not (flags := next((each for each in commands if "split" in each), None)):
         return None
     # The kubelet turns $$ into $.
-    splits = [text.replace("$$", "$") for text in _flag_values(words, "--split")]
+    splits = [text.replace("$$", "$") for text in flags["split"]]
     try:
         typed = parse_sharings(splits)
     except BadInput as error:
@@ -221,19 +206,24 @@ def _find_sidecar(spec: PodSpec, controller: _Container) -> Sidecar | None:
     sharings = tuple(
         replace(s, server=server_url(s.server), name=cluster_name(s.name)) for s in typed
     )
-    wanted = posixpath.join(_last_value(words, "--dir") or "", "kubeconfig")
-    used = _last_value(controller.words, "--kubeconfig") or ""
+    wanted = posixpath.join(flags.get("dir", [""])[-1], "kubeconfig")
+    used = _flags(controller.words).get("kubeconfig", [""])[-1]
     defect = ""
     if posixpath.normpath(used) != posixpath.normpath(wanted):
         defect = f"the controller does not use the sidecar. Give it the flag --kubeconfig={wanted}"
-    return Sidecar(sharings, _last_value(words, "--shard"), defect)
+    return Sidecar(sharings, flags.get("shard", [None])[-1], defect)
 
 
 def controller_container(spec: PodSpec) -> Container:
     """Return the container that runs the controller, or the first if none is recognized."""
     position = next((at for at, each in enumerate(spec.containers) if _runs_controller(each)), 0)
     wire = spec.containers[position] if spec.containers else _Container()
-    flags = _flags(wire.words)
+    # One flag is a list that may be given in parts. Of any other, the last value wins.
+    flags = {
+        name: ",".join(values) if name == "application-namespaces" else values[-1]
+        for name, values in _flags(wire.words).items()
+        if name in _KEPT_FLAGS
+    }
     named_port = next((port.container_port for port in wire.ports if port.name == "metrics"), 8082)
     env: dict[str, Variable] = {}
     for at, each in enumerate(wire.env):
@@ -306,9 +296,7 @@ def decode_workload(kind: str, raw: bytes) -> tuple[Identity, Workload | None]:
     One that is not the application controller has no record.
     """
     wire = msgspec.json.decode(raw, type=_Workload, strict=False)
-    metadata = wire.metadata
-    spec = wire.spec
-    status = wire.status
+    metadata, spec, status = wire.metadata, wire.spec, wire.status
     component = (metadata.labels or {}).get("app.kubernetes.io/component")
     labelled = component == "application-controller"
     if not labelled and not any(map(_runs_controller, spec.template.spec.containers)):
@@ -389,8 +377,7 @@ class _PodStatus(Wire):
     init_container_statuses: list[_ContainerStatus] = []
 
 
-class _Pod(Wire):
-    metadata: Metadata
+class _Pod(Described):
     spec: PodSpec = field(default_factory=PodSpec)
     status: _PodStatus = field(default_factory=_PodStatus)
 
@@ -460,13 +447,9 @@ def decode_pod(raw: bytes) -> tuple[Identity, Pod | None]:
 # Nodes
 
 
-class _Node(Wire):
-    metadata: Metadata
-
-
 def decode_node(raw: bytes) -> tuple[Identity, dict[str, str]]:
     """Return a Node's identity and labels."""
-    metadata = msgspec.json.decode(raw, type=_Node).metadata
+    metadata = msgspec.json.decode(raw, type=Described).metadata
     return metadata, metadata.labels or {}
 
 
@@ -488,8 +471,7 @@ class _ArgoSpec(Wire):
     controller: _ControllerSpec = field(default_factory=_ControllerSpec)
 
 
-class _Argo(Wire):
-    metadata: Metadata
+class _Argo(Described):
     spec: _ArgoSpec = field(default_factory=_ArgoSpec)
 
 

@@ -10,7 +10,7 @@ moves for long.
 import math
 from collections.abc import Container, Iterable, Mapping
 from enum import StrEnum
-from typing import Self
+from typing import Self, TypeVar
 
 from msgspec import field
 from msgspec.structs import replace
@@ -21,6 +21,8 @@ from ballast.model.objects import Tally
 from ballast.model.placement import Algorithm, Reason
 from ballast.model.policy import Record
 from ballast.model.settings import Settings
+
+T = TypeVar("T", bound=Record)
 
 # The clocks of two replicas may differ by this much.
 SKEW_SECONDS = 60
@@ -53,6 +55,12 @@ class PodSymptom(StrEnum):
 def past(moment: float, now: float) -> float:
     """Return the stored time of a past event, or `now` if it lies too far in the future."""
     return now if moment > now + SKEW_SECONDS else moment
+
+
+def _mended(record: T, now: float, *times: str) -> T:
+    """Return the record with `now` for each of these times that lies too far in the future."""
+    ahead = [name for name in times if (getattr(record, name) or 0) > now + SKEW_SECONDS]
+    return replace(record, **dict.fromkeys(ahead, now)) if ahead else record
 
 
 def deadline(moment: float, now: float) -> float:
@@ -163,15 +171,8 @@ class Handover(Record, frozen=True, omit_defaults=True):
         return self.guessed or self.source in shards
 
     def as_of(self, now: float) -> Self:
-        if max(self.began_at, self.nudged_at) <= now + SKEW_SECONDS:
-            return self
-        return replace(
-            self,
-            at=past(self.at, now),
-            after=self.after if self.began_at <= now + SKEW_SECONDS else math.ceil(now),
-            nudged_at=past(self.nudged_at, now),
-            restored_at=past(self.restored_at, now),
-        )
+        mended = _mended(self, now, "at", "nudged_at", "restored_at")
+        return mended if mended.began_at == self.began_at else replace(mended, after=math.ceil(now))
 
 
 class Target(Record, frozen=True):
@@ -255,14 +256,12 @@ class ClusterRecord(Record, frozen=True, omit_defaults=True, gc=False):
 
     def as_of(self, now: float) -> Self:
         return replace(
-            self,
-            intent=self.intent and replace(self.intent, at=past(self.intent.at, now)),
+            _mended(self, now, "syncing_since", "misclaimed_since"),
+            intent=self.intent and _mended(self.intent, now, "at"),
             handover=self.handover and self.handover.as_of(now),
-            syncing_since=self.syncing_since and past(self.syncing_since, now),
             restores=tuple(past(at, now) for at in self.restores),
             contested_until=deadline(self.contested_until, now),
             quarantined_until=deadline(self.quarantined_until, now),
-            misclaimed_since=self.misclaimed_since and past(self.misclaimed_since, now),
         )
 
     def landed(self, intent: Intent, now: float, tally: Tally) -> Self:
@@ -326,15 +325,6 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
     busy_since: float | None = 0
     # The last restart of its pod's sidecar that its Applications have been nudged for.
     sidecar_restarted_at: float = 0
-
-    def as_of(self, now: float) -> Self:
-        return replace(
-            self,
-            since=past(self.since, now),
-            unready_since=self.unready_since and past(self.unready_since, now),
-            returned_at=past(self.returned_at, now),
-            killed_at=past(self.killed_at, now),
-        )
 
 
 class Peak(Record, frozen=True, omit_defaults=True):
@@ -462,17 +452,13 @@ class State(Record, frozen=True, omit_defaults=True):
 
     def as_of(self, now: float) -> Self:
         """Return the state with its own times mended. A cluster's are mended when read."""
-        pending, resize = self.pending_resize, self.resize
+        of_shards = "since", "unready_since", "returned_at", "killed_at"
         return replace(
-            self,
-            shards={number: each.as_of(now) for number, each in self.shards.items()},
+            _mended(self, now, "next_record_at", "count_since", "departure_at", "rollout_since"),
+            shards={number: _mended(each, now, *of_shards) for number, each in self.shards.items()},
             moves=tuple(past(at, now) for at in self.moves),
-            next_record_at=past(self.next_record_at, now),
-            count_since=past(self.count_since, now),
-            departure_at=past(self.departure_at, now),
-            rollout_since=past(self.rollout_since, now),
-            pending_resize=pending and replace(pending, since=past(pending.since, now)),
-            resize=resize and replace(resize, since=past(resize.since, now)),
+            pending_resize=self.pending_resize and _mended(self.pending_resize, now, "since"),
+            resize=self.resize and _mended(self.resize, now, "since"),
         )
 
     def renamed(self, servers: Mapping[str, str]) -> Self:

@@ -16,16 +16,9 @@ from ssl import SSLContext
 
 import aiohttp
 import msgspec
+import prometheus_client as prometheus
 from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    ProcessCollector,
-    generate_latest,
-)
 from yarl import URL
 
 from ballast.model.messages import BallastError
@@ -74,9 +67,9 @@ class _Proxy:
         self._tls = upstream.tls()
         self._turns = asyncio.Semaphore(_MOST_OBJECTS_HELD)
         self._masks = masks
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self._requests = Counter(
+        self.registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        self._requests = prometheus.Counter(
             "ballast_sidecar_requests",
             "Requests, by how they ended.",
             ["result"],
@@ -84,7 +77,9 @@ class _Proxy:
         )
         for result in ("passed", "fenced", "refused", "unreadable", "unreachable"):
             self._requests.labels(result)
-        self._open = Gauge("ballast_sidecar_open_requests", "Watches too.", registry=registry)
+        self._open = prometheus.Gauge(
+            "ballast_sidecar_open_requests", "Watches too.", registry=registry
+        )
         # This is kept so that an outage is logged once, and not for every request.
         self._reachable = True
 
@@ -248,8 +243,8 @@ def _probe_app(proxy: _Proxy) -> web.Application:
         return web.Response(text="ok\n")
 
     async def metrics(_: web.Request) -> web.Response:
-        headers = {"Content-Type": CONTENT_TYPE_LATEST}
-        return web.Response(body=generate_latest(proxy.registry), headers=headers)
+        headers = {"Content-Type": prometheus.CONTENT_TYPE_LATEST}
+        return web.Response(body=prometheus.generate_latest(proxy.registry), headers=headers)
 
     app = web.Application()
     app.add_routes([web.get("/healthz", healthz), web.get("/metrics", metrics)])

@@ -178,7 +178,7 @@ GAUGES = (
     _single("recommended_shards", "Shards that load and memory need.", "recommended_shards"),
     _single(
         "imbalance_ratio",
-        "The busiest shard's load over its part of an even split.",
+        "The busiest shard's load divided by its part of an even split.",
         lambda r: round(r.peak, 4),
     ),
     _single("balanced", "1 if the Balanced condition is true.", lambda r: r.holds("Balanced")),

@@ -75,10 +75,18 @@ def _mode(policy: Policy) -> str | None:
     return Ready.SUSPENDED.value if spec.suspend and spec.mode is Mode.APPLY else spec.mode.value
 
 
-def _shard_status(shard: ShardReport) -> ShardStatus:
-    """Return those of the shard's figures that the status has too."""
-    figures = {name: getattr(shard, name) for name in ShardStatus.__struct_fields__}
-    return ShardStatus(**figures | {"health": shard.health.value, "bound": math.floor(shard.bound)})
+def _shard_status(each: ShardReport) -> ShardStatus:
+    return ShardStatus(
+        shard=each.shard,
+        health=each.health.value,
+        weight=each.weight,
+        load=each.load,
+        bound=math.floor(each.bound),
+        clusters=each.clusters,
+        draining=each.draining,
+        safe_to_remove=each.safe_to_remove,
+        memory=each.memory,
+    )
 
 
 def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:

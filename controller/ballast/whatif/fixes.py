@@ -34,7 +34,6 @@ _FIXES: dict[Cause, _Fix] = {}
 _IN_GIT = "# If Helm or Git manages these objects, make the same change there."
 # A shard that is written under Ballast's field manager is Ballast's own, and so is no pin.
 _AS_BALLAST = f"--field-manager={names.FIELD_MANAGER}"
-_DYNAMIC_FLAG = "dynamic-cluster-distribution-enabled"
 # A problem's message has one of these if RBAC refused the request, and neither if a quota or an
 # admission policy did. The second is for Secrets, where the API server's own words are left out.
 _NO_RIGHT = ("is forbidden: User ", "(403 Forbidden)")
@@ -79,8 +78,8 @@ def _remove_variable(workload: Workload, exam: Examination, name: str) -> str:
 def _switch_dynamic(workload: Workload, exam: Examination) -> str:
     """Return the line that turns dynamic distribution on in a Deployment, and off elsewhere."""
     wanted = workload.ref.kind == "Deployment"
-    if _DYNAMIC_FLAG in workload.container.flags:
-        return f"# Give the controller --{_DYNAMIC_FLAG}={json.dumps(wanted)} in place of its own."
+    if names.DYNAMIC_FLAG in workload.container.flags:
+        return f"# Change the controller's flag to --{names.DYNAMIC_FLAG}={json.dumps(wanted)}."
     if not wanted:
         return _remove_variable(workload, exam, names.DYNAMIC_VARIABLE)
     name = f"{names.NAME_VARIABLE}={workload.ref.name}"
@@ -288,14 +287,11 @@ def _set_ceiling(problem: Problem, exam: Examination) -> Iterator[str]:
     yield _IN_GIT
 
 
-@_mends(Cause.RESTART_NEEDED)
-def _restart(problem: Problem, exam: Examination) -> Iterator[str]:
-    yield exam.shell.kubectl("rollout restart", problem.about)
-
-
-@_mends(Cause.ROLLING_OUT)
-def _await_rollout(problem: Problem, exam: Examination) -> Iterator[str]:
-    yield exam.shell.kubectl("rollout status", problem.about)
+@_mends(Cause.RESTART_NEEDED, Cause.ROLLING_OUT)
+def _roll_out(problem: Problem, exam: Examination) -> Iterator[str]:
+    """Wait for the rollout that is under way, or else start one."""
+    verb = "status" if problem.reason is Cause.ROLLING_OUT else "restart"
+    yield exam.shell.kubectl(f"rollout {verb}", problem.about)
 
 
 @_mends(Cause.UNSUPPORTED_VERSION)
@@ -310,7 +306,7 @@ def _reload_settings(problem: Problem, exam: Examination) -> Iterator[str]:
     """Restart the pods, if a setting is unknown because its ConfigMap is newer than they are."""
     if problem == exam.snapshot.argo.outdated:
         yield from _wait_for_records(exam)
-        yield from _restart(problem, exam)
+        yield from _roll_out(problem, exam)
 
 
 @_mends(Cause.ARGO_SETTING_IGNORED, Cause.CONTRADICTORY_SETTINGS)
@@ -599,23 +595,10 @@ def _raise_request(problem: Problem, exam: Examination) -> Iterator[str]:
             yield from _set_memory(workload, "requests", needed, exam)
 
 
-@_mends(Cause.MEMORY_LEAK)
-def _restart_leaking_pod(problem: Problem, exam: Examination) -> Iterator[str]:
-    shard = exam.shards.each[int(problem.about.name)]
-    if shard.pod and not shard.killed:
-        yield exam.shell.kubectl("delete", Ref("Pod", shard.pod.name))
-
-
 @_mends(Cause.SHARD_DOWN, Cause.SHARD_UNREADY)
 def _inspect_pod(problem: Problem, exam: Examination) -> Iterator[str]:
     if pod := exam.shards.each[int(problem.about.name)].pod:
         yield exam.shell.kubectl("describe", Ref("Pod", pod.name))
-
-
-@_mends(Cause.SHARD_CRASHED)
-def _inspect_crash(problem: Problem, exam: Examination) -> Iterator[str]:
-    if pod := exam.shards.each[int(problem.about.name)].pod:
-        yield exam.shell.kubectl("logs", Ref("Pod", pod.name), "--previous")
 
 
 @_mends(Cause.QUARANTINED)
@@ -630,3 +613,16 @@ def _explain_suspect(problem: Problem, exam: Examination) -> Iterator[str]:
 def _split(problem: Problem, exam: Examination) -> Iterator[str]:
     if assessed := exam.cluster_of(problem):
         yield exam.shell.command("ballast", "split", "--", assessed.cluster.server)
+
+
+@_mends(Cause.MEMORY_LEAK)
+def _restart_leaking_pod(problem: Problem, exam: Examination) -> Iterator[str]:
+    shard = exam.shards.each[int(problem.about.name)]
+    if shard.pod and not shard.killed:
+        yield exam.shell.kubectl("delete", Ref("Pod", shard.pod.name))
+
+
+@_mends(Cause.SHARD_CRASHED)
+def _inspect_crash(problem: Problem, exam: Examination) -> Iterator[str]:
+    if pod := exam.shards.each[int(problem.about.name)].pod:
+        yield exam.shell.kubectl("logs", Ref("Pod", pod.name), "--previous")

@@ -239,37 +239,27 @@ def _stuck_queues(report: Report, pods: Sequence[TopPod]) -> Iterator[TopFinding
         # In a short look, a queue that is now at its lowest may be about to drain.
         draining = (pod.seconds or 0) < _SHORT_SECONDS and pod.queued == least
         spent, done = pod.signals.reconcile_seconds or 0, pod.signals.reconciles
+        busy = f"{spent / 60:,.1f} workers were busy reconciling"
         if shard.stopped or (least >= _BACKLOG and done == 0):
-            why = (
-                shard.detail or f"it finished none of {least:,.0f} Applications in {pod.seconds} s"
-            )
-            message = f"The pod of shard {pod.shard} is ready, and has stopped working."
+            reason, message = Burden.STOPPED, "is ready, and has stopped working"
+            idle = f"it finished none of {least:,.0f} Applications in {pod.seconds} s"
+            evidence = [shard.detail or idle]
             gain = f"its {counted(shard.apps, 'Application')} would be reconciled again"
             remedy = "If its clusters, Redis and the repo-server can be reached, delete the pod."
-            yield TopFinding(Burden.STOPPED, (pod.shard,), (), message, (why,), gain, 0, remedy)
         elif done and spent >= max(60, _SLOW_SECONDS * done) and pod.shard not in out_of_reach:
-            yield TopFinding(
-                Burden.SLOW_RECONCILES,
-                (pod.shard,),
-                (),
-                f"The workers of shard {pod.shard} take long over each Application.",
-                (f"{spent / done:,.0f} s for a reconciliation, {spent / 60:,.1f} workers busy",),
-                "those workers would be free",
-                0,
-                "Unless the pod lacks CPU, they wait for Redis, the repo-server or a cluster.",
-            )
+            reason, message = Burden.SLOW_RECONCILES, "takes long over each Application"
+            evidence = [f"{spent / done:,.0f} s for a reconciliation", busy]
+            gain = "those workers would be free"
+            remedy = "Unless the pod lacks CPU, they wait for Redis, the repo-server or a cluster."
         elif least >= _BACKLOG and not draining:
-            yield TopFinding(
-                Burden.BACKLOG,
-                (pod.shard,),
-                (),
-                f"The queue of shard {pod.shard} never drains.",
-                (
-                    f"at least {least:,.0f} Applications waited throughout {pod.seconds} s",
-                    f"{spent / 60:,.1f} workers were busy reconciling",
-                ),
-                "changes would reach its Applications without that wait",
-                0,
+            reason, message = Burden.BACKLOG, "never drains its queue"
+            evidence = [f"at least {least:,.0f} were queued throughout {pod.seconds} s", busy]
+            gain = "changes would reach its Applications without that wait"
+            remedy = (
                 "Mend the other findings first. Then, if the pod has CPU to spare, raise "
-                "controller.status.processors. If it has none, add a shard.",
+                "controller.status.processors. If it has none, add a shard."
             )
+        else:
+            continue
+        message = f"The pod of shard {pod.shard} {message}."
+        yield TopFinding(reason, (pod.shard,), (), message, tuple(evidence), gain, 0, remedy)
