@@ -1,11 +1,11 @@
-"""Churn, relists and moves for a long time, with memory read every second."""
+"""Churn, relists and moves for a long time, beside pods that answer on their metrics port."""
 
 import itertools
 import statistics
 import time
 from collections import deque
 
-from tests.benchmarks import meters
+from tests.benchmarks import measured, meters
 from tests.benchmarks.documents import name_of
 from tests.benchmarks.meters import show
 from tests.benchmarks.scale import probing, relist, show_pauses
@@ -37,10 +37,12 @@ def _churn(fleet, added):
 def measure(fleet, options):
     seconds, added, resident, relists = 60 * options.soak_minutes, deque(), [], 0
     with (
+        measured.answering(fleet),
         Proxy(fleet.plane, fleet.argocd.namespace) as proxy,
         fleet.operator(proxy.kubeconfig) as operator,
     ):
         meters.until_synced(operator)
+        measured.until_measured(fleet, operator)
         since, cpu = time.time(), meters.cpu_seconds(operator)
         with reconciling(fleet, STATUS_PER_SECOND, seconds) as rate, probing(operator) as waits:
             for turn in itertools.takewhile(
@@ -74,4 +76,4 @@ def measure(fleet, options):
         growth = parts[-1] / parts[PARTS // 2 - 1] - 1
         show("Growth over the second half", f"{growth:.1%}", "under 2%", growth < 0.02)
         peak = meters.peak_mb(operator)
-        show("Peak memory", f"{peak:.0f} MB", "under 300", peak < 300)
+        show("Peak memory", f"{peak:.0f} MB", "at most 200 MB", peak <= 200)

@@ -159,7 +159,7 @@ async def _wait(api: Api, shard: int, seconds: int, drain_version: str) -> None:
 
 
 def _leader_has_seen(
-    drain_version: str, lease: LeaseRecord | None, first_lease: "LeaseRecord | None"
+    drain_version: str, lease: LeaseRecord | None, first_lease: LeaseRecord | None
 ) -> bool:
     """Return whether a leader that was alive after the drain says that its report includes it.
 
