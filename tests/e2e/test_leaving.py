@@ -121,3 +121,17 @@ def test_release_waits_for_a_sync_nudges_what_moves_and_gives_the_count_back(
     assert NUDGED in marks["c2"]
     managers = argocd.controller.workload()["metadata"]["managedFields"]
     assert "ballast" not in {each["manager"] for each in managers}
+
+
+def test_release_stops_for_a_pod_that_fails_meanwhile_and_waits_for_a_sync_after_a_long_pause(
+    argocd, proxy, start_operator, ballast
+):
+    operator, natural, _ = pinned_fleet(argocd, start_operator)
+    assert operator.stop() == 0
+    argocd.set_policy(moves={"syncWaitSeconds": 3, "nudge": False})
+    proxy.before(lambda _: argocd.mark_syncing("c2"), "PATCH", "/secrets/c1")
+    proxy.before(lambda _: argocd.controller.set_pod(natural["c2"], False), "PATCH", "/secrets/c3")
+    flags = "--max-moves", 1, "--interval", 3
+    stopped = ballast("release", *flags, kubeconfig=proxy.kubeconfig, code=1)
+    assert "a pod that is not ready" in stopped.err
+    assert [name for name in OURS if argocd.shards()[name] is None] == ["c0", "c1", "c3"]

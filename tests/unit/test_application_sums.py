@@ -38,6 +38,7 @@ def summed(group):
         compared_at=max(0 if app.comparison_failed else app.reconciled_at for app in apps),
         created_at=min(app.created_at for app in apps),
         examples=tuple(sorted(group, key=cost.get)[:3]),
+        uncompared=sum(app.comparison_failed or not app.reconciled_at for app in apps),
     )
 
 

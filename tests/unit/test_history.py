@@ -10,7 +10,7 @@ from ballast.views.report import overview
 from tests.support.eventful import Eventful
 from tests.support.gated import approve, gated
 from tests.support.seeds import in_batches
-from tests.support.world import START, World, even
+from tests.support.world import START, World, even, server_of
 
 
 def entries(world, kind):
@@ -60,6 +60,51 @@ def test_a_cluster_that_fails_over_was_unwatched_since_its_pod_failed():
     world.run()
     assert [each.kind for each in world.history.entries] == ["ShardDown", "FailedOver", "ShardBack"]
     assert entries(world, "FailedOver")[0]["unwatchedSeconds"] == 360
+
+
+def test_a_plan_keeps_its_id_while_its_clusters_never_stop_syncing():
+    world = World(2)
+    world.add_all({"a": 10, "b": 10}, 0)
+    for name in "ab":
+        world.edit_apps(name, 1, busy=True)
+    ids = set()
+    world.run(1800, each=lambda: ids.add(world.report.plan and world.report.plan.id))
+    assert len(ids - {None}) == 1
+    world.now += 1
+    assert world.step().state is None
+
+
+def test_no_time_is_claimed_for_a_cluster_whose_shard_went_at_an_unknown_time():
+    world = even(3)
+    world.set_policy(suspend=True)
+    world.edit_workload(2, 3)
+    world.delete_pod(2)
+    world.run(3600)
+    world.set_policy(suspend=False)
+    world.run(400)
+    moves = entries(world, "Moved")
+    assert moves and not any("unwatchedSeconds" in each for each in moves)
+
+
+def test_a_later_handover_does_not_complete_a_placement_that_had_no_witness():
+    world = even(2)
+    world.add("new")
+    world.run(60)
+    world.set_apps("new", 3)
+    world.run(3600)
+    world.add("second", server=server_of("new"))
+    world.run(200)
+    (placed,) = entries(world, "Placed")
+    assert "unwatchedSeconds" not in placed
+
+
+def test_lifting_the_need_for_approval_revokes_nothing():
+    world = gated(moves={"maxPerInterval": 1}, approval="Manual")
+    approve(world)
+    world.run(1)
+    world.set_policy(rebalance={"approval": "Automatic"})
+    world.run(400)
+    assert [each.kind for each in world.history.entries] == ["Approved", *["Moved"] * 4]
 
 
 def test_each_kill_and_each_resize_is_written_down_once():

@@ -1,6 +1,7 @@
 """`ballast top`: from the pods' pages, through the report, to the rows and the findings."""
 
 import json
+import re
 from collections import Counter
 from fnmatch import fnmatch
 
@@ -11,6 +12,8 @@ import yaml
 from ballast.discovery.applications import decode_application
 from ballast.discovery.credentials import has_credential, server_url
 from ballast.discovery.logs import read_log
+from ballast.model.messages import timestamp
+from ballast.model.names import LOCAL_SERVER, SKIP_RECONCILE
 from ballast.model.stored import REPORT
 from ballast.model.top import Evidence, Order
 from ballast.views.configmaps import published
@@ -176,10 +179,62 @@ def test_a_kind_that_any_application_manages_is_never_excluded():
     assert world.scrape(1).top().helm_values
 
 
-def test_nothing_is_excluded_beside_an_application_whose_resources_are_unknown():
+def application(cluster, status, annotations=None):
+    metadata = {"name": "w", "namespace": "argocd", "annotations": annotations}
+    spec = {"destination": {"server": server_of(cluster)}}
+    document = {"metadata": metadata, "spec": spec, "status": status}
+    return decode_application(json.dumps(document).encode())[1]
+
+
+def failed(message, kind="ComparisonError"):
+    return COMPARED | {"conditions": [{"type": kind, "message": message}]}
+
+
+COMPARED = {"reconciledAt": timestamp(START)}
+WITH_WIDGET = COMPARED | {"resources": [{"group": "noise.example.org", "kind": "Widget"}]}
+
+
+@pytest.mark.parametrize(
+    "status",
+    [
+        {},
+        failed("no such path"),
+        failed("no such project", "InvalidSpecError"),
+        failed("controller is configured to ignore cluster"),
+    ],
+)
+def test_nothing_is_excluded_beside_an_application_whose_resources_are_unknown(status):
     world = noisy()
-    world.edit_apps("b", 1, own_error=True)
-    assert "has an error" in world.scrape(1).finding().remedy
+    world.inventory.apps.put("argocd/w", application("b", status))
+    world.step()
+    assert "is new or has an error" in world.finding().remedy and not world.top().helm_values
+    world.inventory.apps.put("argocd/w", application("b", COMPARED))
+    world.step()
+    assert world.top().helm_values
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        application("d", failed("no such path")),
+        application("d", WITH_WIDGET, {SKIP_RECONCILE: "1"}),
+    ],
+)
+def test_a_kind_stays_managed_while_its_application_fails_or_is_skipped(later):
+    world = noisy()
+    for app, excluded in ((application("d", WITH_WIDGET), False), (later, False), (None, True)):
+        world.inventory.apps.put("argocd/w", app)
+        world.step()
+        assert bool(world.top().helm_values) is excluded
+
+
+def test_an_exclusion_in_the_local_cluster_also_names_the_address_that_the_watches_go_by():
+    values = ArgoValues({}, "https://10.96.0.1:443")
+    values.exclude(WIDGET, [LOCAL_SERVER])
+    (entry,) = yaml.safe_load(values.for_helm()["configs"]["cm"]["resource.exclusions"])
+    assert entry["clusters"] == ["https://10.96.0.1:443", LOCAL_SERVER]
+    values = ArgoValues({})
+    assert "default/kubernetes" in values.exclude(WIDGET, [LOCAL_SERVER]) and not values.for_helm()
 
 
 def test_the_kinds_of_hooks_count_as_managed():
@@ -225,6 +280,19 @@ def test_a_finding_goes_within_four_minutes_of_its_cause():
     assert not world.scrape(8).top().findings
 
 
+def test_a_finding_goes_even_if_every_fourth_scrape_fails():
+    world = noisy()
+    world.events["b", WIDGET] = 0
+    for number in range(12):
+        world.now += INTERVAL
+        for shard in world.ordinals():
+            text = world.page_of(shard)
+            world.show(shard, None if number % 4 == 1 else text)
+        world.reconcile()
+        world.run()
+    assert world.cluster("b").signals.events == 1 and not world.top().findings
+
+
 def log_of(application, times, kind="", as_json=True, server="https://c.invalid"):
     done = {"application": application, "dest-server": server, "msg": "Reconciliation completed"}
     cause = {"application": application, "api-version": "apps/v1", "kind": kind, "name": "web"}
@@ -254,6 +322,13 @@ def test_a_status_that_is_ignored_already_is_not_proposed_again():
     settings = {"resource.customizations.ignoreResourceUpdates.all": "jsonPointers: [/status]"}
     top = restless().top(Evidence(settings, {1: read_log(log_of("shop", 400, "Deployment"))}))
     assert top.helm_values is None and "ignored already" in top.findings[0].remedy
+
+
+def test_two_loops_of_one_kind_share_one_proposal():
+    values = ArgoValues({})
+    for cluster in "ab":
+        assert "values below" in values.ignore_updates("Deployment.apps", "web", cluster)
+    assert len(values.losses) == 1
 
 
 def test_without_the_log_the_cluster_is_named():
@@ -301,6 +376,18 @@ def test_a_pod_that_finishes_nothing_in_its_queue_is_not_passing_and_keeps_its_c
     assert world.scrape(1).shards() == before | {"new": 0}
     world.queued[1], world.reconciles["c"] = 0, 2
     assert world.scrape(8).report.shards[1].health == "passing"
+
+
+def test_a_pod_works_even_if_its_page_does_not_name_the_clusters_of_its_applications():
+    class Nameless(BusyWorld):
+        def page_of(self, shard):
+            return re.sub(r'(app_info.*dest_server=")[^"]*', r"\1", super().page_of(shard))
+
+    world = Nameless()
+    world.queued[0], world.reconciles["a"] = 1, 300
+    assert world.scrape(12).report.shards[0].health == "passing"
+    world.reconciles["a"] = world.reconciles["b"] = 0
+    assert world.scrape(12).report.shards[0].health == "warning"
 
 
 def test_a_pod_that_has_reconciled_nothing_for_three_periods_is_not_passing():

@@ -714,14 +714,12 @@ spec:
                 description: What recommendedShards follows from.
                 type: string
               memory:
-                description: The pods' memory once the plan is carried out.
+                description: The pods' memory after the plan. With memory off it has
+                  no figures.
                 type: object
                 required:
                 - measured
                 - priority
-                - baseMiB
-                - neededLimitMiB
-                - missingMiB
                 properties:
                   measured:
                     description: False while most of it is an estimate.

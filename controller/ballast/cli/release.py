@@ -33,6 +33,7 @@ from ballast.model.names import API_VERSION, REPLICAS_VARIABLE, Access
 from ballast.model.objects import Workload
 from ballast.model.policy import Mode, Moves
 from ballast.model.problems import Cause
+from ballast.model.snapshot import Snapshot
 from ballast.model.state import State
 from ballast.model.stored import HISTORY, STATE
 from ballast.views.text import table
@@ -74,12 +75,7 @@ def release(
         if not was_shared:
             tell("No Application is shared.")
         return
-    try:
-        releases = plan_release(snapshot, time.time(), shards)
-    except Halt as halt:
-        if halt.problem.reason != Cause.NO_SHARD_COUNT:
-            raise BallastError(str(halt.problem)) from None
-        raise BadInput(f"{halt.problem} Here, --shards can give the count.") from None
+    releases = _plan(snapshot, shards)
     algorithm = snapshot.argo.algorithm
     document = {"apiVersion": API_VERSION, "kind": "Release", "algorithm": algorithm}
     show(output, {**document, "releases": releases}, lambda: _table(releases, algorithm))
@@ -98,9 +94,19 @@ def release(
         budget = max_moves or moves.max_per_interval or Moves().max_per_interval
         pause = moves.interval_seconds if interval is None else interval
         paced = replace(moves, max_per_interval=budget, interval_seconds=pause)
-        with_api(access, lambda api: _carry_out(api, releases, paced))
+        with_api(access, lambda api: _carry_out(api, releases, paced, shards))
     if snapshot.controller and snapshot.controller.workload.ref.kind == "StatefulSet":
         with_api(access, partial(_give_back_count, snapshot.controller.workload))
+
+
+def _plan(snapshot: Snapshot, shards: int | None) -> list[Release]:
+    """Return what is to be released, or raise an error that says why that cannot be told."""
+    try:
+        return plan_release(snapshot, time.time(), shards)
+    except Halt as halt:
+        if halt.problem.reason != Cause.NO_SHARD_COUNT:
+            raise BallastError(str(halt.problem)) from None
+        raise BadInput(f"{halt.problem} Here, --shards can give the count.") from None
 
 
 def _confirm(question: str, yes: bool) -> None:
@@ -208,16 +214,20 @@ async def _refuse_while_in_force(api: Api) -> None:
         )
 
 
-async def _carry_out(api: Api, releases: Sequence[Release], moves: Moves) -> None:
+async def _carry_out(
+    api: Api, releases: Sequence[Release], moves: Moves, shards: int | None
+) -> None:
     """Release the clusters in batches, each with as many moves as the budget allows."""
     done: set[str] = set()
-    left, moved_at = list(releases), time.monotonic()
+    left, due_at = list(releases), time.monotonic()
     try:
         while left:
             await live.retrying(lambda: _refuse_while_in_force(api))
-            clusters = (await live.retrying(lambda: read_once(api))).snapshot().clusters
-            patient = time.monotonic() < moved_at + moves.sync_wait_seconds
-            syncing = {each.server for each in clusters if each.tally.busy and patient}
+            snapshot = (await live.retrying(lambda: read_once(api))).snapshot()
+            # A release can take hours, in which a pod may fail.
+            _check_destinations(_plan(snapshot, shards))
+            patient = time.monotonic() < due_at + moves.sync_wait_seconds
+            syncing = {each.server for each in snapshot.clusters if each.tally.busy and patient}
             movable = [each for each in left if each.moves and each.server not in syncing]
             batch = [each for each in left if not each.moves] + movable[: moves.max_per_interval]
             for each in batch:
@@ -229,8 +239,8 @@ async def _carry_out(api: Api, releases: Sequence[Release], moves: Moves) -> Non
                     tell(f"Left {each.name} alone: its shard has changed meanwhile.")
                 await asyncio.sleep(_SECONDS_BETWEEN_CLUSTERS)
             if moved := [each.server for each in batch if each.moves and each.server in done]:
-                moved_at = time.monotonic()
                 await _nudge(api, moved if moves.nudge else [])
+                due_at = time.monotonic() + moves.interval_seconds
             if left:
                 pause = moves.interval_seconds if moved else _SYNC_WAIT_STEP_SECONDS
                 names = some([each.name for each in left])
@@ -256,7 +266,7 @@ async def _add_to_history(api: Api, each: Release) -> None:
 
 
 async def _nudge(api: Api, servers: Sequence[str]) -> None:
-    """Refresh these clusters' Applications, and again any that their former pods then spoil."""
+    """Refresh these clusters' Applications, and again any on which a former pod leaves an error."""
     since = api.last_answered_at() + 1
     for turn in range(1 + MAX_RENUDGES if servers else 0):
         await asyncio.sleep(NUDGE_DELAY_SECONDS)

@@ -23,6 +23,7 @@ from ballast.views.top import top_text
 from ballast.whatif.survey import as_if_installed
 from ballast.whatif.top import make_top
 
+_API_SERVICE = "/api/v1/namespaces/default/services/kubernetes"
 _LOG_QUERY = "sinceSeconds=120&tailLines=3000&limitBytes=8000000"
 
 
@@ -42,8 +43,12 @@ async def _read_report(api: Api) -> tuple[Report, str]:
 
 
 async def _read_evidence(api: Api, report: Report, first: Top) -> Evidence:
-    """Return argocd-cm, and the logs of the pods that loop, as far as the user may read them."""
-    settings, logs = None, {}
+    """Return argocd-cm, the local cluster's address and the logs of looping pods, if allowed."""
+    settings, logs, address = None, {}, ""
+    with contextlib.suppress(ApiError):
+        service = msgspec.json.decode(await api.get(_API_SERVICE))["spec"]
+        host, port = service["clusterIP"], service["ports"][0]["port"]
+        address = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     with contextlib.suppress(ApiError):
         settings = msgspec.json.decode(await api.get(api.path(CONFIGMAP, GENERAL))).get("data", {})
         # Values would have to repeat such an entry, and a mask would change what it matches.
@@ -54,12 +59,12 @@ async def _read_evidence(api: Api, report: Report, first: Top) -> Evidence:
         with contextlib.suppress(ApiError):
             log = await api.get(f"{path}&container={report.container}")
             logs[shard] = read_log(log.decode(errors="replace"))
-    return Evidence(settings, logs)
+    return Evidence(settings, logs, address)
 
 
 async def top(
     api: Api,
-    by: Annotated[Order, Option("--by", help="What the largest has most of.")] = Order.MEMORY,
+    by: Annotated[Order, Option("--by", help="The column to sort by.")] = Order.MEMORY,
     shard: Annotated[
         int | None, Option("--shard", min=0, metavar="N", help="Only this shard.")
     ] = None,

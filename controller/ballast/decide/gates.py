@@ -155,7 +155,7 @@ def delay_for_review(assessment: Assessment, assessed: AssessedCluster) -> Delay
             if not plan.approved:
                 return delay(Wait.APPROVAL, f"`ballast approve {plan.id}` lets it move")
     else:
-        # The only other move of a plan empties a shard that a resize is to remove.
+        # A drain for a planned resize waits for a window too.
         drained = assessment.targets.reasons[server] is Reason.DRAIN
         asked_for = assessed.baseline in assessment.shards.drains.by_people
         if asked_for or not (drained and plan and plan.shards):
@@ -180,7 +180,7 @@ def why_move_waits(
         return delay(Wait.ROOM, f"shard {to.number} lacks {lack:,} MiB for it")
     drained_by_people = reason is Reason.DRAIN and assessed.baseline in shards.drains.by_people
     asked_for = reason is Reason.PIN or drained_by_people
-    # Such a pod is made only once the killed one is well, which takes this move.
+    # The target's pod cannot start until this move has relieved the killed one.
     awaits_this = to.blocked and reason is Reason.OUT_OF_MEMORY
     # A rollout stops at a pod that keeps being killed, so it is no use to wait for its end.
     rescue = reason in (Reason.OUT_OF_MEMORY, Reason.SHARD_CRITICAL) and targets.question.killed

@@ -14,6 +14,7 @@ from ballast.decide.resize import ResizeStep
 from ballast.model.decision import Landed
 from ballast.model.history import MAX_ENTRIES, Entry, Happened
 from ballast.model.placement import Reason
+from ballast.model.policy import Approval
 from ballast.model.state import Change, Health, PlanRecord, ShardRecord, Withdrawal
 
 
@@ -48,6 +49,11 @@ def _of_write(assessment: Assessment, landed: Landed) -> Entry:
     intent = landed.intent
     kind = {Change.PLACE: Happened.PLACED, Change.RESTORE: Happened.RESTORED}.get(intent.change)
     failed_over = intent.reason is Reason.SHARD_CRITICAL
+    # Nothing tells since when a cluster has had no pod, or when one with no witness is taken over.
+    handover = assessment.clusters.by_server[landed.server].record.handover
+    unknown = intent.reason in (Reason.SHARD_GONE, Reason.NO_OWNER) or (
+        handover and handover.confirmed
+    )
     return Entry(
         at=intent.at,
         kind=kind or (Happened.FAILED_OVER if failed_over else Happened.MOVED),
@@ -58,7 +64,7 @@ def _of_write(assessment: Assessment, landed: Landed) -> Entry:
         to=intent.to,
         reason=intent.reason if intent.reason and kind is not Happened.RESTORED else "",
         plan=intent.plan,
-        unwatched_from=intent.unready_since or intent.at,
+        unwatched_from=None if unknown else intent.unready_since or intent.at,
     )
 
 
@@ -67,8 +73,8 @@ def _of_shards(assessment: Assessment) -> Iterator[Entry]:
     for shard in assessment.shards.each:
         before, record = previous.shards.get(shard.number, ShardRecord()), shard.record
         # A kill that is dated in the future is skipped, and written down once that time has passed.
-        ahead = shard.pod and (shard.pod.crashed_at or 0) > now
-        if record.killed_at > before.killed_at and not ahead:
+        in_future = shard.pod and (shard.pod.crashed_at or 0) > now
+        if record.killed_at > before.killed_at and not in_future:
             why = "Evicted" if record.evicted else "OutOfMemory"
             yield Entry(record.killed_at, Happened.KILLED, source=shard.number, reason=why)
         if record.health is Health.CRITICAL and before.health is not Health.CRITICAL:
@@ -90,6 +96,7 @@ def _of_plans(
     before = inputs.previous.plan
     if withdrawn and withdrawn != inputs.previous.withdrawn:
         yield Entry(inputs.now, Happened.WITHDRAWN, reason=withdrawn.cause, plan=withdrawn.id)
-    if plan and plan.approved != bool(before and before.id == plan.id and before.approved):
+    was_approved = bool(plan and before and before.id == plan.id and before.approved)
+    if plan and plan.approved != was_approved and inputs.spec.rebalance.approval is Approval.MANUAL:
         kind = Happened.APPROVED if plan.approved else Happened.REVOKED
         yield Entry(inputs.now, kind, plan=plan.id)

@@ -170,9 +170,9 @@ def _intent(assessment: Assessment, assessed: AssessedCluster, change: Change, t
         source = next((each.shard for each in cluster.secrets if each.shard is not None), None)
     left = None if baseline is None or baseline == to else assessment.shards.each[baseline]
     plan = assessment.review.plan
-    # Only a gated plan of moves lists them. A resize has its drain, and any other every move.
-    unlisted = reason is Reason.DRAIN if plan and plan.shards else change is Change.MOVE
-    planned = plan and (cluster.server in plan.moves if plan.moves else unlisted)
+    # A gated plan lists its moves. A resize covers its drains, and an ungated plan every move.
+    covered = reason is Reason.DRAIN if plan and plan.shards else change is Change.MOVE
+    planned = plan and (cluster.server in plan.moves if plan.moves else covered)
     return Intent(
         change=change,
         at=assessment.inputs.now,

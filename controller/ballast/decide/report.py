@@ -176,7 +176,7 @@ def _cluster_rows(
             memory_mib=memory.sizes[server] if memory.pods else None,
             memory_measured=server in memory.measured and each.applied not in unconfirmed,
             parts=applications.parts.get(server, ()),
-            kinds_unknown=each.cluster.tally.own_errors > 0,
+            kinds_unknown=each.cluster.tally.uncompared > 0,
         )
 
 

@@ -117,7 +117,7 @@ def _inherited(inputs: Inputs, clusters: Clusters, question: Question) -> PlanRe
         and each.baseline in open_shards
         and each.baseline is not None
     }
-    return replace(new_plan(inputs.now, moves), layout=_shards_of(question)) if moves else None
+    return replace(new_plan(inputs.now, moves), layout=_plain_layout(question)) if moves else None
 
 
 def _due_moves(ungated: Targets) -> Targets:
@@ -165,7 +165,7 @@ def _joined(question: Question, due: Targets, planned: Targets) -> Targets:
     )
 
 
-def _shards_of(question: Question) -> str:
+def _plain_layout(question: Question) -> str:
     """Return the layout without the weights, which any restart of a pod changes for a while."""
     slots = [Slot(each.shard, emptying=each.emptying) for each in question.slots]
     return layout_of(replace(question, slots=slots))
@@ -181,7 +181,7 @@ def _flaw_in_premises(
     """Return what has changed that the moves which are `left` were made for, or "" if nothing."""
     if inputs.spec.suspend:
         return "the policy was suspended"
-    if _shards_of(question) != layout:
+    if _plain_layout(question) != layout:
         return "the shards or the bound have changed, or a pod has failed"
     for item in (item for item in question.items if item.key in left):
         name = clusters.by_server[item.key].cluster.name
@@ -270,11 +270,11 @@ def _next_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> PlanReco
     if before and before.shards and inputs.spec.rebalance.gated:
         return before
     if not inputs.spec.rebalance.gated:
-        if before and not before.moves and targets.resumed and targets.reasons:
-            return PlanRecord(before.id)
         settled = not (lasting.provisional or inputs.spec.suspend)
-        balances = any(why.only_balances for why in targets.kinds)
-        return new_plan(inputs.now, {}) if settled and balances else None
+        balances = settled and any(why.only_balances for why in targets.kinds)
+        if before and not before.moves and (balances or (targets.resumed and targets.reasons)):
+            return PlanRecord(before.id)
+        return new_plan(inputs.now, {}) if balances else None
     if not targets.gated or lasting.provisional or inputs.spec.suspend:
         return None
     moves = {
@@ -284,7 +284,7 @@ def _next_plan(inputs: Inputs, proposal: Proposal, lasting: Lasting) -> PlanReco
         for item in targets.items
         if item.key in targets.gated and item.shard is not None
     }
-    return replace(new_plan(inputs.now, moves), layout=_shards_of(targets.question))
+    return replace(new_plan(inputs.now, moves), layout=_plain_layout(targets.question))
 
 
 def _explain_windows(inputs: Inputs) -> Iterator[Findings]:

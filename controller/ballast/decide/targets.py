@@ -377,8 +377,8 @@ def totals_by_measure(targets: Targets) -> Iterator[tuple[Bounds, Counter[int], 
 def _is_needless(targets: Targets) -> bool:
     """Return whether the moves that are left of a plan for balance are no longer worth making.
 
-    They are not if they would leave the fleet no more even, or only relieve shards that are within
-    their bounds. The sum of the squared totals is the least in an even fleet.
+    They are needless if they would leave the fleet no more even, or only relieve shards that are
+    within their bounds. The sum of the squared totals is the least in an even fleet.
     """
     if not all(reason.only_balances for reason in targets.kinds):
         return False

@@ -12,6 +12,7 @@ from operator import add, sub
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ballast.model.signals import Activity, Signals
 from ballast.model.snapshot import ByKind, Sample, Scrape
@@ -130,6 +131,7 @@ class RatePeriod:
 
     def __init__(self, first: Sample) -> None:
         self._first_cpu = first.cpu_seconds
+        self._first_reconciles = sum(first.reconcile_counts.values())
         self._seconds = 0.0
         self._clusters = defaultdict[str, _Sums](_Sums)
         self._least_queued = first.queued
@@ -158,6 +160,9 @@ class RatePeriod:
         }
         seconds, old, cached = self._seconds, before.activity, sum(filter(None, objects.values()))
         total = _signals(self._clusters.values(), seconds, last.applications, cached)
+        # Some releases of Argo CD do not name every cluster of a pod. Its work on those counts too.
+        done = sum(last.reconcile_counts.values()) - self._first_reconciles
+        total = replace(total, reconciles=max(total.reconciles or 0, round(60 * done / seconds, 1)))
         cpu = None
         if self._first_cpu is not None and last.cpu_seconds is not None:
             cpu = round(max(0, last.cpu_seconds - self._first_cpu) / seconds, 3)

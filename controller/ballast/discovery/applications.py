@@ -122,6 +122,10 @@ def _kinds(resources: frozenset[_Resource]) -> frozenset[str]:
     return frozenset(kind_name(each.group or "", each.kind or "") for each in resources)
 
 
+# The route of the Applications that Argo CD skips. They are no load, so it has no tally. Their
+# kinds still count as managed, since they may be resumed.
+_SKIPPED = _route("-", "", "", "")
+
 # What a pod says of an Application whose cluster is not its own, or whose Secret it has yet to see.
 _DISOWNED = re.compile(
     r'controller is configured to ignore cluster|NotFound desc = cluster ".*" not found'
@@ -141,8 +145,8 @@ def _errors(conditions: list[_Condition]) -> tuple[bool, bool, bool]:
     return failed, (failed or invalid) and not disowned, disowned
 
 
-def decode_application(raw: bytes) -> tuple[Identity, App | None]:
-    """Return an Application's identity and record. One that Argo CD skips has no record."""
+def decode_application(raw: bytes) -> tuple[Identity, App]:
+    """Return an Application's identity and record."""
     try:
         application = _decode(raw)
     except msgspec.ValidationError:
@@ -151,20 +155,20 @@ def decode_application(raw: bytes) -> tuple[Identity, App | None]:
         return identity, App(_route(identity.namespace, "", "", ""), "", 0, 0, False, False, 0)
     metadata = application.metadata
     annotations = metadata.annotations or _NO_ANNOTATIONS
-    if annotations.skip and go_true(annotations.skip):
-        return metadata, None
-    spec = application.spec or _NO_SPEC
     status = application.status or _NO_STATUS
+    operation = status.operation_state or _NO_OPERATION
+    kinds = frozenset(status.resources or ())
+    if operation.sync_result and operation.sync_result.resources:
+        kinds = kinds.union(operation.sync_result.resources)
+    if annotations.skip and go_true(annotations.skip):
+        return metadata, App(_SKIPPED, "", 0, 0, False, False, 0, kinds=_kinds(kinds))
+    spec = application.spec or _NO_SPEC
     destination = spec.destination or _NO_DESTINATION
     # The project is added after the look-up. AppIndex drops most projects, so they must not
     # multiply the cache's entries.
     cached = _route(metadata.namespace, "", destination.server or "", destination.name or "")
     route = Route(cached.namespace, spec.project or "default", cached.server, cached.cluster_name)
     failed, own_error, disowned = _errors(status.conditions) if status.conditions else _NO_ERRORS
-    operation = status.operation_state or _NO_OPERATION
-    kinds = frozenset(status.resources or ())
-    if operation.sync_result and operation.sync_result.resources:
-        kinds = kinds.union(operation.sync_result.resources)
     busy = (
         application.operation is not None
         or metadata.deletion_timestamp is not None
@@ -226,15 +230,17 @@ def _tally(apps: Mapping[str, App]) -> Tally:
     # is an example only if all have one.
     cheapest = sorted(zip(own_error, busy, failed, resources, apps, strict=True))[:_EXAMPLES]
     all_have_errors = all(own_error)
+    compared = list(filter(None, _unless(reconciled, map(or_, failed, own_error))))
     return Tally(
         apps=len(apps),
         busy=sum(busy),
         resources=sum(resources),
         reconciled_at=max(reconciled),
-        compared_at=max(_unless(reconciled, map(or_, failed, own_error)), default=0),
+        compared_at=max(compared, default=0),
         created_at=min(_unless(created, own_error), default=0),
         examples=tuple(key for has_error, *_, key in cheapest if all_have_errors or not has_error),
         own_errors=sum(own_error),
+        uncompared=len(apps) - len(compared),
         disowned=tuple(sorted(compress(apps, disowned))[:_EXAMPLES]),
     )
 
@@ -244,7 +250,7 @@ def _only_reconciled(before: App, app: App) -> bool:
 
     That is true of nearly every event, and such a change needs no new sum.
     """
-    later = app.reconciled_at >= before.reconciled_at
+    later = app.reconciled_at >= before.reconciled_at > 0
     return later and replace(before, reconciled_at=app.reconciled_at) == app
 
 
@@ -272,6 +278,7 @@ def combined(tallies: Collection[Tally]) -> Tally:
         created_at=min(each.created_at for each in with_witnesses),
         examples=tuple(sorted(key for each in with_witnesses for key in each.examples)[:_EXAMPLES]),
         own_errors=sum(each.own_errors for each in tallies),
+        uncompared=sum(each.uncompared for each in tallies),
         disowned=tuple(sorted(name for each in tallies for name in each.disowned)[:_EXAMPLES]),
     )
 
@@ -313,8 +320,8 @@ class AppIndex:
         # In Argo CD's own namespace every project is allowed, so one tally serves them all.
         project = "" if route.namespace == self._home else route.project
         route = _route(route.namespace, project, route.server, route.cluster_name)
-        # A failed comparison empties status.resources, so the earlier count stands.
-        resources = app.resources or (before.resources if before and app.comparison_failed else 0)
+        # A failed comparison empties status.resources, so the earlier ones stand.
+        listed = before if before and app.comparison_failed and not app.resources else app
         # A time from a clock that was far ahead would hide every later one of the cluster.
         plausible = app.reconciled_at < self._clock() + _FAR_AHEAD_SECONDS
         reconciled_at = app.reconciled_at if plausible else 0
@@ -325,7 +332,8 @@ class AppIndex:
         return replace(
             app,
             route=route,
-            resources=resources,
+            resources=listed.resources,
+            kinds=listed.kinds,
             reconciled_at=reconciled_at,
             overruled_at=overruled_at,
         )
@@ -366,7 +374,7 @@ class AppIndex:
     def _fresh_tallies(self) -> Mapping[Route, Tally]:
         """Sum the stale routes again, and return the index's own dict of all tallies."""
         for route in self._stale:
-            if apps := self._apps.get(route):
+            if route != _SKIPPED and (apps := self._apps.get(route)):
                 self._tallies[route] = _tally(apps)
             else:
                 self._tallies.pop(route, None)

@@ -53,7 +53,7 @@ _EVENTS = re.compile(
 _ANY_SERIES = re.compile(rb"^[a-z]+_[\w:]*(?:\{[^\n]*\})? (?:[-+0-9]|NaN)", re.MULTILINE)
 
 
-def _masked(page: bytes) -> bytes:
+def _hide_escapes(page: bytes) -> bytes:
     """Return the page with its escaped quotes and backslashes hidden, so every quote ends a value.
 
     They are replaced by bytes that UTF-8 never uses.
@@ -61,8 +61,8 @@ def _masked(page: bytes) -> bytes:
     return page.replace(rb"\\", b"\xfe").replace(rb"\"", b"\xff")
 
 
-def _unmasked(label: bytes) -> str:
-    """Return the text of a label's value from a masked page."""
+def _label_text(label: bytes) -> str:
+    """Return the text of a label's value from a page whose escapes are hidden."""
     text = label.replace(rb"\n", b"\n").replace(b"\xfe", b"\\").replace(b"\xff", b'"')
     return text.decode(errors="replace")
 
@@ -80,7 +80,7 @@ def page_defect(page: bytes) -> str:
     """
     if not _ANY_SERIES.search(page):
         return "the page holds no metrics"
-    if re.search(_NAME, page, re.MULTILINE) and not _SERIES.search(_masked(page)):
+    if re.search(_NAME, page, re.MULTILINE) and not _SERIES.search(_hide_escapes(page)):
         return "the page's argocd_ series cannot be read"
     return ""
 
@@ -143,7 +143,7 @@ def read_page(
     `declared` are the Go settings in the pod's spec, and `stand_ins` are the snapshot's.
     """
     sums: dict[bytes, dict[bytes, float]] = defaultdict(lambda: defaultdict(float))
-    page = b"\n" + _masked(page)
+    page = b"\n" + _hide_escapes(page)
     for series in _SERIES.finditer(page):
         name, server, text = series.groups()
         try:
@@ -156,7 +156,7 @@ def read_page(
 
     @functools.cache
     def server_of(label: bytes) -> str:
-        url = server_url(_unmasked(label))
+        url = server_url(_label_text(label))
         return stand_ins.get(url, url) if stand_ins else url
 
     def by_server(name: bytes) -> dict[str, float]:
@@ -293,7 +293,8 @@ class Smoother:
     def absorb(self, before: Scrape, sample: Sample, now: float, half_life: float) -> Scrape:
         """Add a pod's sample to the averages, and return its new Scrape.
 
-        `before` is the same pod's last scrape. A reading takes two good scrapes in a row.
+        `before` is the same pod's last scrape. A reading for the averages takes two good scrapes in
+        a row. The rates go on across a failed one, or a flaky pod would keep its old ones for ever.
         """
         owned = _owned(sample)
         seconds = now - before.at
@@ -305,20 +306,20 @@ class Smoother:
             known = owned & averages.keys()
             return {s: averages[s].value for s in known if averages[s].trusted(half_life)}
 
-        unbroken = bool(before.at) and seconds > 0 and not before.failures
-        intervals = intervals_between(before.sample, sample, seconds) if unbroken else {}
-        for server in owned & _owned(before.sample) if unbroken else ():
+        follows = bool(before.at) and seconds > 0
+        intervals = intervals_between(before.sample, sample, seconds) if follows else {}
+        for server in owned & _owned(before.sample) if follows and not before.failures else ():
             if objects := sample.objects.get(server):
                 add(self._objects, server, objects)
             if server in intervals and server in before.sample.reconcile_totals:
                 add(self._reconcile, server, 60 * intervals[server].reconcile_seconds / seconds)
         period = (
             before.period
-            if unbroken and isinstance(before.period, RatePeriod)
+            if follows and isinstance(before.period, RatePeriod)
             else RatePeriod(sample)
         )
         activity, signals = before.activity, before.signals
-        if unbroken:
+        if follows:
             period.add(intervals, sample, seconds)
             if period.is_over(before):
                 activity, signals = period.figures(before, sample)

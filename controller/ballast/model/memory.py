@@ -9,7 +9,7 @@ docs/internals/architecture.md where the default costs come from.
 
 import re
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import field
 
@@ -99,17 +99,21 @@ class GoMemLimit(MibRecord, frozen=True):
     go_mem_limit_mib: Annotated[int, doc("The variable GOMEMLIMIT.")]
 
 
+# Every forecast has these figures. Only the policy's status lacks them, where memory is off.
+_ABSENT: Any = None
+
+
 class MemoryForecast(MibRecord, frozen=True, kw_only=True):
     """The fleet's memory once a plan has been carried out."""
 
     measured: Annotated[bool, doc("False while most of it is an estimate.")]
     priority: Annotated[Priority, doc("What is balanced: load and memory, or the load alone.")]
-    base_mib: Annotated[int, doc("What a pod with no cluster uses.")]
+    base_mib: Annotated[int, doc("What a pod with no cluster uses.")] = _ABSENT
     limit_mib: Annotated[int | None, doc("The lowest of the pods' limits.")] = None
     go_mem_limit_mib: Annotated[int | None, doc("The pods' GOMEMLIMIT, if it takes effect.")] = None
     needed_limit_mib: Annotated[
         int, doc("The limit that survives a restart and a burst, with the present Go settings.")
-    ]
+    ] = _ABSENT
     with_go_mem_limit: Annotated[
         GoMemLimit | None, doc("The smaller limit that does with GOMEMLIMIT. Absent if none.")
     ] = None
@@ -123,7 +127,7 @@ class MemoryForecast(MibRecord, frozen=True, kw_only=True):
         bool | None, doc("The others can take any one shard's clusters. Absent with no limit.")
     ] = None
     confined_clusters: Annotated[int, doc("How many clusters cannot leave their shard.")] = 0
-    missing_mib: Annotated[int, doc("What the pods lack to hold their clusters.")]
+    missing_mib: Annotated[int, doc("What the pods lack to hold their clusters.")] = _ABSENT
     shards_would_help: Annotated[
         bool | None,
         doc("While memory is missing: no cluster alone is too large for a pod. Absent if unknown."),

@@ -112,6 +112,8 @@ class Tally(Struct, frozen=True):
     # How many have an error of their own, and which have an error that a former owner left.
     own_errors: int = 0
     disowned: tuple[str, ...] = ()
+    # How many have an error, or have yet to be reconciled, and so may not list their resources.
+    uncompared: int = 0
 
     @property
     def witnesses(self) -> int:

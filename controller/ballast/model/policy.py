@@ -12,6 +12,10 @@ _DNS_LABEL = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _LABEL_NAME = "[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
 _LABEL_KEY = f"^({_DNS_LABEL}([.]{_DNS_LABEL})*/)?{_LABEL_NAME}$"
 
+LabelKey = Annotated[str, Meta(pattern=_LABEL_KEY, max_length=317)]
+ShardCount = Annotated[int, Meta(ge=1, le=MAX_SHARDS)]
+Ceiling = Annotated[int, Meta(ge=2, le=MAX_SHARDS)]
+
 
 def doc(description: str, **limits: Any) -> Meta:
     """Return a field's description and limits, for the CRD."""
@@ -158,17 +162,10 @@ WARNING = doc("Weight of a warning shard. 0 takes nothing and keeps what it has.
 class Weights(Record, frozen=True):
     passing: Annotated[int, PASSING] = 10
     warning: Annotated[int, WARNING] = 5
-    node_label: (
-        Annotated[
-            str,
-            doc(
-                "A Node label whose number multiplies the weight of the shard on that Node.",
-                pattern=_LABEL_KEY,
-                max_length=317,
-            ),
-        ]
-        | None
-    ) = None
+    node_label: Annotated[
+        LabelKey | None,
+        doc("A Node label whose number multiplies the weight of the shard on that Node."),
+    ] = None
 
 
 class ShardWeights(Record, frozen=True):
@@ -248,18 +245,11 @@ class Scaling(Record, frozen=True):
     mode: Annotated[
         ScalingMode, doc("Recommend only publishes a shard count. Auto resizes the controller.")
     ] = ScalingMode.RECOMMEND
-    min_shards: (
-        Annotated[
-            int,
-            doc(
-                "Fewest shards. Without it, Auto keeps at least the count that a person last set.",
-                ge=1,
-                le=MAX_SHARDS,
-            ),
-        ]
-        | None
-    ) = None
-    max_shards: Annotated[int, doc("Most shards.", ge=1, le=MAX_SHARDS)] = 100
+    min_shards: Annotated[
+        ShardCount | None,
+        doc("Fewest shards. Without it, Auto keeps at least the count that a person last set."),
+    ] = None
+    max_shards: Annotated[ShardCount, doc("Most shards.")] = 100
     target_load_per_shard: Annotated[
         int, doc("The load that one shard should carry.", ge=1, le=1_000_000_000)
     ] = 1000
@@ -269,28 +259,14 @@ class Scaling(Record, frozen=True):
     down_stabilization_seconds: Annotated[
         int, _seconds("How long fewer shards must suffice before Auto removes any.")
     ] = 3600
-    ceiling: (
-        Annotated[
-            int,
-            doc(
-                "ARGOCD_CONTROLLER_REPLICAS stays at this, and only the replica count changes.",
-                ge=2,
-                le=MAX_SHARDS,
-            ),
-        ]
-        | None
-    ) = None
-    shards: (
-        Annotated[
-            int,
-            doc(
-                "With mode Auto: this many, not the recommendation. `kubectl scale` sets it.",
-                ge=1,
-                le=MAX_SHARDS,
-            ),
-        ]
-        | None
-    ) = None
+    ceiling: Annotated[
+        Ceiling | None,
+        doc("ARGOCD_CONTROLLER_REPLICAS stays at this, and only the replica count changes."),
+    ] = None
+    shards: Annotated[
+        ShardCount | None,
+        doc("With mode Auto: this many, not the recommendation. `kubectl scale` sets it."),
+    ] = None
 
     @property
     def most(self) -> int:
@@ -303,13 +279,9 @@ class PolicySpec(Record, frozen=True):
         Mode.APPLY
     )
     suspend: Annotated[bool, doc("Write no Secret, repairs included, and resize nothing.")] = False
-    shards: (
-        Annotated[
-            int,
-            doc("The shard count, only where it cannot be discovered.", ge=1, le=MAX_SHARDS),
-        ]
-        | None
-    ) = None
+    shards: Annotated[
+        ShardCount | None, doc("The shard count, only where it cannot be discovered.")
+    ] = None
     max_load_percent: Annotated[
         int,
         doc("The most that a shard should carry, where its fair share is 100.", ge=100, le=1000),

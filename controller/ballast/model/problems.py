@@ -98,8 +98,6 @@ class Cause(StrEnum):
     SCALE_IGNORED = "ScaleIgnored"
     HAND_SET_PINS = "HandSetPins"
     INCOMPLETE_FILE = "IncompleteFile"
-    # No release reports this any more, but a stored report may have it.
-    MEMORY_WORSENS = "MemoryWorsens"
     INVALID_WINDOW = "InvalidWindow"
     NO_LOAD_DATA = "NoLoadData"
     NOT_RUNNING = "NotRunning"
@@ -117,7 +115,7 @@ class Cause(StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":
-        """Accept an unknown reason, since the CLI may read the report of a later operator."""
+        """Accept an unknown reason, since the CLI may read the report of another release."""
         unknown = str.__new__(cls, value)
         unknown._name_, unknown._value_ = "UNKNOWN", str(value)
         return unknown

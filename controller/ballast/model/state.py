@@ -190,7 +190,7 @@ class PlannedMove(Record, frozen=True, omit_defaults=True):
 
 
 class PlanRecord(Record, frozen=True, omit_defaults=True):
-    """The plan in force. One that is fixed has its moves, or else a shard count."""
+    """The plan in force. A gated one has its moves or a shard count, and any other only an ID."""
 
     id: str
     moves: dict[str, PlannedMove] = {}

@@ -113,7 +113,8 @@ class PolicyStatus(Record, frozen=True):
     )
     recommendation_basis: Annotated[str | None, doc("What recommendedShards follows from.")] = None
     memory: Annotated[
-        MemoryForecast | None, doc("The pods' memory once the plan is carried out.")
+        MemoryForecast | None,
+        doc("The pods' memory after the plan. With memory off it has no figures."),
     ] = None
     selector: Annotated[str | None, doc("Selects the controller's pods, for an HPA.")] = None
     admission: Annotated[

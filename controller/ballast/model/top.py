@@ -36,6 +36,8 @@ class Evidence(Struct, frozen=True):
     settings: Mapping[str, str] | None = None
     # By shard, for the pods whose logs could be read.
     logs: Mapping[int, Sequence[Reconciled]] = {}
+    # The URL at which pods reach their own cluster, or "" if it could not be read.
+    local_address: str = ""
 
 
 class TopCluster(MibRecord, frozen=True):

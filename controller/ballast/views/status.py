@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from ballast.model.memory import MemoryForecast
 from ballast.model.messages import counted, timestamp
 from ballast.model.objects import Policy
+from ballast.model.placement import Priority
 from ballast.model.policy import Mode
 from ballast.model.problems import Problem
 from ballast.model.report import (
@@ -118,7 +120,7 @@ def policy_status(policy: Policy, report: Report, now: float) -> PolicyStatus:
         shard_loads=tuple(map(_shard_status, report.shards)),
         waiting=_waiting_lines(report),
         recommendation_basis=report.recommendation_basis,
-        memory=report.memory,
+        memory=report.memory or MemoryForecast(measured=False, priority=Priority.LOAD_ALONE),
         selector=report.selector or None,
         admission=report.admission,
         parts=tuple(

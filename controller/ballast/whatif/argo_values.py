@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from ballast.model.messages import some
-from ballast.model.names import STAND_IN
+from ballast.model.names import LOCAL_SERVER, STAND_IN
 
 _EXCLUSIONS = "resource.exclusions"
 _IGNORED = "resource.customizations.ignoreResourceUpdates."
@@ -29,16 +29,16 @@ def _domain(kind: str) -> str:
 
 
 def why_not_excluded(
-    kind: str, managed: Collection[str], restless: Collection[str], unread: Collection[str]
+    kind: str, managed: Collection[str], restless: Collection[str], unlisted: Collection[str]
 ) -> str:
     """Return why Argo CD may need an unmanaged kind, or "" if nothing speaks for that.
 
     The resource trees cannot be read, so any sign that the kind is in one counts. `restless` are
-    the clusters whose reconciliations follow its changes, and `unread` those of which not every
+    the clusters whose reconciliations follow its changes, and `unlisted` those of which not every
     Application has listed its resources.
     """
-    if unread:
-        return f"an Application of {some(unread)} has an error, and may manage it"
+    if unlisted:
+        return f"an Application of {some(unlisted)} is new or has an error, and may manage it"
     if kind in _DISPENSABLE:
         return ""
     if not _domain(kind):
@@ -56,10 +56,14 @@ def _as_glob(server: str) -> str:
 
 
 class ArgoValues:
-    """Gathers proposals on top of the `settings` of argocd-cm. Each method returns a remedy."""
+    """Gathers proposals on top of the `settings` of argocd-cm. Each method returns a remedy.
 
-    def __init__(self, settings: Mapping[str, str] | None) -> None:
+    `local_address` is the URL at which pods reach their own cluster, or "" if that is unknown.
+    """
+
+    def __init__(self, settings: Mapping[str, str] | None, local_address: str = "") -> None:
         self._settings = settings
+        self._local_address = local_address
         self._changed: dict[str, Any] = {}
         # What is lost by each proposal.
         self.losses: list[str] = []
@@ -89,6 +93,14 @@ class ArgoValues:
                 f"Add it to {_EXCLUSIONS}. No values are printed, since its entries cannot be "
                 "read, or hold a credential."
             )
+        if LOCAL_SERVER in servers:
+            # Argo CD's watches go by the address that they connect to, and its syncs by the URL.
+            if not self._local_address:
+                return (
+                    f"Add it to {_EXCLUSIONS}. No values are printed, since they need the address "
+                    "of the Service default/kubernetes, which cannot be read."
+                )
+            servers = [*servers, self._local_address]
         name, _, group = kind.partition(".")
         entry = {"apiGroups": [group], "kinds": [name], "clusters": sorted(map(_as_glob, servers))}
         if entry in entries:
@@ -109,6 +121,9 @@ class ArgoValues:
             f"{find}. If Git sets that field, stop what changes it. If not, you can add it "
             f"to {key}, which hides its changes in every {kind} until the next refresh."
         )
+        guess = f"{find}. The values below guess that it is the status."
+        if key in self._changed:
+            return guess
         lists = all(
             each is not None and isinstance(each.get("jsonPointers", []), list)
             for each in (own, of_all)
@@ -126,4 +141,4 @@ class ArgoValues:
         self.losses.append(
             f"A new status of a {kind} shows only at the next refresh, unless its health changes."
         )
-        return f"{find}. The values below guess that it is the status."
+        return guess

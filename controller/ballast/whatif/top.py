@@ -23,13 +23,16 @@ _CPU_OF_A_RECONCILE = 0.01
 _CPU_OF_AN_IDLE_POD = 0.005
 # A kind is noisy from this many events a second, if they are also most of its cluster's.
 _NOISY_EVENTS = 10
-# A cluster is reconciled without end from this multiple of what its period asks, plus so many
-# times a minute. It is calm up to the second pair.
-_LOOP, _CALM = (3, 30), (1.1, 20)
+# Each of these rates of reconciliation is a multiple of what the period asks, and a number a minute
+# on top. A cluster is in a loop above the first, and calm up to the second.
+_LOOP = (3, 30)
+_CALM = (1.1, 20)
 # An Application must be in the log this often to be named.
 _LOOP_LINES = 10
-# So many waiting Applications are a backlog. A look at a pod is short below so many seconds.
-_BACKLOG, _SHORT_SECONDS = 10, 30
+# So many waiting Applications are a backlog.
+_BACKLOG = 10
+# A look at a pod that is shorter than this cannot tell whether its queue is about to drain.
+_SHORT_SECONDS = 30
 # A reconciliation is slow from this many seconds.
 _SLOW_SECONDS = 10
 _SIZES = {Order.MEMORY: "memory_mib", Order.CPU: "cpu", Order.EVENTS: "signals.events"}
@@ -41,7 +44,7 @@ def make_top(report: Report, source: str, order: Order, shard: int | None, seen:
     clusters = [row for row in _clusters(report) if shard is None or shard in row.shards]
     size = attrgetter(_SIZES[order])
     clusters.sort(key=lambda row: (-(size(row) or 0), -row.signals.applications, row.name))
-    values = ArgoValues(seen.settings)
+    values = ArgoValues(seen.settings, seen.local_address)
     by_cpu = sorted(clusters, key=lambda row: -(row.cpu or 0))
     findings = [
         *_noisy_kinds(report, by_cpu, values),
@@ -150,8 +153,8 @@ def _noisy_kinds(
         cores = sum(map(_part_of_cpu, rows, map(_cost_of_events, rates)))
         # A change of an object in a resource tree has its Application reconciled.
         restless = [r.name for r in rows if _is_over(report, r, r.signals.reconciles, _CALM)]
-        unread = [row.name for row in rows if row.server in unknown]
-        if cause := why_not_excluded(kind, report.managed_kinds, restless, unread):
+        unlisted = [row.name for row in rows if row.server in unknown]
+        if cause := why_not_excluded(kind, report.managed_kinds, restless, unlisted):
             remedy = f"Slow down what writes these objects. The kind must stay watched: {cause}."
         else:
             remedy = values.exclude(kind, [row.server for row in rows])
