@@ -1,7 +1,7 @@
 """Reads the metrics page of each ready controller pod.
 
 One page serves four ends: the health probe, measured load, measured memory, and evidence of which
-clusters the pod runs. A round asks all pods at once. It starts after the probe's interval, or
+clusters the pod runs. A round asks all pods. It starts after the probe's interval, or
 sooner when a decision waits for the answers. Those count together at the round's end, since
 costs that were learnt from only some of the pods would be off.
 """
@@ -25,8 +25,9 @@ from ballast.model.policy import PolicySpec
 from ballast.model.snapshot import Cluster, Sample, Scrape, Snapshot
 
 MAX_PAGE_BYTES = 32 * 2**20
-# Many pods may be slow to answer at once, but each page is held whole while it is read.
-_MAX_REQUESTS = 100
+# Several pods may be slow to answer at once. Each answer that waits for its turn holds a few
+# hundred KB, and each page that is being read is held whole.
+_MAX_REQUESTS = 20
 MAX_PAGES = 4
 # Pages are parsed in a thread, so that a large one does not hold up the Lease. More threads than
 # one would only take the interpreter from a decision more often.
