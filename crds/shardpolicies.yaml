@@ -772,7 +772,6 @@ spec:
                   confinedClusters:
                     description: How many clusters cannot leave their shard.
                     type: integer
-                    default: 0
                   missingMiB:
                     description: What the pods lack to hold their clusters.
                     type: integer

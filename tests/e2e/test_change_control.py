@@ -48,7 +48,7 @@ def test_an_approved_plan_is_made_as_shown_and_written_down_once_whenever_the_op
     shown = pending(ballast)
     assert len(shown) == 10 and ballast("status").out.startswith(f"NEEDS APPROVAL: plan {plan}")
     assert plan in ballast("approve", "a0000000", code=1).err
-    assert "waits for a window" in ballast("approve", plan).err
+    assert "next window opens" in ballast("approve", plan).err
     operator.kill()
     operator = start()
     eventually(lambda: argocd.condition("Balanced")["reason"] == "AwaitingWindow")

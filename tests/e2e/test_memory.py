@@ -47,7 +47,7 @@ def test_a_failover_stays_within_the_measured_capacity(argocd, start_operator, b
 
         argocd.set_policy(memory={"enabled": False})
         eventually(lambda: argocd.status()["memory"]["priority"] == "LoadAlone")
-        assert not [key for key in argocd.status()["memory"] if "MiB" in key]
+        assert set(argocd.status()["memory"]) == {"priority", "measured", "lowerBound"}
 
 
 def test_plan_estimates_and_says_why_where_the_pods_cannot_be_asked(argocd, ballast):

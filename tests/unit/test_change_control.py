@@ -118,6 +118,19 @@ def test_a_plan_whose_imbalance_has_gone_is_withdrawn():
     assert world.run().plan is None and "worth" in world.said("PlanWithdrawn")[0]
 
 
+@pytest.mark.parametrize("approved", [False, True])
+def test_a_plan_gives_way_to_a_far_better_one_unless_it_is_approved(approved):
+    homes = {f"c{n}": (0, 0, 0, 0, 1, 1, 1, 2, 2)[n] for n in range(9)}
+    world = gated(dict.fromkeys(homes, 10), homes, approval="Manual", windows=AT_NINE)
+    plan = approve(world) if approved else world.report.plan.id
+    world.run()
+    for name in ("c4", "c5", "c6"):
+        world.set_apps(name, 40)
+    world.run(600)
+    assert (world.report.plan.id == plan) is approved
+    assert (max(shard.target_load for shard in world.report.shards) <= 66) is not approved
+
+
 def test_a_provisional_plan_has_no_id():
     world = gated({"a": 10, "b": 10}, {"a": 0, "b": 1}, 2, {"settleSeconds": 60}, **MANUAL)
     world.run(86400)

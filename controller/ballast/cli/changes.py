@@ -46,7 +46,7 @@ async def approve(
         tell("The policy is suspended or in Observe mode, so nothing moves.")
     elif report.window and not report.window.open:
         when = f"at {report.window.opens_at}" if report.window.opens_at else "not soon"
-        tell(f"It waits for a window, which opens {when}.")
+        tell(f"The next window opens {when}. Until then only a swap that has begun goes on.")
 
 
 async def _read_history(api: Api) -> History:

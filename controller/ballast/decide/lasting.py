@@ -19,7 +19,7 @@ from msgspec import Struct
 from ballast.decide.argocd import heard
 from ballast.decide.calibration import SETTLE_SECONDS
 from ballast.decide.inputs import Inputs
-from ballast.decide.targets import Targets, layout_of, totals_by_measure
+from ballast.decide.targets import Targets, layout_of, shard_totals
 from ballast.model.decision import NOTHING, Findings, wake_at
 from ballast.model.placement import Reason
 from ballast.model.state import past
@@ -97,10 +97,9 @@ def _gains(targets: Targets) -> Mapping[int, float]:
     placement = targets.placement
     filled = {placement.shards[key] for key, why in targets.reasons.items() if why is Reason.FILL}
     gains: dict[int, float] = {}
-    for bounds, now, after in totals_by_measure(targets):
-        for shard, share in bounds.fair_share.items():
-            if share and (shard in filled or now[shard] > bounds.bound[shard]):
-                gain = min(abs(now[shard] - share), abs(now[shard] - after[shard])) / share
-                if gain > gains.get(shard, 0):
-                    gains[shard] = gain
+    for shard, now, after, share, bound in shard_totals(targets):
+        if share and (shard in filled or now > bound):
+            gain = min(abs(now - share), abs(now - after)) / share
+            if gain > gains.get(shard, 0):
+                gains[shard] = gain
     return gains

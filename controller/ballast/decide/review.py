@@ -23,7 +23,15 @@ from msgspec.structs import replace
 from ballast.decide.clusters import Clusters
 from ballast.decide.inputs import Inputs
 from ballast.decide.lasting import Lasting
-from ballast.decide.targets import Question, Targets, follow, layout_of, solve, totals_by_measure
+from ballast.decide.targets import (
+    Question,
+    Targets,
+    evens_out,
+    follow,
+    layout_of,
+    shard_totals,
+    solve,
+)
 from ballast.model.decision import Findings, merged, notice, problem, wake_at
 from ballast.model.messages import timestamp
 from ballast.model.placement import Item, Slot
@@ -35,6 +43,8 @@ from ballast.model.windows import defect, open_until
 # Figures drift, so a plan is unsafe only if it would raise the worst excess by more than this
 # factor, and needless only once every shard is this far within its bounds.
 _HARMFUL, _WELL_WITHIN = 1.02, 0.97
+# A plan that nobody has approved gives way to one that ends better by this factor.
+_OUTGROWN = 1.25
 
 
 class Review(Struct, frozen=True):
@@ -97,7 +107,10 @@ def propose(inputs: Inputs, clusters: Clusters, question: Question) -> Proposal:
         return Proposal(_joined(question, due, fresh), plan, flaw)
     targets = {server: Target(move.to, move.reason) for server, move in left.items()}
     planned, objections = follow(replace(rest, under_way=targets))
-    flaw = _flaw_in_outcome(clusters, planned, objections, fresh, begun=len(left) < len(moves))
+    begun = len(left) < len(moves)
+    flaw = _flaw_in_outcome(clusters, planned, objections, fresh, begun)
+    if not (flaw or begun or with_approval(inputs, plan).approved) and _outgrown(planned, fresh):
+        flaw = "the fleet has changed so much that another plan would do far better"
     return Proposal(_joined(question, due, fresh if flaw else planned), plan, flaw)
 
 
@@ -200,17 +213,21 @@ def _flaw_in_outcome(
         return ""
     for server, objection in sorted(objections.items()):
         return f"{clusters.by_server[server].cluster.name} {objection}"
-    worst_now = worst_after = change = 0.0
-    for bounds, now, after in totals_by_measure(planned):
-        for shard, share in bounds.fair_share.items():
-            if share:
-                worst_now = max(worst_now, now[shard] / bounds.bound[shard])
-                worst_after = max(worst_after, after[shard] / bounds.bound[shard])
-                change += (after[shard] ** 2 - now[shard] ** 2) / share**2
-    gains = change < 0 or worst_after < worst_now
+    worst_now, worst_after = _worst(planned)
+    gains = evens_out(planned) or worst_after < worst_now
     if not begun and (not gains or (worst_now < _WELL_WITHIN and not fresh.reasons)):
         return "it is no longer worth making"
     return "it would now overload a shard" if worst_after > _HARMFUL * max(1, worst_now) else ""
+
+
+def _outgrown(planned: Targets, fresh: Targets) -> bool:
+    return _worst(planned)[1] > _OUTGROWN * max(1, _worst(fresh)[1])
+
+
+def _worst(targets: Targets) -> tuple[float, float]:
+    """Return the highest part of a bound that any shard has: now, and after the moves."""
+    parts = [(t.now / t.bound, t.after / t.bound) for t in shard_totals(targets) if t.share]
+    return max((now for now, _ in parts), default=0), max((then for _, then in parts), default=0)
 
 
 # The plan, and its gates

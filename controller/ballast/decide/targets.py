@@ -13,6 +13,7 @@ remaining targets are stored, and the solver starts from those and not from wher
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 import mmh3
 from msgspec import Struct
@@ -356,8 +357,18 @@ def _as_they_run(question: Question, items: Sequence[Item]) -> list[Item]:
     ]
 
 
-def totals_by_measure(targets: Targets) -> Iterator[tuple[Bounds, Counter[int], Counter[int]]]:
-    """Yield the bounds of load and of memory, each with the shards' totals now and after the plan.
+class Total(NamedTuple):
+    """A shard's load or its memory, now and after a plan, with its fair share and its bound."""
+
+    shard: int
+    now: int
+    after: int
+    share: float
+    bound: float
+
+
+def shard_totals(targets: Targets) -> Iterator[Total]:
+    """Yield each shard's total of load, and then each one's of memory.
 
     A new cluster counts where it is to go, since it is placed at once.
     """
@@ -371,23 +382,25 @@ def totals_by_measure(targets: Targets) -> Iterator[tuple[Bounds, Counter[int], 
                 to = placement.shards[item.key]
                 now[to if item.shard is None else item.shard] += size(item)
                 after[to] += size(item)
-            yield bounds, now, after
+            for shard, share in bounds.fair_share.items():
+                yield Total(shard, now[shard], after[shard], share, bounds.bound[shard])
+
+
+def evens_out(targets: Targets) -> bool:
+    """Return whether the moves lower the sum of the squared totals, and so even out the fleet."""
+    return sum((t.after**2 - t.now**2) / t.share**2 for t in shard_totals(targets) if t.share) < 0
 
 
 def _is_needless(targets: Targets) -> bool:
     """Return whether the moves that are left of a plan for balance are no longer worth making.
 
     They are needless if they would leave the fleet no more even, or only relieve shards that are
-    within their bounds. The sum of the squared totals is the least in an even fleet.
+    within their bounds.
     """
     if not all(reason.only_balances for reason in targets.kinds):
         return False
-    wanted, change = Reason.FILL in targets.kinds, 0.0
-    for bounds, now, after in totals_by_measure(targets):
-        for shard, share in bounds.fair_share.items():
-            wanted |= now[shard] > bounds.bound[shard]
-            change += (after[shard] ** 2 - now[shard] ** 2) / share**2 if share else 0
-    return not wanted or change >= 0
+    wanted = Reason.FILL in targets.kinds or any(t.now > t.bound for t in shard_totals(targets))
+    return not (wanted and evens_out(targets))
 
 
 # From Targets to what is told and stored

@@ -126,7 +126,9 @@ class MemoryForecast(MibRecord, frozen=True, kw_only=True):
     survives_shard_loss: Annotated[
         bool | None, doc("The others can take any one shard's clusters. Absent with no limit.")
     ] = None
-    confined_clusters: Annotated[int, doc("How many clusters cannot leave their shard.")] = 0
+    confined_clusters: Annotated[int | None, doc("How many clusters cannot leave their shard.")] = (
+        None
+    )
     missing_mib: Annotated[int, doc("What the pods lack to hold their clusters.")] = _ABSENT
     shards_would_help: Annotated[
         bool | None,

@@ -284,6 +284,10 @@ class Snapshot(Struct, frozen=True):
         return self.controller.pods if self.controller else ()
 
     @property
+    def ready_shards(self) -> set[int]:
+        return {each.shard for each in self.pods if each.pod.ready and each.shard is not None}
+
+    @property
     def splits(self) -> dict[str, tuple[int, ...]]:
         """The shards that share each shared cluster, home first, by server.
 

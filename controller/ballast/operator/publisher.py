@@ -214,18 +214,12 @@ class Publisher:
 
     async def _copy_history(self, known: Mapping[str, ConfigMap]) -> None:
         """Add the saved state's entries to the history. One that cannot be read is left alone."""
-        state, stored = (
-            known.get(STATE.configmap, ABSENT).state,
-            known.get(HISTORY.configmap, ABSENT),
-        )
-        history = stored.history or History()
-        if (
-            state
-            and state.entries
-            and state.entries[-1].serial > history.serial
-            and not stored.defect
-        ):
-            content = HISTORY.encode(history.plus(state.entries))
+        state = known.get(STATE.configmap, ABSENT).state
+        stored = known.get(HISTORY.configmap, ABSENT)
+        before = stored.history or History()
+        after = before.plus(state.entries if state else ())
+        if after.serial > before.serial and not stored.defect:
+            content = HISTORY.encode(after)
             # It has no owner, so that it outlives an uninstall.
             put = partial(self._put_configmap, HISTORY.configmap, {}, content, None)
             await self._attempt(Ref("ConfigMap", HISTORY.configmap), put)

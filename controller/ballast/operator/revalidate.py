@@ -20,7 +20,7 @@ def revalidate(decision: Decision, then: Snapshot, fresh: Snapshot, now: float) 
     """
     if _rules(then) != _rules(fresh):
         return None
-    flipped = _ready_shards(then) ^ _ready_shards(fresh)
+    flipped = then.ready_shards ^ fresh.ready_shards
     overridden = {each.server for each in set(then.overrides) ^ set(fresh.overrides)}
     was_syncing = _syncing(then)
     began = _syncing(fresh) - was_syncing
@@ -69,10 +69,6 @@ def _rules(snapshot: Snapshot) -> object:
     spec = snapshot.policy and snapshot.policy.spec
     workload = snapshot.controller and snapshot.controller.workload
     return spec, workload, snapshot.halt
-
-
-def _ready_shards(snapshot: Snapshot) -> set[int]:
-    return {each.shard for each in snapshot.pods if each.pod.ready and each.shard is not None}
 
 
 def _syncing(snapshot: Snapshot) -> set[str]:

@@ -60,10 +60,9 @@ def moves_home(
     A move is forced, so that it waits for no sync, if the present owner could not finish one.
     Raises `BallastError` if a home that would receive Applications is not ready.
     """
-    ready = {each.shard for each in snapshot.pods if each.pod.ready}
     for server in still_shared(snapshot):
         home = snapshot.splits[server][0]
-        if home not in ready and not annotated.keys().isdisjoint(snapshot.shared[server]):
+        if home not in snapshot.ready_shards and annotated.keys() & snapshot.shared[server]:
             raise BallastError(
                 f"shard {home}, the home of {quoted(server, 200)}, is not ready, so nothing would "
                 "run its Applications there. Keep the sidecar, and first bring that pod back."
@@ -88,7 +87,7 @@ def _unready(snapshot: Snapshot, count: int) -> set[int]:
     controller = snapshot.controller
     if controller is None or not controller.mapped:
         return set()
-    return set(range(count)) - {each.shard for each in controller.pods if each.pod.ready}
+    return set(range(count)) - snapshot.ready_shards
 
 
 def _owners_without_ballast(inputs: Inputs) -> Owners:
