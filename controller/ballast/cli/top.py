@@ -15,7 +15,7 @@ from ballast.discovery.argo_settings import GENERAL
 from ballast.discovery.credentials import has_credential
 from ballast.discovery.inventory import CONFIGMAP, POD
 from ballast.discovery.logs import read_log
-from ballast.kube.api import Api, ApiError
+from ballast.kube.api import Api, ApiError, resource_path
 from ballast.model.messages import BadInput, BallastError
 from ballast.model.report import Report
 from ballast.model.top import Burden, Evidence, Order, Top
@@ -23,7 +23,7 @@ from ballast.views.top import top_text
 from ballast.whatif.survey import as_if_installed
 from ballast.whatif.top import make_top
 
-_API_SERVICE = "/api/v1/namespaces/default/services/kubernetes"
+_API_SERVICE = resource_path("v1", "services", "default", "kubernetes")
 _LOG_QUERY = "sinceSeconds=120&tailLines=3000&limitBytes=8000000"
 
 
@@ -43,7 +43,10 @@ async def _read_report(api: Api) -> tuple[Report, str]:
 
 
 async def _read_evidence(api: Api, report: Report, first: Top) -> Evidence:
-    """Return argocd-cm, the local cluster's address and the logs of looping pods, if allowed."""
+    """Return argocd-cm, the local cluster's address and the logs of the pods that loop.
+
+    Whatever the user may not read is left out.
+    """
     settings, logs, address = None, {}, ""
     with contextlib.suppress(ApiError):
         service = msgspec.json.decode(await api.get(_API_SERVICE))["spec"]

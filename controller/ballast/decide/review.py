@@ -14,7 +14,7 @@ An ungated fleet has no such fixed plan: targets.py may amend its moves, and the
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import mmh3
 from msgspec import Struct
@@ -26,6 +26,7 @@ from ballast.decide.lasting import Lasting
 from ballast.decide.targets import (
     Question,
     Targets,
+    Total,
     evens_out,
     follow,
     layout_of,
@@ -213,20 +214,23 @@ def _flaw_in_outcome(
         return ""
     for server, objection in sorted(objections.items()):
         return f"{clusters.by_server[server].cluster.name} {objection}"
-    worst_now, worst_after = _worst(planned)
-    gains = evens_out(planned) or worst_after < worst_now
+    totals = list(shard_totals(planned))
+    worst_now, worst_after = _worst(totals)
+    gains = evens_out(totals) or worst_after < worst_now
     if not begun and (not gains or (worst_now < _WELL_WITHIN and not fresh.reasons)):
         return "it is no longer worth making"
     return "it would now overload a shard" if worst_after > _HARMFUL * max(1, worst_now) else ""
 
 
 def _outgrown(planned: Targets, fresh: Targets) -> bool:
-    return _worst(planned)[1] > _OUTGROWN * max(1, _worst(fresh)[1])
+    """Return whether the planned moves would leave the fullest shard far fuller than fresh ones."""
+    _, after_planned = _worst(shard_totals(planned))
+    return after_planned > _OUTGROWN and after_planned > _OUTGROWN * _worst(shard_totals(fresh))[1]
 
 
-def _worst(targets: Targets) -> tuple[float, float]:
-    """Return the highest part of a bound that any shard has: now, and after the moves."""
-    parts = [(t.now / t.bound, t.after / t.bound) for t in shard_totals(targets) if t.share]
+def _worst(totals: Iterable[Total]) -> tuple[float, float]:
+    """Return the largest ratio of a total to its bound: now, and after the moves."""
+    parts = [(t.now / t.bound, t.after / t.bound) for t in totals if t.share]
     return max((now for now, _ in parts), default=0), max((then for _, then in parts), default=0)
 
 

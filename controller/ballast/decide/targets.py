@@ -386,9 +386,9 @@ def shard_totals(targets: Targets) -> Iterator[Total]:
                 yield Total(shard, now[shard], after[shard], share, bounds.bound[shard])
 
 
-def evens_out(targets: Targets) -> bool:
+def evens_out(totals: Sequence[Total]) -> bool:
     """Return whether the moves lower the sum of the squared totals, and so even out the fleet."""
-    return sum((t.after**2 - t.now**2) / t.share**2 for t in shard_totals(targets) if t.share) < 0
+    return sum((t.after**2 - t.now**2) / t.share**2 for t in totals if t.share) < 0
 
 
 def _is_needless(targets: Targets) -> bool:
@@ -399,8 +399,9 @@ def _is_needless(targets: Targets) -> bool:
     """
     if not all(reason.only_balances for reason in targets.kinds):
         return False
-    wanted = Reason.FILL in targets.kinds or any(t.now > t.bound for t in shard_totals(targets))
-    return not (wanted and evens_out(targets))
+    totals = list(shard_totals(targets))
+    wanted = Reason.FILL in targets.kinds or any(t.now > t.bound for t in totals)
+    return not (wanted and evens_out(totals))
 
 
 # From Targets to what is told and stored

@@ -216,10 +216,9 @@ class Publisher:
         """Add the saved state's entries to the history. One that cannot be read is left alone."""
         state = known.get(STATE.configmap, ABSENT).state
         stored = known.get(HISTORY.configmap, ABSENT)
-        before = stored.history or History()
-        after = before.plus(state.entries if state else ())
-        if after.serial > before.serial and not stored.defect:
-            content = HISTORY.encode(after)
+        history, entries = stored.history or History(), state.entries if state else ()
+        if entries and entries[-1].serial > history.serial and not stored.defect:
+            content = HISTORY.encode(history.plus(entries))
             # It has no owner, so that it outlives an uninstall.
             put = partial(self._put_configmap, HISTORY.configmap, {}, content, None)
             await self._attempt(Ref("ConfigMap", HISTORY.configmap), put)
