@@ -228,6 +228,14 @@ def test_a_kind_stays_managed_while_its_application_fails_or_is_skipped(later):
         assert bool(world.top().helm_values) is excluded
 
 
+def test_a_hook_that_is_first_seen_in_a_failed_comparison_counts_beside_the_earlier_kinds():
+    apps = World(2).inventory.apps
+    hook = {"operationState": {"syncResult": {"resources": [{"group": "x.io", "kind": "Hook"}]}}}
+    for status in (WITH_WIDGET, failed("no such path") | hook):
+        apps.put("argocd/w", application("d", status))
+    assert apps.managed_kinds() == {WIDGET, "Hook.x.io"}
+
+
 def test_an_exclusion_in_the_local_cluster_also_names_the_address_that_the_watches_go_by():
     values = ArgoValues({}, "https://10.96.0.1:443")
     values.exclude(WIDGET, [LOCAL_SERVER])
@@ -384,8 +392,9 @@ def test_a_pod_works_even_if_its_page_does_not_name_the_clusters_of_its_applicat
             return re.sub(r'(app_info.*dest_server=")[^"]*', r"\1", super().page_of(shard))
 
     world = Nameless()
-    world.queued[0], world.reconciles["a"] = 1, 300
+    world.queued[0], world.reconciles["a"] = 20, 300
     assert world.scrape(12).report.shards[0].health == "passing"
+    assert world.finding().reason == "Backlog"
     world.reconciles["a"] = world.reconciles["b"] = 0
     assert world.scrape(12).report.shards[0].health == "warning"
 

@@ -231,6 +231,8 @@ def _in_sum(activity: Activity | None, rows: Sequence[ClusterReport]) -> Activit
         return activity
     names = ("applications", "cached_objects", "reconcile_seconds", "reconciles", "events")
     sums = {name: round(sum(getattr(row.signals, name) or 0 for row in rows), 2) for name in names}
+    # Some releases of Argo CD do not name a pod's clusters, and such a pod must not look idle.
+    sums["reconciles"] = sums["reconciles"] or activity.signals.reconciles or 0
     return replace(activity, signals=replace(activity.signals, **sums))
 
 

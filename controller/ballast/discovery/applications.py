@@ -320,8 +320,11 @@ class AppIndex:
         # In Argo CD's own namespace every project is allowed, so one tally serves them all.
         project = "" if route.namespace == self._home else route.project
         route = _route(route.namespace, project, route.server, route.cluster_name)
-        # A failed comparison empties status.resources, so the earlier ones stand.
-        listed = before if before and app.comparison_failed and not app.resources else app
+        resources, kinds = app.resources, app.kinds
+        if before and app.comparison_failed and not resources:
+            # A failed comparison empties status.resources, so the earlier ones stand.
+            resources = before.resources
+            kinds = before.kinds if kinds <= before.kinds else kinds | before.kinds
         # A time from a clock that was far ahead would hide every later one of the cluster.
         plausible = app.reconciled_at < self._clock() + _FAR_AHEAD_SECONDS
         reconciled_at = app.reconciled_at if plausible else 0
@@ -332,8 +335,8 @@ class AppIndex:
         return replace(
             app,
             route=route,
-            resources=listed.resources,
-            kinds=listed.kinds,
+            resources=resources,
+            kinds=kinds,
             reconciled_at=reconciled_at,
             overruled_at=overruled_at,
         )
