@@ -1,8 +1,13 @@
 """Uninstalling moves nothing, and `ballast release` takes back only what Ballast wrote."""
 
+import subprocess
 from itertools import pairwise
 
+import pytest
+
+from ballast.demo.processes import BALLAST, environment
 from ballast.model.names import NUDGED, REFRESH
+from ballast.model.stored import STATE
 from tests.support.leaks import leaks
 from tests.support.waiting import eventually
 
@@ -68,6 +73,34 @@ def test_release_shows_the_moves_then_makes_them_at_a_pace(argocd, proxy, start_
         argocd.edit_cluster(name, annotations={"ballast.dev/pin": None})
     argocd.set_policy(mode="Apply", moves={"maxPerInterval": 0})
     eventually(lambda: argocd.shards() == natural | {"by-hand": 2, "c5": by_hand})
+
+
+@pytest.mark.parametrize("lands", [False, True])
+def test_a_release_that_is_killed_at_its_last_move_neither_loses_that_nor_repeats_it(
+    argocd, proxy, start_operator, ballast, lands
+):
+    operator, _, _ = pinned_fleet(argocd, start_operator)
+    assert operator.stop() == 0
+    argocd.set_policy(moves={"nudge": False})
+
+    def released():
+        entries = ballast("history", "-o", "json").json()["entries"]
+        return [(e["cluster"], e["kind"]) for e in entries if e.get("reason") == "Release"]
+
+    rule = proxy.after(lambda _: run.kill(), "PATCH", "/secrets/c5")
+    if not lands:
+        rule.before, rule.status = rule.after, 503
+    command = [*BALLAST, "release", "--max-moves", "10"]
+    with subprocess.Popen(command, env=environment(proxy.kubeconfig)) as run:
+        assert run.wait(60) < 0
+    assert (argocd.shards()["c5"] is None) is lands
+    assert released() == [*((name, "Moved") for name in OURS[1:5]), ("c5", "Releasing")]
+
+    ballast("release")
+    assert released() == [(name, "Moved") for name in OURS[1:]]
+    # A later install would put back any value that the state still claims.
+    state = STATE.decode(argocd.get("configmaps", STATE.configmap)["binaryData"])
+    assert {each.shard for each in state.clusters.values()} == {None}
 
 
 def test_uninstalling_moves_nothing_and_release_works_afterwards(argocd, start_operator, ballast):

@@ -3,6 +3,8 @@
 import random
 import secrets
 
+import pytest
+
 from ballast.model.history import MAX_ENTRIES, Entry, History
 from ballast.model.stored import HISTORY
 from ballast.views.history import history_document, history_text
@@ -107,8 +109,10 @@ def test_lifting_the_need_for_approval_revokes_nothing():
     assert [each.kind for each in world.history.entries] == ["Approved", *["Moved"] * 4]
 
 
-def test_each_kill_and_each_resize_is_written_down_once():
+@pytest.mark.parametrize("balances_memory", [True, False])
+def test_each_kill_and_each_resize_is_written_down_once(balances_memory):
     world = even(2)
+    world.set_policy(memory={"enabled": balances_memory})
     for _ in range(2):
         world.set_pod(1, crash="OOMKilled")
         world.run(2000)
@@ -117,6 +121,16 @@ def test_each_kill_and_each_resize_is_written_down_once():
     assert [each.at - START for each in world.history.entries if each.kind == "Killed"] == [0, 2000]
     (resize,) = entries(world, "Resized")
     assert (resize["from"], resize["to"], resize["reason"]) == (2, 3, "SetByOthers")
+
+
+def test_a_kill_from_while_no_operator_ran_is_written_down_however_long_ago_it_was():
+    world = even(2)
+    world.set_pod(1, crash="OOMKilled")
+    world.now += 36_000
+    world.reconcile()
+    world.run(600)
+    (kill,) = world.history.entries
+    assert (kill.kind, kill.at, kill.source, kill.reason) == ("Killed", START, 1, "OutOfMemory")
 
 
 def test_a_quiet_fleet_adds_nothing():

@@ -344,6 +344,7 @@ def test_an_eviction_counts_as_a_kill_and_asks_for_a_request():
     world.play(60)
     assert world.report.shards[1].health == "warning" and world.report.recommended_shards == 3
     assert "evicted" in world.problems("NodeMemory")[0] and not world.moves()
+    assert [(each.kind, each.reason) for each in world.history.entries] == [("Killed", "Evicted")]
     (patch,) = fixes(world, "NodeMemory")
     assert patched(patch)["resources"].keys() == {"requests"}
     assert mib(patched(patch)["resources"]["requests"]["memory"]) > 730

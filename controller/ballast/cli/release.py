@@ -9,10 +9,10 @@ operator may be uninstalled by now. A run that was interrupted can simply be rep
 import asyncio
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from msgspec.structs import replace
 from typer import Option, confirm
@@ -34,10 +34,11 @@ from ballast.model.objects import Workload
 from ballast.model.policy import Mode, Moves
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Snapshot
-from ballast.model.state import State
-from ballast.model.stored import HISTORY, STATE
+from ballast.model.stored import HISTORY, STATE, StoredFormat
 from ballast.views.text import table
 from ballast.whatif.release import Release, moves_home, plan_release, still_shared
+
+T = TypeVar("T")
 
 # Each Application that comes home makes the home pod compare it.
 _SECONDS_BETWEEN_APPLICATIONS = 0.05
@@ -90,6 +91,8 @@ def release(
     _check_destinations(releases)
     if releases:
         _confirm("Remove these values?", yes)
+    with_api(access, partial(_catch_up, snapshot))
+    if releases:
         moves = inventory.spec().moves
         budget = max_moves or moves.max_per_interval or Moves().max_per_interval
         pause = moves.interval_seconds if interval is None else interval
@@ -232,9 +235,8 @@ async def _carry_out(
             batch = [each for each in left if not each.moves] + movable[: moves.max_per_interval]
             for each in batch:
                 left.remove(each)
-                if any([await _remove_shard(api, name, each.values) for name in each.secrets]):
+                if await _release(api, each):
                     done.add(each.server)
-                    await _add_to_history(api, each)
                 else:
                     tell(f"Left {each.name} alone: its shard has changed meanwhile.")
                 await asyncio.sleep(_SECONDS_BETWEEN_CLUSTERS)
@@ -248,21 +250,48 @@ async def _carry_out(
                 tell(f"Released {len(done)} of {len(releases)}; waiting {waiting}.")
                 await asyncio.sleep(pause)
     finally:
-        # The state must forget the released values, or a later install would put them back. If
-        # there is no state, none is created: an empty one would make that install take the whole
-        # fleet for new arrivals.
-        if done and (await live.read_stored(api, STATE))[0] is not None:
-            await live.update_stored(api, STATE, lambda state: (state or State()).releasing(done))
+        # The state must forget the released values, or a later install would put them back.
+        await _amend(api, STATE, lambda state: state.releasing(done))
         tell(f"Released {counted(len(done), 'cluster')}.")
 
 
-async def _add_to_history(api: Api, each: Release) -> None:
-    """Write the move down, if it is one, and if there is a history that the user may add to."""
+async def _release(api: Api, each: Release) -> bool:
+    """Remove the cluster's shard, and return whether it was still there.
+
+    A move is written down before it is made, so that no kill can hide it from the history.
+    """
     at, to = api.last_answered_at(), None if each.guessed else each.to
-    entry = Entry(at, Happened.MOVED, each.name, each.server, each.apps, each.source, to, "Release")
+    facts = each.name, each.server, each.apps, each.source, to, "Release"
+    if each.moves:
+        await _amend_history(api, lambda old: old.with_entry(Entry(at, Happened.RELEASING, *facts)))
+    removed = any([await _remove_shard(api, name, each.values) for name in each.secrets])
+    if each.moves:
+        await _amend_history(api, lambda old: old.settled([each.server] if removed else []))
+    return removed
+
+
+async def _catch_up(snapshot: Snapshot, api: Api) -> None:
+    """Take note of what an earlier run released, in case that was killed before it could."""
+    clusters = (*snapshot.clusters, *snapshot.unlisted)
+    released = {each.server for each in clusters if written_shard(each) is None}
+    await _amend_history(api, lambda history: history.settled(released))
+    await _amend(api, STATE, lambda state: state.releasing(released))
+
+
+async def _amend_history(api: Api, change: Callable[[History], History]) -> None:
+    """Change the history, unless it is damaged or the user has no right to."""
     with suppress(BallastError):
-        if each.moves and (await live.read_stored(api, HISTORY))[0]:
-            await live.update_stored(api, HISTORY, lambda old: (old or History()).with_entry(entry))
+        await _amend(api, HISTORY, change)
+
+
+async def _amend(api: Api, stored: StoredFormat[T], change: Callable[[T], T]) -> None:
+    """Store `change` of a ConfigMap's content, if there is any and it differs.
+
+    None is created: an empty state would make a later install take all clusters for new arrivals.
+    """
+    before, _ = await live.read_stored(api, stored)
+    if before is not None and change(before) != before:
+        await live.update_stored(api, stored, lambda latest: change(latest or before))
 
 
 async def _nudge(api: Api, servers: Sequence[str]) -> None:

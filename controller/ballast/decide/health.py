@@ -218,6 +218,7 @@ def _judge(
         health=TRANSITIONS[seen.symptom][before.health],
         symptom=seen.symptom,
         unready_since=seen.unready_since,
+        noted_kill_at=max(before.noted_kill_at, _last_kill(inputs, number, pod)),
         stopped=seen.stopped,
         busy_since=None if worked_at is None else busy_since,
         multiplier=multiplier if inputs.spec.weights.node_label else 1,
@@ -327,6 +328,16 @@ def lately_crashed(inputs: Inputs, pod: Pod) -> bool:
     """Return whether the pod crashed within health.crashMemorySeconds."""
     seconds = inputs.spec.health.crash_memory_seconds
     return bool(pod.crashed_at and inputs.now < pod.crashed_at + seconds)
+
+
+def _last_kill(inputs: Inputs, number: int, pod: Pod | None) -> float:
+    """Return when the shard's Pods last show a kill for memory, or 0.
+
+    One that is dated in the future is left until its time, so that it is noted only once.
+    """
+    controller = inputs.snapshot.controller
+    shown = controller and controller.evictions.get(number), pod and pod.killed and pod.crashed_at
+    return max((at for at in shown if at and at <= inputs.now), default=0)
 
 
 def _with_kills(inputs: Inputs, number: int, pod: Pod | None, record: ShardRecord) -> ShardRecord:

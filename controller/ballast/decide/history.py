@@ -72,11 +72,9 @@ def _of_shards(assessment: Assessment) -> Iterator[Entry]:
     now, previous = assessment.inputs.now, assessment.inputs.previous
     for shard in assessment.shards.each:
         before, record = previous.shards.get(shard.number, ShardRecord()), shard.record
-        # A kill that is dated in the future is skipped, and written down once that time has passed.
-        in_future = shard.pod and (shard.pod.crashed_at or 0) > now
-        if record.killed_at > before.killed_at and not in_future:
-            why = "Evicted" if record.evicted else "OutOfMemory"
-            yield Entry(record.killed_at, Happened.KILLED, source=shard.number, reason=why)
+        if (killed_at := record.noted_kill_at) > before.noted_kill_at:
+            why = "OutOfMemory" if shard.pod and shard.pod.crashed_at == killed_at else "Evicted"
+            yield Entry(killed_at, Happened.KILLED, source=shard.number, reason=why)
         if record.health is Health.CRITICAL and before.health is not Health.CRITICAL:
             yield Entry(now, Happened.SHARD_DOWN, source=shard.number, reason=shard.detail)
         elif before.health is Health.CRITICAL and record.health is not Health.CRITICAL:

@@ -5,7 +5,7 @@ They are copied here afterwards. Each has a serial number, so a copy that a cras
 made again, and none is made twice.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import StrEnum
 
 from msgspec import field
@@ -25,6 +25,8 @@ class Happened(StrEnum):
     FAILED_OVER = "FailedOver"
     PLACED = "Placed"
     RESTORED = "Restored"
+    # `ballast release` is about to move the cluster, or was cut short before it saw the outcome.
+    RELEASING = "Releasing"
     # The new pod works on the cluster. This completes the cluster's last entry, and is not kept.
     CONFIRMED = "Confirmed"
     KILLED = "Killed"
@@ -83,3 +85,12 @@ class History(Record, frozen=True, omit_defaults=True):
     def with_entry(self, entry: Entry) -> "History":
         """Return the history with a command's entry, which needs no serial number."""
         return replace(self, entries=(*self.entries, entry)[-MAX_ENTRIES:])
+
+    def settled(self, released: Collection[str]) -> "History":
+        """Return the history with each Releasing entry made a move, or dropped if it was none."""
+        entries = (
+            replace(each, kind=Happened.MOVED) if each.kind == Happened.RELEASING else each
+            for each in self.entries
+            if each.kind != Happened.RELEASING or each.server in released
+        )
+        return replace(self, entries=tuple(entries))

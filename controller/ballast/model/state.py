@@ -319,6 +319,8 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
     looping: bool = False
     # How long its pod had run when it was last killed.
     run_seconds: float = 0
+    # The last kill that has been written down for the history, whether it counts or not.
+    noted_kill_at: float = 0
     # Its pod is ready, and reconciles nothing.
     stopped: bool = False
     # Since when it has had Applications to work on, or None while it has none.
