@@ -27,6 +27,7 @@ from ballast.discovery.workloads import PROGRAM
 from ballast.model.fleet import Fleet, FleetCluster, Strategy, Summary, Unlisted, new_fleet
 from ballast.model.messages import BallastError
 from ballast.model.names import SECRET_TYPE_LABEL, shard_configmap
+from ballast.model.report import Balanced
 from ballast.model.stored import REPORT
 from ballast.views.text import bar, table
 from ballast.whatif.plan import carried_out, compare, make_plan
@@ -44,6 +45,9 @@ _NAMESPACE = "argocd"
 _SHARDS = 3
 # The policy's `spec.moves`, much faster than the default.
 _PACE = {"maxPerInterval": 2, "intervalSeconds": 1, "cooldownSeconds": 0, "settleSeconds": 1}
+# The Secrets' UIDs are random. In a rare fleet the operator leaves an excess of a percent or two,
+# which only large moves would mend.
+_AT_REST = (Balanced.WITHIN_BOUND, Balanced.BOUND_OUT_OF_REACH, Balanced.BOUNDS_CONFLICT)
 
 _console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -215,7 +219,8 @@ def _wait_for_balance(operator: Process, api: Client, fleet: Fleet) -> Fleet:
         # The operator publishes the status last, so kubectl then shows all of this too.
         rows = api.get(_path("shardpolicies", argocd.POLICY))["status"]["shardLoads"]
         shown = [row["load"] for row in rows] == [shard.load for shard in report.shards]
-        done = report.holds("Balanced") and all(each.explicit for each in report.clusters)
+        at_rest = any(each.reason in _AT_REST for each in report.conditions)
+        done = at_rest and all(each.explicit for each in report.clusters)
         shards = {each.name: each.applied for each in report.clusters}
         return shards if shown and done and len(set(shards.values())) == fleet.shards else {}
 
