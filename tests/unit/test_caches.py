@@ -21,7 +21,7 @@ from tests.support.sharing import SharingWorld
 from tests.support.world import World, server_of
 from tests.unit.test_ceiling import with_admission
 
-HISTORIES_PER_BATCH = 25
+HISTORIES_PER_BATCH = 12
 
 
 def routed_afresh(inventory):

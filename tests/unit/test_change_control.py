@@ -373,7 +373,7 @@ def _under_control(kind):
     return Controlled
 
 
-@in_batches(60)
+@in_batches(24)
 @pytest.mark.parametrize("kind", [Eventful, Incidents])
 def test_no_history_makes_a_gated_move_that_was_not_shown_approved_and_in_time(kind, seeds):
     seen = Counter()

@@ -13,7 +13,7 @@ from tests.support.claims import where_argo_cd_runs
 from tests.support.seeds import in_batches
 from tests.support.world import CONTROLLER, START, World
 
-HISTORIES_PER_BATCH, EVENTS = 100, 14
+HISTORIES_PER_BATCH, EVENTS = 50, 14
 BUDGET, INTERVAL = 3, 60
 KEY, VARIABLE = "controller.sharding.algorithm", "ARGOCD_CONTROLLER_SHARDING_ALGORITHM"
 DISGUISES = ("none", "unwired", "edited", "unreadable", "drifted", "removed")

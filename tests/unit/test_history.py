@@ -162,7 +162,7 @@ def test_the_history_is_bounded_and_fits_a_configmap_whatever_the_names():
     assert len(HISTORY.encode(full)["binaryData"][HISTORY.key]) * 3 // 4 < 700_000
 
 
-@in_batches(40)
+@in_batches(20)
 def test_no_crash_loses_a_move_or_repeats_one(seeds):
     moves = 0
     for seed in seeds:

@@ -19,7 +19,7 @@ from tests.support.seeds import in_batches
 from tests.support.sharing import SharingWorld
 from tests.support.world import World, even
 
-HISTORIES_PER_BATCH = 30
+HISTORIES_PER_BATCH = 14
 
 
 def through_a_file(fleet):

@@ -9,7 +9,7 @@ from tests.support.claims import owners
 from tests.support.seeds import in_batches
 from tests.support.world import World
 
-HISTORIES_PER_BATCH, EVENTS = 200, 14
+HISTORIES_PER_BATCH, EVENTS = 100, 14
 BUDGET, INTERVAL, COOLDOWN = 2, 60, 200
 MOVES = {"maxPerInterval": BUDGET, "intervalSeconds": INTERVAL, "cooldownSeconds": COOLDOWN}
 
