@@ -47,7 +47,7 @@ class SharingWorld(MemoryWorld):
         return {key: self.inventory.apps.get(key) for key in self._app_keys("big")}
 
     def parts(self):
-        return Counter(self.sharing.owner(app.owner) for app in self.apps().values())
+        return Counter(self.sharing.owner(app.traits.owner) for app in self.apps().values())
 
     def answer_refreshes(self):
         self.edit_apps("big", refreshing=False, reconciled_at=self.now // 1)

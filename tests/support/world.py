@@ -49,6 +49,12 @@ def server_of(name):
     return f"https://{name}.invalid"
 
 
+def edited(app, **fields):
+    """The Application with other values, of its own fields or of its traits."""
+    own = {name: fields.pop(name) for name in App.__struct_fields__ if name in fields}
+    return replace(app, **own, traits=replace(app.traits, **fields))
+
+
 def _merged(old, new):
     if not isinstance(old, dict) or not isinstance(new, dict):
         return new
@@ -215,13 +221,13 @@ class World:
             self.inventory.apps.put(key, None)
         for _ in range(count - len(keys)):
             route = Route("argocd", "default", server or self.inventory.secrets[name].server, "")
-            app = App(route, "default", self.now, self.now - 1, False, False, resources)
+            app = App(route, "default", self.now, self.now - 1, resources)
             self.inventory.apps.put(f"argocd/{name}/{next(self._serial)}", app)
 
     def edit_apps(self, name, count=None, **fields):
         apps = self.inventory.apps
         for key in self._app_keys(name)[:count]:
-            apps.put(key, replace(apps.get(key), **fields))
+            apps.put(key, edited(apps.get(key), **fields))
 
     def reconcile(self, *names):
         """One Application of each cluster, or of every cluster, is reconciled now."""
@@ -297,11 +303,11 @@ class World:
             self.copy_history()
             self.nudges += decision.nudges
             for key in decision.nudges:
-                self.inventory.apps.put(key, replace(self.inventory.apps.get(key), refreshing=True))
+                self.inventory.apps.put(key, edited(self.inventory.apps.get(key), refreshing=True))
             for each in decision.application_moves:
                 app = self.inventory.apps.get(each.application)
                 self.inventory.apps.put(
-                    each.application, replace(app, owner=each.after, refreshing=True)
+                    each.application, edited(app, owner=each.after, refreshing=True)
                 )
             if decision.scale:
                 self.edit_workload(decision.scale.shards, decision.scale.variable)

@@ -9,10 +9,10 @@ from ballast.model.objects import App, ClusterSecret, Route
 from ballast.model.state import State
 from ballast.model.status import PolicyStatus
 from ballast.operator.wakeup import UNHURRIED_SECONDS, ChangeFilter
-from tests.support.world import World
+from tests.support.world import World, edited
 
 SERVER = "https://a.example"
-APP = App(Route("argocd", "default", SERVER, ""), "web", 1, 2, False, False, 5)
+APP = App(Route("argocd", "default", SERVER, ""), "web", 1, 2, 5)
 RECONCILED = replace(APP, reconciled_at=3)
 IN_FORCE = World().snapshot().policy
 NEVER, SOON, AT_ONCE = [], [UNHURRIED_SECONDS], ["after the debounce"]
@@ -39,13 +39,13 @@ def changes(asked):
     ("kind", "before", "after", "wakes"),
     [
         (APPLICATION, APP, RECONCILED, NEVER),
-        (APPLICATION, APP, replace(APP, busy=True, resources=6, comparison_failed=True), NEVER),
+        (APPLICATION, APP, edited(APP, busy=True, resources=6, comparison_failed=True), NEVER),
         (APPLICATION, None, APP, SOON),
         (APPLICATION, APP, None, SOON),
         (APPLICATION, APP, replace(APP, route=replace(APP.route, server="https://b")), SOON),
-        (APPLICATION, APP, replace(APP, disowned=True), SOON),
-        (APPLICATION, APP, replace(APP, owner="1"), SOON),
-        (APPLICATION, APP, replace(APP, generated=True), SOON),
+        (APPLICATION, APP, edited(APP, disowned=True), SOON),
+        (APPLICATION, APP, edited(APP, owner="1"), SOON),
+        (APPLICATION, APP, edited(APP, generated=True), SOON),
         (SECRET, None, ClusterSecret("a", "uid"), AT_ONCE),
         (CONFIGMAP, None, ConfigMap({"timeout.reconciliation": "1h"}), AT_ONCE),
         (CONFIGMAP, ConfigMap(digest=b"published"), None, SOON),

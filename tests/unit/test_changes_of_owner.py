@@ -195,7 +195,9 @@ def test_a_members_applications_are_refreshed_once_after_its_sidecar_restarts():
     assert not world.nudges
     world.set_pod(1)
     world.run(120)
-    assert sorted(world.nudges) == sorted(k for k, app in world.apps().items() if app.owner == "1")
+    assert sorted(world.nudges) == sorted(
+        k for k, app in world.apps().items() if app.traits.owner == "1"
+    )
     assert len(world.nudges) == 30
 
 
@@ -236,7 +238,7 @@ def test_shards_within_their_bounds_all_take_a_burst_of_new_clusters():
 def test_an_error_from_a_pod_that_did_not_have_the_cluster_is_not_the_applications_own(message):
     status = {"conditions": [{"type": "InvalidSpecError", "message": message}]}
     _, app = decode_application(json.dumps({"metadata": {}, "status": status}).encode())
-    assert app.disowned and not app.own_error
+    assert app.traits.disowned and not app.traits.own_error
 
 
 @pytest.mark.parametrize("missed", [DISOWNED, {"reconciled_at": 0}], ids=["error", "ignored"])

@@ -52,7 +52,7 @@ def test_an_error_of_its_own_is_told_from_one_that_a_former_owner_left(
     document = app("a", name="a")
     document["status"]["conditions"] = [{"type": kind, "message": message}]
     _, decoded = decode_application(msgspec.json.encode(document))
-    assert (decoded.own_error, decoded.disowned) == (own_error, disowned)
+    assert (decoded.traits.own_error, decoded.traits.disowned) == (own_error, disowned)
 
 
 @pytest.mark.parametrize("confirmed_first", [True, False])
@@ -84,7 +84,7 @@ def test_the_nudge_passes_over_applications_with_errors_of_their_own():
     world = draining(nudge=True)
     world.edit_apps("a", 2, own_error=True)
     world.run(5, reconciling=False)
-    assert [world.inventory.apps.get(key).own_error for key in world.nudges] == [False]
+    assert [world.inventory.apps.get(key).traits.own_error for key in world.nudges] == [False]
 
 
 def test_a_cluster_of_only_such_applications_proves_nothing_either_way():

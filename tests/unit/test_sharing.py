@@ -14,7 +14,7 @@ from ballast.views.status import policy_status
 from ballast.whatif.release import moves_home
 from ballast.whatif.split import share_cluster
 from tests.support.sharing import BIG, SharingWorld
-from tests.support.world import World
+from tests.support.world import World, edited
 
 
 def is_level(parts, members=3):
@@ -131,7 +131,9 @@ def test_an_application_that_is_syncing_stays():
     )
     world.edit_apps("big", 70, busy=False)
     world.run(60)
-    assert is_level(world.parts()) and not any(a.owner for a in world.apps().values() if a.busy)
+    assert is_level(world.parts()) and not any(
+        a.traits.owner for a in world.apps().values() if a.traits.busy
+    )
 
 
 @pytest.mark.parametrize("dead", [0, 2])
@@ -175,7 +177,7 @@ def test_applications_go_home_when_sharing_is_taken_away(how):
     else:
         world.set_sidecar(None, roll=False)
     world.run(60)
-    assert not any(app.owner for app in world.apps().values())
+    assert not any(app.traits.owner for app in world.apps().values())
 
 
 def test_going_home_neither_waits_for_the_budget_nor_uses_it_up():
@@ -209,10 +211,13 @@ def test_the_state_says_nothing_of_single_applications():
 def test_a_tool_that_keeps_undoing_the_annotation_is_not_fought(declared):
     world = SharingWorld().share()
     world.answer_refreshes()
-    undone, before = [key for key, app in world.apps().items() if app.owner == "2"][:20], world.now
+    undone, before = (
+        [key for key, app in world.apps().items() if app.traits.owner == "2"][:20],
+        world.now,
+    )
     for _ in range(30):
         for key in undone:
-            world.inventory.apps.put(key, replace(world.apps()[key], owner=declared))
+            world.inventory.apps.put(key, edited(world.apps()[key], owner=declared))
         world.run(60)
         world.answer_refreshes()
     assert not [
@@ -225,7 +230,7 @@ def test_a_member_that_reconciles_nothing_is_named():
     world = SharingWorld().share()
     for _ in range(20):
         for key, app in world.apps().items():
-            if app.owner != "2":
+            if app.traits.owner != "2":
                 world.inventory.apps.put(key, replace(app, reconciled_at=world.now))
         world.run(60, reconciling=False)
     assert "shard 2 reconciles none" in world.problems("Stalled")[0]
@@ -250,7 +255,7 @@ def test_no_history_gives_an_application_to_a_pod_that_cannot_run_it(seed):
                 pods = [world.pod(shard) for shard in world.ordinals()]
                 assert all(pod.container.sidecar for pod in pods) and world.sidecar
                 assert world.pod(int(each.after)).ready
-            assert each.forced or not world.apps()[each.application].busy
+            assert each.forced or not world.apps()[each.application].traits.busy
 
     for _ in range(40):
         rng.choice(events)()

@@ -41,7 +41,9 @@ def test_a_new_home_in_the_policy_does_not_take_the_secret_from_the_sidecars_hom
     world = SharingWorld().share()
     world.set_policy(split=[{"server": BIG, "shards": [1, 0, 2]}])
     world.run(600)
-    assert world.shards() == {"big": 0} and not any(app.owner for app in world.apps().values())
+    assert world.shards() == {"big": 0} and not any(
+        app.traits.owner for app in world.apps().values()
+    )
     assert "remove the sidecar, wait" in world.problems("SplitWaiting")[0] and not misowned(world)
     roll(world, None, 3)
     world.run(600)

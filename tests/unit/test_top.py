@@ -251,7 +251,7 @@ def test_the_kinds_of_hooks_count_as_managed():
         "operationState": {"syncResult": {"resources": [{"group": "x.io", "kind": "Hook"}]}},
     }
     _, app = decode_application(json.dumps({"metadata": {}, "status": status}).encode())
-    assert app.kinds == {"Service", "Hook.x.io"}
+    assert app.traits.kinds == {"Service", "Hook.x.io"}
 
 
 @pytest.mark.parametrize(

@@ -100,8 +100,8 @@ def after_sidecar_restarts(assessment: Assessment) -> Iterator[str]:
         before, at = inputs.previous.shards.get(shard.number), shard.record.sidecar_restarted_at
         for shared in assessment.shared.by_server.values():
             if before and at > before.sidecar_restarted_at:
-                apps = shared.apps.items()
-                yield from (k for k, app in apps if shared.sharing.owner(app.owner) == shard.number)
+                apps, owner = shared.apps.items(), shared.sharing.owner
+                yield from (key for key, app in apps if owner(app.traits.owner) == shard.number)
 
 
 # Where each Application should be
@@ -136,12 +136,11 @@ def _place_applications(
     ]
     usable = {each.number for each in members if each.usable}
     for key, app in shared.apps.items():
-        here = sharing.owner(app.owner)
-        overruled = assessment.inputs.now < app.overruled_at + _OVERRULED_SECONDS
+        here = sharing.owner(app.traits.owner)
+        overruled = assessment.inputs.now < app.traits.overruled_at + _OVERRULED_SECONDS
         fixed_shard = here if overruled and here in usable else None
-        items.append(
-            Item(key, 1, here if here < len(shards) else None, fixed_shard, reluctant=app.busy)
-        )
+        shard = here if here < len(shards) else None
+        items.append(Item(key, 1, shard, fixed_shard, reluctant=app.traits.busy))
     # Every member has the cluster's cache already, so Applications may leave a pod that keeps being
     # killed as they leave any dead one.
     slots = [
@@ -157,8 +156,8 @@ def _place_applications(
 def _parts(shared: SharedCluster, targets: Mapping[str, int], load: int) -> Iterator[Part]:
     """Yield each member's Part. While the cluster is not shared, leave out those not involved."""
     sharing, apps = shared.sharing, shared.apps.values()
-    current = Counter(sharing.owner(app.owner) for app in apps)
-    unconfirmed = Counter(sharing.owner(app.owner) for app in apps if app.refreshing)
+    current = Counter(sharing.owner(app.traits.owner) for app in apps)
+    unconfirmed = Counter(sharing.owner(app.traits.owner) for app in apps if app.traits.refreshing)
     target = Counter(targets.values())
     per_app = load / max(1, len(apps))
     for n in sharing.shards:
@@ -186,7 +185,8 @@ def _pace(
         key: here
         for key, app in shared.apps.items()
         # While the cluster is not shared, an annotation is removed even if it stands for home.
-        if (here := sharing.owner(app.owner)) != targets[key] or (app.owner and not shared.ready)
+        if (here := sharing.owner(app.traits.owner)) != targets[key]
+        or (app.traits.owner and not shared.ready)
     }
     moves: list[ApplicationMove] = []
     delays = {}
@@ -204,7 +204,7 @@ def _pace(
         )
         if not wait and not repair and allowance.left <= 0:
             wait = allowance.used_up
-        if not wait and app.busy and not unattended:
+        if not wait and app.traits.busy and not unattended:
             wait = delay(Wait.SYNCING, "a sync or a deletion is running", watch(sharing.server))
         if not wait and len(moves) >= space:
             wait = BATCH_IS_FULL
@@ -212,7 +212,7 @@ def _pace(
             delays[wait.waiting] = wait.findings
             continue
         annotation = None if to == sharing.home else str(to)
-        moves.append(ApplicationMove(key, app.owner, annotation, forced=unattended))
+        moves.append(ApplicationMove(key, app.traits.owner, annotation, forced=unattended))
         if not repair:
             allowance.left -= 1
     return moves, delays

@@ -56,8 +56,8 @@ def to_nudge(apps: Mapping[str, App], since: float, again: bool) -> list[str]:
     return sorted(
         key
         for key, app in apps.items()
-        if app.disowned
-        or (app.reconciled_at <= since and not app.own_error and not (again and app.refreshing))
+        if (its := app.traits).disowned
+        or (app.reconciled_at <= since and not its.own_error and not (again and its.refreshing))
     )
 
 

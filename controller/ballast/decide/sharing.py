@@ -86,7 +86,7 @@ def _assess(
     server = cluster.server
     count = len(shards.each)
     sharing = Sharing(server, _name_in_argocd(cluster), snapshot.splits[server])
-    away = sum(app.owner is not None for app in snapshot.shared[server].values())
+    away = sum(app.traits.owner is not None for app in snapshot.shared[server].values())
 
     ready, findings = False, NOTHING
     if not (members := snapshot.wanted_members.get(server)):
@@ -179,7 +179,7 @@ def _obstacles(
         remedy = "Ballast moves it there" if movable else f"Set its data.shard to {wished.home}"
         yield f"its Secret does not name its home, shard {wished.home}. {remedy}"
     yield from in_sidecars
-    generated = any(app.generated for app in snapshot.shared[wished.server].values())
+    generated = any(app.traits.generated for app in snapshot.shared[wished.server].values())
     if generated and not snapshot.argo.preserves_owners:
         yield (
             f"ApplicationSets own some of its Applications, and would strip {OWNER}. Add it to "
@@ -226,7 +226,7 @@ def misowned(snapshot: Snapshot, cluster: Cluster, applied: int) -> Counter[tupl
     present = {each.shard for each in snapshot.pods}
     all_present = present >= {applied, *snapshot.splits[cluster.server]}
     found = Counter[tuple[int, ...]]()
-    annotations = Counter(app.owner for app in snapshot.shared[cluster.server].values())
+    annotations = Counter(app.traits.owner for app in snapshot.shared[cluster.server].values())
     for annotation, count in annotations.items():
         runners = tuple(sorted(_runners(snapshot, cluster, applied, annotation)))
         if len(runners) > 1 or (all_present and not runners):

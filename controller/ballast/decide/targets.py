@@ -426,7 +426,7 @@ def explain_targets(
     spread = {
         server
         for server, split in shared.by_server.items()
-        if split.ready or any(app.owner for app in split.apps.values())
+        if split.ready or any(app.traits.owner for app in split.apps.values())
     }
     staying = defaultdict(list)
     for server, each in clusters.by_server.items():

@@ -89,8 +89,8 @@ def explain_stalled_members(inputs: Inputs, shared: SharedCluster) -> Iterator[F
         return
     newest: dict[int, float] = {}
     for app in shared.apps.values():
-        if not app.own_error:
-            shard = shared.sharing.owner(app.owner)
+        if not app.traits.own_error:
+            shard = shared.sharing.owner(app.traits.owner)
             newest[shard] = max(newest.get(shard, 0), app.reconciled_at or app.created_at)
     if len(newest) < 2:
         return

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from ballast.discovery.credentials import cluster_name, server_url
 from ballast.discovery.wire import Identity, Named, Wire, go_true, seconds
 from ballast.model.names import REFRESH, SKIP_RECONCILE, kind_name
-from ballast.model.objects import App, Route, Tally
+from ballast.model.objects import App, Route, Tally, Traits
 from ballast.model.sharing import OWNER
 
 # Decoding
@@ -104,8 +104,9 @@ _NO_DESTINATION = _Destination()
 _NO_ERRORS = (False, False, False)
 
 
-# The cache lets Applications with the same timestamp share one float, which saves memory.
+# These caches let Applications share equal values, which saves memory.
 _shared_seconds = functools.lru_cache(maxsize=1024)(seconds)
+_shared_traits = functools.lru_cache(maxsize=8192)(Traits)
 
 
 @functools.lru_cache(maxsize=32_768)
@@ -134,7 +135,7 @@ _DISOWNED = re.compile(
 
 
 def _errors(conditions: list[_Condition]) -> tuple[bool, bool, bool]:
-    """Return the App fields `comparison_failed`, `own_error` and `disowned`.
+    """Return the traits `comparison_failed`, `own_error` and `disowned`.
 
     An Application has an error of its own, or is disowned if its error comes from a pod
     that did not have the cluster.
@@ -152,7 +153,7 @@ def decode_application(raw: bytes) -> tuple[Identity, App]:
     except msgspec.ValidationError:
         # Argo CD cannot read such an Application either. It is reported as having no destination.
         identity = msgspec.json.decode(raw, type=Named).metadata
-        return identity, App(_route(identity.namespace, "", "", ""), "", 0, 0, False, False, 0)
+        return identity, App(_route(identity.namespace, "", "", ""))
     metadata = application.metadata
     annotations = metadata.annotations or _NO_ANNOTATIONS
     status = application.status or _NO_STATUS
@@ -161,7 +162,7 @@ def decode_application(raw: bytes) -> tuple[Identity, App]:
     if operation.sync_result and operation.sync_result.resources:
         kinds = kinds.union(operation.sync_result.resources)
     if annotations.skip and go_true(annotations.skip):
-        return metadata, App(_SKIPPED, "", 0, 0, False, False, 0, kinds=_kinds(kinds))
+        return metadata, App(_SKIPPED, traits=Traits(kinds=_kinds(kinds)))
     spec = application.spec or _NO_SPEC
     destination = spec.destination or _NO_DESTINATION
     # The project is added after the look-up. AppIndex drops most projects, so they must not
@@ -176,20 +177,23 @@ def decode_application(raw: bytes) -> tuple[Identity, App]:
     )
     owners = metadata.owner_references
     # The arguments are positional because keywords are slower.
-    return metadata, App(
-        route,
-        sys.intern(destination.namespace or ""),
-        _shared_seconds(metadata.creation_timestamp),
-        _shared_seconds(status.reconciled_at),
+    traits = _shared_traits(
         failed,
         busy,
-        len(status.resources or ()),
         own_error,
         disowned,
         annotations.owner and sys.intern(annotations.owner[:10]),
         annotations.refresh is not None,
         any(each.kind == "ApplicationSet" for each in owners) if owners else False,
         _kinds(kinds),
+    )
+    return metadata, App(
+        route,
+        sys.intern(destination.namespace or ""),
+        _shared_seconds(metadata.creation_timestamp),
+        _shared_seconds(status.reconciled_at),
+        len(status.resources or ()),
+        traits,
     )
 
 
@@ -212,9 +216,8 @@ def decode_project(raw: bytes) -> tuple[Identity, tuple[str, ...]]:
 
 # How many Applications a tally names.
 _EXAMPLES = 3
-_tallied_fields = attrgetter(
-    "own_error", "busy", "comparison_failed", "disowned", "resources", "reconciled_at", "created_at"
-)
+_tallied_fields = attrgetter("traits", "resources", "reconciled_at", "created_at")
+_tallied_traits = attrgetter("own_error", "busy", "comparison_failed", "disowned")
 
 
 def _unless(values: Iterable[float], flags: Iterable[bool]) -> Iterator[float]:
@@ -224,8 +227,8 @@ def _unless(values: Iterable[float], flags: Iterable[bool]) -> Iterator[float]:
 
 def _tally(apps: Mapping[str, App]) -> Tally:
     """Return the sum of some Applications, given by key. There must be at least one."""
-    columns = zip(*map(_tallied_fields, apps.values()), strict=True)
-    own_error, busy, failed, disowned, resources, reconciled, created = columns
+    traits, resources, reconciled, created = zip(*map(_tallied_fields, apps.values()), strict=True)
+    own_error, busy, failed, disowned = zip(*map(_tallied_traits, traits), strict=True)
     # The examples are the Applications that are cheapest to refresh. One with an error of its own
     # is an example only if all have one.
     cheapest = sorted(zip(own_error, busy, failed, resources, apps, strict=True))[:_EXAMPLES]
@@ -256,7 +259,7 @@ def _only_reconciled(before: App, app: App) -> bool:
 
 def _with_reconciliation(tally: Tally, app: App) -> Tally:
     """Return the tally with the reconciliation time of one of its Applications taken in."""
-    compared_at = 0 if app.comparison_failed or app.own_error else app.reconciled_at
+    compared_at = 0 if app.traits.comparison_failed or app.traits.own_error else app.reconciled_at
     return replace(
         tally,
         reconciled_at=max(tally.reconciled_at, app.reconciled_at),
@@ -320,26 +323,22 @@ class AppIndex:
         # In Argo CD's own namespace every project is allowed, so one tally serves them all.
         project = "" if route.namespace == self._home else route.project
         route = _route(route.namespace, project, route.server, route.cluster_name)
-        resources, kinds = app.resources, app.kinds
-        if before and app.comparison_failed and not resources:
-            # A failed comparison empties status.resources, so the earlier ones stand.
-            resources = before.resources
-            kinds = before.kinds if kinds <= before.kinds else kinds | before.kinds
         # A time from a clock that was far ahead would hide every later one of the cluster.
         plausible = app.reconciled_at < self._clock() + _FAR_AHEAD_SECONDS
         reconciled_at = app.reconciled_at if plausible else 0
-        overruled_at = before.overruled_at if before else 0
-        if before and app.owner != before.owner and not app.refreshing:
+        resources, traits = app.resources, app.traits
+        if before:
+            earlier = before.traits
+            if traits.comparison_failed and not resources:
+                # A failed comparison empties status.resources, so the earlier ones stand.
+                known = earlier.kinds
+                kinds = known if traits.kinds <= known else known | traits.kinds
+                resources, traits = before.resources, replace(traits, kinds=kinds)
             # Ballast never changes the owner without asking for a refresh, so someone else did.
-            overruled_at = self._clock()
-        return replace(
-            app,
-            route=route,
-            resources=resources,
-            kinds=kinds,
-            reconciled_at=reconciled_at,
-            overruled_at=overruled_at,
-        )
+            overruled = traits.owner != earlier.owner and not traits.refreshing
+            if overruled_at := self._clock() if overruled else earlier.overruled_at:
+                traits = replace(traits, overruled_at=overruled_at)
+        return App(route, app.target_namespace, app.created_at, reconciled_at, resources, traits)
 
     def put(self, key: str, app: App | None) -> None:
         """Store an Application's record, or remove it if `app` is None."""
@@ -347,7 +346,7 @@ class AppIndex:
         app = app and self._to_keep(app, before)
         if app == before:
             return
-        if not (app and before and app.kinds is before.kinds):
+        if not (app and before and app.traits is before.traits):
             self._count_kinds(before, -1)
             self._count_kinds(app, 1)
         if before and (not app or app.route != before.route):
@@ -366,9 +365,9 @@ class AppIndex:
 
     def _count_kinds(self, app: App | None, change: int) -> None:
         if app:
-            self._kinds[app.kinds] += change
-            if not self._kinds[app.kinds]:
-                del self._kinds[app.kinds]
+            self._kinds[app.traits.kinds] += change
+            if not self._kinds[app.traits.kinds]:
+                del self._kinds[app.traits.kinds]
 
     def managed_kinds(self) -> frozenset[str]:
         """Return the kinds that any Application manages."""
@@ -408,4 +407,4 @@ class AppIndex:
 
     def annotated(self) -> dict[str, App]:
         """Return the Applications, of any cluster, whose annotation names an owning shard."""
-        return {key: app for key, app in self._by_key.items() if app.owner is not None}
+        return {key: app for key, app in self._by_key.items() if app.traits.owner is not None}

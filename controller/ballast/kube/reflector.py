@@ -16,8 +16,10 @@ Three things bring records, and an older one must never replace a newer:
 import asyncio
 import contextlib
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain, compress
 from typing import Any, TypeVar
 
 import msgspec
@@ -169,6 +171,21 @@ class _Event(Struct, gc=False):
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
+class _Unseen:
+    """The keys that a list has yet to bring. For 100,000 of them, a set would take 5 MB more."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._keys = sorted(keys)
+        self._unseen = bytearray([True]) * len(self._keys)
+
+    def discard(self, key: str) -> None:
+        for at in range(bisect_left(self._keys, key), bisect_right(self._keys, key)):
+            self._unseen[at] = False
+
+    def __iter__(self) -> Iterator[str]:
+        return compress(self._keys, self._unseen)
+
+
 class Reflector:
     """Keeps the inventory's records of one source current.
 
@@ -264,14 +281,15 @@ class Reflector:
                 # The list already holds any write of Ballast's from before it, and what followed.
                 self._ahead = {k: at for k, at in self._ahead.items() if at > int(self._version)}
                 overtaken.intersection_update(self._ahead)
-                unseen = {*self._store, *self._flaws}
+                unseen = _Unseen(chain(self._store, self._flaws))
                 tasks.create_task(self._keep_watching())
             for identity, record, flaw in page.read(kind):
                 unseen.discard(key := kind.key(identity))
                 if key not in overtaken:
                     self._put(key, identity.resource_version, record, flaw)
-        for key in (unseen or set()) - overtaken:
-            self._put(key, None, None)
+        for key in unseen or ():
+            if key not in overtaken:
+                self._put(key, None, None)
         self._overtaken = None
         self.listed = True
         self._errors.pop("list", None)

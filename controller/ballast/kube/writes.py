@@ -114,7 +114,7 @@ class Writer:
         has not seen it. Any change wakes the pod, so the annotation NUDGED is set instead.
         """
         version, app = await self.read_afresh(kinds.APPLICATION, application)
-        mark = {names.NUDGED: timestamp(time.time())} if app.refreshing else {}
+        mark = {names.NUDGED: timestamp(time.time())} if app.traits.refreshing else {}
         await self._annotate(application, version, app, mark)
 
     async def move_application(self, move: ApplicationMove) -> bytes:
@@ -124,7 +124,7 @@ class Writer:
         the old pod tries to begin one later, its sidecar answers 404 for the Application.
         """
         version, app = await self.read_afresh(kinds.APPLICATION, move.application)
-        if app.owner != move.before or (app.busy and not move.forced):
+        if app.traits.owner != move.before or (app.traits.busy and not move.forced):
             raise ApiError(Status(409, "Conflict", "it has changed"))
         answer = await self._annotate(move.application, version, app, {OWNER: move.after})
         if (stored := kinds.APPLICATION.read(answer)[1]) and stored.owner != move.after:
@@ -147,7 +147,7 @@ class Writer:
     ) -> bytes:
         """Set the annotations, and ask for a refresh. A pending one stays, as it may be `hard`."""
         namespace, _, name = application.partition("/")
-        refresh = {} if app.refreshing else {names.REFRESH: "normal"}
+        refresh = {} if app.traits.refreshing else {names.REFRESH: "normal"}
         change = {"resourceVersion": version, "annotations": {**annotations, **refresh}}
         path = self._api.path(kinds.APPLICATION, name, namespace)
         return await self._send("PATCH", path, {"metadata": change}, None)

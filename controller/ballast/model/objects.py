@@ -68,18 +68,12 @@ class Route(Struct, frozen=True, cache_hash=True, gc=False):
     cluster_name: str
 
 
-class App(Struct, frozen=True, gc=False):
-    """An Application. A fleet may have 100,000 of them, so every field counts."""
+class Traits(Struct, frozen=True, gc=False):
+    """What an Application has in common with many others, so that they can share one record."""
 
-    route: Route
-    target_namespace: str
-    created_at: float
-    reconciled_at: float
-    comparison_failed: bool
+    comparison_failed: bool = False
     # A sync or a deletion is running.
-    busy: bool
-    # How many resources it manages.
-    resources: int
+    busy: bool = False
     # It has an error of its own, so its status tells nothing of the pod that runs it.
     own_error: bool = False
     # A pod that had lost its cluster, or had yet to see it, has left an error on it.
@@ -94,6 +88,18 @@ class App(Struct, frozen=True, gc=False):
     kinds: frozenset[str] = frozenset()
     # When someone other than Ballast was last seen to change `owner`.
     overruled_at: float = 0
+
+
+class App(Struct, frozen=True, gc=False):
+    """An Application. A fleet may have 100,000 of them, so every field counts."""
+
+    route: Route
+    target_namespace: str = ""
+    created_at: float = 0
+    reconciled_at: float = 0
+    # How many resources it manages.
+    resources: int = 0
+    traits: Traits = Traits()
 
 
 class Tally(Struct, frozen=True):

@@ -108,9 +108,9 @@ class ChangeFilter:
         self._touched.add(server := self._server_of(after.route))
         return (
             server in self._watched
-            or after.disowned != before.disowned
-            or after.owner != before.owner
-            or after.generated != before.generated
+            or after.traits.disowned != before.traits.disowned
+            or after.traits.owner != before.traits.owner
+            or after.traits.generated != before.traits.generated
             or (self._weighs_resources and after.resources != before.resources)
         )
 

@@ -77,7 +77,7 @@ def moves_home(
         if each.pod.ready or now < (each.pod.unready_at or now) + grace
     }
     return [
-        ApplicationMove(key, app.owner, None, forced=app.owner not in running)
+        ApplicationMove(key, app.traits.owner, None, forced=app.traits.owner not in running)
         for key, app in sorted(annotated.items())
     ]
 
