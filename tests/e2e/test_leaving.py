@@ -87,6 +87,7 @@ def test_a_release_that_is_killed_at_its_last_move_neither_loses_that_nor_repeat
         entries = ballast("history", "-o", "json").json()["entries"]
         return [(e["cluster"], e["kind"]) for e in entries if e.get("reason") == "Release"]
 
+    proxy.fail(503, "PUT", "/configmaps/ballast-history", times=1, skip=1)
     rule = proxy.after(lambda _: run.kill(), "PATCH", "/secrets/c5")
     if not lands:
         rule.before, rule.status = rule.after, 503
@@ -101,6 +102,30 @@ def test_a_release_that_is_killed_at_its_last_move_neither_loses_that_nor_repeat
     # A later install would put back any value that the state still claims.
     state = STATE.decode(argocd.get("configmaps", STATE.configmap)["binaryData"])
     assert {each.shard for each in state.clusters.values()} == {None}
+
+
+def test_release_goes_on_and_warns_once_if_it_may_not_write_the_history(
+    argocd, proxy, start_operator, ballast
+):
+    operator, _, _ = pinned_fleet(argocd, start_operator)
+    assert operator.stop() == 0
+    argocd.set_policy(moves={"nudge": False})
+    proxy.fail(403, "PUT", "/configmaps/ballast-history")
+    done = ballast("release", kubeconfig=proxy.kubeconfig)
+    assert done.err.count("the history will lack") == 1 and "Released 6 clusters" in done.err
+
+
+def test_release_leaves_the_plan_of_an_observing_operator_alone(argocd, start_operator, ballast):
+    argocd.install(shards=3)
+    argocd.add_clusters(dict.fromkeys(OURS, 1))
+    argocd.edit_cluster("c0", annotations={"ballast.dev/pin": "0"})
+    argocd.set_policy(mode="Observe", shardSettings=[{"shard": n, "drain": True} for n in (1, 2)])
+    operator = start_operator()
+    eventually(lambda: set(argocd.published().values()) == {0})
+    assert operator.stop() == 0
+    state = argocd.get("configmaps", STATE.configmap)
+    ballast("release")
+    assert argocd.get("configmaps", STATE.configmap) == state
 
 
 def test_uninstalling_moves_nothing_and_release_works_afterwards(argocd, start_operator, ballast):

@@ -133,6 +133,31 @@ def test_a_kill_from_while_no_operator_ran_is_written_down_however_long_ago_it_w
     assert (kill.kind, kill.at, kill.source, kill.reason) == ("Killed", START, 1, "OutOfMemory")
 
 
+def test_a_kill_is_not_repeated_by_a_state_that_has_forgotten_it():
+    world = even(2)
+    world.set_pod(1, crash="OOMKilled")
+    world.run(2000)
+    del world.inventory.configmaps["ballast-state"]
+    world.run(60)
+    assert len(entries(world, "Killed")) == 1
+
+
+def test_a_release_settles_only_the_entries_whose_outcome_it_knows():
+    long = "https://" + "x" * 300
+    history = History()
+    for server in ("moved", "moved", long, "stayed", "deleted", "restored"):
+        history = history.with_entry(Entry(START, "Releasing", server=server))
+    history = history.with_entry(Entry(START, "Restored", server="restored"))
+    history = history.settled({"moved": True, long: True, "stayed": False, "restored": False})
+    assert [(each.server[-8:], each.kind) for each in history.entries] == [
+        ("moved", "Moved"),
+        ("xxxxxxxx", "Moved"),
+        ("deleted", "Releasing"),
+        ("restored", "Releasing"),
+        ("restored", "Restored"),
+    ]
+
+
 def test_a_quiet_fleet_adds_nothing():
     world = even(3)
     world.run(86400)

@@ -10,8 +10,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, TypeVar
 
 from msgspec.structs import replace
@@ -34,6 +33,7 @@ from ballast.model.objects import Workload
 from ballast.model.policy import Mode, Moves
 from ballast.model.problems import Cause
 from ballast.model.snapshot import Snapshot
+from ballast.model.state import State
 from ballast.model.stored import HISTORY, STATE, StoredFormat
 from ballast.views.text import table
 from ballast.whatif.release import Release, moves_home, plan_release, still_shared
@@ -46,6 +46,8 @@ _SECONDS_BETWEEN_APPLICATIONS = 0.05
 _SECONDS_BETWEEN_CLUSTERS = 0.1
 _SYNC_POLL_SECONDS = 2
 _SYNC_WAIT_STEP_SECONDS = 10
+
+_tell_once = cache(tell)
 
 
 def release(
@@ -258,7 +260,7 @@ async def _carry_out(
 async def _release(api: Api, each: Release) -> bool:
     """Remove the cluster's shard, and return whether it was still there.
 
-    A move is written down before it is made, so that no kill can hide it from the history.
+    A move is written down before it is made, so that no interruption can hide it.
     """
     at, to = api.last_answered_at(), None if each.guessed else each.to
     facts = each.name, each.server, each.apps, each.source, to, "Release"
@@ -266,28 +268,36 @@ async def _release(api: Api, each: Release) -> bool:
         await _amend_history(api, lambda old: old.with_entry(Entry(at, Happened.RELEASING, *facts)))
     removed = any([await _remove_shard(api, name, each.values) for name in each.secrets])
     if each.moves:
-        await _amend_history(api, lambda old: old.settled([each.server] if removed else []))
+        await _amend_history(api, lambda old: old.settled({each.server: removed}))
     return removed
 
 
 async def _catch_up(snapshot: Snapshot, api: Api) -> None:
-    """Take note of what an earlier run released, in case that was killed before it could."""
+    """Take note of the values that are gone already, as after a run that was interrupted."""
     clusters = (*snapshot.clusters, *snapshot.unlisted)
-    released = {each.server for each in clusters if written_shard(each) is None}
-    await _amend_history(api, lambda history: history.settled(released))
-    await _amend(api, STATE, lambda state: state.releasing(released))
+    gone = {each.server: written_shard(each) is None for each in clusters}
+    await _amend_history(api, lambda history: history.settled(gone))
+
+    def without_claims(state: State) -> State:
+        claimed = (server for server, record in state.clusters.items() if record.shard is not None)
+        return state.releasing(filter(gone.get, claimed))
+
+    await _amend(api, STATE, without_claims)
 
 
 async def _amend_history(api: Api, change: Callable[[History], History]) -> None:
-    """Change the history, unless it is damaged or the user has no right to."""
-    with suppress(BallastError):
-        await _amend(api, HISTORY, change)
+    """Change the history. If that is refused, warn of it and let the release go on."""
+    try:
+        await live.retrying(lambda: _amend(api, HISTORY, change))
+    except BallastError as error:
+        _tell_once(f"warning: the history will lack the moves of this release: {error}")
 
 
 async def _amend(api: Api, stored: StoredFormat[T], change: Callable[[T], T]) -> None:
     """Store `change` of a ConfigMap's content, if there is any and it differs.
 
-    None is created: an empty state would make a later install take all clusters for new arrivals.
+    A missing one is not created. An empty state would make a later install take the whole fleet
+    for new arrivals.
     """
     before, _ = await live.read_stored(api, stored)
     if before is not None and change(before) != before:

@@ -45,8 +45,8 @@ _NAMESPACE = "argocd"
 _SHARDS = 3
 # The policy's `spec.moves`, much faster than the default.
 _PACE = {"maxPerInterval": 2, "intervalSeconds": 1, "cooldownSeconds": 0, "settleSeconds": 1}
-# The Secrets' UIDs are random. In a rare fleet the operator leaves an excess of a percent or two,
-# which only large moves would mend.
+# The Secrets' UIDs are random. In a rare fleet the operator leaves a slight excess, which
+# only large moves would mend.
 _AT_REST = (Balanced.WITHIN_BOUND, Balanced.BOUND_OUT_OF_REACH, Balanced.BOUNDS_CONFLICT)
 
 _console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -220,7 +220,7 @@ def _wait_for_balance(operator: Process, api: Client, fleet: Fleet) -> Fleet:
         rows = api.get(_path("shardpolicies", argocd.POLICY))["status"]["shardLoads"]
         shown = [row["load"] for row in rows] == [shard.load for shard in report.shards]
         at_rest = any(each.reason in _AT_REST for each in report.conditions)
-        done = at_rest and all(each.explicit for each in report.clusters)
+        done = at_rest and all(c.explicit and not c.unconfirmed for c in report.clusters)
         shards = {each.name: each.applied for each in report.clusters}
         return shards if shown and done and len(set(shards.values())) == fleet.shards else {}
 

@@ -336,7 +336,8 @@ class AppIndex:
                 resources, traits = before.resources, replace(traits, kinds=kinds)
             # Ballast never changes the owner without asking for a refresh, so someone else did.
             overruled = traits.owner != earlier.owner and not traits.refreshing
-            if overruled_at := self._clock() if overruled else earlier.overruled_at:
+            overruled_at = self._clock() if overruled else earlier.overruled_at
+            if overruled_at:
                 traits = replace(traits, overruled_at=overruled_at)
         return App(route, app.target_namespace, app.created_at, reconciled_at, resources, traits)
 

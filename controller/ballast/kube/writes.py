@@ -127,7 +127,8 @@ class Writer:
         if app.traits.owner != move.before or (app.traits.busy and not move.forced):
             raise ApiError(Status(409, "Conflict", "it has changed"))
         answer = await self._annotate(move.application, version, app, {OWNER: move.after})
-        if (stored := kinds.APPLICATION.read(answer)[1]) and stored.owner != move.after:
+        stored: App | None = kinds.APPLICATION.read(answer)[1]
+        if stored and stored.traits.owner != move.after:
             raise Undone(OWNER)
         return answer
 

@@ -2,10 +2,10 @@
 
 A decision saves its entries with the state, in the same write that takes note of what they tell.
 They are copied here afterwards. Each has a serial number, so a copy that a crash cuts short is
-made again, and none is made twice.
+made again, and none is made twice. `ballast release` writes its own entries here directly.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from msgspec import field
@@ -73,8 +73,12 @@ class History(Record, frozen=True, omit_defaults=True):
         """Return the history with those of the entries that it lacks, less any too old to fit."""
         entries, serial = list(self.entries), self.serial
         last = {each.server: position for position, each in enumerate(entries)}
+        # A Pod goes on showing its last kill, so a state that has forgotten one tells it again.
+        kills = {(each.at, each.source) for each in entries if each.kind == Happened.KILLED}
         for each in (each for each in news if each.serial > self.serial):
             serial = each.serial
+            if each.kind == Happened.KILLED and (each.at, each.source) in kills:
+                continue
             if each.kind != Happened.CONFIRMED:
                 last[each.server] = len(entries)
                 entries.append(each)
@@ -83,14 +87,20 @@ class History(Record, frozen=True, omit_defaults=True):
         return History(tuple(entries[-MAX_ENTRIES:]), serial)
 
     def with_entry(self, entry: Entry) -> "History":
-        """Return the history with a command's entry, which needs no serial number."""
-        return replace(self, entries=(*self.entries, entry)[-MAX_ENTRIES:])
+        """Return the history with a command's entry, unless it has that already."""
+        news = () if entry in self.entries else (entry,)
+        return replace(self, entries=(*self.entries, *news)[-MAX_ENTRIES:])
 
-    def settled(self, released: Collection[str]) -> "History":
-        """Return the history with each Releasing entry made a move, or dropped if it was none."""
-        entries = (
-            replace(each, kind=Happened.MOVED) if each.kind == Happened.RELEASING else each
-            for each in self.entries
-            if each.kind != Happened.RELEASING or each.server in released
-        )
+    def settled(self, released: Mapping[str, bool]) -> "History":
+        """Return the history with these servers' Releasing entries made moves, or else dropped.
+
+        One that a later entry of its cluster follows is left, since its outcome cannot be told.
+        """
+        entries = list(self.entries)
+        last = {each.server: each for each in entries}
+        for server, moved in released.items():
+            entry = last.pop(server[-_LONGEST_TEXT:], None)
+            if entry and entry.kind == Happened.RELEASING:
+                at = entries.index(entry)
+                entries[at : at + 1] = [replace(entry, kind=Happened.MOVED)] if moved else []
         return replace(self, entries=tuple(entries))
