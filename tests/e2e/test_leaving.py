@@ -5,8 +5,11 @@ from itertools import pairwise
 
 import pytest
 
+from ballast.demo.argocd import server_of
 from ballast.demo.processes import BALLAST, environment
 from ballast.model.names import NUDGED, REFRESH
+from ballast.model.placement import Reason
+from ballast.model.state import ClusterRecord, State, Target
 from ballast.model.stored import STATE
 from tests.support.leaks import leaks
 from tests.support.waiting import eventually
@@ -115,17 +118,14 @@ def test_release_goes_on_and_warns_once_if_it_may_not_write_the_history(
     assert done.err.count("the history will lack") == 1 and "Released 6 clusters" in done.err
 
 
-def test_release_leaves_the_plan_of_an_observing_operator_alone(argocd, start_operator, ballast):
+def test_release_leaves_the_plan_that_observe_mode_has_stored(argocd, ballast):
     argocd.install(shards=3)
-    argocd.add_clusters(dict.fromkeys(OURS, 1))
-    argocd.edit_cluster("c0", annotations={"ballast.dev/pin": "0"})
-    argocd.set_policy(mode="Observe", shardSettings=[{"shard": n, "drain": True} for n in (1, 2)])
-    operator = start_operator()
-    eventually(lambda: set(argocd.published().values()) == {0})
-    assert operator.stop() == 0
-    state = argocd.get("configmaps", STATE.configmap)
+    argocd.add_cluster("c0", apps=1)
+    planned = State({server_of("c0"): ClusterRecord(target=Target(1, Reason.OVERLOAD))})
+    document = {"metadata": {"name": STATE.configmap}, **STATE.encode(planned)}
+    stored = argocd.create("configmaps", document)
     ballast("release")
-    assert argocd.get("configmaps", STATE.configmap) == state
+    assert argocd.get("configmaps", STATE.configmap) == stored
 
 
 def test_uninstalling_moves_nothing_and_release_works_afterwards(argocd, start_operator, ballast):
