@@ -13,6 +13,9 @@ FROM ${PYTHON_IMAGE}
 COPY --from=build /opt/ballast /opt/ballast
 # The user has no entry in /etc/passwd, and the Kubernetes client needs a home to be imported.
 ENV PATH=/opt/ballast/bin:$PATH HOME=/
+# In a large fleet, each decision's large buffers would leave ever more holes in glibc's heap. With
+# these settings such buffers never make the heap grow, and its spare room serves the frequent ones.
+ENV MALLOC_MMAP_THRESHOLD_=65536 MALLOC_TOP_PAD_=4000000 MALLOC_TRIM_THRESHOLD_=16000000
 USER 65532:65532
 EXPOSE 8080
 ENTRYPOINT ["ballast"]

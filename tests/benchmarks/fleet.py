@@ -4,6 +4,7 @@ import contextlib
 import heapq
 import itertools
 import random
+import re
 import sys
 import tempfile
 from base64 import b64encode
@@ -17,6 +18,7 @@ import urllib3
 from ballast.demo.api import in_parallel
 from ballast.model.names import FIELD_MANAGER, SECRET_TYPE_LABEL
 from tests.benchmarks import documents
+from tests.generated.chart import ROOT
 from tests.support import manifests
 from tests.support.argocd import ArgoCD
 from tests.support.control_plane import ControlPlane
@@ -31,6 +33,8 @@ BALLAST = (
     "import time, ballast.cli.main, ballast.operator.process;"
     "print('imported', time.process_time(), flush=True); ballast.cli.main.main()",
 )
+# Ballast is measured with the settings of glibc that its image has.
+IMAGE_SETTINGS = dict(re.findall(r"(MALLOC_\w+)=(\d+)", (ROOT / "deploy/Dockerfile").read_text()))
 ETCD_BATCH = 100
 
 
@@ -121,6 +125,7 @@ class Fleet:
             self.log_file(),
             ["--identity", "benchmark"],
             BALLAST,
+            IMAGE_SETTINGS,
         )
 
     def settle(self):

@@ -47,7 +47,9 @@ def sidecar():
     sharing = f"cluster-0={server_of('cluster-0')}@0,1,2"
     with (
         fleet.running(ONE_CLUSTER) as on,
-        Sidecar(on.plane.folder / "pod", on.kubeconfig, sharing, 1) as process,
+        Sidecar(
+            on.plane.folder / "pod", on.kubeconfig, sharing, 1, fleet.IMAGE_SETTINGS
+        ) as process,
     ):
         for name, query in QUERIES.items():
             before, path = cpu_seconds(process), f"{on.argocd.path('applications')}?{query}"

@@ -6,7 +6,7 @@ from base64 import b64decode
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from ballast.demo.processes import BALLAST, LOOPBACK, answers, free_port
+from ballast.demo.processes import BALLAST, LOOPBACK, answers, environment, free_port
 from ballast.whatif.split import pod_parts
 from tests.support.api import Client, Namespace
 from tests.support.processes import Process
@@ -26,14 +26,14 @@ CONTROLLER_RULES = [
 
 
 class Sidecar(Process):
-    def __init__(self, folder, upstream, sharing, shard):
+    def __init__(self, folder, upstream, sharing, shard, env=None):
         folder.mkdir(exist_ok=True)
         self.folder, self.kubeconfig = folder, folder / "kubeconfig"
         address = f"{LOOPBACK}:{free_port()}"
         self.probes = f"http://{address}"
         flags = (f"--dir={folder}", f"--split={sharing}", f"--shard={shard}", f"--listen={address}")
         command = [*BALLAST, "sidecar", *flags, f"--kubeconfig={upstream}"]
-        super().__init__(command, folder.with_suffix(".log"))
+        super().__init__(command, folder.with_suffix(".log"), environment() | (env or {}))
         self.wait_until(lambda: answers(f"{self.probes}/healthz"), "the sidecar")
         cluster = json.loads(self.kubeconfig.read_text())["clusters"][0]["cluster"]
         self.url, self.certificate = cluster["server"], folder.with_suffix(".crt")
