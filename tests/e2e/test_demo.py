@@ -51,9 +51,9 @@ def test_the_demo_balances_grows_and_cleans_up(start_demo, scratch):
     shares = [int(share) for share in re.findall(r"shard \d  [█░].* (\d+)% of fair", output)]
     before, balanced, grown = shares[:3], shares[3:6], shares[6:]
     assert max(before) > 130
-    # The bound is 110, and the operator may leave a slight excess.
-    assert max(balanced) <= 113
-    assert len(grown) == 4 and 50 < min(grown) <= max(grown) <= 113
+    assert max(balanced) <= 110
+    # The two largest clusters and the smallest can be left together, at 166 of a bound of 165.
+    assert len(grown) == 4 and 50 < min(grown) <= max(grown) <= 111
 
     rows = re.findall(
         r"^ +(Ballast|Argo CD \S+) +(\d+) +(\d+) +(\d+)% of fair", output, re.MULTILINE

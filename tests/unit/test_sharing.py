@@ -211,10 +211,8 @@ def test_the_state_says_nothing_of_single_applications():
 def test_a_tool_that_keeps_undoing_the_annotation_is_not_fought(declared):
     world = SharingWorld().share()
     world.answer_refreshes()
-    undone, before = (
-        [key for key, app in world.apps().items() if app.traits.owner == "2"][:20],
-        world.now,
-    )
+    undone = [key for key, app in world.apps().items() if app.traits.owner == "2"][:20]
+    before = world.now
     for _ in range(30):
         for key in undone:
             world.inventory.apps.put(key, edited(world.apps()[key], owner=declared))

@@ -331,9 +331,9 @@ def lately_crashed(inputs: Inputs, pod: Pod) -> bool:
 
 
 def _last_kill(inputs: Inputs, number: int, pod: Pod | None) -> float:
-    """Return when the shard's Pods last show a kill for memory, or 0.
+    """Return the time of the shard's latest OOM kill or eviction, however old, or 0 if none shows.
 
-    One that is dated in the future is left until its time, so that it is noted only once.
+    One that is dated in the future is ignored until that time has come.
     """
     controller = inputs.snapshot.controller
     shown = controller and controller.evictions.get(number), pod and pod.killed and pod.crashed_at

@@ -347,7 +347,7 @@ class AppIndex:
         app = app and self._to_keep(app, before)
         if app == before:
             return
-        if not (app and before and app.traits is before.traits):
+        if not (app and before and app.traits.kinds is before.traits.kinds):
             self._count_kinds(before, -1)
             self._count_kinds(app, 1)
         if before and (not app or app.route != before.route):

@@ -87,14 +87,16 @@ class History(Record, frozen=True, omit_defaults=True):
         return History(tuple(entries[-MAX_ENTRIES:]), serial)
 
     def with_entry(self, entry: Entry) -> "History":
-        """Return the history with a command's entry, unless it has that already."""
+        """Return the history with this entry of `ballast release` added, unless it is there."""
         news = () if entry in self.entries else (entry,)
         return replace(self, entries=(*self.entries, *news)[-MAX_ENTRIES:])
 
     def settled(self, released: Mapping[str, bool]) -> "History":
-        """Return the history with these servers' Releasing entries made moves, or else dropped.
+        """Return the history with the outcome of `ballast release` filled in.
 
-        One that a later entry of its cluster follows is left, since its outcome cannot be told.
+        `released` tells, by server, whether the cluster's shard is gone. If so, its Releasing entry
+        becomes Moved, and otherwise it is dropped. If the cluster has a later entry, the Releasing
+        one stays, since its outcome can no longer be told.
         """
         entries = list(self.entries)
         last = {each.server: each for each in entries}

@@ -319,7 +319,7 @@ class ShardRecord(Record, frozen=True, omit_defaults=True):
     looping: bool = False
     # How long its pod had run when it was last killed.
     run_seconds: float = 0
-    # The last kill that has been written down for the history, whether it counts or not.
+    # The time of the last kill that the history was told of. Unlike `killed_at`, it never lapses.
     noted_kill_at: float = 0
     # Its pod is ready, and reconciles nothing.
     stopped: bool = False
